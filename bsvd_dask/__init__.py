@@ -1,0 +1,46 @@
+"""Biased-SVD recommenders from explicit ratings, trained in waves of Dask tasks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bsvd_dask import datasets
+    from bsvd_dask.blocks.matrix import Blocks, to_blocks
+    from bsvd_dask.estimator import BlockSVD, load
+    from bsvd_dask.ratings.collection import Ratings, read_ratings
+    from bsvd_dask.training.history import EpochReport
+
+__version__ = "0.1.0"
+__all__ = [
+    "BlockSVD",
+    "Blocks",
+    "EpochReport",
+    "Ratings",
+    "datasets",
+    "load",
+    "read_ratings",
+    "to_blocks",
+]
+
+# Names load on first use, so that a command pays only for what it needs.
+_HOMES = {
+    "BlockSVD": "estimator",
+    "Blocks": "blocks.matrix",
+    "EpochReport": "training.history",
+    "Ratings": "ratings.collection",
+    "load": "estimator",
+    "read_ratings": "ratings.collection",
+    "to_blocks": "blocks.matrix",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "datasets":
+        return import_module(f"{__name__}.datasets")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,116 @@
+"""Ratings dealt into a grid of sparse blocks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sparse
+
+from bsvd_dask import checks
+from bsvd_dask.blocks.slots import Side, slot_bits
+from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.runner import Runner, power_of_two
+from bsvd_dask.engine.shuffle import Piece, shuffle, to_records
+from bsvd_dask.kernels.sorting import look_up, sort_by_pair
+from bsvd_dask.ratings.collection import Ratings
+from bsvd_dask.ratings.spread import Spread, measure_spread
+
+MOST_STRIPES = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is known of a grid, apart from the ratings in its blocks."""
+
+    sides: tuple[Side, Side]
+    n_ratings: int
+    spread: Spread
+
+    @property
+    def n_stripes(self) -> int:
+        return len(self.sides[0].edges) - 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.sides[0].ids), len(self.sides[1].ids)
+
+    @property
+    def resident(self) -> int:
+        """The axis of the longer side, whose stripes stay with their blocks."""
+        return int(self.shape[1] > self.shape[0])
+
+    @property
+    def coordinates(self) -> list[tuple[int, int]]:
+        """(user stripe, item stripe) of each block, in the order of every list of blocks."""
+        return [(a, b) for a in range(self.n_stripes) for b in range(self.n_stripes)]
+
+
+@dataclass
+class Grid:
+    """A layout and its blocks."""
+
+    layout: Layout
+    blocks: list[Handle]  # canonical `sparse.COO`
+    times: list[Handle] | None = None  # beside each block's `data`
+
+
+def check_stripes(n_blocks: Any) -> int | None:
+    """The parameter `n_blocks` as a power of two, or None for "auto"."""
+    if isinstance(n_blocks, str) and n_blocks == "auto":
+        return None
+    return power_of_two(checks.whole("n_blocks, unless it is 'auto',", n_blocks, 1, MOST_STRIPES))
+
+
+def by_block(piece: Piece, places: list[np.ndarray], n_stripes: int) -> np.ndarray:
+    """The route of each rating to its block."""
+    targets = look_up(places[0][0], piece[0])
+    targets *= np.uint32(n_stripes)
+    targets += look_up(places[1][0], piece[1])
+    return targets
+
+
+def local_records(places: list[np.ndarray], *pieces: Piece) -> np.ndarray:
+    """A block's pieces as records, with rows and columns counted within the block."""
+    records = to_records(pieces)
+    for axis in range(2):
+        look_up(places[axis][1], records[axis], records[axis])
+    return records
+
+
+def _block(places: list[np.ndarray], shape: tuple[int, int], *pieces: Piece) -> sparse.COO:
+    records = sort_by_pair(local_records(places, *[piece[:3] for piece in pieces]), shape)
+    coords, data = records[:2].view(np.int32), records[2].view(np.float32)
+    return sparse.COO(coords, data, shape, has_duplicates=False, sorted=True)
+
+
+def _block_times(places: list[np.ndarray], shape: tuple[int, int], *pieces: Piece) -> np.ndarray:
+    order = sort_by_pair(local_records(places, *[piece[:2] for piece in pieces]), shape)[2]
+    return np.concatenate([piece[3] for piece in pieces])[order]
+
+
+def build_grid(
+    ratings: Ratings, runner: Runner, n_stripes: int | None, seed: int, *, times: bool = False
+) -> Grid:
+    """Block `ratings`. Without `n_stripes`, the runner chooses. It is capped by the longer side."""
+    table = ratings.table(runner)
+    bits = slot_bits(table.shape)
+    n = min(n_stripes or runner.stripes(len(table)), 2**bits)
+    users, items = (
+        Side.deal(table.ids[axis], table.counts(runner, axis), bits, n, seed, axis)
+        for axis in range(2)
+    )
+    layout = Layout((users, items), len(table), measure_spread(table, runner))
+    times = times and table.timed
+    (places,) = runner.send([[users.places(), items.places()]])
+    targets = shuffle(runner, table.parts, n * n, by_block, places, n, columns=3 + times)
+    del table  # each form of the ratings goes as soon as the next is there
+
+    def sort(function: Any) -> list[Handle]:
+        graph, sizes = Graph(), (users.sizes, items.sizes)
+        tasks = [
+            graph.add(function, places, (sizes[0][a], sizes[1][b]), *pieces, home=(a, b)[layout.resident])
+            for (a, b), pieces in zip(layout.coordinates, targets, strict=True)
+        ]
+        return runner.persist(graph, tasks)
+
+    return Grid(layout, sort(_block), sort(_block_times) if times else None)

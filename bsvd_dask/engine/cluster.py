@@ -1,0 +1,166 @@
+"""Running graphs on `distributed`, and surviving the loss of what they keep there."""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from distributed import Client, Future, KilledWorker, wait
+
+from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.roster import Roster
+from bsvd_dask.engine.runner import Result, Runner, Threads, power_of_two, stripes_for_blocks_of
+from bsvd_dask.errors import ClusterError
+
+logger = logging.getLogger("bsvd_dask")
+
+_ATTEMPTS = 8  # in a row, without getting further
+_POLL = 1.0  # seconds between looks at the workers while tasks run
+_LARGEST_BLOCK = 2**25
+_BYTES_PER_RATING = 160  # of a worker thread's memory, for each rating of a block: 5x a task's need
+
+
+class _LostError(Exception):
+    """Something that we kept on the workers is gone, and Dask cannot compute it again."""
+
+
+@contextmanager
+def _losses(*also: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (CancelledError, KilledWorker, *also) as error:
+        raise _LostError(str(error)) from error
+
+
+class Cluster(Runner):
+    """A client's workers. A handle is a future."""
+
+    remote = True
+
+    def __init__(self, client: Client, local: Threads) -> None:
+        if not isinstance(client, Client) or client.asynchronous:
+            raise ValueError(f"client must be a synchronous distributed.Client, not {client!r}.")
+        self.client, self.local = client, local
+        self.roster = Roster(client)
+        self._futures: WeakSet[Future] = WeakSet()
+        self._sent_once: dict[int, tuple[Any, Future]] = {}
+        self._failures = 0
+
+    def _finish(self, futures: list[Future]) -> list[Future]:
+        with _losses():
+            while not all(future.status == "finished" for future in futures):
+                try:
+                    wait(futures, timeout=_POLL)
+                except TimeoutError:
+                    self.roster.refresh()
+                for future in futures:
+                    if future.status in ("error", "cancelled"):
+                        future.result()
+        return futures
+
+    def _own(self, futures: list[Future]) -> list[Future]:
+        self._futures.update(futures)
+        return self._finish(futures)
+
+    def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
+        if not wanted:
+            return []
+        self.roster.refresh()
+        homes = {key: [self.roster.home(number)] for key, number in graph.homes.items()}
+        # A strict pin would wait for ever for a worker that has gone.
+        pins = {"workers": homes.get, "allow_other_workers": True}
+        layers = {graph.token: MaterializedLayer(graph.tasks, annotations=pins)}
+        tasks = HighLevelGraph(layers, {graph.token: set()})
+        with _losses():
+            return self._own(self.client.get(tasks, [h.key for h in wanted], sync=False))
+
+    def gather(self, handles: Sequence[Handle]) -> list[Any]:
+        # `Client.gather` would wait with no limit for a result that has to be computed again.
+        self._finish(list(handles))
+        with _losses(OSError):
+            return self.client.gather(list(handles))  # type: ignore[no-any-return]
+
+    def _scatter(self, value: Any, home: int) -> Future:
+        key = f"bsvd-sent-{uuid.uuid4().hex}"
+        with _losses(OSError, KeyError):  # the worker has gone, or is paused
+            try:
+                return self.client.scatter({key: value}, [self.roster.home(home)], timeout=0.2)[key]
+            except TimeoutError:
+                return self.client.scatter({key: value})[key]
+
+    def send(self, values: Sequence[Any], *, once: bool = False) -> list[Handle]:
+        self.roster.refresh()
+        futures = []
+        for n, value in enumerate(values):
+            future = self._sent_once.get(id(value), (None, None))[1]
+            if future is None or future.status != "finished":
+                future = self._scatter(value, n)
+                if once:
+                    self._sent_once[id(value)] = value, future
+                else:
+                    self._futures.add(future)
+            futures.append(future)
+        return futures
+
+    def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
+        self.roster.refresh()
+        with _losses():
+            return self._own(self.client.compute(list(parts)))
+
+    def stripes(self, n_ratings: int) -> int:
+        workers = self.roster.refresh()
+        count = len(workers)
+        # With a stripe each, no worker waits. Uneven counts need spare blocks to even out.
+        spare = 2 if count > 64 else 1 if count == power_of_two(count) else 4 / 3
+        worth_a_hop = max(stripes_for_blocks_of(n_ratings, 2**21), 2)
+        room = [w.memory // (w.threads * _BYTES_PER_RATING) for w in workers if w.memory]
+        fitting = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *room]))
+        return max(min(power_of_two(count * spare), worth_a_hop), fitting)
+
+    def crew(self, n_stripes: int) -> int:
+        workers = self.roster.refresh()
+        return max(min(worker.threads for worker in workers) // -(-n_stripes // len(workers)), 1)
+
+    def retrying(self, attempt: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return attempt()
+            except _LostError as error:
+                self._release()
+                self._failures += 1
+                if self._failures == _ATTEMPTS:
+                    raise ClusterError(
+                        f"The cluster lost work {_ATTEMPTS} times in a row: {error} If workers run "
+                        "out of memory, give them more or raise n_blocks; their logs will say."
+                    ) from error
+                logger.warning("Data was lost on the cluster; going on from the last snapshot.")
+
+    def made_progress(self) -> None:
+        self._failures = 0
+
+    def everywhere(self, function: Callable[[], Result]) -> list[Result]:
+        addresses = [worker.address for worker in self.roster.refresh()]
+        return list(self.client.run(function, workers=addresses, on_error="ignore").values())
+
+    def leave(self, handles: Sequence[Handle]) -> None:
+        self._futures.difference_update(handles)
+
+    def holds(self, handles: Sequence[Handle]) -> bool:
+        return all(f.client is self.client and f.status == "finished" for f in handles)
+
+    def _release(self) -> None:
+        # A traceback can keep futures alive, and their data with them, long after Ctrl-C.
+        for future in list(self._futures):
+            future.release()
+        self._futures.clear()
+
+    def close(self) -> None:
+        self._futures.update(future for _, future in self._sent_once.values())
+        self._sent_once.clear()
+        self._release()
+        self.local.close()

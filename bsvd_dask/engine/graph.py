@@ -1,0 +1,36 @@
+"""A Dask graph, built one task at a time."""
+
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from dask.task_spec import Task, TaskRef
+
+# A value that tasks can take as an argument: the value itself on local threads, a future on a
+# cluster, or a reference to another task of the same graph.
+Handle: TypeAlias = Any
+
+
+class Graph:
+    """Tasks, and the stripe beside which each would best run."""
+
+    def __init__(self) -> None:
+        self.tasks: dict[Any, Task] = {}
+        self.homes: dict[Any, int] = {}
+        self.token = uuid.uuid4().hex  # Dask merges equal keys, also across fits
+
+    def add(self, function: Callable[..., Any], *args: Handle, home: int | None = None) -> Handle:
+        """Add the task `function(*args)`. Tasks with the same `home` run on the same worker."""
+        name = getattr(function, "__name__", "task").strip("_").replace("_", "-")
+        key = (f"bsvd-{name}-{self.token}", len(self.tasks))
+        self.tasks[key] = Task(key, function, *args)
+        if home is not None:
+            self.homes[key] = home
+        return TaskRef(key)
+
+    def merge(self, function: Callable[..., Any], handles: list[Handle]) -> Handle:
+        """Reduce `handles` with `function(*values)`, as a tree so that no task holds them all."""
+        while True:
+            handles = [self.add(function, *handles[n : n + 8]) for n in range(0, len(handles), 8)]
+            if len(handles) == 1:
+                return handles[0]

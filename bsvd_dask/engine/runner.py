@@ -1,0 +1,168 @@
+"""What set-up and training ask of the place where they run, and how local threads provide it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+import dask
+import dask.threaded
+from dask.delayed import Delayed
+from dask.system import CPU_COUNT
+
+from bsvd_dask.engine.graph import Graph, Handle
+
+Result = TypeVar("Result")
+
+_MOST_LOCAL_STRIPES = 8  # further cores go to threads inside each task
+
+
+def power_of_two(at_least: float) -> int:
+    """The smallest power of two that is no less than `at_least`."""
+    size = 1
+    while size < at_least:
+        size *= 2
+    return size
+
+
+def stripes_for_blocks_of(n_ratings: int, size: float) -> int:
+    """The smallest grid whose blocks hold no more than `size` ratings on average."""
+    return power_of_two((n_ratings / size) ** 0.5)
+
+
+def add_up(*values: Any) -> Any:
+    """The sum of several tasks' results."""
+    return sum(values[1:], values[0])
+
+
+class Runner(ABC):
+    """Runs graphs. Used as a context manager, which leaves nothing behind."""
+
+    remote: bool  # whether tasks run in other processes, and may run twice
+    local: "Threads"  # for work on what this process holds
+    client: Any = None
+
+    @abstractmethod
+    def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
+        """Compute the `wanted` tasks, each of which uses `crew` threads, and keep the results."""
+
+    @abstractmethod
+    def gather(self, handles: Sequence[Handle]) -> list[Any]:
+        """The values behind `handles`, in this process."""
+
+    @abstractmethod
+    def send(self, values: Sequence[Any], *, once: bool = False) -> list[Handle]:
+        """Make this process's values available to tasks.
+
+        Value n goes to home n. With `once`, a value that is still there from an
+        earlier call is not sent again.
+        """
+
+    @abstractmethod
+    def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
+        """Compute parts of the user's own Dask collection, and keep the results."""
+
+    @abstractmethod
+    def stripes(self, n_ratings: int) -> int:
+        """The stripes per side that suit this place."""
+
+    @abstractmethod
+    def crew(self, n_stripes: int) -> int:
+        """How many threads each block task should use."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop what is still running."""
+
+    def retrying(self, attempt: Callable[[], Result]) -> Result:
+        """Call `attempt`, and call it again if data that it had put on the workers is lost."""
+        return attempt()
+
+    def made_progress(self) -> None:  # noqa: B027
+        """Note that an attempt got further than those before it."""
+
+    def everywhere(self, function: Callable[[], Result]) -> list[Result]:
+        """Call `function` once in each process that runs tasks."""
+        return [function()]
+
+    def leave(self, handles: Sequence[Handle]) -> None:  # noqa: B027
+        """Let `handles` outlive this runner."""
+
+    def holds(self, handles: Sequence[Handle]) -> bool:
+        """Whether futures that an earlier runner left can be used here."""
+        return False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def compute(self, graph: Graph, wanted: Sequence[Handle]) -> list[Any]:
+        """The results of the `wanted` tasks, in this process."""
+        return self.gather(self.persist(graph, wanted))
+
+    def map(self, function: Callable[..., Any], parts: Sequence[Handle], *args: Any) -> list[Handle]:
+        """Keep `function(part, *args)` for each part."""
+        graph = Graph()
+        return self.persist(graph, [graph.add(function, part, *args) for part in parts])
+
+    def reduce(
+        self,
+        function: Callable[..., Any],
+        parts: Sequence[Handle],
+        *args: Any,
+        merge: Callable[..., Any] = add_up,
+    ) -> Any:
+        """`merge` over `function(part, *args)` of every part, in this process."""
+        graph = Graph()
+        total = graph.merge(merge, [graph.add(function, part, *args) for part in parts])
+        return self.compute(graph, [total])[0]
+
+
+class Threads(Runner):
+    """Dask's threaded scheduler. A handle is the value itself."""
+
+    remote = False
+
+    def __init__(self, n_jobs: int | None = None) -> None:
+        self.n_jobs = n_jobs or CPU_COUNT
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+
+    @property
+    def local(self) -> "Threads":  # type: ignore[override]
+        return self
+
+    def _pool(self, crew: int = 1) -> ThreadPoolExecutor:
+        size = max(self.n_jobs // crew, 1)
+        if size not in self._pools:
+            self._pools[size] = ThreadPoolExecutor(size, "bsvd")
+        return self._pools[size]
+
+    def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
+        keys = [handle.key for handle in wanted]
+        return list(dask.threaded.get(graph.tasks, keys, pool=self._pool(crew)))
+
+    def gather(self, handles: Sequence[Handle]) -> list[Any]:
+        return list(handles)
+
+    def send(self, values: Sequence[Any], *, once: bool = False) -> list[Handle]:
+        return list(values)
+
+    def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
+        return list(dask.compute(*parts, scheduler="threads", pool=self._pool()))
+
+    def stripes(self, n_ratings: int) -> int:
+        # Twice the threads leaves a ready block for whichever thread finishes first.
+        busy = min(power_of_two(2 * self.n_jobs), _MOST_LOCAL_STRIPES) if self.n_jobs > 1 else 1
+        worth_a_task = stripes_for_blocks_of(n_ratings, 2**19)
+        # Small blocks keep the sort's scratch memory low and Ctrl-C prompt.
+        small = min(stripes_for_blocks_of(n_ratings, 2**21), _MOST_LOCAL_STRIPES)
+        return max(min(busy, worth_a_task), small, stripes_for_blocks_of(n_ratings, 2**24))
+
+    def crew(self, n_stripes: int) -> int:
+        return -(-self.n_jobs // n_stripes)
+
+    def close(self) -> None:
+        while self._pools:
+            self._pools.popitem()[1].shutdown(cancel_futures=True)

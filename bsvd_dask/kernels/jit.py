@@ -1,0 +1,27 @@
+"""How every CPU kernel is compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile `function` on first use, to run without the GIL, and keep the result on disk."""
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # neither the package's folder nor the user's cache can be written
+        return numba.njit(**options)(function)
+
+
+def frozen(array: np.ndarray) -> np.ndarray:
+    """A contiguous, read-only view.
+
+    Arrays from pandas, Arrow or another worker may be read-only, which to numba is another type.
+    Passing every input this way compiles each kernel once.
+    """
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view

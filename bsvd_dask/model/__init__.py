@@ -1,0 +1,1 @@
+"""A fitted model as plain NumPy arrays. Nothing here imports Dask or scikit-learn."""

@@ -1,0 +1,176 @@
+"""`Ratings`, the one form in which the rest of the package meets its input."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bsvd_dask.engine.place import active_client, open_runner
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.engine.shuffle import concatenate
+from bsvd_dask.ratings.chunk import Source
+from bsvd_dask.ratings.options import Options
+from bsvd_dask.ratings.repeats import drop_repeats
+from bsvd_dask.ratings.roles import ROLES
+from bsvd_dask.ratings.sources import open_source
+from bsvd_dask.ratings.split import Split, split_table
+from bsvd_dask.ratings.summary import summarise
+from bsvd_dask.ratings.table import Table, encode_source
+
+
+class Ratings:
+    """Distinct (user, item) pairs with a rating each, in partitions. Made by `read_ratings`."""
+
+    def __init__(self, origin: Source, build: Callable[[Runner], Table]) -> None:
+        self.origin = replace(origin, parts=())  # names and roles, without a hold on the data
+        self._build: Callable[[Runner], Table] | None = build
+        self._held: Table | None = None
+        self._length: int | None = None
+
+    @property
+    def lazy(self) -> bool:
+        """Whether the ratings stay at their source, to be read by whatever uses them."""
+        return self.origin.lazy and self._held is None
+
+    def load(self, runner: Runner) -> Table:
+        """Read the ratings into this process, and keep them."""
+        if self._held is None:
+            assert self._build is not None
+            self._held, self._build = self._build(runner.local), None
+        return self._held
+
+    def table(self, runner: Runner) -> Table:
+        """The ratings, where `runner`'s tasks can reach them."""
+        if self._build is not None and self.suits(runner):
+            return self._build(runner)
+        held = self.load(runner)
+        return replace(held, parts=runner.send(held.parts, once=True))
+
+    def suits(self, runner: Runner) -> bool:
+        """Whether `runner`'s tasks should read the ratings themselves."""
+        return self._held is None and self.origin.suits(runner)
+
+    def _measure(self, measure: Callable[[Table, Runner], Any]) -> Any:
+        with open_runner(local=not self.lazy) as runner:
+            return runner.retrying(lambda: measure(self.table(runner), runner))
+
+    def __len__(self) -> int:
+        if self._length is None:
+            self._length = self._measure(lambda table, _: len(table))
+        return self._length
+
+    def __repr__(self) -> str:
+        if self._held is None:
+            return f"<Ratings: lazy, from {self.origin.name}>"
+        users, items = self._held.shape
+        return f"<Ratings: {len(self):,} by {users:,} users of {items:,} items>"
+
+    def to_pandas(self) -> pd.DataFrame:
+        """The columns user, item, rating and, if there are times, timestamp, in source order."""
+
+        def collect(table: Table, runner: Runner) -> pd.DataFrame:
+            columns: list[np.ndarray] = list(concatenate(*runner.gather(table.parts)))
+            for axis, ids in enumerate(table.ids):
+                columns[axis] = ids.to_numpy()[columns[axis]]
+            return pd.DataFrame(dict(zip(ROLES, columns, strict=False)), copy=False)
+
+        return self._measure(collect)
+
+    def describe(self) -> dict[str, Any]:
+        """What was read and as what, how ratings and activity are spread, and what looks wrong."""
+        return self._measure(lambda table, runner: summarise(self.origin, table, runner))
+
+    def split(
+        self,
+        test_size: float = 0.2,
+        *,
+        by: str = "random",
+        per_user: int | None = None,
+        random_state: int = 0,
+    ) -> tuple["Ratings", "Ratings"]:
+        """Cut the ratings into a training part and a test part.
+
+        Parameters
+        ----------
+        test_size
+            The share to hold out or, as an integer, the number.
+        by
+            "random" draws pairs by lot, whatever the row order. "time" makes one global cut and
+            holds out every rating from that time on.
+        per_user
+            Hold out this many ratings of each user who has more, instead of `test_size`. By time,
+            they are the user's last.
+        """
+        split = Split(test_size, by, per_user, random_state)
+
+        def side(held_out: bool, both: Callable[[Runner], tuple[Table, Table]]) -> Ratings:
+            return Ratings(self.origin, lambda runner: both(runner)[held_out])
+
+        def both(runner: Runner) -> tuple[Table, Table]:
+            return split_table(self.table(runner), split, runner)
+
+        if self.lazy:
+            return side(False, both), side(True, both)
+        once = cache(both)
+        train, test = side(False, once), side(True, once)
+        with open_runner(local=True) as runner:
+            train.load(runner)
+            test.load(runner)
+        return train, test
+
+
+def as_ratings(source: Any, y: Any = None, options: Options | None = None) -> Ratings:
+    """Any source as `Ratings`, not yet read."""
+    if isinstance(source, Ratings):
+        if y is not None:
+            raise ValueError("y goes with a table of two id columns. Ratings have their own.")
+        return source
+    opened = open_source(source, options or Options(), y)
+    return Ratings(opened, lambda runner: drop_repeats(encode_source(opened, runner), runner))
+
+
+def read_ratings(
+    source: Any,
+    *,
+    user: str | int | None = None,
+    item: str | int | None = None,
+    rating: str | int | None = None,
+    timestamp: str | int | None = None,
+    layout: str = "auto",
+    missing: float | None = None,
+    encoding: str | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Ratings:
+    """Read ratings from files, a table or a sparse matrix.
+
+    Parameters
+    ----------
+    source
+        A path, folder, glob or fsspec URL; a pandas, Polars, Arrow or Dask table; an array of
+        rows; a sparse matrix, or a Dask array of sparse blocks.
+    user, item, rating, timestamp
+        A column's name or its position from 0, where the usual names do not find it.
+        `timestamp=False` leaves times out.
+    layout
+        "wide" for a table with a row per user and a column per item.
+    missing
+        A value that stands for no rating, such as 0.
+    encoding
+        The encoding of text files.
+    storage_options
+        Passed to fsspec.
+
+    Raises
+    ------
+    ValueError
+        For input that cannot be read without a guess. A lazy source raises when first used.
+    """
+    options = Options(user, item, rating, timestamp, layout, missing, encoding, storage_options)
+    ratings = as_ratings(source, options=options)
+    if not ratings.lazy or (ratings.origin.small and active_client() is None):
+        with open_runner(local=True) as runner:
+            ratings.load(runner)
+    return ratings

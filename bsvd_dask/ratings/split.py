@@ -1,0 +1,102 @@
+"""Holding ratings out for a test."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from bsvd_dask import checks
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.engine.select import select, sortable
+from bsvd_dask.engine.shuffle import Piece, mark_rows
+from bsvd_dask.kernels.hashing import Stream, random_bits
+from bsvd_dask.ratings.table import Table, drop_unused_ids
+from bsvd_dask.ratings.times import comparable
+
+
+@dataclass(frozen=True)
+class Split:
+    """The arguments of `Ratings.split`."""
+
+    test_size: Any
+    by: str
+    per_user: int | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        checks.choice("by", self.by, ("random", "time"))
+        checks.seed(self.seed)
+        if self.per_user is not None:
+            checks.whole("per_user", self.per_user, 1)
+        elif isinstance(self.test_size, Integral):
+            checks.whole("test_size", self.test_size, 1)
+        elif not (isinstance(self.test_size, Real) and 0 < float(self.test_size) < 1):
+            raise ValueError(
+                f"test_size must be a share between 0 and 1, or a count, not {self.test_size!r}."
+            )
+
+
+def _lots(part: Piece, seed: int) -> np.ndarray:
+    """A distinct random number for each pair, whatever its place in the source."""
+    return random_bits(part[0].astype(np.uint64) << np.uint64(32) | part[1], seed, Stream.SPLIT)
+
+
+def _keys(part: Piece, split: Split) -> np.ndarray:
+    """The ratings with the highest keys are held out."""
+    return sortable(comparable(part[3])) if split.by == "time" else _lots(part, split.seed)
+
+
+def _mark(keys: np.ndarray, cut: int) -> np.ndarray:
+    return keys >= np.uint64(cut)
+
+
+def _mark_by_cut(table: Table, split: Split, runner: Runner) -> list[Any]:
+    n, size = len(table), split.test_size
+    held = int(size) if isinstance(size, Integral) else round(n * size)
+    if not 0 < held < n:
+        raise ValueError(
+            f"test_size={size} of {n:,} ratings leaves the {'training' if held else 'test'} part "
+            "empty. Choose another test_size."
+        )
+    keys = runner.map(_keys, table.parts, split)
+    return runner.map(_mark, keys, *select(runner, keys, [n - held], 64, np.asarray))
+
+
+def _ranked(part: Piece, split: Split) -> Piece:
+    return part[0], _lots(part, split.seed), _keys(part, split)
+
+
+def _by_user(piece: Piece, n_buckets: int) -> np.ndarray:
+    return piece[0] & np.uint32(n_buckets - 1)
+
+
+def _last_of_each_user(bucket: Piece, count: int) -> np.ndarray:
+    """The rows of each user's last `count` ratings. A user with no more keeps them all."""
+    order = np.lexsort((*bucket[1:], bucket[0]))
+    users = bucket[0][order]
+    starts, stops = np.searchsorted(users, users), np.searchsorted(users, users, "right")
+    return order[(stops - starts > count) & (stops - np.arange(len(order)) <= count)]
+
+
+def _mark_per_user(table: Table, split: Split, runner: Runner) -> list[Any]:
+    ranked = runner.map(_ranked, table.parts, split)
+    return mark_rows(runner, ranked, _by_user, _last_of_each_user, split.per_user)
+
+
+def split_table(table: Table, split: Split, runner: Runner) -> tuple[Table, Table]:
+    """The training part and the test part."""
+    if split.by == "time" and not table.timed:
+        raise ValueError('These ratings have no times. Name them with timestamp=, or use by="random".')
+    marks = (_mark_per_user if split.per_user else _mark_by_cut)(table, split, runner)
+    sides = []
+    for held_out in (False, True):
+        side = table.filter(runner, marks, held_out)
+        if not len(side):
+            raise ValueError(
+                f"No user has more than per_user={split.per_user} ratings. Hold out fewer."
+                if split.per_user
+                else "Too many ratings share the earliest time to cut there. Lower test_size."
+            )
+        sides.append(replace(drop_unused_ids(side, runner), skipped=0, repeats=0))
+    return sides[0], sides[1]

@@ -1,0 +1,97 @@
+"""The centre, scale and range of the ratings, found so that a few strays cannot move them."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.engine.select import float32_of, select, sortable
+from bsvd_dask.engine.shuffle import Piece
+from bsvd_dask.kernels.sums import power_sums
+from bsvd_dask.ratings.table import Table
+
+_TAIL = 1000  # one rating in this many, at each end, lies outside the core
+_LIGHT_TAIL = 4  # a core that ends within this many deviations of its mean has no long tail
+_SKEWED = 0.75
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How the ratings are distributed.
+
+    The *core* is the ratings clipped to their 0.1% and 99.9% points, and the *fences* lie one
+    core's width beyond it. Past a fence, a rating is part of a long tail if the core has one on
+    that side, as with play counts. Otherwise it is a *stray*, such as 999 among stars.
+    """
+
+    centre: float  # the core's mean
+    scale: float  # the core's standard deviation, or 1 if all ratings are equal
+    fences: tuple[float, float]  # training pulls ratings in to these
+    bounds: tuple[float, float]  # the lowest and the highest rating that is no stray
+    mean: float  # with strays pulled in to `bounds`
+    mean_square: float  # of what training sees, in units of `scale`; at least 1
+    lopsided: bool  # skewed enough that clipping errors or predictions moves their mean
+
+
+def _keys(part: Piece) -> np.ndarray:
+    return sortable(part[2])
+
+
+def _power_sums(part: Piece, low: float, high: float) -> np.ndarray:
+    return power_sums(part[2], low, high)
+
+
+def moments(table: Table, runner: Runner, low: float, high: float) -> tuple[float, float, float]:
+    """The mean, deviation and skewness of the ratings clipped to [low, high]."""
+    if low == high:
+        return low, 0.0, 0.0
+    sums = runner.reduce(_power_sums, table.parts, low, high)
+    first, second, third = (Fraction(int(total), len(table) << 32) for total in sums)
+    deviation = max(float(second - first**2), 2.0**-64) ** 0.5
+    skewness = float(third - 3 * first * second + 2 * first**3) / deviation**3
+    return low + float(first) * (high - low), deviation * (high - low), skewness
+
+
+def _extremes(part: Piece, low: float, high: float) -> tuple[float, float]:
+    inside = part[2][(part[2] >= np.float64(low)) & (part[2] <= np.float64(high))]
+    return float(inside.min(initial=np.inf)), float(inside.max(initial=-np.inf))
+
+
+def _widest(*ranges: tuple[float, float]) -> tuple[float, float]:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
+def ratings_at(table: Table, runner: Runner, ranks: list[int]) -> list[float]:
+    """The ratings at `ranks` (from 0) in ascending order."""
+    return [float32_of(key) for key in select(runner, table.parts, ranks, 32, _keys)]
+
+
+def measure_spread(table: Table, runner: Runner) -> Spread:
+    """Measure a table. Every sum is exact, so neither row order nor partitions change a bit."""
+    n = len(table)
+    cut = min(-(-n // _TAIL), (n - 1) // 2)
+    least, low, high, most = ratings_at(table, runner, [0, cut, n - 1 - cut, n - 1])
+    if low == high or n < 10:  # the few other ratings are all the signal there is
+        low, high = least, most
+    centre, deviation, skewness = moments(table, runner, low, high)
+
+    fences = [max(2 * low - high, least), min(2 * high - low, most)]
+    long_tails = [abs(end - centre) > _LIGHT_TAIL * deviation for end in (low, high)]
+    bounds = [least, most]
+    if fences != bounds:
+        inside = runner.reduce(_extremes, table.parts, *fences, merge=_widest)
+        for side in range(2):
+            if not long_tails[side]:
+                fences[side] = bounds[side] = inside[side]
+    mean = centre if bounds == [low, high] else moments(table, runner, *bounds)[0]
+    seen = deviation if fences == [low, high] else moments(table, runner, *fences)[1]
+    return Spread(
+        float(np.float32(centre)),
+        float(np.float32(deviation)) or 1.0,
+        (fences[0], fences[1]),
+        (bounds[0], bounds[1]),
+        mean,
+        max(seen / deviation, 1) ** 2 if deviation else 1.0,
+        any(long_tails) or abs(skewness) > _SKEWED,
+    )

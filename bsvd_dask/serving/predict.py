@@ -1,0 +1,101 @@
+"""Predictions for pairs of ids."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from bsvd_dask import checks
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.model.model import Model
+from bsvd_dask.ratings.chunk import Chunk, Reader, Source
+from bsvd_dask.ratings.collection import Ratings
+from bsvd_dask.ratings.frames import dask_columns
+from bsvd_dask.ratings.ids import Column, Ids
+from bsvd_dask.ratings.options import Options
+from bsvd_dask.ratings.sources import is_dask_frame, open_source
+from bsvd_dask.ratings.table import read_chunks
+
+PAIRS = Options(pairs=True)
+
+
+class Predicted(NamedTuple):
+    """Consecutive pairs and their predictions."""
+
+    users: Column
+    items: Column
+    scores: np.ndarray
+    unknown: int  # pairs with an id that the model has not seen
+
+
+def _rows(ids: Ids, column: Column, role: str, unknown: str) -> np.ndarray:
+    rows = ids.locate(column.ids)[column.codes]
+    if unknown == "raise" and (rows < 0).any():
+        first = column.ids[int(column.codes[np.argmax(rows < 0)])].as_py()
+        raise ValueError(
+            f"The model has not seen the {role} {first!r}. Remove such pairs, or pass "
+            'unknown="baseline" or unknown="nan".'
+        )
+    return rows  # type: ignore[no-any-return]
+
+
+def _predict(users: Column, items: Column, model: Model, unknown: str) -> Predicted:
+    rows = _rows(model.users.ids, users, "user", unknown)
+    columns = _rows(model.items.ids, items, "item", unknown)
+    scores, strangers = model.predict(rows, columns), (rows < 0) | (columns < 0)
+    if unknown == "nan":
+        scores[strangers] = np.nan
+    return Predicted(users, items, scores, int(np.count_nonzero(strangers)))
+
+
+def _predict_chunks(chunks: list[Chunk], model: Model, unknown: str) -> list[Predicted]:
+    return [_predict(chunk.users, chunk.items, model, unknown) for chunk in chunks]
+
+
+def _predict_part(read: Reader, model: Model, unknown: str) -> list[Predicted]:
+    return _predict_chunks(read(), model, unknown)
+
+
+def predict_source(source: Source, model: Model, unknown: str, runner: Runner) -> Iterator[Predicted]:
+    """Predict every row of a source, in order."""
+    if not source.lazy and len(source.parts) == 1:  # a few pairs should not wait for a scheduler
+        yield from _predict_part(source.parts[0], model, unknown)
+        return
+    runner = runner if source.suits(runner) else runner.local
+
+    def attempt() -> list[list[Predicted]]:
+        (sent,) = runner.send([model], once=True)
+        return runner.gather(runner.map(_predict_chunks, read_chunks(source, runner), sent, unknown))
+
+    for part in runner.retrying(attempt):
+        yield from part
+
+
+def _scores(parts: Iterator[Predicted]) -> np.ndarray:
+    return np.concatenate([np.empty(0), *(part.scores for part in parts)])
+
+
+def _predict_frame(frame: pd.DataFrame, model: Model, unknown: str) -> pd.Series:
+    readers = open_source(frame, Options(user=0, item=1, pairs=True)).parts
+    scores = _scores(part for read in readers for part in _predict_part(read, model, unknown))
+    return pd.Series(scores, frame.index, name="prediction")
+
+
+def _predict_lazily(frame: Any, model: Model, unknown: str) -> Any:
+    import dask
+
+    # One task holds the model, so it reaches each worker once, and outlives any of them.
+    shared = dask.delayed(model, traverse=False)
+    pairs = dask_columns(frame, PAIRS)[0]
+    return pairs.map_partitions(_predict_frame, shared, unknown, meta=("prediction", "f8"))
+
+
+def predict(pairs: Any, model: Model, unknown: str, runner: Runner) -> Any:
+    """A float array in the order of `pairs`; for a Dask DataFrame, a lazy Series."""
+    checks.choice("unknown", unknown, ("baseline", "nan", "raise"))
+    if is_dask_frame(pairs):
+        return _predict_lazily(pairs, model, unknown)
+    if isinstance(pairs, Ratings):
+        pairs = pairs.to_pandas()
+    return _scores(predict_source(open_source(pairs, PAIRS), model, unknown, runner))

@@ -1,0 +1,1 @@
+"""Methods as data, the sweep of waves, and the loop over epochs."""

@@ -1,0 +1,40 @@
+"""The progress bar."""
+
+import sys
+from typing import Any, Self
+
+from bsvd_dask.training.history import EpochReport
+
+
+def _is_watched() -> bool:
+    ipython = sys.modules.get("IPython")
+    in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+
+
+class Progress:
+    """A bar on standard error that counts epochs. With "auto", only where someone can see it."""
+
+    def __init__(self, verbose: Any, n_epochs: int) -> None:
+        self._bar = None
+        if _is_watched() if verbose == "auto" else verbose:
+            from tqdm import tqdm
+
+            self._bar = tqdm(total=n_epochs, desc="Setting up", unit="epoch", dynamic_ncols=True)
+
+    def show(self, report: EpochReport) -> None:
+        """Count a finished epoch."""
+        if self._bar is not None:
+            errors = f"train RMSE {report.train_rmse:.4g}"
+            if report.validation_rmse is not None:
+                errors += f", validation {report.validation_rmse:.4g}"
+            self._bar.set_description("Training", refresh=False)
+            self._bar.set_postfix_str(errors, refresh=False)
+            self._bar.update(report.epoch - self._bar.n)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
