@@ -115,8 +115,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         self.verbose = verbose
 
     def _runner(self) -> Runner:
-        every_core = self.n_jobs is None or self.n_jobs == -1
-        return open_runner(self.client, None if every_core else checks.whole("n_jobs", self.n_jobs, 1))
+        return open_runner(self.client, self.n_jobs)
 
     def fit(
         self,

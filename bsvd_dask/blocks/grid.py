@@ -77,13 +77,13 @@ def local_records(places: list[np.ndarray], *pieces: Piece) -> np.ndarray:
     return records
 
 
-def _block(places: list[np.ndarray], shape: tuple[int, int], *pieces: Piece) -> sparse.COO:
+def _sorted_block(places: list[np.ndarray], shape: tuple[int, int], *pieces: Piece) -> sparse.COO:
     records = sort_by_pair(local_records(places, *[piece[:3] for piece in pieces]), shape)
     coords, data = records[:2].view(np.int32), records[2].view(np.float32)
     return sparse.COO(coords, data, shape, has_duplicates=False, sorted=True)
 
 
-def _block_times(places: list[np.ndarray], shape: tuple[int, int], *pieces: Piece) -> np.ndarray:
+def _sorted_times(places: list[np.ndarray], shape: tuple[int, int], *pieces: Piece) -> np.ndarray:
     order = sort_by_pair(local_records(places, *[piece[:2] for piece in pieces]), shape)[2]
     return np.concatenate([piece[3] for piece in pieces])[order]
 
@@ -113,4 +113,4 @@ def build_grid(
         ]
         return runner.persist(graph, tasks)
 
-    return Grid(layout, sort(_block), sort(_block_times) if times else None)
+    return Grid(layout, sort(_sorted_block), sort(_sorted_times) if times else None)

@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from bsvd_dask import checks
 from bsvd_dask.engine.runner import Runner, Threads
 
 
@@ -21,8 +22,9 @@ def active_client() -> Any:
     return None
 
 
-def open_runner(client: Any = None, n_jobs: int | None = None, *, local: bool = False) -> Runner:
+def open_runner(client: Any = None, n_jobs: Any = None, *, local: bool = False) -> Runner:
     """A runner, to be closed after use. `local` asks for threads even if there is a client."""
+    n_jobs = None if n_jobs in (None, -1) else checks.whole("n_jobs", n_jobs, 1)
     client = None if local else client or active_client()
     if client is None:
         return Threads(n_jobs)

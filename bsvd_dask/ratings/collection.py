@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from bsvd_dask.engine.place import active_client, open_runner
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.engine.shuffle import concatenate
 from bsvd_dask.ratings.chunk import Source
+from bsvd_dask.ratings.ids import Ids
 from bsvd_dask.ratings.options import Options
 from bsvd_dask.ratings.repeats import drop_repeats
 from bsvd_dask.ratings.roles import ROLES
@@ -68,16 +70,21 @@ class Ratings:
         users, items = self._held.shape
         return f"<Ratings: {len(self):,} by {users:,} users of {items:,} items>"
 
-    def to_pandas(self) -> pd.DataFrame:
-        """The columns user, item, rating and, if there are times, timestamp, in source order."""
-
-        def collect(table: Table, runner: Runner) -> pd.DataFrame:
-            columns: list[np.ndarray] = list(concatenate(*runner.gather(table.parts)))
-            for axis, ids in enumerate(table.ids):
-                columns[axis] = ids.to_numpy()[columns[axis]]
-            return pd.DataFrame(dict(zip(ROLES, columns, strict=False)), copy=False)
+    def _columns(self, decode: Callable[[Ids, np.ndarray], Any]) -> dict[str, Any]:
+        def collect(table: Table, runner: Runner) -> dict[str, Any]:
+            users, items, *values = concatenate(*runner.gather(table.parts))
+            return dict(zip(ROLES, [*map(decode, table.ids, (users, items)), *values], strict=False))
 
         return self._measure(collect)
+
+    def to_pandas(self) -> pd.DataFrame:
+        """The columns user, item, rating and, if there are times, timestamp, in source order."""
+        return pd.DataFrame(self._columns(lambda ids, codes: ids.to_numpy()[codes]), copy=False)
+
+    def to_arrow(self) -> pa.Table:
+        """The same as an Arrow table. Integer ids past int64 are text."""
+        columns = self._columns(lambda ids, codes: ids.values.take(codes))
+        return pa.table({name: pa.array(c, from_pandas=True) for name, c in columns.items()})
 
     def describe(self) -> dict[str, Any]:
         """What was read and as what, how ratings and activity are spread, and what looks wrong."""

@@ -98,7 +98,8 @@ def encode(values: pa.Array) -> Column:
 def join(*ids: pa.Array) -> pa.Array:
     """The arrays end to end, as text if any of them is."""
     text = any(array.type == TEXT and len(array) for array in ids)
-    return pa.concat_arrays([array.cast(TEXT if text else pa.int64()) for array in ids])
+    kind = TEXT if text else pa.int64()
+    return pa.concat_arrays([pa.array([], kind), *(array.cast(kind) for array in ids)])
 
 
 def union(*ids: pa.Array) -> pa.Array:

@@ -1,10 +1,11 @@
 """Predictions for pairs of ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from bsvd_dask import checks
 from bsvd_dask.engine.runner import Runner
@@ -12,7 +13,7 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.ratings.chunk import Chunk, Reader, Source
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.frames import dask_columns
-from bsvd_dask.ratings.ids import Column, Ids
+from bsvd_dask.ratings.ids import Column, Ids, join
 from bsvd_dask.ratings.options import Options
 from bsvd_dask.ratings.sources import is_dask_frame, open_source
 from bsvd_dask.ratings.table import read_chunks
@@ -72,8 +73,15 @@ def predict_source(source: Source, model: Model, unknown: str, runner: Runner) -
         yield from part
 
 
-def _scores(parts: Iterator[Predicted]) -> np.ndarray:
+def _scores(parts: Iterable[Predicted]) -> np.ndarray:
     return np.concatenate([np.empty(0), *(part.scores for part in parts)])
+
+
+def to_table(parts: list[Predicted]) -> pa.Table:
+    """The columns user, item and prediction."""
+    users, items = (join(*(p[axis].ids.take(p[axis].codes) for p in parts)) for axis in range(2))
+    scores = pa.array(_scores(parts), from_pandas=True)
+    return pa.table({"user": users, "item": items, "prediction": scores})
 
 
 def _predict_frame(frame: pd.DataFrame, model: Model, unknown: str) -> pd.Series:

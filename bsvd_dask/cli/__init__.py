@@ -1,0 +1,46 @@
+"""The `bsvd` command. Each subcommand is a module with `configure(parser)` and `run(args)`.
+
+They import the library inside `run`, so that `--help` and usage errors are quick.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from bsvd_dask import __version__
+from bsvd_dask.cli import demo, evaluate, export, inspect, predict, split, train
+from bsvd_dask.cli.options import with_flags
+from bsvd_dask.errors import ClusterError
+
+_COMMANDS = (demo, train, predict, evaluate, inspect, split, export)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("bsvd", description="Biased-SVD recommenders from ratings.")
+    parser.add_argument("--version", action="version", version=f"bsvd-dask {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name, about = module.__name__.rpartition(".")[2], module.__doc__
+        command = commands.add_parser(name, help=about, description=about)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. A user's mistake gives one message and the status 2."""
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`; Python would flush again on exit, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, MemoryError, ClusterError) as error:
+        print(f"bsvd: error: {with_flags(str(error) or 'out of memory')}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("bsvd: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,24 @@
+"""Show what a file of ratings holds, and what looks wrong in it."""
+
+import argparse
+
+from bsvd_dask.cli import options
+from bsvd_dask.cli.output import plain, show
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    options.add_json(parser)
+    options.add_place(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from bsvd_dask import read_ratings
+
+    with options.connected(args):
+        summary = read_ratings(args.ratings, **options.reading(args)).describe()
+    warnings = [] if args.json else summary.pop("warnings")
+    show(summary, args.json)
+    for warning in warnings:
+        print(f"warning: {plain(options.with_flags(warning))}")

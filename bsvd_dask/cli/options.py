@@ -1,0 +1,115 @@
+"""Options that several commands share."""
+
+import argparse
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from bsvd_dask import checks
+from bsvd_dask.errors import ClusterError
+
+_ROLES = ("user", "item", "rating", "timestamp")
+_FLAGS = {role: f"--{role}-column" for role in _ROLES} | {
+    "n_factors": "--factors",
+    "n_epochs": "--epochs",
+    "n_blocks": "--blocks",
+    "n_jobs": "--jobs",
+    "random_state": "--seed",
+    **{
+        name: "--" + name.replace("_", "-")
+        for name in ("layout", "missing", "encoding", "unknown", "test_size", "per_user", "by")
+    },
+    "learning_rate": "--learning-rate",
+    "checkpoint_dir": "--checkpoint-dir",
+}
+
+
+def with_flags(message: str) -> str:
+    """A library's message, with the flags for the Python parameters that it names."""
+    named = {*re.findall(r"(\w+)=", message), *re.findall(r"\w+_\w+", message)}
+    flags = [flag for name, flag in _FLAGS.items() if name in named]
+    if "timestamp=False" in message:
+        flags[flags.index("--timestamp-column")] = "--timestamp-column none"
+    return f"{message} (On the command line: {', '.join(flags)}.)" if flags else message
+
+
+def _column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
+def share_or_count(text: str) -> float:
+    """The value of `--test-size`."""
+    return int(text) if text.isdecimal() else float(text)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    """How to read a file."""
+    group = parser.add_argument_group("reading")
+    for role in _ROLES:
+        about = f"the {role}'s column: a name, or a position from 0"
+        about += "; 'none' leaves times out" * (role == "timestamp")
+        group.add_argument(_FLAGS[role], dest=role, type=_column, metavar="COLUMN", help=about)
+    group.add_argument(
+        "--layout", choices=["auto", "long", "wide"], default="auto", help="wide: a column per item"
+    )
+    group.add_argument("--missing", type=float, metavar="VALUE", help="a value that means 'not rated'")
+    group.add_argument("--encoding", help="of text files, such as cp1252")
+
+
+def reading(args: argparse.Namespace) -> dict[str, Any]:
+    """The options of `add_reading`, as `read_ratings` takes them."""
+    options = {name: getattr(args, name) for name in (*_ROLES, "layout", "missing", "encoding")}
+    return options | {"timestamp": False} if args.timestamp == "none" else options
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    """The choice of one JSON document over a table."""
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def add_place(parser: argparse.ArgumentParser) -> None:
+    """Where to run."""
+    group = parser.add_argument_group("where to run (default: threads on every core)")
+    place = group.add_mutually_exclusive_group()
+    place.add_argument("--jobs", type=int, metavar="N", help="on N threads")
+    place.add_argument("--workers", type=int, metavar="N", help="on N local worker processes")
+    place.add_argument("--scheduler", metavar="ADDRESS", help="on a running Dask cluster")
+
+
+def runner(args: argparse.Namespace) -> Any:
+    """A runner on the active client, or on the threads that `--jobs` asks for."""
+    from bsvd_dask.engine.place import open_runner
+
+    return open_runner(n_jobs=args.jobs)
+
+
+@contextmanager
+def connected(args: argparse.Namespace) -> Iterator[None]:
+    """Make the client that `add_place`'s options ask for the active one."""
+    if args.workers is None and args.scheduler is None:
+        yield
+        return
+    from dask.system import CPU_COUNT
+    from distributed import Client, LocalCluster
+
+    if args.scheduler is not None:
+        try:
+            client = Client(args.scheduler)
+        except (OSError, TypeError, RuntimeError) as error:
+            raise ClusterError(
+                f"The scheduler at {args.scheduler} cannot be reached: {error}. Check the address, "
+                "that `dask scheduler` runs there, and Dask's TLS settings."
+            ) from error
+        with client:
+            yield
+        return
+    count = checks.whole("--workers", args.workers, 1)
+    cluster = LocalCluster(
+        n_workers=count,
+        threads_per_worker=max(CPU_COUNT // count, 1),
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",  # by default it would listen on every interface
+    )
+    with cluster, Client(cluster):
+        yield

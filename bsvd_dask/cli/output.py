@@ -1,0 +1,41 @@
+"""What commands print: results on standard output, and notes on standard error."""
+
+import json
+import sys
+from typing import Any
+
+_LABELS = {"rmse": "RMSE", "mae": "MAE", "baseline_rmse": "baseline RMSE", "n_ratings": "ratings"}
+
+
+def plain(value: Any) -> str:
+    """A value for a terminal. Control characters in users' text are shown, not obeyed."""
+    if isinstance(value, dict):
+        return ", ".join(f"{plain(key)}: {plain(inner)}" for key, inner in value.items())
+    if isinstance(value, float):
+        return f"{value:.4f}".removesuffix(".0000") if 0.01 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def note(message: str) -> None:
+    """Tell the user what is going on."""
+    print(plain(message), file=sys.stderr)
+
+
+def note_columns(origin: Any) -> None:
+    """Say what was taken for each role."""
+    taken = ", ".join(f"{role} = {column}" for role, column in origin.roles.items())
+    note(f"Reading {origin.name} as {origin.kind}: {taken}")
+
+
+def show(results: dict[str, Any], as_json: bool, test: bool = False) -> None:
+    """Print named results. With `test`, the errors are labelled as a test's."""
+    if as_json:
+        print(json.dumps(results, indent=2))
+        return
+    rows = {
+        "test " * (test and key in ("rmse", "mae", "n_ratings")) + _LABELS.get(key, key.replace("_", " ")): value
+        for key, value in results.items()
+        if value is not None
+    }
+    for label, value in rows.items():
+        print(f"{label:<{max(map(len, rows))}}  {plain(value)}")

@@ -1,0 +1,44 @@
+"""Predict a rating for each pair of user and item."""
+
+import argparse
+
+from bsvd_dask.cli import options
+from bsvd_dask.cli.output import note, note_columns
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("pairs", metavar="PAIRS", help="a file, folder, glob or URL")
+    parser.add_argument("--out", metavar="FILE", help="write .csv, .parquet or .xlsx")
+    parser.add_argument(
+        "--unknown",
+        choices=["baseline", "nan", "raise"],
+        default="baseline",
+        help="for ids that the model has not seen; default: the mean plus the known side's bias",
+    )
+    options.add_json(parser)
+    options.add_place(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from bsvd_dask.cli import tables
+    from bsvd_dask.model.storage import load_model
+    from bsvd_dask.ratings.options import Options
+    from bsvd_dask.ratings.sources import open_source
+    from bsvd_dask.serving.predict import predict_source, to_table
+
+    model = load_model(args.model)[0]
+    if args.out:
+        tables.check_out(args.out, [args.model, args.pairs], tables.WRITERS)
+    source = open_source(args.pairs, Options(**options.reading(args), pairs=True))
+    note_columns(source)
+    with options.connected(args), options.runner(args) as runner:
+        parts = list(predict_source(source, model, args.unknown, runner))
+    table = to_table(parts)
+    if unknown := sum(part.unknown for part in parts):
+        note(f"{unknown:,} of {len(table):,} pairs have an id that the model has not seen.")
+    if args.out:
+        tables.write_table(table, args.out)
+    else:
+        tables.print_table(table, args.json)

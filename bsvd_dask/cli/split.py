@@ -1,0 +1,35 @@
+"""Write ratings as a training file and a test file."""
+
+import argparse
+
+from bsvd_dask.cli import options
+from bsvd_dask.cli.output import show
+from bsvd_dask.cli.train import read
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    add("--train", required=True, metavar="FILE", help="write .csv, .parquet or .xlsx")
+    add("--test", required=True, metavar="FILE", help="likewise")
+    add("--test-size", type=options.share_or_count, default=0.2, metavar="SHARE", help="default: 0.2")
+    add("--by", choices=["random", "time"], default="random", help="time: hold out the latest")
+    add("--per-user", type=int, metavar="N", help="hold out N ratings of each user who has more")
+    add("--seed", type=int, default=0, help="default: 0")
+    options.add_json(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from bsvd_dask.cli import tables
+
+    for out in (args.train, args.test):
+        tables.check_out(out, [args.ratings], tables.WRITERS)
+    if tables.identity(args.train) == tables.identity(args.test):
+        raise ValueError("--train and --test name the same file. Give each its own.")
+    parts = read(args.ratings, args).split(
+        args.test_size, by=args.by, per_user=args.per_user, random_state=args.seed
+    )
+    for part, out in zip(parts, (args.train, args.test), strict=True):
+        tables.write_table(part.to_arrow(), out)
+    show({"train_ratings": len(parts[0]), "test_ratings": len(parts[1])}, args.json)

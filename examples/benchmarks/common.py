@@ -1,0 +1,58 @@
+"""What the benchmarks share: synthetic sets, a stopwatch, child processes and tables."""
+
+import multiprocessing
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+
+from bsvd_dask import datasets
+
+
+def synthetic(name):
+    """S10M or S100M. They take a while to generate, so a copy stays in the temporary folder."""
+    path = Path(tempfile.gettempdir()) / f"bsvd-benchmark-{name}.parquet"
+    if not path.exists():
+        datasets.make_ratings(*datasets.SHAPES[name]).to_parquet(path.with_suffix(".tmp"))
+        path.with_suffix(".tmp").rename(path)
+    return pd.read_parquet(path)
+
+
+def timed(function, *args, **kwargs):
+    """The seconds that a call takes, and its result."""
+    began = time.perf_counter()
+    result = function(*args, **kwargs)
+    return time.perf_counter() - began, result
+
+
+def in_child(function, *args, start="fork", timeout=1800):
+    """The result of a call in a process of its own. A forked one sees our data without a copy."""
+    context = multiprocessing.get_context(start)
+    ours, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_answer, args=(theirs, function, args))
+    child.start()
+    theirs.close()
+    try:
+        if not ours.poll(timeout):
+            raise TimeoutError(f"{function.__name__} gave no answer in {timeout} s")
+        return ours.recv()
+    finally:
+        child.join(10)
+        child.kill()
+
+
+def _answer(pipe, function, args):
+    pipe.send(function(*args))
+
+
+def row(*cells):
+    """Print a row of a Markdown table."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells):
+    """Start a Markdown table."""
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))

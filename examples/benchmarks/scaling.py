@@ -1,0 +1,38 @@
+"""Peak memory and time for each rating of a default fit, in a fresh process for each set (Linux)."""
+
+import argparse
+import ctypes
+import re
+from pathlib import Path
+
+import pyarrow as pa
+from common import header, in_child, row, synthetic, timed
+
+from bsvd_dask import BlockSVD, datasets
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measure(name, threads):
+    ratings, model = synthetic(name), BlockSVD(n_jobs=threads, verbose=False)
+    model.fit(ratings[:10_000])  # load the kernels
+    # Memory that is free but still resident would hide some of the fit's.
+    pa.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    before = resident("VmRSS")
+    seconds, _ = timed(model.fit, ratings)
+    extra = resident("VmHWM") - before - model.user_factors_.nbytes - model.item_factors_.nbytes
+    return f"{extra / len(ratings):.1f}", f"{seconds:.1f}", f"{seconds / len(ratings) * 1e9:.0f}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sets", nargs="+", choices=datasets.SHAPES, default=list(datasets.SHAPES))
+    parser.add_argument("--threads", type=int)
+    args = parser.parse_args()
+    header("Set", "Peak bytes per rating, beyond input and factors", "Seconds", "ns per rating")
+    for name in args.sets:
+        row(name, *in_child(measure, name, args.threads, start="spawn"))

@@ -1,0 +1,81 @@
+"""BlockSVD against LIBMF, taking turns in one run, on synthetic ratings with a tenth held out."""
+
+import argparse
+from statistics import median
+
+import libmf_peer
+from common import header, row, synthetic, timed
+from dask.system import CPU_COUNT
+
+from bsvd_dask import BlockSVD, datasets
+
+SHORT = 2
+
+
+def ours(train, k, epochs, threads):
+    model = BlockSVD(k, n_epochs=epochs, n_jobs=threads, ranking=False, verbose=False)
+    return timed(model.fit, train)
+
+
+def update_rates(name, train, k, args):
+    """An epoch's time is the difference between a long and a short fit, on both sides."""
+    extra = max(min(4 * 10**8 // len(train), 30), 12)
+    ours(train[:10_000], k, 1, args.threads)  # compile
+    rates = []
+    for _ in range(args.repeats):
+        pair = []
+        for fit in (ours, lambda data, *settings: libmf_peer.fit(data, None, *settings)):
+            short, long = (fit(train, k, n, args.threads)[0] for n in (SHORT, SHORT + extra))
+            pair.append(extra * len(train) / (long - short) / 1e6)
+        rates.append(pair)
+    ratios = sorted(us / peer for us, peer in rates)
+    us, peer = (f"{median(side):.0f}" for side in zip(*rates, strict=True))
+    row(name, k, us, peer, f"{median(ratios):.1f} ({ratios[0]:.1f}-{ratios[-1]:.1f})")
+
+
+def time_to_accuracy(name, train, test, args):
+    """Each side with the fewest epochs that reach LIBMF's best RMSE; LIBMF may fall 0.1% short."""
+    trials = {
+        (epochs, penalty): libmf_peer.fit(train, test, 64, epochs, args.threads, penalty)[1]
+        for penalty in args.penalties
+        for epochs in args.epochs
+    }
+    best = min(trials.values())
+    epochs, penalty = min(setting for setting, rmse in trials.items() if rmse <= best * 1.001)
+    for needed in (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 30):
+        if (rmse := ours(train, 64, needed, args.threads)[1].evaluate(test)["rmse"]) <= best:
+            break
+    turns = [
+        (
+            ours(train, 64, needed, args.threads)[0],
+            libmf_peer.fit(train, None, 64, epochs, args.threads, penalty)[0],
+        )
+        for _ in range(args.repeats)
+    ]
+    us, peer = (median(side) for side in zip(*turns, strict=True))
+    reached = f"{us:.2f} s ({needed} epochs, {rmse:.4f})"
+    row(name, f"{best:.4f}", reached, f"{peer:.2f} s ({epochs} epochs, {penalty})", f"{peer / us:.1f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sets", nargs="+", choices=datasets.SHAPES, default=["S10M"])
+    parser.add_argument("--factors", nargs="*", type=int, default=[32, 64, 128])
+    parser.add_argument("--threads", type=int, default=CPU_COUNT)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--penalties", nargs="*", type=float, default=[0.02, 0.035, 0.05])
+    parser.add_argument("--epochs", nargs="+", type=int, default=[8, 12, 20], help="tried for LIBMF")
+    args = parser.parse_args()
+    for name in args.sets:
+        ratings = synthetic(name)
+        train, test = ratings[len(ratings) // 10 :], ratings[: len(ratings) // 10]
+        header("Set", "k", "bsvd-dask, M updates/s", "LIBMF", "Ratio (range)")
+        for k in args.factors:
+            update_rates(name, train, k, args)
+        if args.penalties:
+            header("Set", "LIBMF's best RMSE", "bsvd-dask reaches it in", "LIBMF", "Ratio")
+            time_to_accuracy(name, train, test, args)
+
+
+if __name__ == "__main__":
+    main()
