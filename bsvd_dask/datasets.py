@@ -10,7 +10,7 @@ _BATCH = 2**18
 
 
 def _share_out(weights: np.ndarray, total: int, cap: int, rng: np.random.Generator) -> np.ndarray:
-    """Counts that follow `weights` and add up to `total`: none over `cap` and, if possible, none 0."""
+    """Counts by `weights` that add up to `total`: none over `cap` and, if possible, none 0."""
     counts = np.full(len(weights), int(total >= len(weights)))
     while left := total - int(counts.sum()):
         room = np.where(counts < cap, weights, 0)
@@ -55,7 +55,9 @@ def make_ratings(
 
     `make_ratings(*SHAPES["S10M"])` has the shape of MovieLens 10M, and "S100M" that of Netflix.
     """
-    cells = checks.whole("n_users", n_users, 1, 2**31 - 1) * checks.whole("n_items", n_items, 1, 2**31 - 1)
+    cells = checks.whole("n_users", n_users, 1, 2**31 - 1) * checks.whole(
+        "n_items", n_items, 1, 2**31 - 1
+    )
     n = max(cells // 24, 1) if n_ratings is None else checks.whole("n_ratings", n_ratings, 1, cells)
     checks.whole("rank", rank, 0)
     checks.number("noise", noise, zero=True)
@@ -75,10 +77,14 @@ def make_ratings(
         stop = max(int(np.searchsorted(edges, edges[first] + _BATCH, "right")) - 1, first + 1)
         users, items = np.divmod(_draw_items(counts[first:stop], popularity, rng), n_items)
         users += first
-        values = 3.55 + user_bias[users] + item_bias[items] + np.einsum("nk,nk->n", p[users], q[items])
+        values = (
+            3.55 + user_bias[users] + item_bias[items] + np.einsum("nk,nk->n", p[users], q[items])
+        )
         values += rng.normal(0, noise, len(values))
         batch = rows[edges[first] : edges[stop]]
         batch["user"], batch["item"], batch["rating"] = users, items, values.round().clip(1, 5)
         first = stop
     order = rng.permutation(n)
-    return pd.DataFrame({name: rows[name][order] for name in ("user", "item", "rating")}, copy=False)
+    return pd.DataFrame(
+        {name: rows[name][order] for name in ("user", "item", "rating")}, copy=False
+    )

@@ -139,7 +139,12 @@ class BlockSVD(RegressorMixin, BaseEstimator):
             Called with an `EpochReport` after each epoch. Returning True stops the fit.
         """
         recipe = make_recipe(
-            self.method, self.n_factors, self.n_epochs, self.learning_rate, self.regularization, self.tol
+            self.method,
+            self.n_factors,
+            self.n_epochs,
+            self.learning_rate,
+            self.regularization,
+            self.tol,
         )
         seed, n_stripes = checks.seed(self.random_state), check_stripes(self.n_blocks)
         checks.choice("ranking", self.ranking, (None, False))
@@ -148,7 +153,9 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         if callback is not None and not callable(callback):
             raise ValueError(f"callback must be a function of one argument, not {callback!r}.")
         ratings = X if isinstance(X, Blocks) and y is None else _ratings(X, y)
-        paired = isinstance(validation, tuple) and len(validation) == 2 and np.ndim(validation[0]) == 2
+        paired = (
+            isinstance(validation, tuple) and len(validation) == 2 and np.ndim(validation[0]) == 2
+        )
         held = None if validation is None else _ratings(*(validation if paired else [validation]))
         folder = self.checkpoint_dir
         checkpoint = None if folder is None else Checkpoint(folder, recipe.n_factors)
@@ -160,7 +167,9 @@ class BlockSVD(RegressorMixin, BaseEstimator):
                 answer = callback(epoch) if callback is not None else None
                 return isinstance(answer, bool | np.bool_) and bool(answer)
 
-            model, history = train(Job(ratings, held, recipe, seed, n_stripes, checkpoint, report), runner)
+            model, history = train(
+                Job(ratings, held, recipe, seed, n_stripes, checkpoint, report), runner
+            )
         return self._hold(model, history)
 
     def _hold(self, model: Model, history: tuple[EpochReport, ...]) -> Self:
@@ -187,7 +196,9 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         result is a lazy Series.
         """
         with self._runner() as runner:
-            return predict(X.ratings if isinstance(X, Blocks) else X, self._fitted(), unknown, runner)
+            return predict(
+                X.ratings if isinstance(X, Blocks) else X, self._fitted(), unknown, runner
+            )
 
     def evaluate(self, X: Any) -> dict[str, Any]:
         """The errors on the ratings `X`.
@@ -203,11 +214,13 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         return -float(self.evaluate(_ratings(X, y))["rmse"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to one file, at a path or an fsspec URL. A failure leaves an old one whole."""
+        """Write one file, at a path or an fsspec URL. A failure leaves an old file whole."""
         model = self._fitted()
         parameters = {k: v for k, v in self.get_params(deep=False).items() if k not in _NOT_SAVED}
         notes = {"parameters": parameters, "history": list(map(asdict, self._history))}
-        plain = json.dumps(notes, default=lambda v: v.item() if isinstance(v, np.generic) else dict(v))
+        plain = json.dumps(
+            notes, default=lambda v: v.item() if isinstance(v, np.generic) else dict(v)
+        )
         save_model(path, model, json.loads(plain))
 
     def __sklearn_clone__(self) -> Self:
@@ -215,7 +228,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         return type(self)(client=parameters.pop("client"), **copy.deepcopy(parameters))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"client": None}  # type: ignore[no-any-return]
+        return super().__getstate__() | {"client": None}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

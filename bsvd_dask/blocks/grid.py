@@ -1,6 +1,7 @@
 """Ratings dealt into a grid of sparse blocks."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from bsvd_dask import checks
 from bsvd_dask.blocks.slots import Side, slot_bits
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Piece, shuffle, to_records
+from bsvd_dask.engine.shuffle import Piece, for_each_target, shuffle, to_records
 from bsvd_dask.kernels.sorting import look_up, sort_by_pair
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.spread import Spread, measure_spread
@@ -38,6 +39,10 @@ class Layout:
     def resident(self) -> int:
         """The axis of the longer side, whose stripes stay with their blocks."""
         return int(self.shape[1] > self.shape[0])
+
+    def home(self, block: int) -> int:
+        """The resident stripe of the block at this position in `coordinates`."""
+        return divmod(block, self.n_stripes)[self.resident]
 
     @property
     def coordinates(self) -> list[tuple[int, int]]:
@@ -103,14 +108,13 @@ def build_grid(
     times = times and table.timed
     (places,) = runner.send([[users.places(), items.places()]])
     targets = shuffle(runner, table.parts, n * n, by_block, places, n, columns=3 + times)
-    del table  # each form of the ratings goes as soon as the next is there
+    sizes = users.sizes, items.sizes
 
-    def sort(function: Any) -> list[Handle]:
-        graph, sizes = Graph(), (users.sizes, items.sizes)
-        tasks = [
-            graph.add(function, places, (sizes[0][a], sizes[1][b]), *pieces, home=(a, b)[layout.resident])
-            for (a, b), pieces in zip(layout.coordinates, targets, strict=True)
-        ]
-        return runner.persist(graph, tasks)
+    def sort(function: Any, graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+        a, b = divmod(number, n)
+        return graph.add(
+            function, places, (sizes[0][a], sizes[1][b]), *pieces, home=layout.home(number)
+        )
 
-    return Grid(layout, sort(_sorted_block), sort(_sorted_times) if times else None)
+    beside = for_each_target(runner, list(targets), partial(sort, _sorted_times)) if times else None
+    return Grid(layout, for_each_target(runner, targets, partial(sort, _sorted_block)), beside)

@@ -64,7 +64,7 @@ class Blocks:
             if self._client is None:
                 return replace(grid, blocks=runner.send(grid.blocks), times=None)
             if runner.holds(grid.blocks):
-                return replace(grid, times=None)
+                return replace(grid, blocks=list(grid.blocks), times=None)
         return build_grid(self.ratings, runner, n_stripes or stripes, seed)
 
 

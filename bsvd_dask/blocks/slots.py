@@ -61,7 +61,7 @@ class Side:
     @property
     def sizes(self) -> list[int]:
         """The number of rows in each stripe."""
-        return np.diff(self.edges).tolist()  # type: ignore[no-any-return]
+        return np.diff(self.edges).tolist()
 
     def cut(self, by_row: np.ndarray) -> list[np.ndarray]:
         """An array over all rows, as one for each stripe."""
@@ -77,7 +77,9 @@ class Side:
         """For each of `ids`, its stripe and its row within the stripe: uint32 (2, n)."""
         stripes = np.repeat(np.arange(len(self.sizes)), self.sizes)
         within = np.arange(len(stripes)) - self.edges[stripes]
-        return np.stack([self.in_id_order(by_row.astype(np.uint32)) for by_row in (stripes, within)])
+        return np.stack(
+            [self.in_id_order(by_row.astype(np.uint32)) for by_row in (stripes, within)]
+        )
 
 
 def waves(n_stripes: int) -> list[list[tuple[int, int]]]:

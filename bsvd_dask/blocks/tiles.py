@@ -14,7 +14,7 @@ from bsvd_dask.blocks.grid import Grid, Layout, by_block, local_records
 from bsvd_dask.blocks.slots import Side, slot_bits
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.engine.shuffle import Piece, shuffle, to_records
+from bsvd_dask.engine.shuffle import Piece, for_each_target, shuffle, to_records
 from bsvd_dask.kernels.cpu import Tiled
 from bsvd_dask.kernels.sorting import find_keys, sort_by_keys
 from bsvd_dask.ratings.collection import Ratings
@@ -82,16 +82,19 @@ def _tile(
 
 
 def tile_grid(grid: Grid, runner: Runner, tiling: Tiling) -> list[Handle]:
-    """The training ratings as `Tiled` blocks."""
+    """The training ratings as `Tiled` blocks. Empties the grid's list of blocks."""
     layout, graph = grid.layout, Graph()
     users, items = (
         runner.send(side.cut(tiling.keys(side.slots, axis)))
         for axis, side in enumerate(layout.sides)
     )
     tasks = [
-        graph.add(_tile, block, users[a], items[b], tiling, layout.spread, home=(a, b)[layout.resident])
+        graph.add(
+            _tile, block, users[a], items[b], tiling, layout.spread, home=(a, b)[layout.resident]
+        )
         for (a, b), block in zip(layout.coordinates, grid.blocks, strict=True)
     ]
+    grid.blocks.clear()
     return runner.persist(graph, tasks)
 
 
@@ -111,11 +114,11 @@ def _held_out_block(places: list[np.ndarray], spread: Spread, *pieces: Piece) ->
 
 def tile_held_out(ratings: Ratings, layout: Layout, runner: Runner) -> tuple[list[Handle], int]:
     """Validation ratings on the training grid, in no order, and their number."""
-    table, n, graph = ratings.table(runner), layout.n_stripes, Graph()
+    table, n = ratings.table(runner), layout.n_stripes
     (places,) = runner.send([list(map(_held_out_places, layout.sides, table.ids))])
     targets = shuffle(runner, table.parts, n * n, by_block, places, n, columns=3)
-    tasks = [
-        graph.add(_held_out_block, places, layout.spread, *pieces, home=at[layout.resident])
-        for at, pieces in zip(layout.coordinates, targets, strict=True)
-    ]
-    return runner.persist(graph, tasks), len(table)
+
+    def add(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+        return graph.add(_held_out_block, places, layout.spread, *pieces, home=layout.home(number))
+
+    return for_each_target(runner, targets, add), len(table)

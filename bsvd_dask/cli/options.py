@@ -53,7 +53,9 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--layout", choices=["auto", "long", "wide"], default="auto", help="wide: a column per item"
     )
-    group.add_argument("--missing", type=float, metavar="VALUE", help="a value that means 'not rated'")
+    group.add_argument(
+        "--missing", type=float, metavar="VALUE", help="a value that means 'not rated'"
+    )
     group.add_argument("--encoding", help="of text files, such as cp1252")
 
 

@@ -33,7 +33,8 @@ def show(results: dict[str, Any], as_json: bool, test: bool = False) -> None:
         print(json.dumps(results, indent=2))
         return
     rows = {
-        "test " * (test and key in ("rmse", "mae", "n_ratings")) + _LABELS.get(key, key.replace("_", " ")): value
+        "test " * (test and key in ("rmse", "mae", "n_ratings"))
+        + _LABELS.get(key, key.replace("_", " ")): value
         for key, value in results.items()
         if value is not None
     }

@@ -12,7 +12,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
     add("--train", required=True, metavar="FILE", help="write .csv, .parquet or .xlsx")
     add("--test", required=True, metavar="FILE", help="likewise")
-    add("--test-size", type=options.share_or_count, default=0.2, metavar="SHARE", help="default: 0.2")
+    add(
+        "--test-size",
+        type=options.share_or_count,
+        default=0.2,
+        metavar="SHARE",
+        help="default: 0.2",
+    )
     add("--by", choices=["random", "time"], default="random", help="time: hold out the latest")
     add("--per-user", type=int, metavar="N", help="hold out N ratings of each user who has more")
     add("--seed", type=int, default=0, help="default: 0")

@@ -27,7 +27,9 @@ def _write_xlsx(table: pa.Table, stream: IO[bytes]) -> None:
     import xlsxwriter
 
     if len(table) >= _SHEET_ROWS:
-        raise ValueError(f"A sheet holds under {_SHEET_ROWS:,} rows. Write .csv or .parquet instead.")
+        raise ValueError(
+            f"A sheet holds under {_SHEET_ROWS:,} rows. Write .csv or .parquet instead."
+        )
     options = {"constant_memory": True, "default_date_format": "yyyy-mm-dd hh:mm:ss"}
     with xlsxwriter.Workbook(stream, options) as book:
         sheet = book.add_worksheet()
@@ -41,13 +43,17 @@ def _write_xlsx(table: pa.Table, stream: IO[bytes]) -> None:
                 elif len(cell) <= _CELL_CHARACTERS:
                     sheet.write_string(row, column, cell)  # never a formula or a link
                 else:
-                    raise ValueError("An id is too long for a cell. Write .csv or .parquet instead.")
+                    raise ValueError(
+                        "An id is too long for a cell. Write .csv or .parquet instead."
+                    )
 
 
 def _rows(table: pa.Table) -> Iterable[tuple[Any, ...]]:
     """Python values, with a float32 as the short decimal that it stands for."""
     for batch in table.to_batches(2**14):
-        columns = [c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch]
+        columns = [
+            c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch
+        ]
         yield from zip(*(column.to_pylist() for column in columns), strict=True)
 
 

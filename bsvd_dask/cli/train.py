@@ -12,8 +12,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
     add("--out", required=True, metavar="MODEL", help="the model file to write")
-    add("--test-size", type=options.share_or_count, metavar="SHARE", help="hold out and score these")
-    add("--validation", metavar="RATINGS", help="keep the epoch that is best on these, and stop early")
+    add(
+        "--test-size", type=options.share_or_count, metavar="SHARE", help="hold out and score these"
+    )
+    add(
+        "--validation",
+        metavar="RATINGS",
+        help="keep the epoch that is best on these, and stop early",
+    )
     add("--method", default="biased", help="default: biased")
     add("--factors", type=int, metavar="K", help="the length of each user's and item's vector")
     add("--epochs", type=int, metavar="N", help="the most passes over the ratings")
@@ -38,7 +44,9 @@ def read(path: str, args: argparse.Namespace) -> Any:
     return ratings
 
 
-def fit_and_score(model: Any, ratings: Any, test_size: Any, validation: Any = None) -> dict[str, Any]:
+def fit_and_score(
+    model: Any, ratings: Any, test_size: Any, validation: Any = None
+) -> dict[str, Any]:
     """Fit `model`, on all but a test part if there is a `test_size`, and sum up the result."""
     test = None
     if test_size is not None:

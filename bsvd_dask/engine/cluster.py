@@ -10,7 +10,8 @@ from weakref import WeakSet
 
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from distributed import Client, Future, KilledWorker, wait
+from dask.task_spec import Task
+from distributed import Client, Future, KilledWorker
 
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.roster import Roster
@@ -31,9 +32,10 @@ class _LostError(Exception):
 
 @contextmanager
 def _losses(*also: type[Exception]) -> Iterator[None]:
+    signs: tuple[type[Exception], ...] = CancelledError, KilledWorker, *also
     try:
         yield
-    except (CancelledError, KilledWorker, *also) as error:
+    except signs as error:
         raise _LostError(str(error)) from error
 
 
@@ -52,38 +54,42 @@ class Cluster(Runner):
         self._failures = 0
 
     def _finish(self, futures: list[Future]) -> list[Future]:
+        """Wait for every future. `distributed.wait` would need ours to be the default client."""
         with _losses():
-            while not all(future.status == "finished" for future in futures):
-                try:
-                    wait(futures, timeout=_POLL)
-                except TimeoutError:
-                    self.roster.refresh()
-                for future in futures:
-                    if future.status in ("error", "cancelled"):
-                        future.result()
+            for future in futures:
+                while future.status in ("pending", "lost"):
+                    try:
+                        future.exception(timeout=_POLL)
+                    except TimeoutError:
+                        self.roster.refresh()
+                if future.status != "finished":
+                    future.result()
         return futures
 
     def _own(self, futures: list[Future]) -> list[Future]:
         self._futures.update(futures)
         return self._finish(futures)
 
-    def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
-        if not wanted:
-            return []
-        self.roster.refresh()
+    def _submit(self, graph: Graph, wanted: Sequence[Handle]) -> list[Future]:
+        tasks = {key: Task(key, function, *args) for key, (function, args) in graph.calls.items()}
+        graph.calls.clear()
         homes = {key: [self.roster.home(number)] for key, number in graph.homes.items()}
         # A strict pin would wait for ever for a worker that has gone.
         pins = {"workers": homes.get, "allow_other_workers": True}
-        layers = {graph.token: MaterializedLayer(graph.tasks, annotations=pins)}
-        tasks = HighLevelGraph(layers, {graph.token: set()})
+        layers = {graph.token: MaterializedLayer(tasks, annotations=pins)}
+        keys = [handle.key for handle in wanted]
+        return list(self.client.get(HighLevelGraph(layers, {graph.token: set()}), keys, sync=False))
+
+    def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
+        self.roster.refresh()
         with _losses():
-            return self._own(self.client.get(tasks, [h.key for h in wanted], sync=False))
+            return self._own(self._submit(graph, wanted)) if wanted else []
 
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
         # `Client.gather` would wait with no limit for a result that has to be computed again.
         self._finish(list(handles))
         with _losses(OSError):
-            return self.client.gather(list(handles))  # type: ignore[no-any-return]
+            return self.client.gather(list(handles))
 
     def _scatter(self, value: Any, home: int) -> Future:
         key = f"bsvd-sent-{uuid.uuid4().hex}"

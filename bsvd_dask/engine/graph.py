@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import TaskRef
 
 # A value that tasks can take as an argument: the value itself on local threads, a future on a
 # cluster, or a reference to another task of the same graph.
@@ -12,18 +12,22 @@ Handle: TypeAlias = Any
 
 
 class Graph:
-    """Tasks, and the stripe beside which each would best run."""
+    """Calls, and the stripe beside which each would best run.
+
+    Running a graph uses it up. An argument that nothing else holds is thus freed as soon as its
+    last task is done, and one form of the ratings can turn into the next in little more room.
+    """
 
     def __init__(self) -> None:
-        self.tasks: dict[Any, Task] = {}
+        self.calls: dict[Any, tuple[Callable[..., Any], tuple[Handle, ...]]] = {}
         self.homes: dict[Any, int] = {}
         self.token = uuid.uuid4().hex  # Dask merges equal keys, also across fits
 
     def add(self, function: Callable[..., Any], *args: Handle, home: int | None = None) -> Handle:
         """Add the task `function(*args)`. Tasks with the same `home` run on the same worker."""
         name = getattr(function, "__name__", "task").strip("_").replace("_", "-")
-        key = (f"bsvd-{name}-{self.token}", len(self.tasks))
-        self.tasks[key] = Task(key, function, *args)
+        key = (f"bsvd-{name}-{self.token}", len(self.calls))
+        self.calls[key] = function, args
         if home is not None:
             self.homes[key] = home
         return TaskRef(key)

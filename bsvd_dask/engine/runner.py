@@ -9,6 +9,7 @@ import dask
 import dask.threaded
 from dask.delayed import Delayed
 from dask.system import CPU_COUNT
+from dask.task_spec import Task, TaskRef
 
 from bsvd_dask.engine.graph import Graph, Handle
 
@@ -102,7 +103,9 @@ class Runner(ABC):
         """The results of the `wanted` tasks, in this process."""
         return self.gather(self.persist(graph, wanted))
 
-    def map(self, function: Callable[..., Any], parts: Sequence[Handle], *args: Any) -> list[Handle]:
+    def map(
+        self, function: Callable[..., Any], parts: Sequence[Handle], *args: Any
+    ) -> list[Handle]:
         """Keep `function(part, *args)` for each part."""
         graph = Graph()
         return self.persist(graph, [graph.add(function, part, *args) for part in parts])
@@ -120,6 +123,16 @@ class Runner(ABC):
         return self.compute(graph, [total])[0]
 
 
+def _call(box: list[Any], *results: Any) -> Any:
+    (function, args), filled = box.pop(), iter(results)
+    return function(*[next(filled) if isinstance(arg, TaskRef) else arg for arg in args])
+
+
+def _once(key: Any, call: Any) -> Task:
+    """A task that lets go of its arguments. Local threads never run one twice."""
+    return Task(key, _call, [call], *[arg for arg in call[1] if isinstance(arg, TaskRef)])
+
+
 class Threads(Runner):
     """Dask's threaded scheduler. A handle is the value itself."""
 
@@ -133,15 +146,17 @@ class Threads(Runner):
     def local(self) -> "Threads":  # type: ignore[override]
         return self
 
-    def _pool(self, crew: int = 1) -> ThreadPoolExecutor:
-        size = max(self.n_jobs // crew, 1)
+    def _pool(self, n_tasks: int, crew: int = 1) -> ThreadPoolExecutor:
+        # Each running task has scratch memory, so only a share of them run at once.
+        size = min(max(self.n_jobs // crew, 1), max(power_of_two(n_tasks / 8), _MOST_LOCAL_STRIPES))
         if size not in self._pools:
             self._pools[size] = ThreadPoolExecutor(size, "bsvd")
         return self._pools[size]
 
     def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
+        tasks = {key: _once(key, graph.calls.pop(key)) for key in list(graph.calls)}
         keys = [handle.key for handle in wanted]
-        return list(dask.threaded.get(graph.tasks, keys, pool=self._pool(crew)))
+        return list(dask.threaded.get(tasks, keys, pool=self._pool(len(tasks), crew)))
 
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
         return list(handles)
@@ -150,7 +165,7 @@ class Threads(Runner):
         return list(values)
 
     def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
-        return list(dask.compute(*parts, scheduler="threads", pool=self._pool()))
+        return list(dask.compute(*parts, scheduler="threads", pool=self._pool(len(parts))))
 
     def stripes(self, n_ratings: int) -> int:
         # Twice the threads leaves a ready block for whichever thread finishes first.

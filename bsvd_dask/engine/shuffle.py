@@ -29,22 +29,18 @@ class _Cut(NamedTuple):
     stride: int
     runs: int
     columns: int | None
-    own_memory: bool
 
 
 def _deal(piece: Piece, cut: _Cut, route: Route, *args: Any) -> list[Piece]:
-    first, stride, count, columns, own_memory = cut
     targets = route(piece, *args)
-    if first or stride > 1:
-        targets = (targets - np.uint32(first)) // np.uint32(stride)
-    pieces = deal(piece[:columns], targets, count)
-    # A view would keep the whole partition in memory after a worker has spilled its siblings.
-    return [concatenate(piece) for piece in pieces] if own_memory else pieces
+    if cut.first or cut.stride > 1:
+        targets = (targets - np.uint32(cut.first)) // np.uint32(cut.stride)
+    return deal(piece[: cut.columns], targets, cut.runs)
 
 
 def shuffle(
     runner: Runner,
-    parts: Sequence[Handle],
+    parts: list[Handle],
     n_targets: int,
     route: Route,
     *args: Any,
@@ -52,28 +48,41 @@ def shuffle(
 ) -> list[list[Handle]]:
     """Send each row to the target that `route(piece, *args)` gives for it, as a uint32.
 
-    Returns the pieces of each target, in the order of `parts`. `n_targets` is a power of two.
-    Only the first `columns` travel.
+    Returns the pieces of each target, in the order of `parts`, and empties that list so that
+    their memory can go. `n_targets` is a power of two. Only the first `columns` travel.
     """
-    groups, span = [list(parts)], n_targets
+    groups, span = [parts], n_targets
     while True:
         last = span <= _FAN_OUT or len(groups[0]) * span <= _MOST_PIECES or not runner.remote
-        count = span if last else _FAN_OUT
-        span //= count
+        runs = span if last else _FAN_OUT
+        span //= runs
         graph, dealt = Graph(), []
         for n, group in enumerate(groups):
-            cut = _Cut(n * count * span, span, count, columns, runner.remote)
+            cut = _Cut(n * runs * span, span, runs, columns)
             dealt.append([graph.add(_deal, piece, cut, route, *args) for piece in group])
+            group.clear()
         if not runner.remote:  # here the pieces need no task each to be told apart
             return [list(pieces) for pieces in zip(*runner.persist(graph, dealt[0]), strict=True)]
-        groups = [[graph.add(getitem, d, t) for d in group] for group in dealt for t in range(count)]
+        groups = [[graph.add(getitem, d, t) for d in group] for group in dealt for t in range(runs)]
         if not last:
             starts = range(0, len(groups[0]), _FAN_OUT)
-            groups = [[graph.add(concatenate, *g[n : n + _FAN_OUT]) for n in starts] for g in groups]
-        kept = iter(runner.persist(graph, [piece for group in groups for piece in group]))
-        groups = [[next(kept) for _ in group] for group in groups]
+            groups = [
+                [graph.add(concatenate, *g[n : n + _FAN_OUT]) for n in starts] for g in groups
+            ]
+        kept = runner.persist(graph, [piece for group in groups for piece in group])[::-1]
+        groups = [[kept.pop() for _ in group] for group in groups]
         if last:
             return groups
+
+
+def for_each_target(
+    runner: Runner, targets: list[list[Handle]], add: Callable[[Graph, int, list[Handle]], Handle]
+) -> list[Handle]:
+    """Keep the task that `add(graph, number, pieces)` adds for each target. Empties `targets`."""
+    graph = Graph()
+    tasks = [add(graph, number, pieces) for number, pieces in enumerate(targets)]
+    targets.clear()
+    return runner.persist(graph, tasks)
 
 
 def to_records(pieces: Sequence[Piece]) -> np.ndarray:
@@ -86,9 +95,9 @@ def to_records(pieces: Sequence[Piece]) -> np.ndarray:
     return records
 
 
-def _with_places(part: Piece, number: int) -> Piece:
-    size = len(part[0])
-    return *part, np.full(size, number, np.uint32), np.arange(size, dtype=np.uint32)
+def _with_places(part: Piece, number: int, show: Callable[..., Piece], *args: Any) -> Piece:
+    *columns, rows = show(part, *args)
+    return *columns, np.full(len(rows), number, np.uint32), rows.astype(np.uint32)
 
 
 def _choose(choose: Callable[..., np.ndarray], argument: Any, *pieces: Piece) -> Piece:
@@ -110,20 +119,22 @@ def _marks(part: Piece, *places: Piece) -> np.ndarray:
 def mark_rows(
     runner: Runner,
     parts: Sequence[Handle],
+    show: Callable[..., Piece],
     route: Route,
     choose: Callable[..., np.ndarray],
     argument: Any,
 ) -> list[Handle]:
     """A mask for each part, of rows that can be chosen only in view of rows in other parts.
 
-    `route(piece, n_buckets)` brings such rows together, in the order of `parts`, and
-    `choose(bucket, argument)` returns the positions of the chosen.
+    `show(part, argument)` gives the columns that the choice needs, and last the positions of the
+    rows that they are for. `route(piece, n_buckets)` brings rivals together, in the order of
+    `parts`, and `choose(bucket, argument)` returns the positions of the chosen in their bucket.
     """
     n, graph = power_of_two(len(parts)), Graph()
-    placed = [graph.add(_with_places, part, number) for number, part in enumerate(parts)]
-    buckets = shuffle(runner, runner.persist(graph, placed), n, route, n)
-    graph = Graph()
-    chosen = [graph.add(_choose, choose, argument, *pieces) for pieces in buckets]
-    buckets = shuffle(runner, runner.persist(graph, chosen), n, _by_number)
-    graph = Graph()
-    return runner.persist(graph, [graph.add(_marks, p, *buckets[m]) for m, p in enumerate(parts)])
+    shown = [graph.add(_with_places, part, m, show, argument) for m, part in enumerate(parts)]
+    buckets = shuffle(runner, runner.persist(graph, shown), n, route, n)
+    chosen = for_each_target(
+        runner, buckets, lambda g, _, ps: g.add(_choose, choose, argument, *ps)
+    )
+    places = shuffle(runner, chosen, n, _by_number)[: len(parts)]
+    return for_each_target(runner, places, lambda g, m, pieces: g.add(_marks, parts[m], *pieces))

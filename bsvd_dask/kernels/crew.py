@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 
-from bsvd_dask.kernels.jit import kernel
+from bsvd_dask.kernels.jit import intrinsic, kernel
 
 NO_CELL, FINISHED = -1, -2
 _RATINGS_PER_THREAD = 2**14  # fewer do not repay starting a thread

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numba.extending
 import numpy as np
 
 
@@ -14,6 +15,11 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
         return numba.njit(**options)(function)
+
+
+def intrinsic(definition: Callable[..., Any]) -> Any:
+    """A function written as LLVM IR. Kernels call it without its first argument."""
+    return numba.extending.intrinsic(prefer_literal=True)(definition)
 
 
 def frozen(array: np.ndarray) -> np.ndarray:

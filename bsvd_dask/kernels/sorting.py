@@ -72,7 +72,8 @@ def deal(
     for column in columns:
         bits, out = f"u{column.itemsize}", np.empty(len(column), column.dtype)
         _scatter(frozen(column).view(bits), frozen(targets), edges.astype("u8"), out.view(bits))
-        dealt.append(np.split(out, edges[1:-1]))
+        # Views would keep the whole column in memory until the last of them had gone.
+        dealt.append([piece.copy() for piece in np.split(out, edges[1:-1])])
     return list(zip(*dealt, strict=True))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core.cgutils import get_or_insert_function
-from numba.extending import intrinsic
 
+from bsvd_dask.kernels.jit import intrinsic
 from bsvd_dask.kernels.rows import BIAS, BIAS_DECAY, BIAS_STEP, DECAY, LANES, STEP
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
@@ -52,11 +52,11 @@ def _splat(builder: Any, scalar: Any) -> Any:
 def _both(context: Any, builder: Any, signature: Any, args: Any) -> tuple[_Row, _Row]:
     """The user's and the item's row, from arguments (width, users, u, items, i, ...)."""
     kinds = signature.args
-    user, item = (_Row(context, builder, kinds[n], *args[n : n + 2], kinds[0]) for n in (1, 3))
+    user, item = (_Row(context, builder, kinds[n], args[n], args[n + 1], kinds[0]) for n in (1, 3))
     return user, item
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def prefetch(_: Any, width: Any, users: Any, u: Any, items: Any, i: Any) -> Any:
     """Start to bring two rows into the cache, for writing."""
 
@@ -71,7 +71,7 @@ def prefetch(_: Any, width: Any, users: Any, u: Any, items: Any, i: Any) -> Any:
     return types.void(width, users, types.int64, items, types.int64), emit
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def estimate(_: Any, width: Any, users: Any, u: Any, items: Any, i: Any) -> Any:
     """(b_u + b_i) + p . q. Each lane sums its own products; then lanes 8, 4, 2 and 1 apart add."""
 
@@ -90,7 +90,7 @@ def estimate(_: Any, width: Any, users: Any, u: Any, items: Any, i: Any) -> Any:
     return types.float32(width, users, types.int64, items, types.int64), emit
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def descend(_: Any, width: Any, users: Any, u: Any, items: Any, i: Any, error: Any) -> Any:
     """Update both rows from their old values: x = fma(step * error, other, fma(-decay, x, x))."""
 

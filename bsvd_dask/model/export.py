@@ -26,7 +26,10 @@ def as_arrays(model: Model, sides: list[str]) -> dict[str, Any]:
 def as_table(model: Model, sides: list[str]) -> pa.Table:
     """A row for each user or item: side, id, global_mean, bias, factor_0, factor_1, ..."""
     chosen = [_rows(model, side) for side in sides]
-    ids, factors = join(*(r.ids.values for r in chosen)), np.concatenate([r.factors for r in chosen])
+    ids, factors = (
+        join(*(r.ids.values for r in chosen)),
+        np.concatenate([r.factors for r in chosen]),
+    )
     columns = {
         "side": pa.array(sides).take(np.repeat(range(len(sides)), [len(r.ids) for r in chosen])),
         "id": ids,

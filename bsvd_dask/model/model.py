@@ -50,7 +50,7 @@ class Model:
         """Clipped predictions for pairs of rows."""
         scores = self.offset + _at(self.users.bias, users) + _at(self.items.bias, items)
         add_dots(self.users.factors, users, self.items.factors, items, scores)
-        return scores.clip(*self.bounds, out=scores)  # type: ignore[no-any-return]
+        return scores.clip(*self.bounds, out=scores)
 
     def baseline(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """The baseline's clipped predictions."""

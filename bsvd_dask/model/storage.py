@@ -37,7 +37,12 @@ def _unpack_ids(side: str, arrays: dict[str, np.ndarray], numeric: bool) -> Ids:
 def save_model(path: Any, model: Model, notes: dict[str, Any]) -> None:
     """Write `model`, and `notes` about its training that JSON can hold."""
     arrays: dict[str, np.ndarray] = {}
-    header = {"offset": model.offset, "mean": model.mean, "scale": model.scale, "bounds": model.bounds}
+    header = {
+        "offset": model.offset,
+        "mean": model.mean,
+        "scale": model.scale,
+        "bounds": model.bounds,
+    }
     for side, rows in zip(_SIDES, (model.users, model.items), strict=True):
         header[f"{side}_ids_are_numbers"] = rows.ids.numeric
         arrays |= _pack_ids(side, rows.ids)

@@ -1,6 +1,7 @@
 """Columns of any origin as Arrow arrays, and their cells as ratings."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,7 +25,11 @@ def to_arrow(column: Any) -> pa.Array:
         try:
             column = pa.array(column)
         except (pa.ArrowException, OverflowError, TypeError):  # mixed types, huge integers
+            whole = all(isinstance(cell, Integral) and abs(int(cell)) < 10**76 for cell in column)
             column = pa.array([_as_text(cell) for cell in column], TEXT)
+            column = column.cast(pa.decimal256(76)) if whole else column
+    if isinstance(column.type, pa.BaseExtensionType):  # such as UUIDs
+        return pa.array([_as_text(cell) for cell in column.to_pylist()], TEXT)
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if pa.types.is_dictionary(column.type) and pa.types.is_string_view(column.type.value_type):
@@ -72,7 +77,9 @@ def convert_distinct(
     rows = codes.to_numpy()
     used = np.zeros(len(distinct), bool)
     used[rows] = True
-    return convert(pc.if_else(used, distinct, None), lambda n: where(int(np.argmax(rows == n)))), rows
+    return convert(
+        pc.if_else(used, distinct, None), lambda n: where(int(np.argmax(rows == n)))
+    ), rows
 
 
 def _parse_numbers(column: pa.Array, where: Where) -> np.ndarray:

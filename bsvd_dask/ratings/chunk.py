@@ -63,8 +63,8 @@ def _first_missing(values: pa.Array) -> int | None:
 def _refuse_rounded(codes: np.ndarray, ids: pa.Array, role: str, where: Where) -> None:
     if ids.type == TEXT and (n := first_true(pc.match_substring_regex(ids, _ROUNDED))) is not None:
         raise ValueError(
-            f"{where(int(np.argmax(codes == n)))}: the {role} id {ids[n].as_py()} has been rounded, "
-            "as spreadsheets do to long numbers. Export the ids again as text."
+            f"{where(int(np.argmax(codes == n)))}: the {role} id {ids[n].as_py()} has been "
+            "rounded, as spreadsheets do to long numbers. Export the ids again as text."
         )
 
 

@@ -41,11 +41,16 @@ class Ratings:
         """Read the ratings into this process, and keep them."""
         if self._held is None:
             assert self._build is not None
-            self._held, self._build = self._build(runner.local), None
+            table, self._build = self._build(runner.local), None
+            # A column of times may be a view of the user's table, which they are free to change.
+            parts = [
+                tuple(np.require(column, requirements="O") for column in p) for p in table.parts
+            ]
+            self._held = replace(table, parts=parts)
         return self._held
 
     def table(self, runner: Runner) -> Table:
-        """The ratings, where `runner`'s tasks can reach them."""
+        """The ratings, where `runner`'s tasks can reach them. The list of parts is the caller's."""
         if self._build is not None and self.suits(runner):
             return self._build(runner)
         held = self.load(runner)
@@ -73,7 +78,9 @@ class Ratings:
     def _columns(self, decode: Callable[[Ids, np.ndarray], Any]) -> dict[str, Any]:
         def collect(table: Table, runner: Runner) -> dict[str, Any]:
             users, items, *values = concatenate(*runner.gather(table.parts))
-            return dict(zip(ROLES, [*map(decode, table.ids, (users, items)), *values], strict=False))
+            return dict(
+                zip(ROLES, [*map(decode, table.ids, (users, items)), *values], strict=False)
+            )
 
         return self._measure(collect)
 

@@ -37,13 +37,19 @@ def cut_quickly(block: bytes, dialect: Dialect, wanted: Mapping[int, pa.DataType
     step = 1 + doubled
     width = max(dialect.width, len(dialect.sample[0]) if dialect.sample else 0)
     names = [str(n) for n in range(step * (width - 1) + 1)]
-    empty = {name: pa.null() for n, name in enumerate(names) if n % step or n >= step * dialect.width}
+    empty = {
+        name: pa.null() for n, name in enumerate(names) if n % step or n >= step * dialect.width
+    }
     types = {str(step * n): kind for n, kind in wanted.items()} | empty
     table = pyarrow.csv.read_csv(
         pa.BufferReader(block),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
-        pyarrow.csv.ParseOptions(delimiter=dialect.separator[0], quote_char='"' if quoted else False),
-        pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[""]),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.separator[0], quote_char='"' if quoted else False
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=types, include_columns=list(types), null_values=[""]
+        ),
     )
     if quoted and len(table) != block.count(b"\n") + (not block.endswith(b"\n")):
         raise ValueError("a quote may have swallowed lines")

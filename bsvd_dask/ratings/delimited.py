@@ -48,7 +48,9 @@ class Delimited:
         """Make a block regular, without changing its number of lines."""
         return block
 
-    def chunk(self, cells: dict[int, pa.Array], where: Where, carried: object) -> tuple[Chunk, object]:
+    def chunk(
+        self, cells: dict[int, pa.Array], where: Where, carried: object
+    ) -> tuple[Chunk, object]:
         """The chunk in a block's columns, and what the next block needs to know."""
         columns = {role: cells[n] for role, n in self.roles.items()}
         return make_chunk(columns, self.options, where, written=True), None
@@ -102,7 +104,9 @@ class Wide(Delimited):
                 "Give each column its own."
             )
 
-    def chunk(self, cells: dict[int, pa.Array], where: Where, carried: object) -> tuple[Chunk, object]:
+    def chunk(
+        self, cells: dict[int, pa.Array], where: Where, carried: object
+    ) -> tuple[Chunk, object]:
         users, *grid = cells.values()
         items = pa.array((self.dialect.names or [])[1:], TEXT)
         return wide_chunk(users, items, grid, self.options, where, written=True), None
@@ -115,7 +119,9 @@ class Jester(Wide):
         super().plan()
         self.kind, self.taken = "Jester's table", {"user": "row number", "item": "column number"}
 
-    def chunk(self, cells: dict[int, pa.Array], where: Where, carried: object) -> tuple[Chunk, object]:
+    def chunk(
+        self, cells: dict[int, pa.Array], where: Where, carried: object
+    ) -> tuple[Chunk, object]:
         counts, *grid = cells.values()
         before = carried if isinstance(carried, int) else 0
         users, items = pa.array(np.arange(len(counts)) + before + 1), pa.array(list(cells)[1:])
@@ -129,7 +135,9 @@ class Netflix(Delimited):
     def plan(self) -> None:
         wanted = ["user", "rating", "timestamp"][: 3 - (self.options.timestamp is False)]
         if not self.options.pairs and self.dialect.width < 2:
-            raise ValueError(f"{self.text.file.name} has no ratings, only pairs. Pass another file.")
+            raise ValueError(
+                f"{self.text.file.name} has no ratings, only pairs. Pass another file."
+            )
         used = wanted[: 1 if self.options.pairs else self.dialect.width]
         self.roles = {role: n for n, role in enumerate(used)}
         self.kind = "Netflix Prize text"
@@ -139,7 +147,9 @@ class Netflix(Delimited):
     def prepare(self, block: bytes) -> bytes:
         return re.sub(rb":[ \t]*(?=[\r\n]|\Z)", b":" + b"," * (self.dialect.width - 1), block)
 
-    def chunk(self, cells: dict[int, pa.Array], where: Where, carried: object) -> tuple[Chunk, object]:
+    def chunk(
+        self, cells: dict[int, pa.Array], where: Where, carried: object
+    ) -> tuple[Chunk, object]:
         first = cells[0].dictionary_encode()
         heading = pc.ends_with(first.dictionary, ":").take(first.indices)
         titles = pc.utf8_rtrim(first.filter(heading).cast(TEXT), ":")

@@ -15,7 +15,14 @@ from bsvd_dask.ratings.options import Options
 from bsvd_dask.ratings.roles import ROLES, count_known_names
 from bsvd_dask.ratings.wide import JESTER_MISSING
 
-SEPARATORS = {"::": "'::'", "\t": "tabs", ";": "semicolons", "|": "pipes", ",": "commas", " ": "spaces"}
+SEPARATORS = {
+    "::": "'::'",
+    "\t": "tabs",
+    ";": "semicolons",
+    "|": "pipes",
+    ",": "commas",
+    " ": "spaces",
+}
 _NOTHING = set(NOTHING.to_pylist())
 _RECORDS = 200
 
@@ -154,5 +161,6 @@ def sniff(head: list[bytes], options: Options) -> Dialect | None:
     width = _filled(rows[first]) if headed else _usual_width(sample)[0]
     while not headed and width > 3 and not any(row[width - 1 : width] > [""] for row in sample):
         width -= 1
-    start = sum(map(len, head[: records[first][headed]]))
+    top, below, _ = records[first]
+    start = sum(map(len, head[: below if headed else top]))
     return Dialect(separator, layout, start, rows[first][:width] if headed else None, width, sample)

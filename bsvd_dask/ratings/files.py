@@ -60,7 +60,7 @@ class File:
 
     @property
     def compression(self) -> str | None:
-        return infer_compression(self.path)  # type: ignore[no-any-return]
+        return infer_compression(self.path)
 
     @property
     def suffix(self) -> str:

@@ -18,6 +18,7 @@ from bsvd_dask.ratings.parquet import Parquet
 from bsvd_dask.ratings.sheets import sheet_as_text
 
 Opened: TypeAlias = Delimited | JsonLines | MatrixMarket | Parquet
+_FILLER = b" \t\r\n,;|"
 LARGE = 2**29  # bytes on disk from which a source is not read until it is needed
 
 
@@ -28,10 +29,14 @@ def open_file(file: File, options: Options, first: Opened | None = None) -> Open
     if magic == b"PAR1":
         return Parquet(file, options)
     workbook = magic == b"PK\x03\x04"
-    text = open_text(*((sheet_as_text(file, options), "utf-8") if workbook else (file, options.encoding)))
+    text = open_text(
+        *((sheet_as_text(file, options), "utf-8") if workbook else (file, options.encoding))
+    )
     head = text.head()
     start = b"".join(head).removeprefix(b"\xef\xbb\xbf").lstrip()
-    if not start:
+    if not start.strip(_FILLER):
+        if any(block.strip(_FILLER) for _, block in text.blocks()):
+            raise ValueError(f"{file.name} starts with thousands of blank lines. Remove them.")
         return None
     if b"\0" in start:
         raise ValueError(
@@ -40,10 +45,14 @@ def open_file(file: File, options: Options, first: Opened | None = None) -> Open
         )
     if start.lower().startswith(b"%%matrixmarket"):
         return MatrixMarket(text, options)
-    if start.startswith((b'{"', b"{ ", b"{\n", b"{\r")) or file.suffix in (".json", ".jsonl", ".ndjson"):
+    if start.startswith((b'{"', b"{ ", b"{\n", b"{\r")) or file.suffix in (
+        ".json",
+        ".jsonl",
+        ".ndjson",
+    ):
         return JsonLines(text, head, options)
     if (dialect := sniff(head, options)) is None:
-        return None
+        raise ValueError(f"{file.name} is empty at its start: no row has a cell. Check the file.")
     if isinstance(first, Delimited) and not dialect.names and dialect.width == first.dialect.width:
         dialect = replace(dialect, names=first.dialect.names)  # a file that was cut into parts
     opened = LAYOUTS[dialect.layout](text, dialect, options)

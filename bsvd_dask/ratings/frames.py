@@ -35,7 +35,9 @@ def rows_of(name: str, first: int = 0) -> Where:
 
 
 def _cut(column: Any, start: int, stop: int) -> pa.Array:
-    return to_arrow(column.iloc[start:stop] if isinstance(column, pd.Series) else column[start:stop])
+    return to_arrow(
+        column.iloc[start:stop] if isinstance(column, pd.Series) else column[start:stop]
+    )
 
 
 def _read_rows(
@@ -91,7 +93,9 @@ def _as_table(source: Any, options: Options) -> Any:
         return source
     if hasattr(source, "__arrow_c_stream__"):
         return pa.table(source)
-    if isinstance(source, list | tuple) and not all(isinstance(r, list | tuple | dict) for r in source):
+    if isinstance(source, list | tuple) and not all(
+        isinstance(r, list | tuple | dict) for r in source
+    ):
         return np.array(source, object)
     if isinstance(source, list | tuple | dict):
         empty = pd.DataFrame(columns=range(3))

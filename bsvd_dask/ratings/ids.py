@@ -70,7 +70,7 @@ def _held(values: pa.Array) -> pa.Array:
         return integers_if_plain(_without_decimals(values.cast(TEXT)))
     try:
         return values.cast(TEXT)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # UUIDs, raw bytes
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # raw bytes
         return pa.array([str(value) for value in values.to_pylist()], TEXT)
 
 
@@ -85,8 +85,6 @@ def encode(values: pa.Array) -> Column:
             offsets -= np.uint32(low % 2**32)
             codes, used = _compact(offsets, high - low + 1)
             return Column(codes, pa.array(used + low))
-    if isinstance(values, pa.ExtensionArray):
-        values = _held(values)
     if not pa.types.is_dictionary(values.type):
         values = values.dictionary_encode()
     codes, used = _compact(values.indices.to_numpy().astype(np.uint32), len(values.dictionary))
@@ -144,7 +142,9 @@ class Ids:
         """The ids as users see them: int64, uint64, or objects."""
         if self.values.type == TEXT and self.numeric:
             numbers: list[Any] = [int(text) for text in self.values.to_pylist()]
-            return np.array(numbers, np.uint64 if 0 <= numbers[0] <= numbers[-1] < 2**64 else object)
+            return np.array(
+                numbers, np.uint64 if 0 <= numbers[0] <= numbers[-1] < 2**64 else object
+            )
         return self.values.to_numpy(zero_copy_only=False)
 
     def locate(self, query: pa.Array) -> np.ndarray:

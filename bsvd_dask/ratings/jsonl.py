@@ -69,7 +69,10 @@ class JsonLines:
             records = self._parse(block, offset)
         lines, name = list(records), self.text.file.name
         return make_chunk(
-            {role: to_arrow([r.get(key) for r in records.values()]) for role, key in self.taken.items()},
+            {
+                role: to_arrow([r.get(key) for r in records.values()])
+                for role, key in self.taken.items()
+            },
             self.options,
             lambda row: f"{name}, line {self.text.line_at(offset) + lines[row]}",
         )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -47,14 +48,18 @@ class Parquet:
     def _open(self) -> Iterator[pyarrow.parquet.ParquetFile]:
         with self.file.open() as stream:
             try:
-                yield pyarrow.parquet.ParquetFile(stream if self.file.seekable else self.file.read())
+                yield pyarrow.parquet.ParquetFile(
+                    stream if self.file.seekable else self.file.read()
+                )
             except pa.ArrowInvalid as error:
                 raise OSError(str(error).rstrip(".")) from error
 
     def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
         if name not in self.constants:
             return to_arrow(batch[name])
-        value = None if self.constants[name] == "__HIVE_DEFAULT_PARTITION__" else self.constants[name]
+        value = (
+            None if self.constants[name] == "__HIVE_DEFAULT_PARTITION__" else self.constants[name]
+        )
         return pa.repeat(integers_if_plain(pa.array([value], TEXT))[0], len(batch))
 
     def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
@@ -65,7 +70,7 @@ class Parquet:
         with self._open() as parquet:
             if self.options.layout == "wide":
                 table = parquet.read_row_groups(groups, use_pandas_metadata=True).to_pandas()
-                return open_table(table, self.options).parts[0]()  # type: ignore[no-any-return]
+                return open_table(table, self.options).parts[0]()
             for batch in parquet.iter_batches(_BATCH, groups, stored, use_threads=False):
                 columns = {role: self._column(batch, name) for role, name in self.taken.items()}
                 chunks.append(make_chunk(columns, self.options, rows_of(self.file.name, first)))
@@ -81,4 +86,4 @@ class Parquet:
             rows += size
             if rows >= _BATCH // 4 or n == len(self.sizes):
                 edges, rows = [*edges, n], 0
-        return [partial(self.read, *run) for run in zip(edges, edges[1:], strict=False)]
+        return [partial(self.read, *run) for run in pairwise(edges)]

@@ -1,6 +1,7 @@
 """Of a pair that was rated more than once, the latest rating stands."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from bsvd_dask.engine.shuffle import Piece, mark_rows, shuffle, to_records
 from bsvd_dask.kernels.sorting import sort_by_pair
 from bsvd_dask.ratings.table import Table
 from bsvd_dask.ratings.times import comparable
+
+_HASHES = 2**24
+
+
+class _Repeats(NamedTuple):
+    """What the pairs alone show."""
+
+    total: int
+    hashes: np.ndarray  # of the repeated pairs
+    shape: tuple[int, int]
 
 
 def _by_pair(piece: Piece, n_buckets: int) -> np.ndarray:
@@ -21,41 +32,46 @@ def _by_pair(piece: Piece, n_buckets: int) -> np.ndarray:
     return mixed
 
 
-def _sorted_pairs(shape: tuple[int, int], pieces: tuple[Piece, ...]) -> tuple[np.ndarray, ...]:
-    """The order that puts equal pairs side by side, and which rows there equal the next."""
-    users, items, order = sort_by_pair(to_records([piece[:2] for piece in pieces]), shape)
-    return order, (users[1:] == users[:-1]) & (items[1:] == items[:-1])
+def _sorted_pairs(shape: tuple[int, int], *pieces: Piece) -> tuple[np.ndarray, np.ndarray]:
+    """Records that put equal pairs side by side, and which of them equal the next."""
+    users, items, _ = records = sort_by_pair(to_records([piece[:2] for piece in pieces]), shape)
+    return records, (users[1:] == users[:-1]) & (items[1:] == items[:-1])
 
 
-def _count_repeats(shape: tuple[int, int], *pieces: Piece) -> int:
-    return int(np.count_nonzero(_sorted_pairs(shape, pieces)[1]))
+def _find_repeats(shape: tuple[int, int], *pieces: Piece) -> _Repeats:
+    records, same = _sorted_pairs(shape, *pieces)
+    repeated = records[:2, np.flatnonzero(same)]
+    return _Repeats(repeated.shape[1], np.unique(_by_pair(tuple(repeated), _HASHES)), shape)
 
 
-def _pairs_and_times(part: Piece) -> Piece:
-    return *part[:2], *part[3:]
+def _merge(*found: _Repeats) -> _Repeats:
+    hashes = np.unique(np.concatenate([repeats.hashes for repeats in found]))
+    return _Repeats(sum(repeats.total for repeats in found), hashes, found[0].shape)
 
 
-def _outdated(bucket: Piece, shape: tuple[int, int]) -> np.ndarray:
+def _suspects(part: Piece, repeats: _Repeats) -> Piece:
+    """The pairs, times and positions of the rows that may be repeated."""
+    rows = np.flatnonzero(np.isin(_by_pair(part, _HASHES), repeats.hashes, kind="table"))
+    return *(column[rows] for column in (*part[:2], *part[3:])), rows
+
+
+def _outdated(bucket: Piece, repeats: _Repeats) -> np.ndarray:
     """The rows that a later rating replaces. Sorting is stable, so position breaks ties."""
-    order, same = _sorted_pairs(shape, (bucket,))
+    (*_, order), same = _sorted_pairs(repeats.shape, bucket)
     if len(bucket) > 2 and same.any():
-        repeated = np.flatnonzero(np.append(same, False) | np.append(False, same))
-        rows, pair = order[repeated], np.append(0, np.cumsum(~same))[repeated]
-        order[repeated] = rows[np.lexsort((comparable(bucket[2][rows]), pair))]
+        order = order[np.lexsort((comparable(bucket[2][order]), np.append(0, np.cumsum(~same))))]
     return order[:-1][same]
 
 
-def _count_all_repeats(table: Table, runner: Runner) -> int:
-    n, graph = power_of_two(len(table.parts)), Graph()
-    buckets = shuffle(runner, table.parts, n, _by_pair, n, columns=2)
-    return sum(runner.compute(graph, [graph.add(_count_repeats, table.shape, *b) for b in buckets]))
-
-
 def drop_repeats(table: Table, runner: Runner) -> Table:
-    """The table with one rating for each pair, in the same row order."""
-    # Most sources have no repeats, and the pairs alone are enough to show it.
-    if not (repeats := _count_all_repeats(table, runner)):
+    """The table with one rating for each pair, in the same row order. Uses `table` up."""
+    n, graph = power_of_two(2 * len(table.parts)), Graph()
+    found = [
+        graph.add(_find_repeats, table.shape, *pieces)
+        for pieces in shuffle(runner, list(table.parts), n, _by_pair, n, columns=2)
+    ]
+    (repeats,) = runner.persist(graph, [graph.merge(_merge, found)])
+    if not (total := runner.gather([repeats])[0].total):
         return table
-    pairs = runner.map(_pairs_and_times, table.parts)
-    outdated = mark_rows(runner, pairs, _by_pair, _outdated, table.shape)
-    return replace(table.filter(runner, outdated, False), repeats=repeats)
+    outdated = mark_rows(runner, table.parts, _suspects, _by_pair, _outdated, repeats)
+    return replace(table.filter(runner, outdated, False), repeats=total)

@@ -58,7 +58,9 @@ def _position(role: str, wanted: Any, names: Sequence[Any] | None, width: int, w
     if isinstance(wanted, Integral) and not isinstance(wanted, bool):
         if 0 <= int(wanted) < width:
             return int(wanted)
-        raise ValueError(f"{where} has {width} columns, counted from 0, so {role}={wanted} is none.")
+        raise ValueError(
+            f"{where} has {width} columns, counted from 0, so {role}={wanted} is none."
+        )
     if names is None:
         raise ValueError(f"{where} has no header, so give {role}= as a position, not {wanted!r}.")
     for same in (str, _key):
@@ -95,7 +97,9 @@ def find_roles(names: Sequence[Any] | None, width: int, options: Options, where:
     given = {role: value for role, value in _given(options).items() if role in wanted}
     roles = {role: _position(role, value, names, width, where) for role, value in given.items()}
     if len(set(roles.values())) < len(roles):
-        raise ValueError(f"{where}: {' and '.join(f'{r}=' for r in roles)} must name different columns.")
+        raise ValueError(
+            f"{where}: {' and '.join(f'{r}=' for r in roles)} must name different columns."
+        )
 
     if names is None:
         if width <= len(ROLES):

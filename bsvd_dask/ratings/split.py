@@ -64,34 +64,35 @@ def _mark_by_cut(table: Table, split: Split, runner: Runner) -> list[Any]:
 
 
 def _ranked(part: Piece, split: Split) -> Piece:
-    return part[0], _lots(part, split.seed), _keys(part, split)
+    return part[0], _lots(part, split.seed), _keys(part, split), np.arange(len(part[0]))
 
 
 def _by_user(piece: Piece, n_buckets: int) -> np.ndarray:
     return piece[0] & np.uint32(n_buckets - 1)
 
 
-def _last_of_each_user(bucket: Piece, count: int) -> np.ndarray:
-    """The rows of each user's last `count` ratings. A user with no more keeps them all."""
-    order = np.lexsort((*bucket[1:], bucket[0]))
+def _last_of_each_user(bucket: Piece, split: Split) -> np.ndarray:
+    """The rows of each user's last `per_user` ratings. A user with no more keeps them all."""
+    count, order = split.per_user or 0, np.lexsort((*bucket[1:], bucket[0]))
     users = bucket[0][order]
     starts, stops = np.searchsorted(users, users), np.searchsorted(users, users, "right")
     return order[(stops - starts > count) & (stops - np.arange(len(order)) <= count)]
 
 
 def _mark_per_user(table: Table, split: Split, runner: Runner) -> list[Any]:
-    ranked = runner.map(_ranked, table.parts, split)
-    return mark_rows(runner, ranked, _by_user, _last_of_each_user, split.per_user)
+    return mark_rows(runner, table.parts, _ranked, _by_user, _last_of_each_user, split)
 
 
 def split_table(table: Table, split: Split, runner: Runner) -> tuple[Table, Table]:
     """The training part and the test part."""
     if split.by == "time" and not table.timed:
-        raise ValueError('These ratings have no times. Name them with timestamp=, or use by="random".')
+        raise ValueError(
+            'These ratings have no times. Name them with timestamp=, or use by="random".'
+        )
     marks = (_mark_per_user if split.per_user else _mark_by_cut)(table, split, runner)
     sides = []
     for held_out in (False, True):
-        side = table.filter(runner, marks, held_out)
+        side = replace(table, parts=list(table.parts)).filter(runner, marks, held_out)
         if not len(side):
             raise ValueError(
                 f"No user has more than per_user={split.per_user} ratings. Hold out fewer."

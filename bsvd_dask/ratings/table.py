@@ -39,9 +39,10 @@ class Table:
         return len(self.ids[0]), len(self.ids[1])
 
     def filter(self, runner: Runner, marks: list[Handle], wanted: bool) -> "Table":
-        """The rows whose mark is `wanted`."""
+        """The rows whose mark is `wanted`. Empties this table's list of parts."""
         graph = Graph()
         tasks = [graph.add(_filter, *pair, wanted) for pair in zip(self.parts, marks, strict=True)]
+        self.parts.clear()
         parts = runner.persist(graph, tasks)
         return replace(self, parts=parts, sizes=runner.gather(runner.map(_size, parts)))
 
@@ -95,9 +96,7 @@ def _distinct(chunks: list[Chunk], axis: int) -> pa.Array:
     return join(*[(chunk.users, chunk.items)[axis].ids for chunk in chunks])
 
 
-def _encode(
-    ids: tuple[Ids, Ids], timing: Any, picks: Sequence[int], *lists: list[Chunk]
-) -> Piece:
+def _encode(ids: tuple[Ids, Ids], timing: Any, picks: Sequence[int], *lists: list[Chunk]) -> Piece:
     """One partition from the chunks `lists[n][picks[n]]`."""
     chunks = [chunks[pick] for chunks, pick in zip(lists, picks, strict=True)]
     edges = np.cumsum([len(chunk.users.codes) for chunk in chunks])
@@ -158,8 +157,11 @@ def encode_source(source: Source, runner: Runner) -> Table:
         graph.add(_encode, ids, timing, [c for _, c in group], *[lists[p] for p, _ in group])
         for group in groups
     ]
+    del lists
     sizes = [sum(surveys[p][c].size for p, c in group) for group in groups]
-    return Table((users, items), runner.persist(graph, parts), sizes, bool(timing), skipped)
+    parts = runner.persist(graph, parts)
+    pa.default_memory_pool().release_unused()  # NumPy, which comes next, cannot reuse it
+    return Table((users, items), parts, sizes, bool(timing), skipped)
 
 
 def _recode(part: Piece, tables: list[np.ndarray]) -> Piece:

@@ -110,4 +110,6 @@ def conform(readings: Readings | None, n: int, order: str, kind: np.dtype) -> np
 
 def comparable(times: np.ndarray) -> np.ndarray:
     """Numbers in the order of `times`, with a missing time before all others."""
-    return np.where(np.isnan(times), -np.inf, times) if times.dtype.kind == "f" else times.view("i8")
+    return (
+        np.where(np.isnan(times), -np.inf, times) if times.dtype.kind == "f" else times.view("i8")
+    )

@@ -23,10 +23,15 @@ def evaluate(ratings: Ratings, model: Model, runner: Runner) -> dict[str, Any]:
 
     def attempt() -> dict[str, Any]:
         table = ratings.table(runner)
-        rows = [model.users.ids.locate(table.ids[0].values), model.items.ids.locate(table.ids[1].values)]
+        rows = [
+            model.users.ids.locate(table.ids[0].values),
+            model.items.ids.locate(table.ids[1].values),
+        ]
         sent = *runner.send([model], once=True), *runner.send([rows])
         sums = runner.gather(runner.map(_error_sums, table.parts, *sent))
-        squares, sizes, baseline = (math.fsum(column) / len(table) for column in zip(*sums, strict=True))
+        squares, sizes, baseline = (
+            math.fsum(column) / len(table) for column in zip(*sums, strict=True)
+        )
         return {
             "rmse": squares**0.5,
             "mae": sizes,

@@ -38,7 +38,7 @@ def _rows(ids: Ids, column: Column, role: str, unknown: str) -> np.ndarray:
             f"The model has not seen the {role} {first!r}. Remove such pairs, or pass "
             'unknown="baseline" or unknown="nan".'
         )
-    return rows  # type: ignore[no-any-return]
+    return rows
 
 
 def _predict(users: Column, items: Column, model: Model, unknown: str) -> Predicted:
@@ -58,7 +58,9 @@ def _predict_part(read: Reader, model: Model, unknown: str) -> list[Predicted]:
     return _predict_chunks(read(), model, unknown)
 
 
-def predict_source(source: Source, model: Model, unknown: str, runner: Runner) -> Iterator[Predicted]:
+def predict_source(
+    source: Source, model: Model, unknown: str, runner: Runner
+) -> Iterator[Predicted]:
     """Predict every row of a source, in order."""
     if not source.lazy and len(source.parts) == 1:  # a few pairs should not wait for a scheduler
         yield from _predict_part(source.parts[0], model, unknown)
@@ -67,7 +69,9 @@ def predict_source(source: Source, model: Model, unknown: str, runner: Runner) -
 
     def attempt() -> list[list[Predicted]]:
         (sent,) = runner.send([model], once=True)
-        return runner.gather(runner.map(_predict_chunks, read_chunks(source, runner), sent, unknown))
+        return runner.gather(
+            runner.map(_predict_chunks, read_chunks(source, runner), sent, unknown)
+        )
 
     for part in runner.retrying(attempt):
         yield from part
@@ -79,7 +83,8 @@ def _scores(parts: Iterable[Predicted]) -> np.ndarray:
 
 def to_table(parts: list[Predicted]) -> pa.Table:
     """The columns user, item and prediction."""
-    users, items = (join(*(p[axis].ids.take(p[axis].codes) for p in parts)) for axis in range(2))
+    sides = [part.users for part in parts], [part.items for part in parts]
+    users, items = (join(*(ids.take(codes) for codes, ids in side)) for side in sides)
     scores = pa.array(_scores(parts), from_pandas=True)
     return pa.table({"user": users, "item": items, "prediction": scores})
 

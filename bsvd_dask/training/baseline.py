@@ -17,7 +17,7 @@ def _empty(slots: np.ndarray, counts: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _solve(stripe: np.ndarray) -> np.ndarray:
-    return stripe[:, 0] / (stripe[:, 1] + _RIDGE)  # type: ignore[no-any-return]
+    return stripe[:, 0] / (stripe[:, 1] + _RIDGE)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ def fit_baseline(training: Sweeper) -> tuple[np.ndarray, np.ndarray]:
     layout, spread = training.layout, training.layout.spread
     stripes = training.start(_empty)
     for axis in _TURNS:
-        stripes, _ = training.sweep(_Turn(axis, (spread.mean - spread.centre) / spread.scale), stripes)
+        stripes, _ = training.sweep(
+            _Turn(axis, (spread.mean - spread.centre) / spread.scale), stripes
+        )
     users, items = (np.concatenate(training.runner.gather(side)) for side in stripes)
     user_bias, item_bias = (
         side.in_id_order((bias * spread.scale).astype(np.float32))

@@ -38,13 +38,17 @@ def _hash_ratings(ratings: Sweeper) -> int:
     graph, layout = Graph(), ratings.layout
     users, items = (side.edges for side in layout.sides)
     tasks = [
-        graph.add(_hash_block, block, users[a : a + 2], items[b : b + 2], home=(a, b)[layout.resident])
+        graph.add(
+            _hash_block, block, users[a : a + 2], items[b : b + 2], home=(a, b)[layout.resident]
+        )
         for (a, b), block in zip(layout.coordinates, ratings.blocks, strict=True)
     ]
     return sum(ratings.runner.compute(graph, tasks)) % 2**64
 
 
-def fingerprint(recipe: Recipe, seed: int, training: Sweeper, held: Sweeper | None) -> dict[str, Any]:
+def fingerprint(
+    recipe: Recipe, seed: int, training: Sweeper, held: Sweeper | None
+) -> dict[str, Any]:
     """What makes two fits the same."""
     ids = hashlib.sha256()
     for side in training.layout.sides:
@@ -96,8 +100,9 @@ class Checkpoint:
         header, arrays = read_archive(self.path, _KIND, _VERSION)
         if other := [what for what, value in self.identity.items() if header["fit"][what] != value]:
             raise ValueError(
-                f"{self.path} is the checkpoint of an unfinished fit with other {' and '.join(other)}. "
-                "Start that fit again to finish it, delete the file, or choose another checkpoint_dir."
+                f"{self.path} is the checkpoint of an unfinished fit with other "
+                f"{' and '.join(other)}. Start that fit again to finish it, delete the file, or "
+                "choose another checkpoint_dir."
             )
         best = None
         if header["best_shift"] is not None:
@@ -122,5 +127,7 @@ class Checkpoint:
         """Remove the checkpoint of a finished fit, and what a killed one had half written."""
         for entry in self._system.ls(self._inner.rpartition("/")[0], detail=False):
             name = entry.rpartition("/")[2]
-            if name == "checkpoint.bsvd" or (name.startswith(".checkpoint.bsvd.") and name.endswith(".tmp")):
+            if name == "checkpoint.bsvd" or (
+                name.startswith(".checkpoint.bsvd.") and name.endswith(".tmp")
+            ):
                 self._system.rm_file(entry)

@@ -13,16 +13,23 @@ _BATCH = 2**16  # values drawn at a time
 _NOISY = 0.3  # the mean squared error from which data gets the full regularization
 
 
-def first_stripe(slots: np.ndarray, counts: np.ndarray, axis: int, k: int, seed: int) -> np.ndarray:
+def first_stripe(
+    slots: np.ndarray, counts: np.ndarray, axis: int, recipe: Recipe, seed: int
+) -> np.ndarray:
     """Rows with zero biases and small uniform factors, which depend only on their slots."""
+    k = recipe.n_factors
     stripe = rows.new_stripe(len(slots), k)
     rows.scalars(stripe)[:, rows.COUNT] = counts
-    deviation = 0.4 / max(k, 64) ** 0.5
+    deviation = recipe.start / max(k, 64) ** 0.5
     draws, batch = np.arange(-(-k // 4)), _BATCH // max(k, 1)
     for start in range(0, len(slots) if k else 0, batch):
         keys = slots[start : start + batch, None].astype(np.int64) * MOST_FACTORS + draws
-        values = random_bits(keys, seed, Stream.FACTORS + axis).astype("<u8", copy=False).view("<i2")
-        stripe[start : start + len(keys), :k] = values[:, :k] * np.float32(deviation * 3**0.5 / 2**15)
+        values = (
+            random_bits(keys, seed, Stream.FACTORS + axis).astype("<u8", copy=False).view("<i2")
+        )
+        stripe[start : start + len(keys), :k] = values[:, :k] * np.float32(
+            deviation * 3**0.5 / 2**15
+        )
     return stripe
 
 

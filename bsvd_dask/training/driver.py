@@ -83,7 +83,6 @@ class _Driver:
         self.n_stripes = layout.n_stripes  # a snapshot fits only the grid that it was taken on
         crew = runner.crew(layout.n_stripes)
         tiles = tile_grid(grid, runner, Tiling.choose(layout, crew))
-        del grid
         held = None
         if job.validation is not None:
             held = Sweeper(runner, layout, *tile_held_out(job.validation, layout, runner))
@@ -96,7 +95,7 @@ class _Driver:
             self.snapshot = job.checkpoint.read(training.layout)
         if self.snapshot is not None:
             return self.snapshot.moved(self.runner.send)
-        return State(training.start(first_stripe, job.recipe.n_factors, job.seed))
+        return State(training.start(first_stripe, job.recipe, job.seed))
 
     def _epoch(self, state: State, training: Sweeper, held: Sweeper | None) -> State:
         began, epoch, spread = time.perf_counter(), len(state.history) + 1, training.layout.spread
@@ -110,7 +109,10 @@ class _Driver:
             shift = scoring.level(training, stripes)
             validation_rmse = scoring.rmse(held, stripes, shift)
         seconds = time.perf_counter() - began
-        history = *state.history, EpochReport(epoch, error**0.5 * spread.scale, validation_rmse, seconds)
+        history = (
+            *state.history,
+            EpochReport(epoch, error**0.5 * spread.scale, validation_rmse, seconds),
+        )
         if held is not None and best_epoch(history) == epoch:
             # On a cluster no task changes its input, so there the handles are enough.
             kept = stripes if self.runner.remote else State(stripes).moved(_copies).stripes

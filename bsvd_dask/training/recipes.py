@@ -40,10 +40,11 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train, in units of the ratings' standard deviation. docs/methods.md has the equations."""
+    """How to train, in units of the ratings' deviation. docs/methods.md has the equations."""
 
     n_factors: int
     n_epochs: int
+    start: float  # the length of a row's first factors, or less if there are fewer than 64
     rates: Groups  # of the first epoch
     last_rate: float  # of the last epoch, as a share of the first's
     regularization: Groups
@@ -66,7 +67,9 @@ class Recipe:
         stretch = self.n_epochs / n_epochs
         first = min(stretch, _FASTEST_RATE / max(self.rates))
         rates = Groups(*(rate * first for rate in self.rates))
-        return replace(self, n_epochs=n_epochs, rates=rates, last_rate=self.last_rate * stretch / first)
+        return replace(
+            self, n_epochs=n_epochs, rates=rates, last_rate=self.last_rate * stretch / first
+        )
 
 
 _FASTEST_RATE = 0.25
@@ -75,11 +78,12 @@ RECIPES = {
     "biased": Recipe(
         n_factors=64,
         n_epochs=20,
-        rates=Groups.all(0.07),
-        last_rate=1 / 14,
-        regularization=Groups.all(0.04),
-        prior=100,
-        knee=150,
+        start=0.04,
+        rates=Groups.all(0.09),
+        last_rate=1 / 12,
+        regularization=Groups.all(0.025),
+        prior=130,
+        knee=100,
         error_limit=4,
     ),
 }

@@ -26,14 +26,19 @@ def assemble(
     """Gather the stripes, one at a time so that this process holds the factors only once."""
     k, spread, sides = recipe.n_factors, layout.spread, []
     for side, stripes, baseline_bias in zip(layout.sides, best.stripes, baseline, strict=True):
-        factors, bias = np.empty((len(side.ids), k), np.float32), np.empty(len(side.ids), np.float32)
+        factors, bias = (
+            np.empty((len(side.ids), k), np.float32),
+            np.empty(len(side.ids), np.float32),
+        )
         for codes, handle in zip(side.cut(side.codes), stripes, strict=True):
             (stripe,) = runner.gather([handle])
             factors[codes], bias[codes] = stripe[:-1, :k], rows.scalars(stripe)[:, rows.BIAS]
         with np.errstate(over="ignore", invalid="ignore"):
             factors *= np.float32(spread.scale**0.5)
             bias *= np.float32(spread.scale)
-        if not np.isfinite([end(a, initial=0) for a in (factors, bias) for end in (np.min, np.max)]).all():
+        if not np.isfinite(
+            [end(a, initial=0) for a in (factors, bias) for end in (np.min, np.max)]
+        ).all():
             raise diverged(recipe)
         sides.append(Rows(side.ids, factors, bias, baseline_bias, side.in_id_order(side.counts)))
     offset = spread.centre + best.shift * spread.scale

@@ -38,7 +38,7 @@ class _Visit(NamedTuple):
 def _block(
     step: Step, threads: int, resident: int, copy: bool, block: Tiled, *sources: _Visit | np.ndarray
 ) -> _Visit:
-    stripes = [s[axis] if isinstance(s, _Visit) else s for axis, s in enumerate(sources)]
+    stripes: list[Any] = [s[axis] if isinstance(s, _Visit) else s for axis, s in enumerate(sources)]
     if copy:
         # Dask may run this task again after losing a worker. Had we changed the inputs
         # themselves, the same ratings would then count twice.
@@ -48,7 +48,9 @@ def _block(
         for axis, stripe in enumerate(stripes):
             step.begin(stripe, axis)
     total = step.run(block, stripes[0], stripes[1], threads)
-    return _Visit(*stripes, total + before.total if isinstance(before, _Visit) else total)
+    return _Visit(
+        stripes[0], stripes[1], total + before.total if isinstance(before, _Visit) else total
+    )
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,10 @@ class Sweeper:
         latest = [list(stripes[0]), list(stripes[1])]
         for wave in waves(n):
             for a, b in wave:
-                home, inputs = (a, b)[resident], (self.blocks[a * n + b], latest[0][a], latest[1][b])
+                home, inputs = (
+                    (a, b)[resident],
+                    (self.blocks[a * n + b], latest[0][a], latest[1][b]),
+                )
                 visit = graph.add(_block, step, self.crew, resident, remote, *inputs, home=home)
                 latest[0][a] = latest[1][b] = visit
                 if remote:
@@ -84,7 +89,9 @@ class Sweeper:
             return (users, items), sum(end.total for end in ends[:n])
         visits = list(enumerate(latest[resident]))
         totals = [graph.add(getitem, visit, 2, home=home) for home, visit in visits]
-        latest[resident] = [graph.add(getitem, visit, resident, home=home) for home, visit in visits]
+        latest[resident] = [
+            graph.add(getitem, visit, resident, home=home) for home, visit in visits
+        ]
         ends = self.runner.persist(graph, latest[0] + latest[1] + totals)
         return (ends[:n], ends[n : 2 * n]), sum(self.runner.gather(ends[2 * n :]))
 
@@ -101,7 +108,9 @@ class Sweeper:
         """New stripes: `make(slots, counts, axis, *args)` for each."""
         graph, tasks, n = Graph(), [], self.layout.n_stripes
         for axis, side in enumerate(self.layout.sides):
-            rows = self.runner.send(list(zip(side.cut(side.slots), side.cut(side.counts), strict=True)))
+            rows = self.runner.send(
+                list(zip(side.cut(side.slots), side.cut(side.counts), strict=True))
+            )
             tasks += [graph.add(_start, make, r, axis, *args, home=h) for h, r in enumerate(rows)]
         made = self.runner.persist(graph, tasks)
         return made[:n], made[n:]

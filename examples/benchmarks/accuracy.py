@@ -14,8 +14,10 @@ if __name__ == "__main__":
     header("Set", "Ratings", "Biases only", "BlockSVD", "Fit, seconds")
     for path in parser.parse_args().files:
         ratings = read_ratings(path).to_pandas()
-        # NumPy's permutation, not `Ratings.split`, so that any other library can get the same split.
-        test, train = np.split(np.random.default_rng(0).permutation(len(ratings)), [len(ratings) // 5])
+        # NumPy's permutation, not `Ratings.split`, so that other libraries can get the same split.
+        test, train = np.split(
+            np.random.default_rng(0).permutation(len(ratings)), [len(ratings) // 5]
+        )
         model = BlockSVD(verbose=False).fit(ratings[:1000])  # load the kernels
         seconds, _ = timed(model.fit, ratings.iloc[train])
         errors = model.evaluate(ratings.iloc[test])

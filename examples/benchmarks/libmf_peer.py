@@ -59,7 +59,10 @@ def _train(train, test, k, epochs, threads, penalty):
 
 
 def _rmse(model, test):
-    p, q = np.ctypeslib.as_array(model.P, (model.m, model.k)), np.ctypeslib.as_array(model.Q, (model.n, model.k))
+    p, q = (
+        np.ctypeslib.as_array(model.P, (model.m, model.k)),
+        np.ctypeslib.as_array(model.Q, (model.n, model.k)),
+    )
     squares = 0.0
     for start in range(0, len(test), 2**16):
         users, items, ratings = (test[c].to_numpy()[start : start + 2**16] for c in test.columns)

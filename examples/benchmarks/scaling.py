@@ -1,4 +1,4 @@
-"""Peak memory and time for each rating of a default fit, in a fresh process for each set (Linux)."""
+"""Peak memory and time per rating of a default fit, each in a fresh process. Needs Linux."""
 
 import argparse
 import ctypes

@@ -54,7 +54,13 @@ def time_to_accuracy(name, train, test, args):
     ]
     us, peer = (median(side) for side in zip(*turns, strict=True))
     reached = f"{us:.2f} s ({needed} epochs, {rmse:.4f})"
-    row(name, f"{best:.4f}", reached, f"{peer:.2f} s ({epochs} epochs, {penalty})", f"{peer / us:.1f}")
+    row(
+        name,
+        f"{best:.4f}",
+        reached,
+        f"{peer:.2f} s ({epochs} epochs, {penalty})",
+        f"{peer / us:.1f}",
+    )
 
 
 def main():
@@ -64,7 +70,9 @@ def main():
     parser.add_argument("--threads", type=int, default=CPU_COUNT)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--penalties", nargs="*", type=float, default=[0.02, 0.035, 0.05])
-    parser.add_argument("--epochs", nargs="+", type=int, default=[8, 12, 20], help="tried for LIBMF")
+    parser.add_argument(
+        "--epochs", nargs="+", type=int, default=[8, 12, 20], help="tried for LIBMF"
+    )
     args = parser.parse_args()
     for name in args.sets:
         ratings = synthetic(name)

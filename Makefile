@@ -1,0 +1,40 @@
+# Every target sets up what it needs in .venv. Only Python 3.11 or later must be there.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# numba does not notice when a kernel's callee in another file changes, so each state of the
+# kernels gets a cache of its own.
+export NUMBA_CACHE_DIR := $(CURDIR)/.venv/kernels/$(firstword $(shell cat bsvd_dask/kernels/*.py | cksum))
+
+.PHONY: demo test lint bench
+
+demo: .venv/base
+	@$(BIN)/bsvd demo $(if $(DATA),"$$DATA")
+
+test: .venv/dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/libmf
+	$(BIN)/python examples/benchmarks/speed.py $(ARGS)
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	@touch $@
+
+.venv/dev: .venv/base
+	$(PIP) --editable ".[dev]"
+	@touch $@
+
+# LIBMF at its best, with vector instructions and threads. This needs an x86 C++ compiler.
+.venv/libmf: FLAGS := -O3 -march=native -DUSEAVX -DUSEOMP -fopenmp
+.venv/libmf: .venv/base
+	CFLAGS="$(FLAGS)" CXXFLAGS="$(FLAGS)" LDFLAGS=-fopenmp \
+		$(PIP) --no-cache-dir --no-deps --no-binary libmf libmf==0.9.2
+	@touch $@

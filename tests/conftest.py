@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+
+import pytest
+from distributed import Client, LocalCluster
+from hypothesis import HealthCheck, settings
+
+from bsvd_dask import BlockSVD
+from bsvd_dask.datasets import make_ratings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ratings():
+    return make_ratings(600, 300, 24_000)
+
+
+@pytest.fixture(scope="session")
+def train(ratings):
+    return ratings[4000:]
+
+
+@pytest.fixture(scope="session")
+def held_out(ratings):
+    return ratings[:4000]
+
+
+@pytest.fixture(scope="session")
+def fitted(train):
+    return BlockSVD().fit(train)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "BSVD_DATA" not in os.environ:
+        pytest.skip("BSVD_DATA does not name a folder of real rating sets")
+    return Path(os.environ["BSVD_DATA"])
+
+
+@pytest.fixture(scope="session")
+def two_workers():
+    """A client of two worker processes. It is not the active one."""
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=2, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def client(two_workers):
+    """The same client, as the active one."""
+    with two_workers.as_current():
+        yield two_workers

@@ -1,0 +1,51 @@
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+from hypothesis import strategies as st
+
+from bsvd_dask.datasets import make_ratings
+
+
+def assert_same_bits(one, other):
+    for name in ("user_factors_", "item_factors_", "user_bias_", "item_bias_"):
+        np.testing.assert_array_equal(
+            getattr(one, name).view("u4"), getattr(other, name).view("u4"), name
+        )
+    assert one.global_mean_ == other.global_mean_
+    errors = ["epoch", "train_rmse", "validation_rmse"]
+    pd.testing.assert_frame_equal(one.history_[errors], other.history_[errors], check_exact=True)
+
+
+def triples(ratings):
+    """The rows of `Ratings` or of a frame, sorted, with ids as text."""
+    frame = ratings if isinstance(ratings, pd.DataFrame) else ratings.to_pandas()
+    return sorted(
+        zip(
+            map(str, frame["user"]),
+            map(str, frame["item"]),
+            map(float, frame["rating"]),
+            strict=True,
+        )
+    )
+
+
+def run_python(code, *args, **options):
+    command = [sys.executable, "-c", code, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.05)
+
+
+@st.composite
+def small_ratings(draw):
+    users, items = draw(st.integers(1, 70)), draw(st.integers(1, 70))
+    count = draw(st.integers(1, min(users * items, 600)))
+    return make_ratings(users, items, count, random_state=draw(st.integers(0, 99)))

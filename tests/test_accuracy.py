@@ -1,0 +1,98 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from bsvd_dask import BlockSVD, read_ratings
+from bsvd_dask.datasets import make_ratings
+
+TARGETS = {
+    "ml-100k.tsv.gz": (100_000, 0.9013),
+    "ml-1m.dat.gz": (1_000_209, 0.8467),
+    "jester-1.csv.gz": (1_810_455, 3.990),
+    "ml-latest-small.csv.gz": (100_836, 0.8432),
+    "movietweetings.dat.gz": (100_000, 1.532),
+    "amazon-toys.csv.gz": (167_597, 0.8893),
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_real_sets(real_data, name):
+    ratings, (count, target) = read_ratings(real_data / name).to_pandas(), TARGETS[name]
+    assert len(ratings) == count
+    test, train = np.split(np.random.default_rng(0).permutation(count), [count // 5])
+    rmse = BlockSVD().fit(ratings.iloc[train]).evaluate(ratings.iloc[test])["rmse"]
+    assert 0.97 * target < rmse <= 1.003 * target
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift"), [(0.2, 0), (200_000, 0), (1e-12, 0), (1, -3), (1e25, 0)]
+)
+def test_the_rating_scale_does_not_matter(train, held_out, fitted, scale, shift):
+    moved = [part.assign(rating=part.rating * scale + shift) for part in (train, held_out)]
+    assert BlockSVD().fit(moved[0]).score(moved[1]) / scale == pytest.approx(
+        fitted.score(held_out), rel=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("a", "x", 4)],
+        [("a", item, item % 5) for item in range(50)],
+        [(user, "x", user % 5) for user in range(50)],
+        [(user, item, 0) for user in range(20) for item in range(20)],
+        [(user, item, 3.7) for user in range(20) for item in range(20)],
+    ],
+    ids=["one rating", "one user", "one item", "all zero", "constant"],
+)
+def test_degenerate_ratings_train(rows):
+    values = np.array([row[2] for row in rows], "f4")
+    predictions = BlockSVD(n_blocks=8).fit(rows).predict(rows)
+    assert ((values.min() <= predictions) & (predictions <= values.max())).all()
+    assert np.sqrt(np.mean((predictions - values) ** 2)) <= values.std() + 1e-6
+
+
+@pytest.mark.parametrize("stray", [999, -999, 1e20])
+def test_a_stray_rating_does_not_move_the_error(train, held_out, fitted, stray):
+    spoilt = train.copy()
+    spoilt.iloc[7, 2] = stray
+    assert BlockSVD().fit(spoilt).score(held_out) == pytest.approx(
+        fitted.score(held_out), abs=0.002
+    )
+
+
+@pytest.mark.parametrize(
+    "kind", ["counts", "long-tailed counts", "rare ones", "very rare ones", "0/1"]
+)
+def test_the_mean_prediction_is_the_mean_rating(kind):
+    ratings, rng = make_ratings(2000, 1000, 150_000), np.random.default_rng(0)
+    taste = (ratings.rating - 3.5 + rng.normal(size=len(ratings))).to_numpy()
+    ratings["rating"] = {
+        "counts": np.ceil(np.exp(taste)),
+        "long-tailed counts": rng.zipf(2.2, len(ratings)),
+        "rare ones": taste > np.quantile(taste, 0.998),
+        "very rare ones": taste > np.quantile(taste, 0.9995),
+        "0/1": taste > 0,
+    }[kind]
+    train, test = ratings[30_000:], ratings[:30_000]
+    model = BlockSVD().fit(train)
+    for pairs in (train, test):
+        assert model.predict(pairs).mean() == pytest.approx(train.rating.mean(), rel=0.03)
+
+
+def test_a_clean_low_rank_matrix_is_recovered():
+    rng = np.random.default_rng(0)
+    full = rng.normal(size=(300, 3)) @ rng.normal(size=(3, 200))
+    train, test = read_ratings(pd.DataFrame(full).rename_axis("user"), layout="wide").split(0.7)
+    assert BlockSVD().fit(train).evaluate(test)["rmse"] < 0.1 * full.std()
+
+
+def test_generated_ratings():
+    ratings = make_ratings(500, 200, 30_000, random_state=3)
+    assert len(ratings) == len(ratings.drop_duplicates(["user", "item"])) == 30_000
+    assert sorted(ratings.rating.unique()) == [1, 2, 3, 4, 5]
+    assert ratings.user.nunique() == 500
+    assert ratings.equals(make_ratings(500, 200, 30_000, random_state=3))
+    assert len(make_ratings(7, 9, 63).drop_duplicates(["user", "item"])) == 63
+    with pytest.raises(ValueError, match="n_ratings"):
+        make_ratings(7, 9, 64)

@@ -1,0 +1,194 @@
+import csv
+import gzip
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from helpers import triples
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bsvd_dask import read_ratings
+from bsvd_dask.ratings import files, formats, lines
+
+INPUTS = Path(__file__).parent / "inputs"
+CASES = json.loads((INPUTS / "cases.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="r.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_ratings(tmp_path / name, **options)
+
+    return read
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    """Makes a small file cross as many borders between blocks and parts as a large one."""
+    monkeypatch.setattr(formats, "BLOCK", 100)
+    monkeypatch.setattr(lines.Text.blocks, "__defaults__", (0, None, 40))
+
+
+@pytest.mark.parametrize("in_pieces", [False, True])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["path"])
+def test_sample_files(case, in_pieces, request):
+    if in_pieces:
+        request.getfixturevalue("tiny_blocks")
+    path, options = INPUTS / case["path"], case.get("options", {})
+    if "ratings" in case:
+        assert triples(read_ratings(path, **options)) == sorted(map(tuple, case["ratings"]))
+        return
+    with pytest.raises(ValueError, match="|".join(case["error"])) as error:
+        read_ratings(path, **options)
+    assert path.name in str(error.value)
+
+
+text_ids = st.text("ab7é€ ,;|\"#='", min_size=1, max_size=5).map(str.strip).filter(bool)
+tables = st.dictionaries(
+    st.tuples(text_ids, st.integers(0, 10**20).map(str)),
+    st.integers(-20, 20).map(lambda n: n / 4),
+    min_size=1,
+)
+
+
+@given(
+    tables,
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from([[], [["Ratings of May"], []]]),
+    st.permutations(range(3)),
+    st.booleans(),
+)
+def test_a_table_survives_any_way_of_saving_it(
+    read, table, separator, newline, encoding, title, order, packed
+):
+    rows = [(*pair, rating) for pair, rating in table.items()]
+    text = io.StringIO()
+    cells = [[row[n] for n in order] for row in [("User ID", "ITEM", "stars"), *rows]]
+    csv.writer(text, delimiter=separator, lineterminator=newline).writerows(title + cells)
+    data = text.getvalue().encode(encoding)
+    assert triples(read(gzip.compress(data), "r.csv.gz") if packed else read(data)) == sorted(rows)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%Y-%m-%d",
+        "%d/%m/%Y",
+        "%m/%d/%y",
+        "%d.%m.%Y %H:%M",
+        "%d %b %Y",
+        "%B %d, %Y",
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%m/%d/%Y %I:%M %p",
+    ],
+)
+def test_dates_in_any_spelling(read, tiny_blocks, spelling):
+    dates = pd.to_datetime(["2021-02-01", "2021-01-02"] * 20 + ["2020-12-25"])
+    frame = pd.DataFrame(
+        {"user": range(41), "item": 1, "rating": 3, "date": dates.strftime(spelling)}
+    )
+    assert read(frame.to_csv(index=False)).to_pandas().timestamp.tolist() == dates.tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("user,item,rating,date\n1,1,3,01/02/2024\n", "day or the month"),
+        ("user,item,rating,date\n1,1,3,2024-01-01\n1,2,3,soon\n", "line 3: the time"),
+        ('user,item,rating\n1,1,"1,250"\n', "line 2.*thousands"),
+        ("user,item,rating\n1,1,3,5\n", "line 2: 4 cell"),
+        ('user,item,rating,note\n1,1,3,"open\n2,2,4,ok\n', "line 2: a quote"),
+        ('user,item,rating,note\n1,1,3,"open\n2,2,4,"too\n3,3,3,ok\n', "line 2: a quote"),
+        ("user,item,rating\n1.23457E+11,1,3\n", "line 2.*rounded"),
+        ("1,1\n1,2,3\n2,2,3\n3,1,4\n", "line 1"),
+        ("1,1,x\n1,2,3\n2,2,3\n", "line 1"),
+        ('{"user":1,"item":2,"rating":3}\n\n{"user":1,"item":', "line 3"),
+        ('{"user":1,"item":2,"rating":3}\n{"item":2,"rating":3}\n', "line 2: the user id"),
+        ("%%MatrixMarket matrix coordinate real general\n9 9 99999999999\n1 1 1\n", "claims"),
+        ("%%MatrixMarket matrix coordinate real general\n9 9 2\n1 1 1\n2 2 inf\n", "line 4"),
+        ("%%MatrixMarket matrix coordinate pattern general\n9 9 1\n1 1\n", "pattern"),
+        ("PAR1 and no more", "cannot be read"),
+        ("a\0b\0c", "not text"),
+    ],
+)
+def test_what_cannot_be_read_without_a_guess_is_refused(read, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(content)
+
+
+def test_a_late_byte_in_another_encoding_is_refused_with_its_line(read):
+    content = b"user,item,rating\n" + b"1,1,1\n" * 200_000 + b"1,\xe9,1\n"
+    with pytest.raises(ValueError, match=r"line 200002.*encoding="):
+        read(content)
+    assert triples(read(content, encoding="cp1252")) == [("1", "1", 1), ("1", "é", 1)]
+
+
+def test_a_cut_archive(read):
+    with pytest.raises(ValueError, match="cut short"):
+        read(gzip.compress(b"1,2,3\n" * 999)[:-9], "r.csv.gz")
+
+
+def zipped(**members):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(f"set/{name}.csv", content)
+    return stream.getvalue()
+
+
+def test_a_zip_of_several_tables(read):
+    assert triples(read(zipped(movies="1,Up", ratings="1,2,3"), "r.zip")) == [("1", "2", 3)]
+    with pytest.raises(ValueError, match=r"set/a\.csv, set/b\.csv"):
+        read(zipped(a="1,2,3", b="1,2,4"), "r.zip")
+
+
+def test_limits(read, monkeypatch):
+    with pytest.raises(ValueError, match="line 2 is longer than 16 MiB"):
+        read(b"1,2,3\n1,2," + b"3" * 2**24 + b"\n")
+    monkeypatch.setattr(files, "FREE_BYTES", 2**20)
+    for name, content in {
+        "r.gz": gzip.compress(b"\n" * 2**22),
+        "r.zip": zipped(a="\n" * 2**22),
+    }.items():
+        with pytest.raises(ValueError, match="unpacks to over"):
+            read(content, name)
+
+
+def test_folders_globs_and_odd_names(tmp_path):
+    folder = tmp_path / "day [1]"
+    folder.mkdir()
+    parts = {
+        "a.csv": "item,user,rating\n1,2,3",
+        "b.csv": "4,5,1",
+        "c.csv": "",
+        "_log": "x",
+        ".d": "x",
+    }
+    for name, content in parts.items():
+        (folder / name).write_text(content)
+    assert triples(read_ratings(folder)) == [("2", "1", 3), ("5", "4", 1)]
+    assert triples(read_ratings(tmp_path / "*" / "*.csv")) == [("2", "1", 3), ("5", "4", 1)]
+    assert triples(read_ratings(folder / "b.csv")) == [("4", "5", 1)]
+
+
+def test_hive_folders_supply_columns(tmp_path, train):
+    train[:99].to_parquet(tmp_path / "hive", partition_cols=["rating"], index=False)
+    assert triples(read_ratings(tmp_path / "hive")) == triples(train[:99])
+
+
+def test_a_lazy_source_keeps_its_list_of_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "LARGE", 1)
+    (tmp_path / "a.csv").write_text("1,2,3\n")
+    ratings = read_ratings(tmp_path)
+    (tmp_path / "b.csv").write_text("4,5,1\n")
+    assert triples(ratings) == [("1", "2", 3)]
+    (tmp_path / "a.csv").write_text("1,2,3\n7,8,9\n")
+    with pytest.raises(ValueError, match="has changed"):
+        ratings.to_pandas()
