@@ -22,7 +22,6 @@ from bsvd_dask.model.storage import load_model, save_model
 from bsvd_dask.ratings.collection import Ratings, as_ratings
 from bsvd_dask.serving.evaluate import evaluate
 from bsvd_dask.serving.predict import predict
-from bsvd_dask.training.checkpoint import Checkpoint
 from bsvd_dask.training.driver import Job, train
 from bsvd_dask.training.history import EpochReport, best_epoch
 from bsvd_dask.training.progress import Progress
@@ -157,8 +156,6 @@ class BlockSVD(RegressorMixin, BaseEstimator):
             isinstance(validation, tuple) and len(validation) == 2 and np.ndim(validation[0]) == 2
         )
         held = None if validation is None else _ratings(*(validation if paired else [validation]))
-        folder = self.checkpoint_dir
-        checkpoint = None if folder is None else Checkpoint(folder, recipe.n_factors)
 
         with self._runner() as runner, Progress(self.verbose, recipe.n_epochs) as progress:
 
@@ -168,7 +165,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
                 return isinstance(answer, bool | np.bool_) and bool(answer)
 
             model, history = train(
-                Job(ratings, held, recipe, seed, n_stripes, checkpoint, report), runner
+                Job(ratings, held, recipe, seed, n_stripes, self.checkpoint_dir, report), runner
             )
         return self._hold(model, history)
 

@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any
@@ -99,7 +99,7 @@ class Cluster(Runner):
             except TimeoutError:
                 return self.client.scatter({key: value})[key]
 
-    def send(self, values: Sequence[Any], *, once: bool = False) -> list[Handle]:
+    def send(self, values: Iterable[Any], *, once: bool = False) -> list[Handle]:
         self.roster.refresh()
         futures = []
         for n, value in enumerate(values):

@@ -1,7 +1,7 @@
 """What set-up and training ask of the place where they run, and how local threads provide it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -52,7 +52,7 @@ class Runner(ABC):
         """The values behind `handles`, in this process."""
 
     @abstractmethod
-    def send(self, values: Sequence[Any], *, once: bool = False) -> list[Handle]:
+    def send(self, values: Iterable[Any], *, once: bool = False) -> list[Handle]:
         """Make this process's values available to tasks.
 
         Value n goes to home n. With `once`, a value that is still there from an
@@ -161,7 +161,7 @@ class Threads(Runner):
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
         return list(handles)
 
-    def send(self, values: Sequence[Any], *, once: bool = False) -> list[Handle]:
+    def send(self, values: Iterable[Any], *, once: bool = False) -> list[Handle]:
         return list(values)
 
     def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:

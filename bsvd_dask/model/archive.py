@@ -7,9 +7,10 @@ import io
 import json
 import math
 import os
+import re
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
@@ -21,6 +22,19 @@ from bsvd_dask import __version__
 from bsvd_dask.errors import MissingFileError
 
 _HEADER = "header.json"
+_SIGNS_OF_DAMAGE = (
+    zipfile.BadZipFile,
+    EOFError,
+    KeyError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+class _DamageError(ValueError):
+    """A file of ours that is not whole."""
 
 
 def _target(path: Any) -> tuple[Any, str, bool]:
@@ -57,7 +71,7 @@ def check_writable(path: Any) -> None:
 
 
 @contextmanager
-def replacing(path: Any) -> Iterator[IO[bytes]]:
+def replacing(path: Any, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """A stream whose content replaces the file at `path` once it is whole, or not at all."""
     check_writable(path)
     system, inner, local = _target(path)
@@ -67,7 +81,7 @@ def replacing(path: Any) -> Iterator[IO[bytes]]:
             if local and system.exists(inner):  # a private file stays private
                 system.chmod(scratch, system.info(inner)["mode"] & 0o777)
             yield stream
-            if local:
+            if local and durable:
                 stream.flush()
                 os.fsync(stream.fileno())
         (os.replace if local else system.mv)(scratch, inner)
@@ -77,64 +91,92 @@ def replacing(path: Any) -> Iterator[IO[bytes]]:
         raise
 
 
+def remove(path: Any) -> None:
+    """Delete a file if it is there, and whatever a killed writer of it left."""
+    system, inner, _ = _target(path)
+    folder, _, name = inner.rpartition("/")
+    ours = re.compile(rf"{re.escape(name)}|\.{re.escape(name[:100])}\.[0-9a-f]{{8}}\.tmp")
+    for entry in system.find(folder, maxdepth=1):
+        if ours.fullmatch(entry.rpartition("/")[2]):
+            system.rm_file(entry)
+
+
 def write_archive(
-    path: Any, kind: str, version: int, header: dict[str, Any], arrays: Mapping[str, np.ndarray]
+    path: Any,
+    kind: str,
+    version: int,
+    header: dict[str, Any],
+    arrays: Iterable[tuple[str, np.ndarray]],
+    *,
+    durable: bool = True,
 ) -> None:
-    """Write a file atomically."""
+    """Write a file atomically. One that is not `durable` need not survive a power cut."""
     stamp = {"format": f"bsvd-dask {kind}", "version": version, "written_by": __version__}
-    with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        content = json.dumps(stamp | header | {"arrays": list(arrays)}, indent=1)
-        archive.writestr(zipfile.ZipInfo(_HEADER), content)
-        for name, array in arrays.items():
+    with replacing(path, durable=durable) as stream, zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(stamp | header, indent=1))
+        for name, array in arrays:
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 npy.write_array(member, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
 
 
-def _read_member(archive: zipfile.ZipFile, name: str, limit: int) -> bytes:
-    info = archive.getinfo(name)
-    if info.compress_type != zipfile.ZIP_STORED or max(info.file_size, info.compress_size) > limit:
-        raise ValueError(f"{name} claims to be larger than the file")
-    return archive.read(info)
+class Archive:
+    """An open file that `write_archive` wrote."""
 
-
-def _to_array(data: bytes) -> np.ndarray:
-    # `read_array` would set aside whatever size the array's own header claims.
-    stream = io.BytesIO(data)
-    npy.read_magic(stream)
-    shape, _, dtype = npy.read_array_header_1_0(stream)
-    return np.frombuffer(data, dtype, math.prod(shape), stream.tell()).reshape(shape).copy()
-
-
-def read_archive(path: Any, kind: str, newest: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The header and the arrays of a file that `write_archive` wrote."""
-    system, inner, _ = _target(path)
-    if not system.isfile(inner):
-        raise MissingFileError(f"{path} does not exist, or is not a file. Check the path.")
-    foreign = ValueError(f"{path} is not a bsvd-dask {kind}. Pass a file that it saved.")
-    size = system.size(inner)
-    with system.open(inner, "rb") as stream:
-        ours = stream.read(30 + len(_HEADER))[30:] == _HEADER.encode()  # the first member's name
-        with _damage(path, kind, None if ours else foreign):
-            archive = zipfile.ZipFile(stream)
-            header = json.loads(_read_member(archive, _HEADER, size))
-        if not isinstance(header, dict) or header.get("format") != f"bsvd-dask {kind}":
+    def __init__(self, stream: IO[bytes], size: int, path: Any, kind: str) -> None:
+        self._size, self._path, self._kind = size, path, kind
+        foreign = ValueError(f"{path} is not a bsvd-dask {kind}. Pass a file that it saved.")
+        if stream.read(30 + len(_HEADER))[30:] != _HEADER.encode():  # the first member's name
             raise foreign
-        if header.get("version") not in range(1, newest + 1):
-            raise ValueError(
-                f"{path} has format version {header.get('version')}, which is newer than "
-                f"bsvd-dask {__version__} can read. Upgrade bsvd-dask."
-            )
-        with _damage(path, kind, None):
-            names = dict.fromkeys(header["arrays"])
-            return header, {n: _to_array(_read_member(archive, f"{n}.npy", size)) for n in names}
+        with self.damage_explained():
+            self._zip = zipfile.ZipFile(stream)
+            self.header: dict[str, Any] = json.loads(self._read(_HEADER))
+        if not isinstance(self.header, dict) or self.header.get("format") != f"bsvd-dask {kind}":
+            raise foreign
+
+    @contextmanager
+    def damage_explained(self) -> Iterator[None]:
+        """Turn what goes wrong in reading into one message."""
+        try:
+            yield
+        except _DamageError:
+            raise
+        except _SIGNS_OF_DAMAGE as error:
+            raise _DamageError(
+                f"{self._path} is a {self._kind} that is cut short or damaged ({error}). "
+                "Restore it from a copy, or delete it and train again."
+            ) from error
+
+    def _read(self, name: str) -> bytes:
+        info = self._zip.getinfo(name)
+        claimed = max(info.file_size, info.compress_size)
+        if info.compress_type != zipfile.ZIP_STORED or claimed > self._size:
+            raise ValueError(f"{name} claims to be larger than the file")
+        return self._zip.read(info)
+
+    def __contains__(self, name: str) -> bool:
+        return f"{name}.npy" in self._zip.namelist()
+
+    def array(self, name: str) -> np.ndarray:
+        """One array, after its checksum has been checked."""
+        with self.damage_explained():
+            # `read_array` would set aside whatever size the array's own header claims.
+            stream = io.BytesIO(data := self._read(f"{name}.npy"))
+            npy.read_magic(stream)
+            shape, _, dtype = npy.read_array_header_1_0(stream)
+            return np.frombuffer(data, dtype, math.prod(shape), stream.tell()).reshape(shape).copy()
 
 
 @contextmanager
-def _damage(path: Any, kind: str, instead: Exception | None) -> Iterator[None]:
-    try:
-        yield
-    except (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, ValueError) as error:
-        raise instead or ValueError(
-            f"{path} is a {kind} that is cut short or damaged ({error}). Restore it from a copy, "
-            "or delete it and train again."
-        ) from error
+def open_archive(path: Any, kind: str, newest: int) -> Iterator[Archive]:
+    """Open a file of this `kind`, in any format version up to `newest`."""
+    system, inner, _ = _target(path)
+    if not system.isfile(inner):
+        raise MissingFileError(f"{path} does not exist, or is not a file. Check the path.")
+    with system.open(inner, "rb") as stream:
+        archive = Archive(stream, system.size(inner), path, kind)
+        if (version := archive.header.get("version")) not in range(1, newest + 1):
+            raise ValueError(
+                f"{path} has format version {version}, which is newer than bsvd-dask "
+                f"{__version__} can read. Upgrade bsvd-dask."
+            )
+        yield archive

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bsvd_dask.model.archive import read_archive, write_archive
+from bsvd_dask.model.archive import Archive, open_archive, write_archive
 from bsvd_dask.model.model import Model, Rows
 from bsvd_dask.ratings.ids import TEXT, Ids
 
@@ -25,10 +25,10 @@ def _pack_ids(side: str, ids: Ids) -> dict[str, np.ndarray]:
     }
 
 
-def _unpack_ids(side: str, arrays: dict[str, np.ndarray], numeric: bool) -> Ids:
-    if f"{side}_ids" in arrays:
-        return Ids(pa.array(arrays[f"{side}_ids"], pa.int64()), numeric)
-    edges, text = arrays[f"{side}_id_offsets"], arrays[f"{side}_id_text"]
+def _unpack_ids(side: str, archive: Archive, numeric: bool) -> Ids:
+    if f"{side}_ids" in archive:
+        return Ids(pa.array(archive.array(f"{side}_ids"), pa.int64()), numeric)
+    edges, text = archive.array(f"{side}_id_offsets"), archive.array(f"{side}_id_text")
     values = pa.Array.from_buffers(TEXT, len(edges) - 1, [None, *map(pa.py_buffer, (edges, text))])
     values.validate(full=True)
     return Ids(values, numeric)
@@ -47,26 +47,23 @@ def save_model(path: Any, model: Model, notes: dict[str, Any]) -> None:
         header[f"{side}_ids_are_numbers"] = rows.ids.numeric
         arrays |= _pack_ids(side, rows.ids)
         arrays |= {f"{side}_{name}": getattr(rows, name) for name in _PER_ROW}
-    write_archive(path, _KIND, _VERSION, header | {"training": notes}, arrays)
+    write_archive(path, _KIND, _VERSION, header | {"training": notes}, arrays.items())
 
 
-def _rows(side: str, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Rows:
-    ids = _unpack_ids(side, arrays, header[f"{side}_ids_are_numbers"])
-    per_row = [arrays[f"{side}_{name}"] for name in _PER_ROW]
-    # The kernels do not check bounds.
-    shapes = [(len(ids), arrays["user_factors"].shape[-1])] + [(len(ids),)] * 3
-    if [array.shape for array in per_row] != shapes:
-        raise ValueError(f"the {side} arrays differ in size")
-    return Rows(ids, *per_row)
+def _rows(side: str, archive: Archive) -> Rows:
+    ids = _unpack_ids(side, archive, archive.header[f"{side}_ids_are_numbers"])
+    factors, *others = (archive.array(f"{side}_{name}") for name in _PER_ROW)
+    if factors.shape[:-1] != (len(ids),) or any(array.shape != (len(ids),) for array in others):
+        raise ValueError(f"the {side} arrays differ in length")  # the kernels check no bounds
+    return Rows(ids, factors, *others)
 
 
 def load_model(path: Any) -> tuple[Model, dict[str, Any]]:
     """A saved model and its notes."""
-    header, arrays = read_archive(path, _KIND, _VERSION)
-    try:
-        users, items = (_rows(side, header, arrays) for side in _SIDES)
+    with open_archive(path, _KIND, _VERSION) as archive, archive.damage_explained():
+        header, (users, items) = archive.header, (_rows(side, archive) for side in _SIDES)
+        if users.factors.shape[1] != items.factors.shape[1]:
+            raise ValueError("the two sides differ in their number of factors")
         low, high = header["bounds"]
         model = Model(users, items, header["offset"], header["mean"], header["scale"], (low, high))
         return model, header["training"]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is a damaged model ({error}). Restore it from a copy.") from error

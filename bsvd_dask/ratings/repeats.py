@@ -12,6 +12,7 @@ from bsvd_dask.kernels.sorting import sort_by_pair
 from bsvd_dask.ratings.table import Table
 from bsvd_dask.ratings.times import comparable
 
+_BUCKET = 2**22
 _HASHES = 2**24
 
 
@@ -65,7 +66,7 @@ def _outdated(bucket: Piece, repeats: _Repeats) -> np.ndarray:
 
 def drop_repeats(table: Table, runner: Runner) -> Table:
     """The table with one rating for each pair, in the same row order. Uses `table` up."""
-    n, graph = power_of_two(2 * len(table.parts)), Graph()
+    n, graph = power_of_two(max(min(2 * len(table.parts), 32), len(table) / _BUCKET)), Graph()
     found = [
         graph.add(_find_repeats, table.shape, *pieces)
         for pieces in shuffle(runner, list(table.parts), n, _by_pair, n, columns=2)

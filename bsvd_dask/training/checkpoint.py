@@ -1,27 +1,26 @@
-"""A snapshot on disk, from which the same fit resumes on any grid."""
+"""Where a fit keeps its snapshot, and how a fit that is started again is recognised."""
 
 import hashlib
 import os
-from dataclasses import asdict, astuple
+import posixpath
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
+import dask
 import fsspec
 import numpy as np
 
-from bsvd_dask.blocks.grid import Layout
 from bsvd_dask.engine.graph import Graph
-from bsvd_dask.kernels import rows
 from bsvd_dask.kernels.cpu import Tiled
 from bsvd_dask.kernels.hashing import mix
-from bsvd_dask.model.archive import check_writable, read_archive, write_archive
-from bsvd_dask.training.history import EpochReport
+from bsvd_dask.model.archive import check_writable, remove
 from bsvd_dask.training.recipes import Recipe
-from bsvd_dask.training.state import Best, State
-from bsvd_dask.training.sweep import Stripes, Sweeper
+from bsvd_dask.training.sweep import Sweeper
 
-_KIND, _VERSION = "checkpoint", 1
-_SIDES = ("users", "items")
-_KEPT = [rows.BIAS - rows.LANES, rows.COUNT - rows.LANES]  # the scalars that outlast an epoch
+_NAME = "checkpoint.bsvd"
 
 
 def _hash_block(block: Tiled, *ranges: np.ndarray) -> int:
@@ -57,77 +56,35 @@ def fingerprint(
     return {
         "ratings": f"{_hash_ratings(training)} {ids.hexdigest()} {spread.centre} {spread.scale}",
         "validation ratings": held and str(_hash_ratings(held)),
-        "settings": f"{seed} {astuple(recipe)}",
+        "settings": f"{seed} {asdict(recipe)}",
     }
 
 
-def _pack(prefix: str, stripes: Stripes, k: int) -> dict[str, np.ndarray]:
-    columns = [*range(k), *_KEPT]
-    return {
-        prefix + name: np.concatenate([stripe[:-1, columns] for stripe in side])
-        for name, side in zip(_SIDES, stripes, strict=True)
-    }
+def exists(path: str) -> bool:
+    """Whether there is a snapshot at `path`."""
+    system, inner = fsspec.url_to_fs(path)
+    return bool(system.exists(inner))
 
 
-def _unpack(prefix: str, arrays: dict[str, np.ndarray], layout: Layout, k: int) -> Stripes:
-    stripes: Stripes = [], []
-    for name, side, made in zip(_SIDES, layout.sides, stripes, strict=True):
-        for values in side.cut(arrays[prefix + name]):
-            made.append(rows.new_stripe(len(values), k))
-            made[-1][:-1, [*range(k), *_KEPT]] = values
-    return stripes
-
-
-class Checkpoint:
-    """The one file that a fit keeps in `checkpoint_dir`."""
-
-    def __init__(self, folder: Any, n_factors: int) -> None:
+@contextmanager
+def snapshot_path(folder: Any, needed: bool) -> Iterator[str | None]:
+    """The snapshot's file: in `folder`, which a finished fit clears, or else a temporary one."""
+    if folder is None and not needed:
+        yield None
+    elif folder is None:
+        if parent := dask.config.get("temporary-directory", None):
+            os.makedirs(parent, exist_ok=True)  # noqa: PTH103
+        with tempfile.TemporaryDirectory(prefix="bsvd-", dir=parent) as scratch:
+            yield f"{scratch}/{_NAME}"
+    else:
         if not isinstance(folder, str | os.PathLike):
             raise ValueError(f"checkpoint_dir must be a path, not {folder!r}.")
-        self.k, self.identity = n_factors, dict[str, Any]()
-        self.path = f"{os.fspath(folder).rstrip('/')}/checkpoint.bsvd"
-        self._system, self._inner = fsspec.url_to_fs(self.path)
+        system, inner = fsspec.url_to_fs(os.fspath(folder))
         try:
-            self._system.makedirs(self._inner.rpartition("/")[0], exist_ok=True)
+            system.makedirs(inner, exist_ok=True)
         except OSError as error:
             raise ValueError(f"checkpoint_dir cannot be made: {error}. Choose another.") from error
-        check_writable(self.path)
-
-    def read(self, layout: Layout) -> State | None:
-        """The saved snapshot, if there is one. That of a fit with another `identity` is refused."""
-        if not self._system.exists(self._inner):
-            return None
-        header, arrays = read_archive(self.path, _KIND, _VERSION)
-        if other := [what for what, value in self.identity.items() if header["fit"][what] != value]:
-            raise ValueError(
-                f"{self.path} is the checkpoint of an unfinished fit with other "
-                f"{' and '.join(other)}. Start that fit again to finish it, delete the file, or "
-                "choose another checkpoint_dir."
-            )
-        best = None
-        if header["best_shift"] is not None:
-            best = Best(_unpack("best_", arrays, layout, self.k), header["best_shift"])
-        history = tuple(EpochReport(**report) for report in header["history"])
-        return State(_unpack("", arrays, layout, self.k), history, header["last_error"], best)
-
-    def write(self, snapshot: State) -> None:
-        """Replace the saved snapshot, atomically."""
-        arrays, best = _pack("", snapshot.stripes, self.k), snapshot.best
-        if best is not None:
-            arrays |= _pack("best_", best.stripes, self.k)
-        header = {
-            "fit": self.identity,
-            "history": [asdict(report) for report in snapshot.history],
-            "last_error": snapshot.last_error,
-            "best_shift": best and best.shift,
-        }
-        write_archive(self.path, _KIND, _VERSION, header, arrays)
-
-    def clear(self) -> None:
-        """Remove the checkpoint of a finished fit, and what a killed one had half written."""
-        for entry in self._system.ls(self._inner.rpartition("/")[0], detail=False):
-            name = entry.rpartition("/")[2]
-            if name == "checkpoint.bsvd" or (
-                name.startswith(".checkpoint.bsvd.") and name.endswith(".tmp")
-            ):
-                self._system.rm_file(entry)
+        path = posixpath.join(os.fspath(folder), _NAME)
+        check_writable(path)
+        yield path
+        remove(path)

@@ -1,0 +1,142 @@
+"""A LocalCluster of single-thread worker processes, against local threads and Spark ALS."""
+
+import argparse
+import os
+import tempfile
+from statistics import median
+
+import dask
+import numpy as np
+import pandas as pd
+import psutil
+from common import header, in_child, row, synthetic, timed
+from distributed import Client, LocalCluster
+
+from bsvd_dask import BlockSVD, datasets, read_ratings
+
+
+def connect(workers, **options):
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        **options,
+    )
+
+
+def traffic(client):
+    """The bytes that workers have sent to each other so far."""
+    return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
+
+
+def epochs(args):
+    """Seconds per epoch, from the first epoch's end to the last's, so snapshots count."""
+
+    def fit(**place):
+        marks = []
+        mark = lambda _: marks.append((pd.Timestamp.now(), traffic(client)))  # noqa: E731
+        BlockSVD(verbose=False, **place).fit(ratings, callback=mark)
+        (began, before), (ended, after) = marks[0], marks[-1]
+        return np.array([(ended - began).total_seconds(), after - before]) / (len(marks) - 1)
+
+    ratings = read_ratings(synthetic(args.set))
+    with connect(args.workers) as cluster, Client(cluster, set_as_default=False) as client:
+        turns = [(fit(n_jobs=args.workers), fit(client=client)) for _ in range(args.repeats)]
+    ratios = sorted(remote[0] / local[0] for local, remote in turns)
+    local, remote = np.median(turns, axis=0)
+    header("Set", "Epoch on threads", "On worker processes", "Ratio (range)", "Moved per epoch")
+    spread = f"{median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
+    row(args.set, f"{local[0]:.3f} s", f"{remote[0]:.3f} s", spread, f"{remote[1] / 1e6:.1f} MB")
+
+
+def _spark_als(folder, cores):
+    from pyspark.ml.recommendation import ALS
+    from pyspark.sql import SparkSession
+
+    os.environ |= {"SPARK_LOCAL_IP": "127.0.0.1", "OPENBLAS_NUM_THREADS": "1"}
+    builder = SparkSession.builder.master(f"local[{cores}]").config("spark.driver.memory", "8g")
+    session = (
+        builder.config("spark.ui.enabled", "false")
+        .config("spark.ui.showConsoleProgress", "false")
+        .getOrCreate()
+    )
+    train = session.read.parquet(f"{folder}/train").cache()
+    train.count()
+    seconds, model = timed(ALS(rank=64, maxIter=10, regParam=0.05).fit, train)
+    scored = model.transform(session.read.parquet(f"{folder}/test")).toPandas()
+    session.stop()
+    errors = scored.prediction.fillna(scored.rating.mean()).clip(1, 5) - scored.rating
+    return seconds, float(np.sqrt(np.mean(errors**2)))
+
+
+def spark(args):
+    """A whole fit on each side, with the data in memory and the workers started. Needs pyspark."""
+    ratings = synthetic(args.set)
+    train, test = ratings[len(ratings) // 10 :], ratings[: len(ratings) // 10]
+    with connect(args.workers) as cluster, Client(cluster):
+        seconds, model = timed(BlockSVD(verbose=False).fit, train)
+    with tempfile.TemporaryDirectory() as folder:
+        train.to_parquet(f"{folder}/train", index=False)
+        test.to_parquet(f"{folder}/test", index=False)
+        peer, rmse = in_child(_spark_als, folder, args.workers, start="spawn")
+    header("Set", "bsvd-dask", "RMSE", "Spark ALS", "RMSE", "Ratio")
+    ours = f"{seconds:.1f} s", f"{model.evaluate(test)['rmse']:.4f}"
+    row(args.set, *ours, f"{peer:.0f} s", f"{rmse:.4f}", f"{peer / seconds:.0f}")
+
+
+def _write_copies(name, copies, folder):
+    """Parquet parts of a synthetic set, several times over with other users."""
+    ratings, n_users = synthetic(name), datasets.SHAPES[name][0]
+    for copy in range(copies):
+        for start in range(0, len(ratings), 4_000_000):
+            part = ratings[start : start + 4_000_000]
+            part.assign(user=part.user + copy * n_users).to_parquet(
+                f"{folder}/{copy}-{start}.parquet", index=False
+            )
+
+
+def _peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024  # noqa: PTH123
+
+
+def memory(args):
+    """Train from a Parquet folder that is far larger than the workers' memory. Needs Linux."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        dask.config.set(temporary_directory=folder + "/_spill"),
+    ):
+        in_child(_write_copies, args.set, args.copies, folder, start="spawn")
+        with (
+            connect(args.workers, memory_limit=args.memory_limit) as cluster,
+            Client(cluster) as client,
+        ):
+            before = set(client.run(os.getpid).values())
+            seconds, model = timed(BlockSVD(n_epochs=args.epochs, verbose=False).fit, folder)
+            workers, restarts = (
+                max(client.run(_peak).values()),
+                sum(not psutil.pid_exists(p) for p in before),
+            )
+    header("Ratings", "Fit", "Epoch", "Training RMSE", "Worker peak", "Client peak", "Restarts")
+    row(
+        f"{datasets.SHAPES[args.set][2] * args.copies:,}",
+        f"{seconds:.0f} s",
+        f"{model.history_.seconds.median():.1f} s",
+        f"{model.history_.train_rmse.iloc[-1]:.4f}",
+        f"{workers / 1e9:.2f} GB",
+        f"{_peak() / 1e9:.2f} GB",
+        restarts,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["epochs", "spark", "memory"])
+    parser.add_argument("--set", choices=datasets.SHAPES, default="S10M")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--copies", type=int, default=3)
+    parser.add_argument("--epochs", type=int)
+    parser.add_argument("--memory-limit", default="1.5GB")
+    args = parser.parse_args()
+    {"epochs": epochs, "spark": spark, "memory": memory}[args.what](args)
