@@ -2,7 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client
+from helpers import local_cluster
 from hypothesis import HealthCheck, settings
 
 from bsvd_dask import BlockSVD
@@ -49,11 +50,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def two_workers():
     """A client of two worker processes. It is not the active one."""
-    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(n_workers=2, **options) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with local_cluster(2) as cluster, Client(cluster, set_as_default=False) as client:
         yield client
 
 

@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pandas as pd
+from distributed import LocalCluster
 from hypothesis import strategies as st
 
 from bsvd_dask.datasets import make_ratings
@@ -49,3 +50,16 @@ def small_ratings(draw):
     users, items = draw(st.integers(1, 70)), draw(st.integers(1, 70))
     count = draw(st.integers(1, min(users * items, 600)))
     return make_ratings(users, items, count, random_state=draw(st.integers(0, 99)))
+
+
+def local_cluster(n_workers, **options):
+    options = {
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    } | options
+    return LocalCluster(n_workers=n_workers, **options)
+
+
+def scheduler_tasks(client):
+    return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
