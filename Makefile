@@ -7,13 +7,19 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # kernels gets a cache of its own.
 export NUMBA_CACHE_DIR := $(CURDIR)/.venv/kernels/$(firstword $(shell cat bsvd_dask/kernels/*.py | cksum))
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: .venv/base
 	@$(BIN)/bsvd demo $(if $(DATA),"$$DATA")
 
 test: .venv/dev
 	$(BIN)/python -m pytest $(ARGS)
+
+# With a GPU, device="auto" puts every fit of the suite on it.
+test-gpu: .venv/gpu
+	$(BIN)/bsvd doctor
+	BSVD_REQUIRE_GPU=1 $(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python examples/benchmarks/gpu.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -30,6 +36,10 @@ bench: .venv/libmf
 
 .venv/dev: .venv/base
 	$(PIP) --editable ".[dev]"
+	@touch $@
+
+.venv/gpu: .venv/dev
+	$(PIP) --editable ".[gpu]"
 	@touch $@
 
 # LIBMF at its best, with vector instructions and threads. This needs an x86 C++ compiler.

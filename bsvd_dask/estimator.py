@@ -22,10 +22,11 @@ from bsvd_dask.model.storage import load_model, save_model
 from bsvd_dask.ratings.collection import Ratings, as_ratings
 from bsvd_dask.serving.evaluate import evaluate
 from bsvd_dask.serving.predict import predict
-from bsvd_dask.training.driver import Job, train
+from bsvd_dask.training.driver import train
 from bsvd_dask.training.history import EpochReport, best_epoch
 from bsvd_dask.training.progress import Progress
 from bsvd_dask.training.recipes import make_recipe
+from bsvd_dask.training.setup import Job, choose_device
 
 # These say where a fit runs, not what it learns, and would be wrong on another machine.
 _NOT_SAVED = ("client", "n_jobs", "device", "checkpoint_dir")
@@ -42,12 +43,15 @@ class BlockSVD(RegressorMixin, BaseEstimator):
     n_factors
         The length of p and q, up to 1,024. 0 fits biases alone.
     method
-        "biased": SGD with settings that need no tuning.
+        "biased": SGD with settings that need no tuning. Or a method of the papers, with their
+        settings: "pmf", "bsvd", "avgb", "svdnr", "svd", "svduser", "svdbatch" or "csvd".
     n_epochs
         The most passes over the ratings.
     learning_rate, regularization
         A number, or a mapping over "user_factors", "item_factors", "user_bias" and "item_bias".
-        The rate is the first epoch's. Neither depends on the rating scale.
+        The rate is the first epoch's. For "biased", neither depends on the rating scale.
+    momentum
+        For "svdbatch": from 0 to below 1.
     tol
         Stop once an epoch improves the RMSE (of `validation` if given, else of training) by less.
     ranking
@@ -57,7 +61,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
     n_jobs
         Threads when there is no client. None or -1 is every core that the process may use.
     device
-        "auto" or "cpu".
+        "cpu", "cuda", or "auto" for GPUs if the workers, or this process, have them.
     client
         This `distributed.Client`, else the active one, else local threads. It is never closed,
         copied or saved.
@@ -78,6 +82,8 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         A DataFrame of epoch, train_rmse, validation_rmse and seconds.
     best_epoch_
         The epoch that the model is from.
+    device_
+        What `fit` ran on: "cpu" or "cuda". A loaded model has none.
     """
 
     def __init__(
@@ -88,6 +94,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         n_epochs: int | None = None,
         learning_rate: float | dict[str, float] | None = None,
         regularization: float | dict[str, float] | None = None,
+        momentum: float | None = None,
         tol: float | None = None,
         ranking: bool | None = None,
         n_blocks: int | str = "auto",
@@ -103,6 +110,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         self.n_epochs = n_epochs
         self.learning_rate = learning_rate
         self.regularization = regularization
+        self.momentum = momentum
         self.tol = tol
         self.ranking = ranking
         self.n_blocks = n_blocks
@@ -133,21 +141,15 @@ class BlockSVD(RegressorMixin, BaseEstimator):
             columns of ids.
         validation
             Ratings to score after each epoch, or a tuple of pairs and ratings. The best epoch is
-            kept, and training stops once it lies a quarter of `n_epochs` back, and at least five.
+            kept. Without `tol`, "biased" stops once that lies a quarter of `n_epochs` back, and at
+            least five.
         callback
             Called with an `EpochReport` after each epoch. Returning True stops the fit.
         """
-        recipe = make_recipe(
-            self.method,
-            self.n_factors,
-            self.n_epochs,
-            self.learning_rate,
-            self.regularization,
-            self.tol,
-        )
+        recipe = make_recipe(self.get_params(deep=False))
         seed, n_stripes = checks.seed(self.random_state), check_stripes(self.n_blocks)
         checks.choice("ranking", self.ranking, (None, False))
-        checks.choice("device", self.device, ("auto", "cpu"))
+        checks.choice("device", self.device, ("auto", "cpu", "cuda"))
         checks.choice("verbose", self.verbose, ("auto", True, False))
         if callback is not None and not callable(callback):
             raise ValueError(f"callback must be a function of one argument, not {callback!r}.")
@@ -157,16 +159,20 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         )
         held = None if validation is None else _ratings(*(validation if paired else [validation]))
 
-        with self._runner() as runner, Progress(self.verbose, recipe.n_epochs) as progress:
+        with self._runner() as runner:
+            device = choose_device(self.device, runner)
+            with Progress(self.verbose, recipe.n_epochs, device) as progress:
 
-            def report(epoch: EpochReport) -> bool:
-                progress.show(epoch)
-                answer = callback(epoch) if callback is not None else None
-                return isinstance(answer, bool | np.bool_) and bool(answer)
+                def report(epoch: EpochReport) -> bool:
+                    progress.show(epoch)
+                    answer = callback(epoch) if callback is not None else None
+                    return isinstance(answer, bool | np.bool_) and bool(answer)
 
-            model, history = train(
-                Job(ratings, held, recipe, seed, n_stripes, self.checkpoint_dir, report), runner
-            )
+                job = Job(
+                    ratings, held, recipe, seed, n_stripes, device, self.checkpoint_dir, report
+                )
+                model, history = train(job, runner)
+        self.device_ = device
         return self._hold(model, history)
 
     def _hold(self, model: Model, history: tuple[EpochReport, ...]) -> Self:

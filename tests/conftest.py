@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from bsvd_dask import BlockSVD
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.kernels.devices import gpu_problem
 
 settings.register_profile(
     "seeded",
@@ -18,6 +19,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    if "BSVD_REQUIRE_GPU" in os.environ and (problem := gpu_problem()):
+        pytest.exit(f"These tests are meant for a GPU, but {problem}.", 1)
 
 
 @pytest.fixture(scope="session")

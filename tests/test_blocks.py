@@ -53,7 +53,7 @@ def test_waves_hold_every_rating_once_and_share_no_stripe(ratings, n_blocks):
 def test_each_row_meets_all_its_ratings_by_ascending_wave(ratings, n_blocks, levels, cell_levels):
     with Threads(1) as runner:
         grid = build_grid(as_ratings(ratings), runner, 1 << (n_blocks - 1).bit_length(), seed=1)
-        layout, bits = grid.layout, Tiling.choose(grid.layout, 1).bits
+        layout, bits = grid.layout, Tiling.for_cpu(grid.layout, 1).bits
         tiling = Tiling(bits, min(levels, bits), min(cell_levels, levels, bits))
         tiles = dict(zip(layout.coordinates, tile_grid(grid, runner, tiling), strict=True))
     visits, (users, items) = [], layout.sides

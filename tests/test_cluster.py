@@ -94,7 +94,7 @@ def test_only_the_shorter_side_moves(two_workers):
 
     for columns in (["user", "item", "rating"], ["item", "user", "rating"]):
         ratings, marks = make_ratings(20_000, 100, 200_000).set_axis(columns, axis=1), []
-        BlockSVD(n_epochs=4, client=two_workers).fit(
+        BlockSVD(n_epochs=4, device="cpu", client=two_workers).fit(
             ratings, callback=lambda _, m=marks: m.append(moved())
         )
         assert 0 < (marks[-1] - marks[0]) / 3 < 3 * 100 * 320

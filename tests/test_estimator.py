@@ -136,6 +136,7 @@ def test_the_client_is_neither_copied_nor_pickled(two_workers, fitted):
         *[("n_factors", value) for value in (-1, 1025, 2.5, True, "8")],
         *[("learning_rate", value) for value in (0, -1, np.nan, {"bias": 1}, {"user_bias": -1})],
         ("method", "als"),
+        ("momentum", 0.5),
         ("n_epochs", 0),
         ("regularization", np.inf),
         ("tol", -1),

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.engine.select import float32_of, select, sortable
 from bsvd_dask.kernels import rows
-from bsvd_dask.kernels.cpu import Tiled, sgd_block
+from bsvd_dask.kernels.cpu import sgd_block
+from bsvd_dask.kernels.rows import Form, Limits, Tiled
 from bsvd_dask.kernels.sorting import deal, sort_by_keys, sort_by_pair
 from bsvd_dask.kernels.sums import UNIT
 
@@ -19,7 +20,7 @@ seeds = st.integers(0, 2**32)
 @given(seeds, st.sampled_from([0, 1, 16, 20, 64]))
 def test_kernel_agrees_with_a_plain_serial_loop(seed, k):
     rng = np.random.default_rng(seed)
-    stripes = [rows.new_stripe(n, k) for n in (9, 5)]
+    stripes = [rows.new_stripe(n, rows.width_for(k)) for n in (9, 5)]
     for stripe in stripes:
         stripe[:-1, :k] = rng.normal(0, 0.2, (len(stripe) - 1, k))
         rows.scalars(stripe)[:, : rows.COUNT] = rng.uniform(0, 0.05, (len(stripe) - 1, rows.COUNT))
@@ -38,7 +39,9 @@ def test_kernel_agrees_with_a_plain_serial_loop(seed, k):
             row[rows.BIAS] += row[rows.BIAS_STEP] * error - row[rows.BIAS_DECAY] * row[rows.BIAS]
 
     block = Tiled(np.array([users, items, values.view("u4")], "u4"), np.array([[[0, 200]]]))
-    assert sgd_block(block, *stripes, limit=3) / UNIT == pytest.approx(squares, rel=1e-4)
+    assert sgd_block(block, *stripes, Form(rows.width_for(k)), Limits(3)) / UNIT == pytest.approx(
+        squares, rel=1e-4
+    )
     for stripe, expected, expected_scalars in zip(stripes, factors, scalars, strict=True):
         np.testing.assert_allclose(stripe[:-1, :k], expected, atol=2e-4)
         np.testing.assert_allclose(rows.scalars(stripe), expected_scalars, atol=2e-4)
@@ -86,7 +89,7 @@ from numba.core import event
 from bsvd_dask import BlockSVD, datasets
 ratings = datasets.make_ratings(200, 100, 3000)
 with event.install_recorder("numba:compile") as compiled:
-    model = BlockSVD(n_epochs=3).fit(ratings, validation=ratings)
+    model = BlockSVD(n_epochs=3, device="cpu").fit(ratings, validation=ratings)
     model.predict(ratings)
 print(len(compiled.buffer), hashlib.sha256(model.user_factors_).hexdigest())
 """

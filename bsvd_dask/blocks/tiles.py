@@ -10,18 +10,18 @@ from typing import NamedTuple
 import numpy as np
 import sparse
 
-from bsvd_dask.blocks.grid import Grid, Layout, by_block, local_records
-from bsvd_dask.blocks.slots import Side, slot_bits
+from bsvd_dask.blocks.grid import Grid, Layout
+from bsvd_dask.blocks.slots import slot_bits
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.engine.shuffle import Piece, for_each_target, shuffle, to_records
-from bsvd_dask.kernels.cpu import Tiled
+from bsvd_dask.engine.shuffle import to_records
+from bsvd_dask.kernels.rows import Tiled
 from bsvd_dask.kernels.sorting import find_keys, sort_by_keys
-from bsvd_dask.ratings.collection import Ratings
-from bsvd_dask.ratings.ids import Ids
 from bsvd_dask.ratings.spread import Spread
 
 _TILE_BITS = 8  # a tile spans from half of 2**_TILE_BITS rows of the shorter side to all of them
+_MOST_GPU_LEVELS = 10  # about as many groups of lanes as a large GPU runs at once
+_RATINGS_PER_CELL = 16
 
 
 class Tiling(NamedTuple):
@@ -32,13 +32,22 @@ class Tiling(NamedTuple):
     cell_levels: int  # the first splits, whose cells threads may run side by side
 
     @classmethod
-    def choose(cls, layout: Layout, crew: int) -> "Tiling":
+    def for_cpu(cls, layout: Layout, crew: int) -> "Tiling":
         """The tiling for block tasks with `crew` threads each."""
         outer = layout.n_stripes.bit_length() - 1
         bits = slot_bits(layout.shape) - outer
         cell_levels = min((crew - 1).bit_length() + 1, bits) if crew > 1 else 0
         cached = (min(layout.shape) - 1).bit_length() - _TILE_BITS - outer
         return cls(bits, max(cached, cell_levels), cell_levels)
+
+    @classmethod
+    def for_gpu(cls, layout: Layout) -> "Tiling":
+        """As many cells as the shorter side has rows for, if each still repays a hand-over."""
+        n = layout.n_stripes
+        bits = slot_bits(layout.shape) - (n.bit_length() - 1)
+        filled = (layout.n_ratings // n**2 // _RATINGS_PER_CELL).bit_length() // 2
+        levels = min(bits, _MOST_GPU_LEVELS, filled, (min(layout.shape) // n).bit_length())
+        return cls(bits, levels, levels)
 
     def keys(self, slots: np.ndarray, axis: int) -> np.ndarray:
         """Per row, such that a rating's place in the order is the XOR of its two keys.
@@ -63,7 +72,8 @@ class Tiling(NamedTuple):
         return np.stack([edges[numbers], edges[numbers + 1]], axis=-1)
 
 
-def _standardise(records: np.ndarray, spread: Spread) -> None:
+def standardise(records: np.ndarray, spread: Spread) -> None:
+    """Put the ratings in training's units, in place."""
     values = records[2].view(np.float32)
     values -= np.float32(spread.centre)
     values /= np.float32(spread.scale)
@@ -76,7 +86,7 @@ def _tile(
     records = to_records([(rows, columns, block.data)])
     values = records[2].view(np.float32)
     values.clip(*np.array(spread.fences, np.float32), out=values)
-    _standardise(records, spread)
+    standardise(records, spread)
     records = sort_by_keys(records, row_keys, column_keys, tiling.bits + tiling.levels)
     return Tiled(records, tiling.cells(records, (row_keys, column_keys)))
 
@@ -96,29 +106,3 @@ def tile_grid(grid: Grid, runner: Runner, tiling: Tiling) -> list[Handle]:
     ]
     grid.blocks.clear()
     return runner.persist(graph, tasks)
-
-
-def _held_out_places(side: Side, ids: Ids) -> np.ndarray:
-    """Like `Side.places`, for other ids. The unknown get the row of zeros that ends a stripe."""
-    found = side.ids.locate(ids.values)
-    stripes = np.arange(len(ids)) % len(side.sizes)
-    spare = np.stack([stripes, np.array(side.sizes)[stripes]]).astype(np.uint32)
-    return np.where(found >= 0, side.places()[:, found], spare)
-
-
-def _held_out_block(places: list[np.ndarray], spread: Spread, *pieces: Piece) -> Tiled:
-    records = local_records(places, *pieces)
-    _standardise(records, spread)
-    return Tiled(records, np.array([[[0, records.shape[1]]]]))
-
-
-def tile_held_out(ratings: Ratings, layout: Layout, runner: Runner) -> tuple[list[Handle], int]:
-    """Validation ratings on the training grid, in no order, and their number."""
-    table, n = ratings.table(runner), layout.n_stripes
-    (places,) = runner.send([list(map(_held_out_places, layout.sides, table.ids))])
-    targets = shuffle(runner, table.parts, n * n, by_block, places, n, columns=3)
-
-    def add(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
-        return graph.add(_held_out_block, places, layout.spread, *pieces, home=layout.home(number))
-
-    return for_each_target(runner, targets, add), len(table)

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 
 from bsvd_dask import __version__
-from bsvd_dask.cli import demo, evaluate, export, inspect, predict, split, train
+from bsvd_dask.cli import demo, doctor, evaluate, export, inspect, predict, split, train
 from bsvd_dask.cli.options import with_flags
 from bsvd_dask.errors import ClusterError
 
-_COMMANDS = (demo, train, predict, evaluate, inspect, split, export)
+_COMMANDS = (demo, train, predict, evaluate, inspect, split, export, doctor)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives one message and the status 2."""
     args = _parser().parse_args(argv)
     try:
-        args.run(args)
+        status = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`; Python would flush again on exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -43,4 +43,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("bsvd: interrupted", file=sys.stderr)
         return 130
-    return 0
+    return status or 0

@@ -18,7 +18,17 @@ _FLAGS = {role: f"--{role}-column" for role in _ROLES} | {
     "random_state": "--seed",
     **{
         name: "--" + name.replace("_", "-")
-        for name in ("layout", "missing", "encoding", "unknown", "test_size", "per_user", "by")
+        for name in (
+            "layout",
+            "missing",
+            "encoding",
+            "unknown",
+            "test_size",
+            "per_user",
+            "by",
+            "device",
+            "method",
+        )
     },
     "learning_rate": "--learning-rate",
     "checkpoint_dir": "--checkpoint-dir",
@@ -70,13 +80,16 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 
-def add_place(parser: argparse.ArgumentParser) -> None:
+def add_place(parser: argparse.ArgumentParser, *, gpus: bool = False) -> None:
     """Where to run."""
     group = parser.add_argument_group("where to run (default: threads on every core)")
     place = group.add_mutually_exclusive_group()
     place.add_argument("--jobs", type=int, metavar="N", help="on N threads")
     place.add_argument("--workers", type=int, metavar="N", help="on N local worker processes")
     place.add_argument("--scheduler", metavar="ADDRESS", help="on a running Dask cluster")
+    parser.set_defaults(gpus=None)
+    if gpus:
+        place.add_argument("--gpus", type=int, metavar="N", help="on N local GPUs, a worker each")
 
 
 def runner(args: argparse.Namespace) -> Any:
@@ -86,32 +99,48 @@ def runner(args: argparse.Namespace) -> Any:
     return open_runner(n_jobs=args.jobs)
 
 
-@contextmanager
-def connected(args: argparse.Namespace) -> Iterator[None]:
-    """Make the client that `add_place`'s options ask for the active one."""
-    if args.workers is None and args.scheduler is None:
-        yield
-        return
-    from dask.system import CPU_COUNT
-    from distributed import Client, LocalCluster
+def _local_cluster(args: argparse.Namespace) -> Any:
+    # By default, a dashboard would listen on every interface.
+    private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    if args.workers is not None:
+        from dask.system import CPU_COUNT
+        from distributed import LocalCluster
 
-    if args.scheduler is not None:
-        try:
-            client = Client(args.scheduler)
-        except (OSError, TypeError, RuntimeError) as error:
-            raise ClusterError(
-                f"The scheduler at {args.scheduler} cannot be reached: {error}. Check the address, "
-                "that `dask scheduler` runs there, and Dask's TLS settings."
-            ) from error
-        with client:
-            yield
+        count = checks.whole("--workers", args.workers, 1)
+        return LocalCluster(
+            n_workers=count, threads_per_worker=max(CPU_COUNT // count, 1), **private
+        )
+
+    from bsvd_dask.kernels.devices import device, gpu_problem
+
+    if problem := gpu_problem():
+        raise ValueError(f"--gpus finds no GPU: {problem}.")
+    count = checks.whole("--gpus", args.gpus, 1, len(device("cuda").describe()))
+    try:
+        from dask_cuda import LocalCUDACluster
+    except ImportError as error:
+        raise ValueError(f'--gpus needs dask-cuda ({error}). Run pip install ".[gpu]".') from error
+    return LocalCUDACluster(n_workers=count, **private)
+
+
+@contextmanager
+def connected(args: argparse.Namespace) -> Iterator[Any]:
+    """Make the client that `add_place`'s options ask for the active one, if they ask for one."""
+    if args.workers is args.scheduler is args.gpus is None:
+        yield None
         return
-    count = checks.whole("--workers", args.workers, 1)
-    cluster = LocalCluster(
-        n_workers=count,
-        threads_per_worker=max(CPU_COUNT // count, 1),
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",  # by default it would listen on every interface
-    )
-    with cluster, Client(cluster):
-        yield
+    from distributed import Client
+
+    if args.scheduler is None:
+        with _local_cluster(args) as cluster, Client(cluster) as client:
+            yield client
+        return
+    try:
+        client = Client(args.scheduler)
+    except (OSError, TypeError, RuntimeError) as error:
+        raise ClusterError(
+            f"The scheduler at {args.scheduler} cannot be reached: {error}. Check the address, "
+            "that `dask scheduler` runs there, and Dask's TLS settings."
+        ) from error
+    with client:
+        yield client

@@ -20,18 +20,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="RATINGS",
         help="keep the epoch that is best on these, and stop early",
     )
-    add("--method", default="biased", help="default: biased")
+    add("--method", default="biased", help="biased (the default), or a method of the papers")
     add("--factors", type=int, metavar="K", help="the length of each user's and item's vector")
     add("--epochs", type=int, metavar="N", help="the most passes over the ratings")
     add("--learning-rate", type=float, metavar="RATE", help="of the first epoch")
     add("--regularization", type=float, metavar="WEIGHT", help="larger fits more cautiously")
+    add("--momentum", type=float, help="for svdbatch")
+    add(
+        "--device",
+        choices=["auto", "cpu", "cuda"],
+        default="auto",
+        help="default: GPUs if there are any",
+    )
     add("--tol", type=float, help="stop once an epoch improves the RMSE by less")
     add("--seed", type=int, default=0, help="of the split and the model; default: 0")
     add("--blocks", type=int, default=None, metavar="N", help="stripes per side")
     add("--checkpoint-dir", metavar="DIR", help="save as training goes, and resume from there")
     add("--quiet", action="store_true", help="show no progress bar")
     options.add_json(parser)
-    options.add_place(parser)
+    options.add_place(parser, gpus=True)
     options.add_reading(parser)
 
 
@@ -57,6 +64,7 @@ def fit_and_score(
         "users": len(model.user_ids_),
         "items": len(model.item_ids_),
         "epochs": len(model.history_),
+        "device": model.device_,
         "seconds": round(time.perf_counter() - began, 2),
     }
     return results if test is None else results | model.evaluate(test)
@@ -70,6 +78,8 @@ def run(args: argparse.Namespace) -> None:
     model = BlockSVD(
         args.factors,
         method=args.method,
+        momentum=args.momentum,
+        device="cuda" if args.gpus is not None else args.device,
         n_epochs=args.epochs,
         learning_rate=args.learning_rate,
         regularization=args.regularization,

@@ -153,6 +153,11 @@ class Cluster(Runner):
         addresses = [worker.address for worker in self.roster.refresh()]
         return list(self.client.run(function, workers=addresses, on_error="ignore").values())
 
+    def keep_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
+        if super().keep_to_gpus(has_gpu):
+            self.roster.require(has_gpu)
+        return self.on_gpus
+
     def leave(self, handles: Sequence[Handle]) -> None:
         self._futures.difference_update(handles)
 

@@ -46,7 +46,8 @@ class Roster:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.workers: list[Worker] = []
-        self._checked: set[str] = set()
+        self._usable: dict[str, bool] = {}  # for each worker that has been checked
+        self._condition: Callable[[], bool] | None = None
 
     def _ask(self) -> dict[str, Any]:
         try:
@@ -61,24 +62,38 @@ class Roster:
             ) from error
         return {address: known[address] for address in threads if address in known}
 
+    def require(self, condition: Callable[[], bool]) -> None:
+        """From now on, count only the workers on which `condition()` holds."""
+        self._condition, self._usable = condition, {}
+
+    def _usable_now(self) -> dict[str, Any]:
+        present = self._ask()
+        if present and not self._usable:
+            _check_version("The scheduler", self.client.run_on_scheduler(_version_probe()))
+        if new := sorted(present.keys() - self._usable.keys()):
+            versions = self.client.run(_version_probe(), workers=new, on_error="ignore")
+            for address, found in versions.items():
+                _check_version(f"The worker {address}", found)
+            if self._condition is None:
+                self._usable |= dict.fromkeys(versions, True)
+            elif versions:
+                self._usable |= self.client.run(
+                    self._condition, workers=list(versions), on_error="ignore"
+                )
+        return {address: facts for address, facts in present.items() if self._usable.get(address)}
+
     def refresh(self) -> list[Worker]:
         """Look again. If there is no worker, wait a while for one."""
         patience = parse_timedelta(dask.config.get("bsvd.worker-timeout", "30s"))
         deadline = time.monotonic() + patience
-        while not (present := self._ask()):
+        while not (present := self._usable_now()):
             if time.monotonic() > deadline:
                 raise ClusterError(
-                    f"The cluster has had no workers for {patience:g} s. Start some, or wait for "
-                    "queued ones with client.wait_for_workers() first."
+                    f"The cluster has had no workers{' with a GPU' * bool(self._condition)} for "
+                    f"{patience:g} s. Start some, or wait for queued ones with "
+                    "client.wait_for_workers() first."
                 )
             time.sleep(0.1)
-        if not self._checked:
-            _check_version("The scheduler", self.client.run_on_scheduler(_version_probe()))
-        if new := sorted(present.keys() - self._checked):
-            versions = self.client.run(_version_probe(), workers=new, on_error="ignore")
-            for address, found in versions.items():
-                _check_version(f"The worker {address}", found)
-            self._checked.update(new)
         order = {worker.address: n for n, worker in enumerate(self.workers)}
         self.workers = [
             Worker(address, present[address]["nthreads"], present[address]["memory_limit"] or 0)

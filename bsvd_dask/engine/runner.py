@@ -42,6 +42,7 @@ class Runner(ABC):
     remote: bool  # whether tasks run in other processes, and may run twice
     local: "Threads"  # for work on what this process holds
     client: Any = None
+    on_gpus = False
 
     @abstractmethod
     def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
@@ -85,6 +86,11 @@ class Runner(ABC):
     def everywhere(self, function: Callable[[], Result]) -> list[Result]:
         """Call `function` once in each process that runs tasks."""
         return [function()]
+
+    def keep_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
+        """Say whether any process has a GPU and, if so, use only those from now on."""
+        self.on_gpus = any(self.everywhere(has_gpu))
+        return self.on_gpus
 
     def leave(self, handles: Sequence[Handle]) -> None:  # noqa: B027
         """Let `handles` outlive this runner."""
@@ -168,6 +174,8 @@ class Threads(Runner):
         return list(dask.compute(*parts, scheduler="threads", pool=self._pool(len(parts))))
 
     def stripes(self, n_ratings: int) -> int:
+        if self.on_gpus:  # one GPU takes blocks one by one, and each waits for its busiest row
+            return stripes_for_blocks_of(n_ratings, 2**27)
         # Twice the threads leaves a ready block for whichever thread finishes first.
         busy = min(power_of_two(2 * self.n_jobs), _MOST_LOCAL_STRIPES) if self.n_jobs > 1 else 1
         worth_a_task = stripes_for_blocks_of(n_ratings, 2**19)

@@ -1,32 +1,82 @@
-"""The CPU's passes over one block of ratings."""
+"""The CPU as a device. `cuda.py` has the same functions, and gives the same bits."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from bsvd_dask.kernels import rows
 from bsvd_dask.kernels.crew import NO_CELL, claim, release, run_crew
 from bsvd_dask.kernels.jit import frozen, kernel
-from bsvd_dask.kernels.rows import width_of
+from bsvd_dask.kernels.rows import (
+    BIAS_DECAY,
+    BIAS_STEP,
+    COUNT,
+    DECAY,
+    LANES,
+    STEP,
+    Form,
+    Limits,
+    Pace,
+    Tiled,
+)
 from bsvd_dask.kernels.sums import add_fixed, whole_sum
-from bsvd_dask.kernels.vectors import descend, estimate, prefetch
+from bsvd_dask.kernels.vectors import descend, prefetch, terms
 
-_AHEAD = 24  # ratings between a row's prefetch and its use
+AHEAD = 24  # ratings between a row's prefetch and its use
 
 
-class Tiled(NamedTuple):
-    """A block as the kernels read it."""
+def put(stripe: Any, *, copy: bool) -> np.ndarray:
+    """A stripe from anywhere, here. With `copy`, changing it leaves the original as it is."""
+    return (
+        rows.copy_stripe(np.asarray(stripe))
+        if copy or not isinstance(stripe, np.ndarray)
+        else stripe
+    )
 
-    records: np.ndarray  # uint32 (3, n): user row, item row, float32 bits; in the order of visits
-    cells: np.ndarray  # int64 (S, S, 2): where the cell of each wave and user stripe starts, stops
 
-    def columns(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        rows, columns, values = frozen(self.records)
-        return rows, columns, values.view(np.float32)
+def park(stripe: np.ndarray) -> np.ndarray:
+    """A stripe, wherever it should wait for its next block."""
+    return stripe
+
+
+def keep(block: Tiled) -> Tiled:
+    """A block, wherever it should stay through the epochs."""
+    return block
+
+
+def columns_of(block: Tiled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A block's user rows, item rows and ratings."""
+    users, items, values = frozen(block.records)
+    return users, items, values.view(np.float32)
+
+
+@kernel
+def _set_steps(stripe: np.ndarray, settings: np.ndarray) -> None:
+    rate, bias_rate, penalty, bias_penalty, bias_floor, prior, knee = settings
+    one, half = np.float32(1), np.float32(0.5)
+    for row in range(len(stripe) - 1):
+        values = stripe[row, -LANES:]
+        pace, rarity = np.sqrt(min(one, knee / values[COUNT])), prior / values[COUNT]
+        values[STEP], values[BIAS_STEP] = rate * pace, bias_rate * pace
+        values[DECAY] = min(values[STEP] * penalty * (one + rarity), half)
+        values[BIAS_DECAY] = min(values[BIAS_STEP] * bias_penalty * (bias_floor + rarity), half)
+
+
+def set_steps(stripe: np.ndarray, form: Form, pace: Pace) -> None:
+    """Work out each row's steps and decays for an epoch."""
+    _set_steps(stripe, rows.as_float32(pace))
+
+
+@kernel
+def _clip(value: np.float32, least: np.float32, most: np.float32) -> np.float32:
+    """NaN becomes `most`."""
+    value = value if value < most else most
+    return value if value > least else least
 
 
 @cache
-def _sgd_kernel(width: int) -> Any:
+def _sgd_kernel(form: int) -> Any:
     def sgd(
         rows: np.ndarray,
         columns: np.ndarray,
@@ -34,10 +84,11 @@ def _sgd_kernel(width: int) -> Any:
         cells: np.ndarray,
         users: np.ndarray,
         items: np.ndarray,
-        limit: np.float32,
+        limits: np.ndarray,
         board: np.ndarray,
         cell: int,
     ) -> tuple[int, int, int]:
+        limit, least_product, most_product = limits
         high = low = 0
         last = len(values) - 1
         while True:
@@ -45,13 +96,13 @@ def _sgd_kernel(width: int) -> Any:
             if not ready:
                 return cell, high, low
             for n in range(cells[cell, 0], cells[cell, 1]):
-                at, ahead = np.uint64(n), np.uint64(min(n + _AHEAD, last))
-                prefetch(width, users, rows[ahead], items, columns[ahead])
+                at, ahead = np.uint64(n), np.uint64(min(n + AHEAD, last))
+                prefetch(form, users, rows[ahead], items, columns[ahead], 0)
                 u, i = rows[at], columns[at]
-                error = values[at] - estimate(width, users, u, items, i)
+                biases, product = terms(form, users, u, items, i)
+                error = (values[at] - biases) - _clip(product, least_product, most_product)
                 high, low = add_fixed(high, low, error * error)
-                error = error if error < limit else limit
-                descend(width, users, u, items, i, error if error > -limit else -limit)
+                descend(form, users, u, items, i, _clip(error, -limit, limit))
             release(board, cell)
             cell = NO_CELL
 
@@ -59,22 +110,23 @@ def _sgd_kernel(width: int) -> Any:
 
 
 def sgd_block(
-    block: Tiled, users: np.ndarray, items: np.ndarray, limit: float, threads: int = 1
+    block: Tiled, users: np.ndarray, items: np.ndarray, form: Form, limits: Limits, threads: int = 1
 ) -> int:
     """Make one SGD pass over a block, in place. Returns the squared errors' sum, in fixed point.
 
     With each row's own steps and decays, and from the old values of both rows::
 
-        e  = clip(rating - (b_u + b_i + p . q), -limit, limit)
+        e  = clip(rating - (b_u + b_i) - clip(p . q))
         p += step * e * q - decay * p          b_u += bias_step * e - bias_decay * b_u
 
     and likewise for the item.
     """
-    sgd, sums = _sgd_kernel(width_of(users)), []
-    arguments = *block.columns(), frozen(block.cells.reshape(-1, 2)), users, items
+    sgd, sums = _sgd_kernel(form.code), []
+    cells = frozen(block.cells.reshape(-1, 2))
+    arguments = *columns_of(block), cells, users, items, rows.as_float32(limits)
 
     def work(board: np.ndarray, cell: int) -> int:
-        cell, *halves = sgd(*arguments, np.float32(limit), board, cell)
+        cell, *halves = sgd(*arguments, board, cell)
         sums.append(whole_sum(*halves))
         return cell
 
@@ -83,24 +135,24 @@ def sgd_block(
 
 
 @cache
-def _score_kernel(width: int) -> Any:
+def _score_kernel(form: int) -> Any:
     def score(
         rows: np.ndarray,
         columns: np.ndarray,
         values: np.ndarray,
         users: np.ndarray,
         items: np.ndarray,
-        shift: np.float32,
-        least: np.float32,
-        most: np.float32,
+        settings: np.ndarray,
     ) -> tuple[int, int, int, int, int]:
+        least_product, most_product, shift, least, most = settings
         error_high = error_low = level_high = level_low = unclipped = 0
         last = len(values) - 1
         for n in range(len(values)):
-            at, ahead = np.uint64(n), np.uint64(min(n + _AHEAD, last))
-            prefetch(width, users, rows[ahead], items, columns[ahead])
-            raw = estimate(width, users, rows[at], items, columns[at]) + shift
-            prediction = min(max(raw, least), most)
+            at, ahead = np.uint64(n), np.uint64(min(n + AHEAD, last))
+            prefetch(form, users, rows[ahead], items, columns[ahead], 0)
+            biases, product = terms(form, users, rows[at], items, columns[at])
+            raw = (biases + shift) + _clip(product, least_product, most_product)
+            prediction = _clip(raw, least, most)
             error = values[at] - prediction
             error_high, error_low = add_fixed(error_high, error_low, error * error)
             level_high, level_low = add_fixed(level_high, level_low, prediction - least)
@@ -111,27 +163,13 @@ def _score_kernel(width: int) -> Any:
 
 
 def score_block(
-    block: Tiled, users: np.ndarray, items: np.ndarray, shift: float, least: float, most: float
-) -> np.ndarray:
-    """Predict a block's ratings, shifted and then clipped, and change nothing.
+    block: Tiled, users: Any, items: Any, form: Form, settings: tuple[float, ...]
+) -> list[int]:
+    """Predict a block's ratings, and change nothing.
 
-    Returns the sum of squared errors and the sum of the predictions' heights above `least`, both
-    in fixed point, and the number of predictions that needed no clipping.
+    `settings` are the product's two limits, a shift, and the least and the most prediction.
+    Returns the two halves of the squared errors' sum, those of the sum of the predictions'
+    heights above the least, and the number of predictions that needed no clipping.
     """
-    bounds = np.array([shift, least, most], np.float32)
-    sums = _score_kernel(width_of(users))(*block.columns(), frozen(users), frozen(items), *bounds)
-    return np.array([whole_sum(*sums[:2]), whole_sum(*sums[2:4]), sums[4]], object)
-
-
-@kernel
-def _add_residuals(
-    rows: np.ndarray, others: np.ndarray, values: np.ndarray, own: np.ndarray, other: np.ndarray
-) -> None:
-    for n in range(len(values)):
-        own[rows[n], 0] += values[n] - other[others[n], 0]
-
-
-def add_residuals(block: Tiled, axis: int, own: np.ndarray, other: np.ndarray) -> None:
-    """Add to column 0 of each row of `own` its ratings less column 0 of their `other` rows."""
-    columns = block.columns()
-    _add_residuals(columns[axis], columns[1 - axis], columns[2], own, other)
+    stripes = frozen(np.asarray(users)), frozen(np.asarray(items))
+    return list(_score_kernel(form.code)(*columns_of(block), *stripes, rows.as_float32(settings)))

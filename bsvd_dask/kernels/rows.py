@@ -1,27 +1,99 @@
 """How a stripe of users or items lies in memory while it trains.
 
-A row is its factors, padded with zeros to whole vectors, then one vector of scalars. One prefetch
-stream thus brings all that an update needs. A stripe ends with a row of zeros, for unknown ids.
+A row is its factors, padded with zeros to whole vectors; then any extra *planes* of that width;
+then one vector of scalars. One prefetch stream thus brings all that an update needs. A stripe
+ends with a row of zeros, for unknown ids.
 """
+
+from enum import IntFlag
+from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel
-
 LANES = 16
 
-# The scalars, counted from the end of the factors. Steps and decays are set anew for each epoch.
+# The scalars. Steps and decays are set anew for each epoch.
 BIAS, BIAS_STEP, BIAS_DECAY, STEP, DECAY, COUNT = range(6)
+
+
+class Plane(IntFlag):
+    """What a row may hold beside its factors, in this order."""
+
+    NONE = 0
+    SUM = 1  # each update adds `error * other factors` to it
+    ANCHOR = 2  # the factors decay towards it, and not towards zero
+    WEIGHTS = 4  # updates leave it alone
+
+
+class Form(NamedTuple):
+    """All that a kernel is compiled for."""
+
+    width: int
+    users: Plane = Plane.NONE
+    items: Plane = Plane.NONE
+
+    @property
+    def code(self) -> int:
+        """The form as an integer, which is all that a cached kernel may capture."""
+        return self.width << 8 | int(self.users) << 4 | int(self.items)
+
+    @classmethod
+    def decode(cls, code: int) -> "Form":
+        return cls(code >> 8, Plane(code >> 4 & 15), Plane(code & 15))
+
+    def planes(self, axis: int) -> Plane:
+        return (self.users, self.items)[axis]
+
+    def floats(self, axis: int) -> int:
+        """How many floats come before a row's scalars."""
+        return self.width * (1 + self.planes(axis).bit_count())
+
+    def offset(self, axis: int, plane: Plane) -> int:
+        """Where a plane starts in a row, or 0 if the row has none."""
+        planes = self.planes(axis)
+        return self.width * (1 + (planes & plane - 1).bit_count()) if planes & plane else 0
+
+    def view(self, stripe: np.ndarray, axis: int, plane: Plane = Plane.NONE) -> np.ndarray:
+        """One plane of the real rows, or their factors."""
+        return stripe[:-1, self.offset(axis, plane) :][:, : self.width]
+
+
+class Limits(NamedTuple):
+    """What a kernel clips."""
+
+    error: float  # in both directions, before an update
+    least_product: float = -np.inf
+    most_product: float = np.inf
+
+
+class Pace(NamedTuple):
+    """An epoch's settings for one side. A row with n ratings gets, all in float32::
+
+    pace      = sqrt(min(1, knee / n))
+    step      = rate * pace
+    bias_step = bias_rate * pace
+    decay      = min(step * penalty * (1 + prior / n), 1/2)
+    bias_decay = min(bias_step * bias_penalty * (bias_floor + prior / n), 1/2)
+    """
+
+    rate: float
+    bias_rate: float
+    penalty: float
+    bias_penalty: float
+    bias_floor: float
+    prior: float
+    knee: float
+
+
+def as_float32(numbers: tuple[float, ...]) -> np.ndarray:
+    """Settings as kernels take them. One that is too large becomes infinite."""
+    with np.errstate(over="ignore"):
+        return np.array(numbers, np.float32)
 
 
 def width_for(n_factors: int) -> int:
     """How many floats the factors of a row take."""
     return -(-n_factors // LANES) * LANES
-
-
-def width_of(stripe: np.ndarray) -> int:
-    """How many floats the factors take in each row of `stripe`."""
-    return stripe.shape[1] - LANES
 
 
 def scalars(stripe: np.ndarray) -> np.ndarray:
@@ -36,9 +108,9 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
-def new_stripe(n_rows: int, n_factors: int) -> np.ndarray:
-    """A stripe of zeros whose rows start on cache lines."""
-    stripe = _aligned((n_rows + 1, width_for(n_factors) + LANES), np.dtype(np.float32))
+def new_stripe(n_rows: int, floats: int) -> np.ndarray:
+    """A stripe of zeros with `floats` before each row's scalars. Rows start on cache lines."""
+    stripe = _aligned((n_rows + 1, floats + LANES), np.dtype(np.float32))
     stripe[:] = 0
     return stripe
 
@@ -50,26 +122,8 @@ def copy_stripe(stripe: np.ndarray) -> np.ndarray:
     return copy
 
 
-@kernel
-def _set_steps(stripe: np.ndarray, settings: np.ndarray) -> None:
-    rate, bias_rate, penalty, bias_penalty, prior, knee = settings
-    one, half = np.float32(1), np.float32(0.5)
-    for row in range(len(stripe) - 1):
-        values = stripe[row, -LANES:]
-        pace, rarity = np.sqrt(min(one, knee / values[COUNT])), prior / values[COUNT]
-        values[STEP], values[BIAS_STEP] = rate * pace, bias_rate * pace
-        values[DECAY] = min(values[STEP] * penalty * (one + rarity), half)
-        values[BIAS_DECAY] = min(values[BIAS_STEP] * bias_penalty * rarity, half)
+class Tiled(NamedTuple):
+    """A block as the kernels read it."""
 
-
-def set_steps(stripe: np.ndarray, *settings: float) -> None:
-    """Work out each row's steps from (rate, bias_rate, penalty, bias_penalty, prior, knee).
-
-    For a row with n ratings::
-
-        pace      = sqrt(min(1, knee / n))
-        step      = rate * pace         decay      = min(step * penalty * (1 + prior / n), 1/2)
-        bias_step = bias_rate * pace    bias_decay = min(bias_step * bias_penalty * prior / n, 1/2)
-    """
-    with np.errstate(over="ignore"):
-        _set_steps(stripe, np.array(settings, np.float32))
+    records: np.ndarray  # uint32 (3, n): user row, item row, float32 bits; in the order of visits
+    cells: np.ndarray  # int64 (S, S, 2): where the cell of each wave and user stripe starts, stops

@@ -5,14 +5,14 @@ import numpy as np
 from bsvd_dask.kernels.jit import frozen, kernel
 
 UNIT = 2**28  # what 1.0 counts as in a sum of errors
-_CAP = 2**58
+CAP = 2**58
 
 
 @kernel
 def add_fixed(high: int, low: int, value: float) -> tuple[int, int]:
     """Add a non-negative float32 to a sum held in two halves. NaN counts as the largest value."""
     scaled = np.float32(value) * np.float32(UNIT)
-    count = np.int64(scaled if scaled < np.float32(_CAP) else np.float32(_CAP))
+    count = np.int64(scaled if scaled < np.float32(CAP) else np.float32(CAP))
     return high + (count >> 32), low + (count & 0xFFFFFFFF)  # type: ignore[return-value]
 
 

@@ -42,14 +42,22 @@ class Model:
     mean: float  # of the training ratings
     scale: float  # their standard deviation
     bounds: tuple[float, float]
+    centred: bool = True  # whether the offset and one side's bias make a prediction by themselves
+    most_product: float | None = None  # if set, the product is clipped to between 0 and this
 
     def __sizeof__(self) -> int:
         return self.users.__sizeof__() + self.items.__sizeof__()
 
     def predict(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Clipped predictions for pairs of rows."""
-        scores = self.offset + _at(self.users.bias, users) + _at(self.items.bias, items)
+        scores = np.zeros(len(users))
         add_dots(self.users.factors, users, self.items.factors, items, scores)
+        if self.most_product is not None:
+            scores.clip(0, self.most_product, out=scores)
+        scores += self.offset + _at(self.users.bias, users) + _at(self.items.bias, items)
+        if not self.centred:
+            unknown = np.flatnonzero((users < 0) | (items < 0))
+            scores[unknown] = self.baseline(users[unknown], items[unknown])
         return scores.clip(*self.bounds, out=scores)
 
     def baseline(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from bsvd_dask.ratings.ids import TEXT, Ids
 
 _KIND, _VERSION = "model", 1
 _PER_ROW = ("factors", "bias", "baseline_bias", "counts")
+_NUMBERS = ("offset", "mean", "scale", "bounds", "centred", "most_product")
 _SIDES = ("user", "item")
 
 
@@ -37,12 +38,7 @@ def _unpack_ids(side: str, archive: Archive, numeric: bool) -> Ids:
 def save_model(path: Any, model: Model, notes: dict[str, Any]) -> None:
     """Write `model`, and `notes` about its training that JSON can hold."""
     arrays: dict[str, np.ndarray] = {}
-    header = {
-        "offset": model.offset,
-        "mean": model.mean,
-        "scale": model.scale,
-        "bounds": model.bounds,
-    }
+    header = {name: getattr(model, name) for name in _NUMBERS}
     for side, rows in zip(_SIDES, (model.users, model.items), strict=True):
         header[f"{side}_ids_are_numbers"] = rows.ids.numeric
         arrays |= _pack_ids(side, rows.ids)
@@ -64,6 +60,8 @@ def load_model(path: Any) -> tuple[Model, dict[str, Any]]:
         header, (users, items) = archive.header, (_rows(side, archive) for side in _SIDES)
         if users.factors.shape[1] != items.factors.shape[1]:
             raise ValueError("the two sides differ in their number of factors")
-        low, high = header["bounds"]
-        model = Model(users, items, header["offset"], header["mean"], header["scale"], (low, high))
+        numbers: dict[str, Any] = {name: header[name] for name in _NUMBERS} | {
+            "bounds": tuple(header["bounds"])
+        }
+        model = Model(users, items, **numbers)
         return model, header["training"]

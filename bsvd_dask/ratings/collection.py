@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -119,21 +118,23 @@ class Ratings:
             they are the user's last.
         """
         split = Split(test_size, by, per_user, random_state)
-
-        def side(held_out: bool, both: Callable[[Runner], tuple[Table, Table]]) -> Ratings:
-            return Ratings(self.origin, lambda runner: both(runner)[held_out])
-
-        def both(runner: Runner) -> tuple[Table, Table]:
-            return split_table(self.table(runner), split, runner)
-
         if self.lazy:
-            return side(False, both), side(True, both)
-        once = cache(both)
-        train, test = side(False, once), side(True, once)
+
+            def side(n: int) -> Ratings:
+                return Ratings(self.origin, lambda run: split_table(self.table(run), split, run)[n])
+
+            return side(0), side(1)
         with open_runner(local=True) as runner:
+            train, test = self.split_on(runner, split)
             train.load(runner)
             test.load(runner)
         return train, test
+
+    def split_on(self, runner: Runner, split: Split) -> tuple["Ratings", "Ratings"]:
+        """Both parts of a split at once, for use on this `runner` alone."""
+        origin = replace(self.origin, lazy=True, reachable=None)
+        train, test = split_table(self.table(runner), split, runner)
+        return Ratings(origin, lambda _: train), Ratings(origin, lambda _: test)
 
 
 def as_ratings(source: Any, y: Any = None, options: Options | None = None) -> Ratings:

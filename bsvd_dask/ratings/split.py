@@ -15,6 +15,10 @@ from bsvd_dask.ratings.table import Table, drop_unused_ids
 from bsvd_dask.ratings.times import comparable
 
 
+class NoUserToSplitError(ValueError):
+    """A split per user would hold out nothing."""
+
+
 @dataclass(frozen=True)
 class Split:
     """The arguments of `Ratings.split`."""
@@ -93,11 +97,13 @@ def split_table(table: Table, split: Split, runner: Runner) -> tuple[Table, Tabl
     sides = []
     for held_out in (False, True):
         side = replace(table, parts=list(table.parts)).filter(runner, marks, held_out)
+        if not len(side) and split.per_user:
+            raise NoUserToSplitError(
+                f"No user has more than per_user={split.per_user} ratings. Hold out fewer."
+            )
         if not len(side):
             raise ValueError(
-                f"No user has more than per_user={split.per_user} ratings. Hold out fewer."
-                if split.per_user
-                else "Too many ratings share the earliest time to cut there. Lower test_size."
+                "Too many ratings share the earliest time to cut there. Lower test_size."
             )
         sides.append(replace(drop_unused_ids(side, runner), skipped=0, repeats=0))
     return sides[0], sides[1]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache, partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from bsvd_dask.ratings.table import Table
 _TAIL = 1000  # one rating in this many, at each end, lies outside the core
 _LIGHT_TAIL = 4  # a core that ends within this many deviations of its mean has no long tail
 _SKEWED = 0.75
+_RAW_FLOOR = 0.1  # an error that the noise in the first factors may cause, even on equal ratings
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,17 @@ class Spread:
     scale: float  # the core's standard deviation, or 1 if all ratings are equal
     fences: tuple[float, float]  # training pulls ratings in to these
     bounds: tuple[float, float]  # the lowest and the highest rating that is no stray
+    extremes: tuple[float, float]  # the lowest and the highest rating
     mean: float  # with strays pulled in to `bounds`
-    mean_square: float  # of what training sees, in units of `scale`; at least 1
+    mean_square: float  # the error of predicting the mean, in what training sees; never 0
     lopsided: bool  # skewed enough that clipping errors or predictions moves their mean
+    plain: tuple[float, float]  # the mean and the deviation of the ratings as they are
+
+    def raw(self, centre: float) -> "Spread":
+        """The same ratings for a method that takes them as they are, less `centre`."""
+        ends, (mean, deviation) = self.extremes, self.plain
+        square = max(deviation**2, _RAW_FLOOR**2)
+        return Spread(centre, 1.0, ends, ends, ends, mean, square, False, self.plain)
 
 
 def _keys(part: Piece) -> np.ndarray:
@@ -74,7 +84,8 @@ def measure_spread(table: Table, runner: Runner) -> Spread:
     least, low, high, most = ratings_at(table, runner, [0, cut, n - 1 - cut, n - 1])
     if low == high or n < 10:  # the few other ratings are all the signal there is
         low, high = least, most
-    centre, deviation, skewness = moments(table, runner, low, high)
+    measure = cache(partial(moments, table, runner))
+    centre, deviation, skewness = measure(low, high)
 
     fences = [max(2 * low - high, least), min(2 * high - low, most)]
     long_tails = [abs(end - centre) > _LIGHT_TAIL * deviation for end in (low, high)]
@@ -84,14 +95,16 @@ def measure_spread(table: Table, runner: Runner) -> Spread:
         for side in range(2):
             if not long_tails[side]:
                 fences[side] = bounds[side] = inside[side]
-    mean = centre if bounds == [low, high] else moments(table, runner, *bounds)[0]
-    seen = deviation if fences == [low, high] else moments(table, runner, *fences)[1]
+    mean = measure(*bounds)[0]
+    seen = measure(*fences)[1]
     return Spread(
         float(np.float32(centre)),
         float(np.float32(deviation)) or 1.0,
         (fences[0], fences[1]),
         (bounds[0], bounds[1]),
+        (least, most),
         mean,
         max(seen / deviation, 1) ** 2 if deviation else 1.0,
         any(long_tails) or abs(skewness) > _SKEWED,
+        measure(least, most)[:2],
     )

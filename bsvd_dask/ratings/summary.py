@@ -7,7 +7,7 @@ import numpy as np
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.engine.shuffle import Piece
 from bsvd_dask.ratings.chunk import Source
-from bsvd_dask.ratings.spread import measure_spread, moments, ratings_at
+from bsvd_dask.ratings.spread import measure_spread, ratings_at
 from bsvd_dask.ratings.table import Table
 
 _QUARTILES = ("min", "25%", "median", "75%", "max")
@@ -62,7 +62,8 @@ def summarise(origin: Source, table: Table, runner: Runner) -> dict[str, Any]:
     """The result of `Ratings.describe`."""
     n, (users, items) = len(table), table.shape
     quartiles = ratings_at(table, runner, [(n - 1) * q // 4 for q in range(5)])
-    mean, deviation, _ = moments(table, runner, quartiles[0], quartiles[-1])
+    spread = measure_spread(table, runner)
+    mean, deviation = spread.plain
     shortest = [float(str(np.float32(value))) for value in quartiles]
     summary = {
         "source": origin.name,
@@ -81,5 +82,5 @@ def summarise(origin: Source, table: Table, runner: Runner) -> dict[str, Any]:
     for axis, name in enumerate(("ratings_per_user", "ratings_per_item")):
         counts = np.quantile(table.counts(runner, axis), np.linspace(0, 1, 5), method="lower")
         summary[name] = dict(zip(_QUARTILES, counts.tolist(), strict=True))
-    zeros, bounds = runner.reduce(_zeros, table.parts), measure_spread(table, runner).bounds
+    zeros, bounds = runner.reduce(_zeros, table.parts), spread.bounds
     return summary | {"warnings": _doubts(summary, zeros, bounds)}

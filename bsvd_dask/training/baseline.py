@@ -1,14 +1,17 @@
-"""The bias-only model that every fit is compared with, by alternating least squares."""
+"""Biases by alternating least squares: the baseline that every fit is compared with, and `avgb`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from bsvd_dask.kernels.cpu import Tiled, add_residuals
-from bsvd_dask.training.sweep import Sweeper
+from bsvd_dask.engine.graph import Graph
+from bsvd_dask.kernels import rows
+from bsvd_dask.kernels.products import add_residuals
+from bsvd_dask.kernels.rows import Tiled
+from bsvd_dask.training.sweep import Stripes, Sweeper
 
 _RIDGE = 4  # as if each row had this many more ratings at the mean
-_TURNS = (1, 0, 1, 0)  # items, users, items, users
 
 
 def _empty(slots: np.ndarray, counts: np.ndarray, axis: int) -> np.ndarray:
@@ -16,8 +19,8 @@ def _empty(slots: np.ndarray, counts: np.ndarray, axis: int) -> np.ndarray:
     return np.stack([np.zeros(len(counts)), counts], axis=1)
 
 
-def _solve(stripe: np.ndarray) -> np.ndarray:
-    return stripe[:, 0] / (stripe[:, 1] + _RIDGE)
+def _solve(stripe: np.ndarray, axis: int, ridge: float) -> None:
+    stripe[:, 0] /= stripe[:, 1] + ridge
 
 
 @dataclass(frozen=True)
@@ -26,26 +29,46 @@ class _Turn:
 
     axis: int
     mean: float
+    ridge: float
 
-    def begin(self, stripe: np.ndarray, axis: int) -> None:
-        stripe[:, 0] = -self.mean * stripe[:, 1] if axis == self.axis else _solve(stripe)
+    def begin(self, device: Any, stripe: np.ndarray, axis: int) -> None:
+        if axis == self.axis:
+            stripe[:, 0] = -self.mean * stripe[:, 1]
+        else:
+            _solve(stripe, axis, self.ridge)
 
-    def run(self, block: Tiled, users: np.ndarray, items: np.ndarray, threads: int) -> int:
+    def run(self, device: Any, block: Tiled, users: Any, items: Any, threads: int) -> int:
         add_residuals(block, self.axis, (users, items)[self.axis], (items, users)[self.axis])
         return 0
 
 
-def fit_baseline(training: Sweeper) -> tuple[np.ndarray, np.ndarray]:
-    """The users' and the items' biases around the mean, in rating units and in the order of ids."""
-    layout, spread = training.layout, training.layout.spread
-    stripes = training.start(_empty)
-    for axis in _TURNS:
-        stripes, _ = training.sweep(
-            _Turn(axis, (spread.mean - spread.centre) / spread.scale), stripes
+def _alternate(host: Sweeper, rounds: int, ridge: float) -> Stripes:
+    """Biases around the mean, in column 0. Each round solves the items and then the users."""
+    units, stripes = host.layout.spread, host.start(_empty)
+    for axis in (1, 0) * rounds:
+        stripes, _ = host.sweep(
+            _Turn(axis, (units.mean - units.centre) / units.scale, ridge), stripes
         )
-    users, items = (np.concatenate(training.runner.gather(side)) for side in stripes)
-    user_bias, item_bias = (
-        side.in_id_order((bias * spread.scale).astype(np.float32))
-        for side, bias in zip(layout.sides, (_solve(users), items[:, 0]), strict=True)
-    )
-    return user_bias, item_bias
+    return host.change(_solve, stripes, [0], ridge)
+
+
+def fit_baseline(host: Sweeper) -> list[np.ndarray]:
+    """The users' and the items' biases, in rating units and in the order of ids."""
+    scale = host.layout.spread.scale
+    return [
+        side.in_id_order((np.concatenate(host.runner.gather(stripes))[:, 0] * scale).astype("f4"))
+        for side, stripes in zip(host.layout.sides, _alternate(host, 2, _RIDGE), strict=True)
+    ]
+
+
+def _as_stripe(solved: np.ndarray) -> np.ndarray:
+    stripe = rows.new_stripe(len(solved), 0)
+    rows.scalars(stripe)[:, [rows.BIAS, rows.COUNT]] = solved
+    return stripe
+
+
+def fit_means(host: Sweeper) -> Stripes:
+    """Each item's mean less the global one, and then each user's mean residual."""
+    graph, (users, items) = Graph(), _alternate(host, 1, 0)
+    made = host.runner.persist(graph, [graph.add(_as_stripe, solved) for solved in users + items])
+    return made[: len(users)], made[len(users) :]

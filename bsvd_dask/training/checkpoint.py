@@ -6,7 +6,6 @@ import posixpath
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import dask
@@ -14,12 +13,13 @@ import fsspec
 import numpy as np
 
 from bsvd_dask.engine.graph import Graph
-from bsvd_dask.kernels.cpu import Tiled
 from bsvd_dask.kernels.hashing import mix
+from bsvd_dask.kernels.rows import Tiled
 from bsvd_dask.model.archive import check_writable, remove
 from bsvd_dask.training.recipes import Recipe
 from bsvd_dask.training.sweep import Sweeper
 
+_SETTINGS = "method", "n_factors", "n_epochs", "rates", "regularization", "momentum", "tol"
 _NAME = "checkpoint.bsvd"
 
 
@@ -56,7 +56,7 @@ def fingerprint(
     return {
         "ratings": f"{_hash_ratings(training)} {ids.hexdigest()} {spread.centre} {spread.scale}",
         "validation ratings": held and str(_hash_ratings(held)),
-        "settings": f"{seed} {asdict(recipe)}",
+        "settings": repr([seed, *(getattr(recipe, name) for name in _SETTINGS)]),
     }
 
 

@@ -36,4 +36,6 @@ def is_finished(history: Sequence[EpochReport], recipe: Recipe) -> bool:
         return False
     if recipe.tol is not None:
         return history[-2].rmse - history[-1].rmse < recipe.tol
-    return len(history) - best_epoch(history) >= recipe.patience
+    best = history[best_epoch(history) - 1]
+    stale = len(history) - best.epoch >= (recipe.patience or max(recipe.n_epochs // 4, 5))
+    return stale and history[-1].rmse >= best.rmse * (1 + recipe.rise)

@@ -15,8 +15,8 @@ def _is_watched() -> bool:
 class Progress:
     """A bar on standard error that counts epochs. With "auto", only where someone can see it."""
 
-    def __init__(self, verbose: Any, n_epochs: int) -> None:
-        self._bar = None
+    def __init__(self, verbose: Any, n_epochs: int, device: str) -> None:
+        self._bar, self._device = None, device
         if _is_watched() if verbose == "auto" else verbose:
             from tqdm import tqdm
 
@@ -28,7 +28,7 @@ class Progress:
             errors = f"train RMSE {report.train_rmse:.4g}"
             if report.validation_rmse is not None:
                 errors += f", validation {report.validation_rmse:.4g}"
-            self._bar.set_description("Training", refresh=False)
+            self._bar.set_description(f"Training on {self._device}", refresh=False)
             self._bar.set_postfix_str(errors, refresh=False)
             self._bar.update(report.epoch - self._bar.n)
 

@@ -1,12 +1,19 @@
-"""Each method's settings, and how a user's parameters change them."""
+"""Each method's settings, and how a user's parameters change them.
 
+docs/methods.md has the equations.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from bsvd_dask import checks
+from bsvd_dask.kernels.rows import Form, Limits, Plane, width_for
+from bsvd_dask.ratings.spread import Spread
 
 MOST_FACTORS = 1024
+_FASTEST_RATE = 0.25
 
 
 class Groups(NamedTuple):
@@ -40,68 +47,131 @@ class Groups(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train, in units of the ratings' deviation. docs/methods.md has the equations."""
+    """How to train. The defaults are plain SGD on raw ratings, as in the papers."""
 
+    method: str
     n_factors: int
-    n_epochs: int
-    start: float  # the length of a row's first factors, or less if there are fewer than 64
     rates: Groups  # of the first epoch
-    last_rate: float  # of the last epoch, as a share of the first's
     regularization: Groups
-    prior: float  # a row with this many ratings is regularized twice as hard as a busy one
-    knee: float  # a row with more ratings takes shorter steps
-    error_limit: float
+    n_epochs: int = 500
+
+    # What is learnt.
+    bias_pace: float = 0  # a bias's step, as a share of its rate; 0 for no biases
+    planes: tuple[Plane, Plane] = (Plane.NONE, Plane.NONE)
+    momentum: float | None = None  # for a side that sums its gradient over an epoch
+    means: bool = False  # no descent: biases are means of residuals
+
+    # In which units, and within which limits.
+    standardised: bool = False  # also sets the start, and lets regularization follow the noise
+    bounded: bool = False  # the prediction is the least rating plus a product clipped to the range
+    error_limit: float = math.inf
+
+    # How steps vary.
+    last_rate: float = 1  # of the last epoch, as a share of the first's
+    prior: float = 0  # a row with this many ratings is regularized twice as hard as a busy one
+    knee: float = math.inf  # a row with more ratings takes shorter steps
+
+    # When it stops.
     tol: float | None = None
+    patience: int | None = None  # epochs without a new best validation error; None scales it
+    rise: float = 0  # and the share by which the error must then exceed the best
+    holds_out: bool = False  # without validation ratings, take one of each user's
+
+    @property
+    def form(self) -> Form:
+        return Form(width_for(self.n_factors), *self.planes)
 
     def slowing(self, epoch: int) -> float:
         """The share of the first epoch's rates that `epoch` (from 1) uses."""
         return float(self.last_rate ** ((epoch - 1) / max(self.n_epochs - 1, 1)))
 
-    @property
-    def patience(self) -> int:
-        """Epochs without a new best validation error after which training stops."""
-        return max(self.n_epochs // 4, 5)
+    def units(self, spread: Spread) -> Spread:
+        """The centre, scale and range in which this method sees the ratings."""
+        if self.standardised:
+            return spread
+        return spread.raw(spread.extremes[0] if self.bounded else 0.0)
+
+    def limits(self, units: Spread) -> Limits:
+        """What the kernels clip."""
+        if self.bounded:
+            return Limits(self.error_limit, 0.0, units.bounds[1] - units.bounds[0])
+        return Limits(self.error_limit)
 
     def lasting(self, n_epochs: int) -> "Recipe":
-        """The recipe for another number of epochs: fewer take longer steps."""
+        """The recipe for another number of epochs. Where rates fall, fewer take longer steps."""
+        if self.last_rate == 1:
+            return replace(self, n_epochs=1 if self.means else n_epochs)
         stretch = self.n_epochs / n_epochs
         first = min(stretch, _FASTEST_RATE / max(self.rates))
         rates = Groups(*(rate * first for rate in self.rates))
-        return replace(
-            self, n_epochs=n_epochs, rates=rates, last_rate=self.last_rate * stretch / first
-        )
+        last_rate = self.last_rate * stretch / first
+        return replace(self, n_epochs=n_epochs, rates=rates, last_rate=last_rate)
 
 
-_FASTEST_RATE = 0.25
+def _ma(method: str, rate: float, regularization: float, **more: Any) -> Recipe:
+    # The error creeps up for a while before the factors part ways, so a small rise means little.
+    settings: dict[str, Any] = {
+        "bounded": True,
+        "holds_out": True,
+        "patience": 10,
+        "rise": 0.005,
+    } | more
+    return Recipe(method, 10, Groups.all(rate), Groups.all(regularization), **settings)
 
-RECIPES = {
-    "biased": Recipe(
+
+_ALL = (
+    Recipe(
+        "biased",
         n_factors=64,
-        n_epochs=20,
-        start=0.04,
         rates=Groups.all(0.09),
-        last_rate=1 / 12,
         regularization=Groups.all(0.025),
+        n_epochs=20,
+        bias_pace=0.5,
+        standardised=True,
+        error_limit=4,
+        last_rate=1 / 12,
         prior=130,
         knee=100,
-        error_limit=4,
     ),
-}
+    Recipe("pmf", 30, Groups.all(0.0002), Groups.all(0.01), tol=1e-4),
+    Recipe(
+        "bsvd",
+        n_factors=12,
+        rates=Groups(0.019, 0.004, 0.004, 0.013),
+        regularization=Groups(0.019, 0.019, 0.019, 0.007),
+        bias_pace=1,
+        tol=1e-4,
+    ),
+    Recipe("avgb", 0, Groups.all(0), Groups.all(0), n_epochs=1, means=True),
+    _ma("svdnr", 0.003, 0),
+    _ma("svd", 0.003, 0.05),
+    _ma("svduser", 0.001, 0.05, planes=(Plane.SUM, Plane.NONE)),
+    _ma("svdbatch", 0.0002, 0, planes=(Plane.SUM, Plane.SUM), momentum=0.9),
+    _ma("csvd", 0.003, 0.05, planes=(Plane.ANCHOR, Plane.WEIGHTS), bias_pace=1),
+)
+RECIPES = {recipe.method: recipe for recipe in _ALL}
 
 
-def make_recipe(
-    method: Any, n_factors: Any, n_epochs: Any, learning_rate: Any, regularization: Any, tol: Any
-) -> Recipe:
+def make_recipe(parameters: Mapping[str, Any]) -> Recipe:
     """Check `BlockSVD`'s parameters, and fill those that are None from the method."""
-    checks.choice("method", method, RECIPES)
-    recipe = RECIPES[method]
-    if n_epochs is not None:
+    checks.choice("method", parameters["method"], RECIPES)
+    recipe = RECIPES[parameters["method"]]
+    if (n_epochs := parameters["n_epochs"]) is not None:
         recipe = recipe.lasting(checks.whole("n_epochs", n_epochs, 1))
-    if n_factors is not None:
-        recipe = replace(recipe, n_factors=checks.whole("n_factors", n_factors, 0, MOST_FACTORS))
-    return replace(
-        recipe,
-        rates=recipe.rates.given("learning_rate", learning_rate, zero=False),
-        regularization=recipe.regularization.given("regularization", regularization, zero=True),
-        tol=recipe.tol if tol is None else checks.number("tol", tol, zero=True),
+    if (k := parameters["n_factors"]) is not None:
+        # Without biases, a model needs factors.
+        k = checks.whole(
+            "n_factors", k, int(not recipe.bias_pace and not recipe.means), MOST_FACTORS
+        )
+        recipe = replace(recipe, n_factors=0 if recipe.means else k)
+    if (momentum := parameters["momentum"]) is not None:
+        if checks.number("momentum", momentum, zero=True) >= 1 or recipe.momentum is None:
+            raise ValueError('momentum must be below 1, and only method="svdbatch" has any.')
+        recipe = replace(recipe, momentum=float(momentum))
+    if (tol := parameters["tol"]) is not None:
+        recipe = replace(recipe, tol=checks.number("tol", tol, zero=True))
+    rates = recipe.rates.given("learning_rate", parameters["learning_rate"], zero=False)
+    penalties = recipe.regularization.given(
+        "regularization", parameters["regularization"], zero=True
     )
+    return replace(recipe, rates=rates, regularization=penalties)

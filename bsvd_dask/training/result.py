@@ -16,12 +16,22 @@ def diverged(recipe: Recipe, epoch: int | None = None) -> DivergenceError:
     rate = max(recipe.rates)
     return DivergenceError(
         f"Training diverged{f' in epoch {epoch}' if epoch else ''} with learning_rate={rate:g}. "
-        f"Try learning_rate={min(rate / 10, 0.05):g}, or leave it unset."
+        f"Try learning_rate={min(rate / 10, 0.05):g}, "
+        + (
+            "or leave it unset."
+            if recipe.standardised
+            else 'or method="biased", which needs no tuning.'
+        )
     )
 
 
 def assemble(
-    runner: Runner, layout: Layout, recipe: Recipe, best: Best, baseline: tuple[np.ndarray, ...]
+    runner: Runner,
+    layout: Layout,
+    recipe: Recipe,
+    best: Best,
+    baseline: list[np.ndarray],
+    scale: float,
 ) -> Model:
     """Gather the stripes, one at a time so that this process holds the factors only once."""
     k, spread, sides = recipe.n_factors, layout.spread, []
@@ -31,7 +41,7 @@ def assemble(
             np.empty(len(side.ids), np.float32),
         )
         for codes, handle in zip(side.cut(side.codes), stripes, strict=True):
-            (stripe,) = runner.gather([handle])
+            stripe = np.asarray(runner.gather([handle])[0])
             factors[codes], bias[codes] = stripe[:-1, :k], rows.scalars(stripe)[:, rows.BIAS]
         with np.errstate(over="ignore", invalid="ignore"):
             factors *= np.float32(spread.scale**0.5)
@@ -42,4 +52,8 @@ def assemble(
             raise diverged(recipe)
         sides.append(Rows(side.ids, factors, bias, baseline_bias, side.in_id_order(side.counts)))
     offset = spread.centre + best.shift * spread.scale
-    return Model(sides[0], sides[1], offset, spread.mean, spread.scale, spread.bounds)
+    most_product = recipe.limits(spread).most_product if recipe.bounded else None
+    centred = recipe.standardised or recipe.means
+    return Model(
+        sides[0], sides[1], offset, spread.mean, scale, spread.bounds, centred, most_product
+    )

@@ -25,7 +25,7 @@ _SIDES = ("users", "items")
 def _gather(name: str, stripes: Stripes, runner: Runner) -> Iterator[tuple[str, np.ndarray]]:
     for side, handles in zip(_SIDES, stripes, strict=True):
         for n, handle in enumerate(handles):
-            yield f"{name}_{side}_{n}", runner.gather([handle])[0][:-1]
+            yield f"{name}_{side}_{n}", np.asarray(runner.gather([handle])[0])[:-1]
 
 
 def write_snapshot(path: str, state: State, runner: Runner, fit: dict[str, Any]) -> None:
@@ -51,7 +51,7 @@ def _recut(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.ndarr
     """Stripes of `sizes` rows, from saved ones of any sizes."""
     saved, count = archive.array(f"{prefix}_0"), 1
     for size in sizes:
-        stripe, filled = rows.new_stripe(size, rows.width_of(saved)), 0
+        stripe, filled = rows.new_stripe(size, saved.shape[1] - rows.LANES), 0
         while filled < size:
             if not len(saved):
                 saved, count = archive.array(f"{prefix}_{count}"), count + 1

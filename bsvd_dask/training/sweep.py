@@ -1,7 +1,7 @@
 """The one primitive of training: a kernel passed over every block, in wave order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import getitem
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -11,19 +11,20 @@ from bsvd_dask.blocks.grid import Layout
 from bsvd_dask.blocks.slots import waves
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
-from bsvd_dask.kernels.cpu import Tiled
-from bsvd_dask.kernels.rows import copy_stripe
+from bsvd_dask.kernels import cpu
+from bsvd_dask.kernels.devices import device
+from bsvd_dask.kernels.rows import Tiled
 
 Stripes: TypeAlias = tuple[list[Handle], list[Handle]]  # an array for each user and item stripe
 
 
 class Step(Protocol):
-    """What a sweep does."""
+    """What a sweep does. `device` is the module with the kernels, which has the stripes."""
 
-    def begin(self, stripe: np.ndarray, axis: int) -> None:
+    def begin(self, device: Any, stripe: Any, axis: int) -> None:
         """Get a stripe ready for its first block, in place."""
 
-    def run(self, block: Tiled, users: np.ndarray, items: np.ndarray, threads: int) -> int:
+    def run(self, device: Any, block: Tiled, users: Any, items: Any, threads: int) -> int:
         """Pass over a block, changing its stripes in place. The results are summed."""
 
 
@@ -35,22 +36,45 @@ class _Visit(NamedTuple):
     total: int
 
 
-def _block(
-    step: Step, threads: int, resident: int, copy: bool, block: Tiled, *sources: _Visit | np.ndarray
-) -> _Visit:
-    stripes: list[Any] = [s[axis] if isinstance(s, _Visit) else s for axis, s in enumerate(sources)]
-    if copy:
-        # Dask may run this task again after losing a worker. Had we changed the inputs
-        # themselves, the same ratings would then count twice.
-        stripes = [copy_stripe(stripe) for stripe in stripes]
-    before = sources[resident]
+class _Setting(NamedTuple):
+    """What every block task of a sweep shares."""
+
+    step: Step
+    device: str
+    threads: int
+    resident: int
+    # Dask may run a task again after losing a worker. Had it changed its inputs themselves, the
+    # same ratings would then count twice.
+    copy: bool
+
+
+def _block(setting: _Setting, block: Tiled, *sources: Any) -> _Visit:
+    step, kernels, before = setting.step, device(setting.device), sources[setting.resident]
+    users, items = stripes = [
+        kernels.put(source[axis] if isinstance(source, _Visit) else source, copy=setting.copy)
+        for axis, source in enumerate(sources)
+    ]
     if not isinstance(before, _Visit):
         for axis, stripe in enumerate(stripes):
-            step.begin(stripe, axis)
-    total = step.run(block, stripes[0], stripes[1], threads)
-    return _Visit(
-        stripes[0], stripes[1], total + before.total if isinstance(before, _Visit) else total
-    )
+            step.begin(kernels, stripe, axis)
+    total = step.run(kernels, block, users, items, setting.threads)
+    total += before.total if isinstance(before, _Visit) else 0
+    return _Visit(kernels.park(users), kernels.park(items), total)
+
+
+def _keep(name: str, block: Tiled) -> Tiled:
+    return device(name).keep(block)
+
+
+def _measure(measure: Callable[..., Any], name: str, *args: Any) -> Any:
+    return measure(device(name), *args)
+
+
+def _change(change: Callable[..., None], copy: bool, stripe: Any, *args: Any) -> np.ndarray:
+    stripe = cpu.put(stripe, copy=copy)
+    with np.errstate(all="ignore"):  # a fit that diverges is reported as that
+        change(stripe, *args)
+    return stripe
 
 
 @dataclass(frozen=True)
@@ -62,6 +86,38 @@ class Sweeper:
     blocks: list[Handle]  # `Tiled`
     n_ratings: int
     crew: int = 1  # threads for each block
+    device: str = "cpu"
+
+    def on(self, name: str) -> "Sweeper":
+        """These blocks on a device."""
+        if name == self.device:
+            return self
+        graph, home = Graph(), self.layout.home
+        kept = [graph.add(_keep, name, block, home=home(n)) for n, block in enumerate(self.blocks)]
+        return replace(self, blocks=self.runner.persist(graph, kept), device=name)
+
+    def preserved(self, stripes: Stripes) -> Stripes:
+        """Stripes that later sweeps leave alone. On a cluster, no task changes its input."""
+        if self.runner.remote:
+            return stripes
+        kernels = device(self.device)
+        users, items = ([kernels.park(kernels.put(s, copy=True)) for s in side] for side in stripes)
+        return users, items
+
+    def change(
+        self, change: Callable[..., None], stripes: Stripes, axes: list[int], *args: Any
+    ) -> Stripes:
+        """The stripes after `change(stripe, axis, *args)`, on the CPU, for the sides in `axes`."""
+        graph, n, changed = Graph(), self.layout.n_stripes, list(stripes)
+        tasks = [
+            graph.add(_change, change, self.runner.remote, stripe, axis, *args, home=home)
+            for axis in axes
+            for home, stripe in enumerate(stripes[axis])
+        ]
+        done = self.runner.persist(graph, tasks)
+        for position, axis in enumerate(axes):
+            changed[axis] = done[position * n :][:n]
+        return changed[0], changed[1]
 
     def sweep(self, step: Step, stripes: Stripes) -> tuple[Stripes, int]:
         """The stripes after `step`, and the sum of its results. Local threads work in place.
@@ -71,6 +127,7 @@ class Sweeper:
         """
         graph, remote = Graph(), self.runner.remote
         n, resident = self.layout.n_stripes, self.layout.resident
+        setting = _Setting(step, self.device, self.crew, resident, remote)
         latest = [list(stripes[0]), list(stripes[1])]
         for wave in waves(n):
             for a, b in wave:
@@ -78,7 +135,7 @@ class Sweeper:
                     (a, b)[resident],
                     (self.blocks[a * n + b], latest[0][a], latest[1][b]),
                 )
-                visit = graph.add(_block, step, self.crew, resident, remote, *inputs, home=home)
+                visit = graph.add(_block, setting, *inputs, home=home)
                 latest[0][a] = latest[1][b] = visit
                 if remote:
                     travelling = graph.add(getitem, visit, 1 - resident, home=home)
@@ -96,10 +153,19 @@ class Sweeper:
         return (ends[:n], ends[n : 2 * n]), sum(self.runner.gather(ends[2 * n :]))
 
     def total(self, measure: Callable[..., Any], stripes: Stripes, *args: Any) -> Any:
-        """The sum of `measure(block, users, items, *args)`, which changes nothing, in any order."""
+        """The sum of `measure(device, block, users, items, *args)`, which changes nothing."""
         graph, resident = Graph(), self.layout.resident
         sums = [
-            graph.add(measure, block, stripes[0][a], stripes[1][b], *args, home=(a, b)[resident])
+            graph.add(
+                _measure,
+                measure,
+                self.device,
+                block,
+                stripes[0][a],
+                stripes[1][b],
+                *args,
+                home=(a, b)[resident],
+            )
             for (a, b), block in zip(self.layout.coordinates, self.blocks, strict=True)
         ]
         return self.runner.compute(graph, [graph.merge(add_up, sums)])[0]

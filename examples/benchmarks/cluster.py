@@ -9,7 +9,7 @@ import dask
 import numpy as np
 import pandas as pd
 import psutil
-from common import header, in_child, row, synthetic, timed
+from common import header, in_child, resident, row, synthetic, timed
 from distributed import Client, LocalCluster
 
 from bsvd_dask import BlockSVD, datasets, read_ratings
@@ -96,10 +96,6 @@ def _write_copies(name, copies, folder):
             )
 
 
-def _peak():
-    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024  # noqa: PTH123
-
-
 def memory(args):
     """Train from a Parquet folder that is far larger than the workers' memory. Needs Linux."""
     with (
@@ -114,7 +110,7 @@ def memory(args):
             before = set(client.run(os.getpid).values())
             seconds, model = timed(BlockSVD(n_epochs=args.epochs, verbose=False).fit, folder)
             workers, restarts = (
-                max(client.run(_peak).values()),
+                max(client.run(resident, "VmHWM").values()),
                 sum(not psutil.pid_exists(p) for p in before),
             )
     header("Ratings", "Fit", "Epoch", "Training RMSE", "Worker peak", "Client peak", "Restarts")
@@ -124,7 +120,7 @@ def memory(args):
         f"{model.history_.seconds.median():.1f} s",
         f"{model.history_.train_rmse.iloc[-1]:.4f}",
         f"{workers / 1e9:.2f} GB",
-        f"{_peak() / 1e9:.2f} GB",
+        f"{resident('VmHWM') / 1e9:.2f} GB",
         restarts,
     )
 

@@ -1,6 +1,7 @@
 """What the benchmarks share: synthetic sets, a stopwatch, child processes and tables."""
 
 import multiprocessing
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -44,6 +45,11 @@ def in_child(function, *args, start="fork", timeout=1800):
 
 def _answer(pipe, function, args):
     pipe.send(function(*args))
+
+
+def resident(field):
+    """This process's memory in bytes: "VmRSS" now, or "VmHWM" at its peak. Needs Linux."""
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def row(*cells):

@@ -2,21 +2,16 @@
 
 import argparse
 import ctypes
-import re
 from pathlib import Path
 
 import pyarrow as pa
-from common import header, in_child, row, synthetic, timed
+from common import header, in_child, resident, row, synthetic, timed
 
 from bsvd_dask import BlockSVD, datasets
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def measure(name, threads):
-    ratings, model = synthetic(name), BlockSVD(n_jobs=threads, verbose=False)
+    ratings, model = synthetic(name), BlockSVD(n_jobs=threads, device="cpu", verbose=False)
     model.fit(ratings[:10_000])  # load the kernels
     # Memory that is free but still resident would hide some of the fit's.
     pa.default_memory_pool().release_unused()

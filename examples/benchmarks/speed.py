@@ -13,7 +13,7 @@ SHORT = 2
 
 
 def ours(train, k, epochs, threads):
-    model = BlockSVD(k, n_epochs=epochs, n_jobs=threads, ranking=False, verbose=False)
+    model = BlockSVD(k, n_epochs=epochs, n_jobs=threads, device="cpu", ranking=False, verbose=False)
     return timed(model.fit, train)
 
 

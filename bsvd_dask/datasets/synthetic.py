@@ -1,4 +1,4 @@
-"""Ratings to try things on."""
+"""Generated ratings, with the shape of real ones."""
 
 import numpy as np
 import pandas as pd

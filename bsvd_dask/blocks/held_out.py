@@ -1,0 +1,63 @@
+"""Validation ratings on the training grid. They change nothing, so their order does not matter."""
+
+import numpy as np
+
+from bsvd_dask.blocks.grid import Layout, by_block, local_records
+from bsvd_dask.blocks.slots import Side
+from bsvd_dask.blocks.tiles import standardise
+from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.engine.shuffle import Piece, for_each_target, shuffle
+from bsvd_dask.kernels.rows import Tiled
+from bsvd_dask.ratings.collection import Ratings
+from bsvd_dask.ratings.spread import Spread
+
+
+def _places(side: Side, found: np.ndarray) -> np.ndarray:
+    """Like `Side.places`, for the ids `found` there. The unknown get a stripe's row of zeros."""
+    stripes = np.arange(len(found)) % len(side.sizes)
+    spare = np.stack([stripes, np.array(side.sizes)[stripes]]).astype(np.uint32)
+    return np.ascontiguousarray(np.where(found >= 0, side.places()[:, found], spare))
+
+
+def _fall_back(part: Piece, biases: list[np.ndarray], units: Spread) -> Piece:
+    """Make each pair with an unknown id score as if the baseline had predicted it.
+
+    Both its ids become the last, unknown one, whose rows of zeros predict a constant, and its
+    rating becomes that constant plus the baseline's error.
+    """
+    pairs = np.stack([bias[codes] for bias, codes in zip(biases, part, strict=False)])
+    unknown = np.isnan(pairs).any(axis=0)
+    errors = part[2] - (units.mean + np.nansum(pairs, axis=0, dtype=float)).clip(*units.bounds)
+    ratings = np.where(unknown, np.clip(units.centre, *units.bounds) + errors, part[2])
+    users, items = (
+        np.where(unknown, np.uint32(len(b) - 1), c) for b, c in zip(biases, part, strict=False)
+    )
+    return users, items, ratings.astype(np.float32)
+
+
+def _held_out_block(places: list[np.ndarray], units: Spread, *pieces: Piece) -> Tiled:
+    records = local_records(places, *pieces)
+    standardise(records, units)
+    return Tiled(records, np.array([[[0, records.shape[1]]]]))
+
+
+def tile_held_out(
+    ratings: Ratings, layout: Layout, runner: Runner, baseline: list[np.ndarray] | None
+) -> tuple[list[Handle], int]:
+    """The blocks, and the number of ratings. With `baseline`, its biases predict unknown ids."""
+    table, n = ratings.table(runner), layout.n_stripes
+    found = [
+        np.append(s.ids.locate(i.values), -1) for s, i in zip(layout.sides, table.ids, strict=True)
+    ]
+    parts = table.parts
+    if baseline is not None:
+        biases = [np.append(bias, np.nan)[rows] for bias, rows in zip(baseline, found, strict=True)]
+        parts = runner.map(_fall_back, parts, *runner.send([biases]), layout.spread)
+    (places,) = runner.send([list(map(_places, layout.sides, found))])
+    targets = shuffle(runner, parts, n * n, by_block, places, n, columns=3)
+
+    def add(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+        return graph.add(_held_out_block, places, layout.spread, *pieces, home=layout.home(number))
+
+    return for_each_target(runner, targets, add), len(table)

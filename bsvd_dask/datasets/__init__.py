@@ -1,0 +1,6 @@
+"""Ratings to try things on."""
+
+from bsvd_dask.datasets.movielens import fetch_movielens
+from bsvd_dask.datasets.synthetic import SHAPES, make_ratings
+
+__all__ = ["SHAPES", "fetch_movielens", "make_ratings"]
