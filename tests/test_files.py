@@ -5,6 +5,7 @@ import json
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import triples
@@ -107,6 +108,8 @@ def test_dates_in_any_spelling(read, tiny_blocks, spelling):
         ('user,item,rating,note\n1,1,3,"open\n2,2,4,ok\n', "line 2: a quote"),
         ('user,item,rating,note\n1,1,3,"open\n2,2,4,"too\n3,3,3,ok\n', "line 2: a quote"),
         ("user,item,rating\n1.23457E+11,1,3\n", "line 2.*rounded"),
+        ("user,item,rating\n1,1,3\nTotal,1,3\n", "line 3.*totals"),
+        ("user;item;rating\n1;5;3\n1;1.200;3\n", "line 3.*thousands"),
         ("1,1\n1,2,3\n2,2,3\n3,1,4\n", "line 1"),
         ("1,1,x\n1,2,3\n2,2,3\n", "line 1"),
         ('{"user":1,"item":2,"rating":3}\n\n{"user":1,"item":', "line 3"),
@@ -114,6 +117,8 @@ def test_dates_in_any_spelling(read, tiny_blocks, spelling):
         ("%%MatrixMarket matrix coordinate real general\n9 9 99999999999\n1 1 1\n", "claims"),
         ("%%MatrixMarket matrix coordinate real general\n9 9 2\n1 1 1\n2 2 inf\n", "line 4"),
         ("%%MatrixMarket matrix coordinate pattern general\n9 9 1\n1 1\n", "pattern"),
+        ('[{"user":1,"item":2,"rating":3}]', "JSON Lines"),
+        ('{"user":[1],"item":2,"rating":3}', "line 1: the user is a list"),
         ("PAR1 and no more", "cannot be read"),
         ("a\0b\0c", "not text"),
     ],
@@ -128,6 +133,17 @@ def test_a_late_byte_in_another_encoding_is_refused_with_its_line(read):
     with pytest.raises(ValueError, match=r"line 200002.*encoding="):
         read(content)
     assert triples(read(content, encoding="cp1252")) == [("1", "1", 1), ("1", "é", 1)]
+
+
+def test_whole_numbers_in_other_formats(read):
+    for form in ("%.18e", "%.3f"):
+        text = io.StringIO()
+        np.savetxt(text, [[196, 7, 3.5], [0, 120, 1]], form)
+        assert triples(read(text.getvalue())) == [("0", "120", 1), ("196", "7", 3.5)]
+
+
+def test_a_header_written_as_a_comment(read):
+    assert triples(read("# made today\n# item user rating\n1 2 3\n")) == [("2", "1", 3)]
 
 
 def test_a_cut_archive(read):

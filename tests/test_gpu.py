@@ -1,4 +1,4 @@
-"""The CUDA kernel and its launch code: emulated everywhere, and on a real GPU where there is one."""
+"""The CUDA kernel and its launch code: emulated, and on a real GPU where there is one."""
 
 import gc
 import json
@@ -122,8 +122,10 @@ def test_more_items_than_users_and_lopsided_ratings(ratings_for_gpu):
 
 
 def test_subnormal_factors(ratings_for_gpu):
-    model = assert_cpu_bits(ratings_for_gpu.assign(rating=3), regularization=1e3, n_epochs=5)
-    assert abs(model.item_factors_).min() < 1e-38
+    ratings, settings = ratings_for_gpu.assign(rating=3), {"regularization": 1e3, "n_epochs": 6}
+    gpu, cpu = (BlockSVD(16, device=name, **settings).fit(ratings) for name in ("cuda", "cpu"))
+    assert_same_bits(gpu, cpu)
+    assert ((gpu.item_factors_ != 0) & (abs(gpu.item_factors_) < 1e-38)).any()
 
 
 @needs_compiler
@@ -184,7 +186,8 @@ def test_auto_takes_the_gpu_and_its_model_and_checkpoint_need_none(emulator, tmp
     assert "Training on cuda" in capsys.readouterr().err
     model.set_params(device="cuda").save(tmp_path / "m")
     assert load(tmp_path / "m").device == "auto"
-    code = "import sys, bsvd_dask; print(bsvd_dask.load(sys.argv[1]).predict([(1, 1)])[0], 'cupy' in sys.modules)"
+    code = "import sys, bsvd_dask; model = bsvd_dask.load(sys.argv[1]); "
+    code += "print(model.predict([(1, 1)])[0], 'cupy' in sys.modules)"
     assert run_python(code, tmp_path / "m").split() == [str(model.predict([(1, 1)])[0]), "False"]
 
     resumed = BlockSVD(16, n_epochs=3, checkpoint_dir=tmp_path)

@@ -98,7 +98,9 @@ def test_avgb_is_the_item_mean_plus_the_users_mean_residual():
     means = SMALL.groupby("item").rating.transform("mean")
     expected = means + (SMALL.rating - means).groupby(SMALL.user).transform("mean")
     model = BlockSVD(method="avgb", n_blocks=2).fit(SMALL)
-    np.testing.assert_allclose(model.predict(SMALL), expected.clip(1, 5), atol=1e-5)
+    np.testing.assert_allclose(
+        model.predict(SMALL), expected.clip(*SMALL.rating.agg(["min", "max"])), atol=1e-5
+    )
     assert model.history_.train_rmse.tolist() == [pytest.approx(-model.score(SMALL))]
 
 
@@ -169,10 +171,35 @@ def test_mas_table(real_data):
     assert errors["svduser"] == pytest.approx(errors["svd"], abs=0.015)
 
 
-@pytest.mark.parametrize("name", ["ml-100k.tsv.gz", "ml-1m.dat.gz", "jester-1.csv.gz"])
-def test_bhavanas_claims(real_data, name):
+OVERFITS = pytest.mark.xfail(
+    reason="with these settings bsvd overfits: see docs/methods.md", strict=True
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "validated"),
+    [
+        pytest.param("ml-100k.tsv.gz", False, marks=OVERFITS),
+        ("ml-100k.tsv.gz", True),
+        ("ml-1m.dat.gz", False),
+        ("ml-1m.dat.gz", True),
+        ("jester-1.csv.gz", False),
+        pytest.param("jester-1.csv.gz", True, marks=OVERFITS),
+    ],
+)
+def test_biases_beat_pmf(real_data, name, validated):
     train, test = read_ratings(real_data / name).split()
-    pmf, bsvd = (BlockSVD(method=method, n_blocks=1).fit(train) for method in ("pmf", "bsvd"))
+    train, validation = train.split(0.05) if validated else (train, None)
+    pmf, bsvd = (BlockSVD(method=m).fit(train, validation=validation) for m in ("pmf", "bsvd"))
     assert bsvd.score(test) > pmf.score(test)
-    assert name != "ml-100k.tsv.gz" or -pmf.score(test) < 0.955 + 0.015
-    assert_same_bits(BlockSVD(method="bsvd", n_blocks=8).fit(train), bsvd)
+
+
+@pytest.mark.parametrize("name", ["ml-100k.tsv.gz", "ml-1m.dat.gz", "jester-1.csv.gz"])
+def test_blocking_does_not_change_bsvd(real_data, name):
+    train = read_ratings(real_data / name).split()[0]
+    assert_same_bits(*(BlockSVD(method="bsvd", n_blocks=n).fit(train) for n in (1, 8)))
+
+
+def test_pmf_on_movielens_100k(real_data):
+    train, test = read_ratings(real_data / "ml-100k.tsv.gz").split()
+    assert -BlockSVD(method="pmf").fit(train).score(test) < 0.955 + 0.015

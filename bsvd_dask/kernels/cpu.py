@@ -69,6 +69,19 @@ def set_steps(stripe: np.ndarray, form: Form, pace: Pace) -> None:
 
 
 @kernel
+def follow_sums(stripe: np.ndarray, width: int, settings: np.ndarray) -> None:
+    """Step each row's factors along its plane of sums, less a penalty. There is no GPU twin."""
+    rate, penalty, penalty_per_rating, momentum = settings
+    for row in range(len(stripe) - 1):
+        factors, sums = stripe[row, :width], stripe[row, width : 2 * width]
+        weight = penalty + penalty_per_rating * stripe[row, COUNT - LANES]
+        for f in range(width):
+            velocity = sums[f] - weight * factors[f]
+            factors[f] += rate * velocity
+            sums[f] = momentum * velocity
+
+
+@kernel
 def _clip(value: np.float32, least: np.float32, most: np.float32) -> np.float32:
     """NaN becomes `most`."""
     value = value if value < most else most

@@ -10,11 +10,10 @@ import pyarrow.compute as pc
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.ratings.cells import Where, first_true, is_text, to_ratings
-from bsvd_dask.ratings.ids import TEXT, Column, encode, integers_if_plain
+from bsvd_dask.ratings.ids import TEXT, Column, encode
 from bsvd_dask.ratings.options import Options
 from bsvd_dask.ratings.times import Readings, to_times
-
-_ROUNDED = r"^\d([.,]\d+)?E\+\d\d$"
+from bsvd_dask.ratings.written import as_meant
 
 
 class Chunk(NamedTuple):
@@ -60,21 +59,12 @@ def _first_missing(values: pa.Array) -> int | None:
     return None
 
 
-def _refuse_rounded(codes: np.ndarray, ids: pa.Array, role: str, where: Where) -> None:
-    if ids.type == TEXT and (n := first_true(pc.match_substring_regex(ids, _ROUNDED))) is not None:
-        raise ValueError(
-            f"{where(int(np.argmax(codes == n)))}: the {role} id {ids[n].as_py()} has been "
-            "rounded, as spreadsheets do to long numbers. Export the ids again as text."
-        )
-
-
 def _to_column(values: pa.Array, role: str, written: bool, where: Where) -> Column:
     row = _first_missing(values)
     if row is None:
         codes, ids = encode(values)
         if written and ids.type == TEXT:
-            ids = integers_if_plain(pc.utf8_trim_whitespace(ids))
-            _refuse_rounded(codes, ids, role, where)
+            ids = as_meant(Column(codes, ids), role, where)
         blank = first_true(pc.equal(ids, "")) if ids.type == TEXT else None
         if blank is None:
             return Column(codes, ids)
@@ -90,6 +80,12 @@ def make_chunk(
     `written` says that the cells come from text or a sheet, where numbers look like any other
     id and spaces around a cell mean nothing.
     """
+    for role, column in columns.items():
+        if pa.types.is_nested(column.type):
+            raise ValueError(
+                f"{where(0)}: the {role} is a list or an object. Flatten it, or name another "
+                f"column with {role}=."
+            )
     ratings, skipped = None, 0
     if "rating" in columns:
         ratings = to_ratings(columns["rating"], options.missing, where)

@@ -158,6 +158,8 @@ def sniff(head: list[bytes], options: Options) -> Dialect | None:
     if options.layout == "wide" and not jester:
         layout, headed = "wide", True
     sample = rows[first + headed :]
+    if headed and separator == " " and rows[first][0] in ("#", "%"):  # a header as a comment
+        rows[first] = rows[first][1:]
     width = _filled(rows[first]) if headed else _usual_width(sample)[0]
     while not headed and width > 3 and not any(row[width - 1 : width] > [""] for row in sample):
         width -= 1

@@ -45,7 +45,7 @@ def open_file(file: File, options: Options, first: Opened | None = None) -> Open
         )
     if start.lower().startswith(b"%%matrixmarket"):
         return MatrixMarket(text, options)
-    if start.startswith((b'{"', b"{ ", b"{\n", b"{\r")) or file.suffix in (
+    if start.startswith((b'{"', b"[{", b"{ ", b"{\n", b"{\r")) or file.suffix in (
         ".json",
         ".jsonl",
         ".ndjson",

@@ -25,13 +25,19 @@ def _without_decimals(text: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(text, _WHOLE, r"\1")
 
 
+def cast_or_none(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """`text` as another type, if every cell is one."""
+    try:
+        text[:16].cast(kind)  # Arrow goes on after a failure, and words a message for each
+        return text.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
 def integers_if_plain(text: pa.Array) -> pa.Array:
     """`text` as int64 if that loses nothing, else as it is."""
-    try:
-        numbers = text.cast(pa.int64())
-    except pa.ArrowInvalid:
-        return text
-    return numbers if numbers.cast(TEXT).equals(text) else text
+    numbers = cast_or_none(text, pa.int64())
+    return numbers if numbers is not None and numbers.cast(TEXT).equals(text) else text
 
 
 def _is_dense(low: int, high: int, n: int) -> bool:

@@ -1,6 +1,5 @@
 """How a source is to be read."""
 
-import codecs
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,8 +29,8 @@ class Options:
                 raise ValueError(f"missing must be a number, not {self.missing!r}.") from None
         if self.encoding is not None:
             try:
-                codecs.lookup(self.encoding)
-            except LookupError:
+                "".encode(self.encoding)
+            except (LookupError, TypeError):
                 raise ValueError(
                     f"encoding={self.encoding!r} is not known. Try 'utf-8', 'utf-16' or 'cp1252'."
                 ) from None

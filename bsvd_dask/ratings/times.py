@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bsvd_dask.ratings.cells import Where, clean_text, convert_distinct, is_text
+from bsvd_dask.ratings.ids import cast_or_none
 
 # 01/02/2024 has two readings, and only the whole source can tell which is meant. So each chunk
 # keeps every reading that fits all its cells.
@@ -46,13 +47,15 @@ def _parse_dates(text: pd.Series, order: str) -> np.ndarray:
 def _parse(column: pa.Array, where: Where) -> Readings:
     text = clean_text(column)
     for kind in (pa.int64(), pa.float64(), pa.timestamp("us")):
-        try:
-            return to_times(text.cast(kind), where)
-        except pa.ArrowInvalid:
-            continue
+        if (typed := cast_or_none(text, kind)) is not None:
+            return to_times(typed, where)
     cells = pd.Series(text.to_pylist(), dtype=object)
     readings = {order: _parse_dates(cells, order) for order in _ORDERS}
     failures = {order: np.isnat(readings[order]) & cells.notna().to_numpy() for order in _ORDERS}
+    if np.array_equal(
+        readings[_ORDERS[0]], readings[_ORDERS[1]], equal_nan=True
+    ):  # then one array serves both
+        readings = dict.fromkeys(_ORDERS, readings[_ORDERS[0]])
     if fitting := {order: readings[order] for order in _ORDERS if not failures[order].any()}:
         return fitting
     row = int(np.argmax(min(failures.values(), key=np.sum)))
@@ -62,11 +65,10 @@ def _parse(column: pa.Array, where: Where) -> Readings:
 def to_times(column: pa.Array, where: Where) -> Readings:
     """The cells as int64, float64 or datetime64, with NaN or NaT where there is none."""
     if is_text(column):
-        try:
-            column = column.cast(pa.int64())  # by far the commonest case
-        except pa.ArrowException:
-            readings, rows = convert_distinct(column, _parse, where)
-            return {order: distinct[rows] for order, distinct in readings.items()}
+        readings, rows = convert_distinct(column, _parse, where)
+        expanded = {id(distinct): distinct for distinct in readings.values()}
+        expanded = {key: distinct[rows] for key, distinct in expanded.items()}
+        return {order: expanded[id(distinct)] for order, distinct in readings.items()}
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     times = column.to_numpy(zero_copy_only=False)

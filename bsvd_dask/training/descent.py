@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bsvd_dask.kernels import rows
+from bsvd_dask.kernels import cpu, rows
 from bsvd_dask.kernels.hashing import Stream, random_bits
 from bsvd_dask.kernels.rows import Pace, Plane, Tiled
 from bsvd_dask.ratings.spread import Spread
@@ -79,12 +79,7 @@ class Descent:
 
 def take_deferred_step(stripe: np.ndarray, axis: int, recipe: Recipe) -> None:
     """Move a side along its summed gradient, and leave the share `momentum` of that in the sum."""
-    factors, sums = recipe.form.view(stripe, axis), recipe.form.view(stripe, axis, Plane.SUM)
-    rate, penalty, momentum = rows.as_float32(
-        (recipe.rates[axis], recipe.regularization[axis], recipe.momentum or 0)
-    )
     # Learning user by user counts the penalty once for each rating; batch learning, once.
-    times = rows.scalars(stripe)[:, rows.COUNT, None] if recipe.momentum is None else np.float32(1)
-    sums -= penalty * times * factors
-    factors += rate * sums
-    sums *= momentum
+    penalty, batch = recipe.regularization[axis], recipe.momentum is not None
+    settings = recipe.rates[axis], penalty * batch, penalty * (not batch), recipe.momentum or 0
+    cpu.follow_sums(stripe, recipe.form.width, rows.as_float32(settings))

@@ -34,8 +34,9 @@ def is_finished(history: Sequence[EpochReport], recipe: Recipe) -> bool:
         return True
     if len(history) < 2:
         return False
-    if recipe.tol is not None:
-        return history[-2].rmse - history[-1].rmse < recipe.tol
+    tol = recipe.delta if recipe.tol is None and history[-1].validation_rmse is None else recipe.tol
+    if tol is not None:
+        return history[-2].rmse - history[-1].rmse < tol
     best = history[best_epoch(history) - 1]
     stale = len(history) - best.epoch >= (recipe.patience or max(recipe.n_epochs // 4, 5))
     return stale and history[-1].rmse >= best.rmse * (1 + recipe.rise)

@@ -72,7 +72,8 @@ class Recipe:
     knee: float = math.inf  # a row with more ratings takes shorter steps
 
     # When it stops.
-    tol: float | None = None
+    tol: float | None = None  # the user's
+    delta: float | None = None  # the method's own, for a fit without validation ratings
     patience: int | None = None  # epochs without a new best validation error; None scales it
     rise: float = 0  # and the share by which the error must then exceed the best
     holds_out: bool = False  # without validation ratings, take one of each user's
@@ -108,14 +109,13 @@ class Recipe:
         return replace(self, n_epochs=n_epochs, rates=rates, last_rate=last_rate)
 
 
+# From the papers' start, the validation error creeps up for a while before the factors part ways,
+# so a small rise means little.
+_PATIENT: dict[str, Any] = {"patience": 10, "rise": 0.005}
+
+
 def _ma(method: str, rate: float, regularization: float, **more: Any) -> Recipe:
-    # The error creeps up for a while before the factors part ways, so a small rise means little.
-    settings: dict[str, Any] = {
-        "bounded": True,
-        "holds_out": True,
-        "patience": 10,
-        "rise": 0.005,
-    } | more
+    settings: dict[str, Any] = _PATIENT | {"bounded": True, "holds_out": True} | more
     return Recipe(method, 10, Groups.all(rate), Groups.all(regularization), **settings)
 
 
@@ -133,14 +133,15 @@ _ALL = (
         prior=130,
         knee=100,
     ),
-    Recipe("pmf", 30, Groups.all(0.0002), Groups.all(0.01), tol=1e-4),
+    Recipe("pmf", 30, Groups.all(0.0002), Groups.all(0.01), delta=1e-4, **_PATIENT),
     Recipe(
         "bsvd",
         n_factors=12,
         rates=Groups(0.019, 0.004, 0.004, 0.013),
         regularization=Groups(0.019, 0.019, 0.019, 0.007),
         bias_pace=1,
-        tol=1e-4,
+        delta=1e-4,
+        **_PATIENT,
     ),
     Recipe("avgb", 0, Groups.all(0), Groups.all(0), n_epochs=1, means=True),
     _ma("svdnr", 0.003, 0),

@@ -19,7 +19,7 @@ def ours(train, k, epochs, threads):
 
 def update_rates(name, train, k, args):
     """An epoch's time is the difference between a long and a short fit, on both sides."""
-    extra = max(min(4 * 10**8 // len(train), 30), 12)
+    extra = max(min(4 * 10**8 // len(train), 30), 8)
     ours(train[:10_000], k, 1, args.threads)  # compile
     rates = []
     for _ in range(args.repeats):

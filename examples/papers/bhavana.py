@@ -20,16 +20,19 @@ GRIDS = 1, 2, 4, 8, 16
 def table(name, ratings, repeats, curves):
     splits = [ratings.split(0.2, random_state=seed) for seed in range(repeats)]
     for algorithm, settings in ALGORITHMS.items():
-        errors, histories = [], []
+        errors, validated, histories = [], [], []
         for seed, (train, test) in enumerate(splits):
             model = BlockSVD(**settings, random_state=seed, verbose=False).fit(train)
             errors.append(-model.score(test))
             histories.append(model.history_)
+            part, validation = train.split(0.05)
+            validated.append(-model.fit(part, validation=validation).score(test))
         seconds = np.mean([history.seconds.median() for history in histories])
         epochs = np.mean([len(history) for history in histories])
         print(
             f"| {name} | {algorithm} | {np.mean(errors):.4f} ± {np.std(errors):.4f} | {epochs:.0f} "
-            f"| {seconds:.4f} | {PUBLISHED.get((name, algorithm), '')} |"
+            f"| {seconds:.4f} | {np.mean(validated):.4f} "
+            f"| {PUBLISHED.get((name, algorithm), '')} |"
         )
         style = "-" if algorithm in ("PMF", "SVD") else ":"
         curves.plot(
@@ -59,8 +62,10 @@ def growth(ratings, times, sizes):
 
 if __name__ == "__main__":
     args = arguments(__doc__)
-    print("| Set | Algorithm | Test RMSE | Epochs | Seconds per epoch | Published |")
-    print("| --- " * 6 + "|")
+    print(
+        "| Set | Algorithm | Test RMSE | Epochs | Seconds per epoch | With validation | Published |"
+    )
+    print("| --- " * 7 + "|")
     for name, ratings in find_sets(args.data, PREFIXES):
         figure, (curves, times, sizes) = plt.subplots(1, 3, figsize=(13, 4), layout="constrained")
         table(name, ratings, args.repeats, curves)

@@ -14,7 +14,7 @@ PUBLISHED = {
 
 
 def fit(name, train, method, **settings):
-    """With the paper's rate for this set. Summed gradients need one in step with the busiest row."""
+    """With the paper's rate for this set. Summed gradients need one that suits the busiest row."""
     if name != "MovieLens 1M" and "learning_rate" not in settings and method != "avgb":
         summed = {"svduser": 2 / busiest(train, "user"), "svdbatch": 0.7 / busiest(train, "item")}
         settings["learning_rate"] = min(summed.get(method, 1), 0.001)
