@@ -67,6 +67,8 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         copied or saved.
     checkpoint_dir
         A folder in which to save as training goes. The same fit, started again, resumes there.
+    keep_ratings
+        "auto" or False. This version never keeps training ratings in the model.
     random_state
         Seeds the starting values and the order of updates.
     verbose
@@ -102,6 +104,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         device: str = "auto",
         client: Any = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
+        keep_ratings: bool | str = "auto",
         random_state: int = 0,
         verbose: bool | str = "auto",
     ) -> None:
@@ -118,6 +121,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         self.device = device
         self.client = client
         self.checkpoint_dir = checkpoint_dir
+        self.keep_ratings = keep_ratings
         self.random_state = random_state
         self.verbose = verbose
 
@@ -149,6 +153,7 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         recipe = make_recipe(self.get_params(deep=False))
         seed, n_stripes = checks.seed(self.random_state), check_stripes(self.n_blocks)
         checks.choice("ranking", self.ranking, (None, False))
+        checks.choice("keep_ratings", self.keep_ratings, ("auto", False))
         checks.choice("device", self.device, ("auto", "cpu", "cuda"))
         checks.choice("verbose", self.verbose, ("auto", True, False))
         if callback is not None and not callable(callback):
@@ -216,8 +221,9 @@ class BlockSVD(RegressorMixin, BaseEstimator):
         """The negative RMSE, so that greater is better."""
         return -float(self.evaluate(_ratings(X, y))["rmse"])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, keep_ratings: bool | None = None) -> None:
         """Write one file, at a path or an fsspec URL. A failure leaves an old file whole."""
+        checks.choice("keep_ratings", keep_ratings, (None, False))
         model = self._fitted()
         parameters = {k: v for k, v in self.get_params(deep=False).items() if k not in _NOT_SAVED}
         notes = {"parameters": parameters, "history": list(map(asdict, self._history))}

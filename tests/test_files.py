@@ -146,6 +146,12 @@ def test_a_header_written_as_a_comment(read):
     assert triples(read("# made today\n# item user rating\n1 2 3\n")) == [("2", "1", 3)]
 
 
+@pytest.mark.parametrize("odd", ["007", "0x7", "+7", "-0", "-7", "0", "9" * 30, "x"])
+def test_an_odd_id_far_below_plain_ones_stays_itself(read, odd):
+    ratings = read("7,1,1\n" * 300 + f"{odd},1,2\n")
+    assert triples(ratings) == sorted([("7", "1", 1), (odd, "1", 2)])
+
+
 def test_a_cut_archive(read):
     with pytest.raises(ValueError, match="cut short"):
         read(gzip.compress(b"1,2,3\n" * 999)[:-9], "r.csv.gz")

@@ -78,6 +78,9 @@ def test_a_pivot_table_and_a_series():
     wide = frame.pivot(index="user", columns="item", values="rating")
     assert triples(read_ratings(wide, layout="wide")) == triples(frame)
     assert triples(read_ratings(wide.reset_index(), layout="wide")) == triples(frame)
+    assert triples(read_ratings(wide.reset_index()[1:], layout="wide")) == triples(frame[2:])
+    with pytest.raises(ValueError, match="index or its first column"):
+        read_ratings(wide.set_axis([5, 9]), layout="wide")
     assert triples(read_ratings(frame.set_index(["user", "item"]).rating)) == triples(frame)
 
 

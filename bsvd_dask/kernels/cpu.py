@@ -119,7 +119,7 @@ def _sgd_kernel(form: int) -> Any:
             release(board, cell)
             cell = NO_CELL
 
-    return kernel(sgd)
+    return kernel(sgd, form)
 
 
 def sgd_block(
@@ -172,7 +172,7 @@ def _score_kernel(form: int) -> Any:
             unclipped += prediction == raw
         return error_high, error_low, level_high, level_low, unclipped
 
-    return kernel(score)
+    return kernel(score, form)
 
 
 def score_block(

@@ -8,8 +8,13 @@ import numba.extending
 import numpy as np
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile `function` on first use, to run without the GIL, and keep the result on disk."""
+def kernel(function: Callable[..., Any], *variant: int, **options: Any) -> Any:
+    """Compile `function` on first use, to run without the GIL, and keep the result on disk.
+
+    A closure passes what it captures as `variant`. That gives it cache files of its own: numba
+    numbers those of one function without a lock, so two processes could swap their kernels.
+    """
+    function.__qualname__ += "".join(f"_{number}" for number in variant)
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
         return numba.njit(cache=True, **options)(function)

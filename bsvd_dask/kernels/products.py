@@ -36,7 +36,7 @@ def _planes_kernel(form: int, axis: int, target: int, source: int) -> Any:
             prefetch(form, users, rows[ahead], items, columns[ahead], only)
             add_plane(form, users, rows[at], items, columns[at], axis, target, source)
 
-    return kernel(add)
+    return kernel(add, form, axis, target, source)
 
 
 def add_planes(

@@ -13,7 +13,7 @@ from bsvd_dask.ratings.cells import Where, first_true, is_text, to_ratings
 from bsvd_dask.ratings.ids import TEXT, Column, encode
 from bsvd_dask.ratings.options import Options
 from bsvd_dask.ratings.times import Readings, to_times
-from bsvd_dask.ratings.written import as_meant
+from bsvd_dask.ratings.written import as_meant, counting_numbers
 
 
 class Chunk(NamedTuple):
@@ -62,7 +62,7 @@ def _first_missing(values: pa.Array) -> int | None:
 def _to_column(values: pa.Array, role: str, written: bool, where: Where) -> Column:
     row = _first_missing(values)
     if row is None:
-        codes, ids = encode(values)
+        codes, ids = encode(counting_numbers(values) if written and len(values) else values)
         if written and ids.type == TEXT:
             ids = as_meant(Column(codes, ids), role, where)
         blank = first_true(pc.equal(ids, "")) if ids.type == TEXT else None

@@ -33,9 +33,11 @@ class Delimited:
         self.roles = find_roles(dialect.names, dialect.width, self.options, self.text.file.name)
         self.taken = describe_roles(self.roles, dialect.names)
         self.wanted = dict.fromkeys(self.roles.values(), CODED)
-        if (n := self.roles.get("timestamp")) is not None:
-            whole = all(row[n].isdecimal() for row in dialect.sample if len(row) > n)
-            self.wanted[n] = pa.int64() if whole else CODED
+        for role, n in self.roles.items():
+            if role != "rating" and all(
+                row[n].isdecimal() for row in dialect.sample if len(row) > n
+            ):
+                self.wanted[n] = pa.int64() if role == "timestamp" else pa.string()
         # Free text may hold line breaks, and then only a reader that starts at the top knows
         # where a record begins.
         self.splittable = self.text.splittable and all(
@@ -58,7 +60,8 @@ class Delimited:
     def _quickly(self, block: bytes, carried: object) -> tuple[Chunk, object]:
         cells = cut_quickly(block, self.dialect, self.wanted).cells
         first = next(iter(cells.values()))
-        if pc.any(pc.equal(pc.utf8_trim_whitespace(first.dictionary), "")).as_py():
+        first = pc.utf8_trim_whitespace(first.dictionary) if first.type == CODED else first
+        if pc.any(pc.equal(first, "")).as_py():
             raise ValueError("a row may be blank")
         return self.chunk(cells, str, carried)
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from bsvd_dask.ratings.cells import Where, to_arrow
 from bsvd_dask.ratings.chunk import Chunk, Source, make_chunk
 from bsvd_dask.ratings.options import Options
-from bsvd_dask.ratings.roles import Roles, describe_roles, find_roles
+from bsvd_dask.ratings.roles import Roles, count_known_names, describe_roles, find_roles
 from bsvd_dask.ratings.wide import wide_chunk
 
 _MATRIX_ROLES = {"user": "row index", "item": "column index", "rating": "stored value"}
@@ -106,14 +106,23 @@ def _as_table(source: Any, options: Options) -> Any:
     )
 
 
+def _users_are_the_index(frame: pd.DataFrame, options: Options) -> bool:
+    """A pivot table holds its users in the index; a table from a file, in the first column."""
+    index = frame.index
+    if index.name is not None or not pd.api.types.is_integer_dtype(index):
+        return True
+    if index.equals(pd.RangeIndex(len(frame))) or count_known_names(frame.columns[:1], options):
+        return False
+    raise ValueError(
+        "The wide table's users could be its index or its first column. Name the index with "
+        "rename_axis('user'), or drop it with reset_index(drop=True)."
+    )
+
+
 def _open_wide(table: Any, options: Options, name: str) -> Source:
     names, columns = _split_columns(table)
     labels = list(range(len(columns))) if names is None else list(names)
-    # A pivot table holds its users in the index; a table read from a file, in the first column.
-    indexed = isinstance(table, pd.DataFrame) and (
-        table.index.name is not None or not table.index.equals(pd.RangeIndex(len(table)))
-    )
-    if indexed:
+    if isinstance(table, pd.DataFrame) and _users_are_the_index(table, options):
         users = table.index
     elif names is None:
         users = np.arange(len(table))

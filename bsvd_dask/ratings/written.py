@@ -7,11 +7,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bsvd_dask.ratings.cells import Where, first_true
-from bsvd_dask.ratings.ids import TEXT, Column, integers_if_plain
+from bsvd_dask.ratings.ids import TEXT, Column, cast_or_none, integers_if_plain
 
 _EXPONENT = r"^\d([.,]\d+)?[eE]\+\d\d$"
 _GROUPED = r"^[1-9]\d{0,2}([,.' \x{a0}\x{202f}]\d{3})+$"
 _TOTAL = r"(?i)^((grand )?totals?|sum|average|mean):?$"
+
+
+def counting_numbers(cells: pa.Array) -> pa.Array:
+    """Cells of plain digits as int64, which encodes faster than text; any others as they are."""
+    if cells.type != pa.string() or (numbers := cast_or_none(cells, pa.int64())) is None:
+        return cells
+    _, offsets, text = cells.buffers()
+    edges = np.frombuffer(offsets, np.int32)[cells.offset :][: len(cells) + 1]
+    doubtful = np.flatnonzero(np.frombuffer(text, np.uint8)[edges[:-1]] <= ord("0"))  # 007, 0x7, -0
+    return numbers if (edges[doubtful + 1] - edges[doubtful] == 1).all() else cells
 
 
 def _written_out(text: str) -> str | None:

@@ -3,11 +3,11 @@
 import argparse
 import os
 import tempfile
+import time
 from statistics import median
 
 import dask
 import numpy as np
-import pandas as pd
 import psutil
 from common import header, in_child, resident, row, synthetic, timed
 from distributed import Client, LocalCluster
@@ -30,24 +30,39 @@ def traffic(client):
     return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
 
 
+def held(client):
+    """The bytes of results that the fullest worker holds."""
+    return max(client.run(lambda dask_worker: dask_worker.state.nbytes).values())
+
+
 def epochs(args):
     """Seconds per epoch, from the first epoch's end to the last's, so snapshots count."""
 
     def fit(**place):
         marks = []
-        mark = lambda _: marks.append((pd.Timestamp.now(), traffic(client)))  # noqa: E731
-        BlockSVD(verbose=False, **place).fit(ratings, callback=mark)
-        (began, before), (ended, after) = marks[0], marks[-1]
-        return np.array([(ended - began).total_seconds(), after - before]) / (len(marks) - 1)
+        model = BlockSVD(verbose=False, device="cpu", **place)
+        model.fit(
+            ratings, callback=lambda _: marks.append((time.time(), traffic(client), held(client)))
+        )
+        seconds, moved, _ = np.subtract(marks[-1], marks[0]) / (len(marks) - 1)
+        return seconds, moved, marks[-1][2]
 
     ratings = read_ratings(synthetic(args.set))
     with connect(args.workers) as cluster, Client(cluster, set_as_default=False) as client:
         turns = [(fit(n_jobs=args.workers), fit(client=client)) for _ in range(args.repeats)]
     ratios = sorted(remote[0] / local[0] for local, remote in turns)
     local, remote = np.median(turns, axis=0)
-    header("Set", "Epoch on threads", "On worker processes", "Ratio (range)", "Moved per epoch")
+    header(
+        "Set",
+        "Epoch on threads",
+        "On workers",
+        "Ratio (range)",
+        "Moved per epoch",
+        "Held per worker",
+    )
     spread = f"{median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f})"
-    row(args.set, f"{local[0]:.3f} s", f"{remote[0]:.3f} s", spread, f"{remote[1] / 1e6:.1f} MB")
+    sizes = f"{remote[1] / 1e6:.1f} MB", f"{remote[2] / 1e9:.2f} GB"
+    row(args.set, f"{local[0]:.3f} s", f"{remote[0]:.3f} s", spread, *sizes)
 
 
 def _spark_als(folder, cores):

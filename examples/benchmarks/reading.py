@@ -43,9 +43,13 @@ def bare(path):
     return table["user"].dictionary_encode(), table["item"].dictionary_encode()
 
 
+def read(path):
+    return len(read_ratings(path))  # a large file is not read until it is used
+
+
 def peak(path):
     before = resident("VmRSS")
-    count = len(read_ratings(path))
+    count = read(path)
     return (resident("VmHWM") - before) / count
 
 
@@ -63,8 +67,8 @@ if __name__ == "__main__":
         in_child(write_files, args.set, folder, args.kinds, start="spawn")
         for kind in args.kinds:
             path, is_csv = folder / kind, kind.endswith("ids")
-            other = (bare, path) if is_csv else (read_ratings, folder / "integer ids")
-            turns = [(timed(read_ratings, path)[0], timed(*other)[0]) for _ in range(args.repeats)]
+            other = (bare, path) if is_csv else (read, folder / "integer ids")
+            turns = [(timed(read, path)[0], timed(*other)[0]) for _ in range(args.repeats)]
             ours, theirs = (f"{median(side):.2f}" for side in zip(*turns, strict=True))
             ratio, memory = median(a / b for a, b in turns), in_child(peak, path, start="spawn")
             row(
