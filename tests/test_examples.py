@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,3 +39,12 @@ def test_the_papers_scripts(paper, last_row, train, tmp_path):
     train[:3000].to_csv(tmp_path / "ml-10m.csv", index=False)
     assert last_row in run(f"papers/{paper}.py", tmp_path, "--out", tmp_path, "--repeats", "1")
     assert (tmp_path / f"{paper}-ml-10m.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_python_in_the_docs_runs(page, ratings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ratings.to_csv("ratings.csv", index=False)
+    snippets = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / page).read_text("utf-8"), re.S)
+    exec("\n".join(snippets), {})
+    assert (tmp_path / "model.bsvd").exists()
