@@ -21,4 +21,4 @@ def options(form: Form) -> tuple[str, ...]:
         values[f"{side}_FLOATS"] = form.floats(axis)
         values[f"{side}_SUM"] = form.offset(axis, Plane.SUM)
         values[f"{side}_ANCHOR"] = form.offset(axis, Plane.ANCHOR)
-    return "--std=c++17", "--fmad=false", *(f"-D{name}={value}" for name, value in values.items())
+    return "--fmad=false", *(f"-D{name}={value}" for name, value in values.items())
