@@ -160,7 +160,9 @@ class BlockSVD(RegressorMixin, BaseEstimator):
             raise ValueError(f"callback must be a function of one argument, not {callback!r}.")
         ratings = X if isinstance(X, Blocks) and y is None else _ratings(X, y)
         paired = (
-            isinstance(validation, tuple) and len(validation) == 2 and np.ndim(validation[0]) == 2
+            isinstance(validation, tuple | list)
+            and len(validation) == 2
+            and np.ndim(validation[0]) == 2
         )
         held = None if validation is None else _ratings(*(validation if paired else [validation]))
 

@@ -3,6 +3,7 @@ import pickle
 import signal
 import threading
 
+import dask.dataframe
 import numpy as np
 import pandas as pd
 import pytest
@@ -76,6 +77,19 @@ def test_validation_scores_unknown_ids_and_lopsided_ratings_as_evaluate_does(tra
     assert model.evaluate(held)["rmse"] == pytest.approx(
         model.history_.validation_rmse.min(), rel=1e-5
     )
+
+
+def test_validation_with_no_known_id_is_refused(train):
+    with pytest.raises(ValueError, match="no user and no item"):
+        BlockSVD().fit(train, validation=[("who", "what", 3)])
+
+
+@pytest.mark.parametrize("index", ["user", "row"])
+def test_a_lazy_prediction_lines_up_with_a_named_index(fitted, held_out, index):
+    frame = held_out.assign(row=range(len(held_out), 0, -1)).set_index(index)
+    lazy = dask.dataframe.from_pandas(frame, 3)
+    result = lazy.assign(prediction=fitted.predict(lazy)).compute()
+    np.testing.assert_array_equal(result.prediction, fitted.predict(result))
 
 
 def test_tol_without_validation_goes_by_the_training_error(train):

@@ -12,7 +12,7 @@ from helpers import triples
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bsvd_dask import read_ratings
+from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.ratings import files, formats, lines
 
 INPUTS = Path(__file__).parent / "inputs"
@@ -119,6 +119,7 @@ def test_dates_in_any_spelling(read, tiny_blocks, spelling):
         ("%%MatrixMarket matrix coordinate pattern general\n9 9 1\n1 1\n", "pattern"),
         ('[{"user":1,"item":2,"rating":3}]', "JSON Lines"),
         ('{"user":[1],"item":2,"rating":3}', "line 1: the user is a list"),
+        ("0,1,2\n5,6,3\n", "header that pandas"),
         ("PAR1 and no more", "cannot be read"),
         ("a\0b\0c", "not text"),
     ],
@@ -150,6 +151,35 @@ def test_a_header_written_as_a_comment(read):
 def test_an_odd_id_far_below_plain_ones_stays_itself(read, odd):
     ratings = read("7,1,1\n" * 300 + f"{odd},1,2\n")
     assert triples(ratings) == sorted([("7", "1", 1), (odd, "1", 2)])
+
+
+def test_a_first_row_that_looks_like_a_comment_or_a_header_is_kept(read, tmp_path):
+    assert len(read("%ann,Up,5\nBob,Up,4\n")) == len(read("0,1,2\n0,6,3\n")) == 2
+    (tmp_path / "p.csv").write_text("ann,B00X\nbob,1234\ncy,2345\n")
+    assert len(BlockSVD().fit([(1, 1, 1)]).predict(tmp_path / "p.csv")) == 3
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        "Mon Jan 06 2020 10:00:00 GMT+0200 (EET)",
+        "2020-01-06 10:00:00 UTC+02:00",
+        "2020-01-06T08:00Z",
+    ],
+)
+def test_time_zones(read, time):
+    times = read(f"user,item,rating,date\n1,2,3,{time}\n").to_pandas().timestamp
+    assert times.tolist() == [pd.Timestamp("2020-01-06 08:00")]
+
+
+def test_what_pandas_saves_of_an_index(read):
+    frame = pd.DataFrame({"user": [2, 4, 6], "item": 7, "rating": 3.0})
+    indexed = frame.drop(columns="user").set_axis(pd.RangeIndex(2, 8, 2, name="user"))
+    assert triples(read(indexed.to_parquet(), "r.parquet")) == triples(frame)
+    with pytest.raises(ValueError, match="without its index"):
+        read(frame.to_csv(), layout="wide")
+    with pytest.raises(ValueError, match="cannot tell whole numbers"):
+        read(frame.assign(user=np.float32(20_000_001)).to_parquet(), "r.parquet")
 
 
 def test_a_cut_archive(read):

@@ -69,8 +69,16 @@ def test_values():
     frame = pd.DataFrame({"user": range(5), "item": 1, "rating": [0, -2, None, np.nan, 4]})
     assert triples(read_ratings(frame)) == [("0", "1", 0), ("1", "1", -2), ("4", "1", 4)]
     assert read_ratings(frame, missing=0).describe()["skipped"] == 3
+    assert len(read_ratings(np.ma.masked_equal([[1, 2, 3], [1, 3, -1]], -1))) == 1
     matrix = scipy.sparse.coo_array(([0, 2, 5], ([0, 3, 3], [1, 1, 1])))
     assert triples(read_ratings(matrix)) == [("0", "1", 0), ("3", "1", 5)]
+
+
+def test_times_beside_y_choose_the_latest():
+    pairs = pd.DataFrame({"user": [1, 1], "item": [2, 2], "timestamp": [9, 1]})
+    assert BlockSVD().fit(pairs, [5, 1]).global_mean_ == 5
+    lazy = dask.dataframe.from_pandas(pairs.assign(y=[5, 1]), 2)
+    assert BlockSVD().fit(lazy.drop(columns="y"), lazy.y).global_mean_ == 5
 
 
 def test_a_pivot_table_and_a_series():
@@ -102,6 +110,7 @@ def test_a_pivot_table_and_a_series():
         (np.array([[2**25, 1, 1]], "f4"), "cannot tell whole numbers"),
         (np.ones((3, 9)), "layout"),
         (np.ones(3), "shape"),
+        (([1, 2, 3], [4, 5, 6]), "rows or columns"),
         (None, "NoneType"),
     ],
 )

@@ -50,6 +50,11 @@ def tile_held_out(
     found = [
         np.append(s.ids.locate(i.values), -1) for s, i in zip(layout.sides, table.ids, strict=True)
     ]
+    if all((rows < 0).all() for rows in found):
+        raise ValueError(
+            "validation has no user and no item of the training ratings, so it cannot tell one "
+            "epoch from another. Check its columns, or cut it from the same ratings with split()."
+        )
     parts = table.parts
     if baseline is not None:
         biases = [np.append(bias, np.nan)[rows] for bias, rows in zip(baseline, found, strict=True)]

@@ -30,7 +30,11 @@ def _write_xlsx(table: pa.Table, stream: IO[bytes]) -> None:
         raise ValueError(
             f"A sheet holds under {_SHEET_ROWS:,} rows. Write .csv or .parquet instead."
         )
-    options = {"constant_memory": True, "default_date_format": "yyyy-mm-dd hh:mm:ss"}
+    options = {
+        "constant_memory": True,
+        "nan_inf_to_errors": True,
+        "default_date_format": "yyyy-mm-dd hh:mm:ss",
+    }
     with xlsxwriter.Workbook(stream, options) as book:
         sheet = book.add_worksheet()
         sheet.write_row(0, 0, table.column_names)

@@ -59,7 +59,19 @@ def _first_missing(values: pa.Array) -> int | None:
     return None
 
 
+def _refuse_inexact(values: pa.Array, role: str, where: Where) -> None:
+    """Floats hold whole numbers exactly only so far; past that, neighbouring ids have merged."""
+    exact = 2 ** (53 if values.type == pa.float64() else 24)
+    if (row := first_true(pc.greater_equal(pc.abs(values), float(exact)))) is not None:
+        raise ValueError(
+            f"{where(row)}: the {role} id is a float, which cannot tell whole numbers from "
+            f"{exact:,} on apart. Hold the ids as integers or text, in a table."
+        )
+
+
 def _to_column(values: pa.Array, role: str, written: bool, where: Where) -> Column:
+    if pa.types.is_floating(values.type):
+        _refuse_inexact(values, role, where)
     row = _first_missing(values)
     if row is None:
         codes, ids = encode(counting_numbers(values) if written and len(values) else values)

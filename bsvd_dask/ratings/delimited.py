@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from bsvd_dask.ratings.cells import Where
 from bsvd_dask.ratings.chunk import Chunk, make_chunk
 from bsvd_dask.ratings.cut import CODED, Columns, cut_carefully, cut_quickly, open_quote
-from bsvd_dask.ratings.dialect import SEPARATORS, Dialect, is_number
+from bsvd_dask.ratings.dialect import SEPARATORS, Dialect, is_number, starts_with_column_numbers
 from bsvd_dask.ratings.ids import TEXT
 from bsvd_dask.ratings.lines import Text
 from bsvd_dask.ratings.options import Options
-from bsvd_dask.ratings.roles import describe_roles, find_roles
+from bsvd_dask.ratings.roles import count_known_names, describe_roles, find_roles
 from bsvd_dask.ratings.wide import wide_chunk
 
 
@@ -32,6 +32,11 @@ class Delimited:
         dialect = self.dialect
         self.roles = find_roles(dialect.names, dialect.width, self.options, self.text.file.name)
         self.taken = describe_roles(self.roles, dialect.names)
+        if self.options.user is None and starts_with_column_numbers(dialect):
+            raise ValueError(
+                f"{self.text.file.name}: its first row could be a rating, or the header that "
+                "pandas gives unnamed columns. Remove it if it is a header; if not, pass user=0."
+            )
         self.wanted = dict.fromkeys(self.roles.values(), CODED)
         for role, n in self.roles.items():
             if role != "rating" and all(
@@ -101,6 +106,11 @@ class Wide(Delimited):
         self.kind, self.taken = "wide " + self.kind, {"user": "column 0", "item": "header"}
         self.wanted = dict.fromkeys(range(self.dialect.width), CODED)
         names = (self.dialect.names or [])[1:]
+        if count_known_names(names[:1], self.options) and not (self.dialect.names or [""])[0]:
+            raise ValueError(
+                f"{self.text.file.name}: the first column seems to be a row number, and "
+                f"{names[0]!r} the user. Save the table without its index."
+            )
         if len(set(names)) < len(names) or not all(names):
             raise ValueError(
                 f"{self.text.file.name}: the header has an empty or repeated item. "

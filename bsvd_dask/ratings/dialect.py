@@ -93,8 +93,10 @@ def _choose_separator(lines: list[str], options: Options) -> str:
 def _is_title(cells: list[str], width: int) -> bool:
     """Whether a row above a table that has no usual header is surely no part of it."""
     filled = [cell for cell in cells if cell]
-    if cells[0].startswith(("# ", "%")) or cells[0] == "#":
+    if cells[0] in ("#", "%"):
         return True
+    if cells[0].startswith(("# ", "%")):
+        return _filled(cells) != width
     wordy = re.search(r"[^\W\d_]", filled[0]) is not None
     if len(filled) == 1:
         return wordy and width > 1
@@ -107,6 +109,7 @@ def _is_header(cells: list[str], below: list[list[str]]) -> bool:
         return False
     return any(
         cell.lower() not in _NOTHING
+        and (n > 1 or not re.search(r"\d", cell))  # B00X above 1234 is an id, not a name
         and (column := [row[n] for row in below if len(row) > n and row[n]])
         and all(is_number(value) or value.lower() in _NOTHING for value in column)
         and any(map(is_number, column))
@@ -166,3 +169,11 @@ def sniff(head: list[bytes], options: Options) -> Dialect | None:
     top, below, _ = records[first]
     start = sum(map(len, head[: below if headed else top]))
     return Dialect(separator, layout, start, rows[first][:width] if headed else None, width, sample)
+
+
+def starts_with_column_numbers(dialect: Dialect) -> bool:
+    """Whether the first row is 0,1,2 and neither that user nor that item turns up below."""
+    first, *below = dialect.sample or [[]]
+    numbered = first == [str(n) for n in range(dialect.width)] and dialect.names is None
+    strangers = all(row[0] != "0" and row[1:2] != ["1"] for row in below)
+    return numbered and dialect.separator == "," and bool(below) and strangers

@@ -53,17 +53,6 @@ def _readers(columns: dict[str, Any], options: Options, name: str) -> list[Calla
     return [partial(_read_rows, columns, options, name, at, at + size) for at in range(0, n, size)]
 
 
-def _refuse_inexact(column: Any, name: str) -> None:
-    """Floats hold whole numbers exactly only so far; past that, neighbouring ids have merged."""
-    if isinstance(kind := getattr(column, "dtype", None), np.dtype) and kind.kind == "f":
-        exact = 2 ** (np.finfo(kind).nmant + 1)
-        if len(column) and np.fmax.reduce(np.abs(np.asarray(column))) > exact:
-            raise ValueError(
-                f"{name} holds ids as {kind}, which cannot tell whole numbers above {exact:,} "
-                "apart. Pass the ids as integers or text, in a DataFrame."
-            )
-
-
 def _split_columns(table: Any) -> tuple[Sequence[Any] | None, list[Any]]:
     """A table's column names, if it has real ones, and its columns."""
     if isinstance(table, np.ndarray) and table.dtype.names:
@@ -74,7 +63,7 @@ def _split_columns(table: Any) -> tuple[Sequence[Any] | None, list[Any]]:
                 f"An array of ratings needs one row of (user, item, rating) each, and one of pairs "
                 f"a row of (user, item). This one has the shape {table.shape}."
             )
-        return None, list(np.asarray(table).T)
+        return None, list((table if np.ma.isMA(table) else np.asarray(table)).T)
     if isinstance(table, pd.DataFrame):
         numbered = list(table.columns) == list(range(table.shape[1]))
         return None if numbered else list(table.columns), [column for _, column in table.items()]
@@ -91,6 +80,8 @@ def _as_table(source: Any, options: Options) -> Any:
         return source.reset_index() if named and options.layout != "wide" else source
     if isinstance(source, np.ndarray | pa.Table):
         return source
+    if isinstance(source, tuple) and source and not isinstance(source[0], tuple):
+        raise ValueError("A tuple could hold rows or columns. Pass a list of rows, or a DataFrame.")
     if hasattr(source, "__arrow_c_stream__"):
         return pa.table(source)
     if isinstance(source, list | tuple) and not all(
@@ -136,9 +127,7 @@ def _open_wide(table: Any, options: Options, name: str) -> Source:
     return Source(name, [read], {"user": "rows", "item": "columns"}, "wide table")
 
 
-def _pick(columns: Sequence[Any], roles: Roles, name: str) -> dict[str, Any]:
-    for role in ("user", "item"):
-        _refuse_inexact(columns[roles[role]], name)
+def _pick(columns: Sequence[Any], roles: Roles) -> dict[str, Any]:
     return {role: columns[position] for role, position in roles.items()}
 
 
@@ -149,7 +138,7 @@ def open_table(source: Any, options: Options, y: Any = None) -> Source:
         return _open_wide(table, options, name)
     names, columns = _split_columns(table)
     roles = find_roles(names, len(columns), options, name)
-    picked = _pick(columns, roles, name)
+    picked = _pick(columns, roles)
     if y is not None:
         y = y if isinstance(y, pd.Series | pa.Array | pa.ChunkedArray) else np.asarray(y).ravel()
         if len(y) != len(table):
@@ -209,7 +198,7 @@ def open_dask_array(array: Any, options: Options) -> Source:
 
 
 def _read_partition(frame: pd.DataFrame, roles: Roles, options: Options, name: str) -> list[Chunk]:
-    return _read_all(_pick(_split_columns(frame)[1], roles, name), options, name)
+    return _read_all(_pick(_split_columns(frame)[1], roles), options, name)
 
 
 def dask_columns(frame: Any, options: Options) -> tuple[Any, dict[str, str]]:

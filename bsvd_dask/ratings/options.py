@@ -19,6 +19,7 @@ class Options:
     encoding: str | None = None
     storage_options: dict[str, Any] | None = None
     pairs: bool = False
+    beside_y: bool = False  # the pairs get their ratings from elsewhere, so their times count
 
     def __post_init__(self) -> None:
         checks.choice("layout", self.layout, ("auto", "long", "wide"))

@@ -30,6 +30,14 @@ class Parquet:
         self.file, self.options = file, options
         with self._open() as parquet:
             stored, metadata = parquet.schema_arrow.names, parquet.metadata
+            indexes = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        # pandas stores an index of evenly spaced integers as a description, not as a column.
+        self.ranges = {
+            index["name"]: range(index["start"], index["stop"], index["step"])
+            for index in indexes
+            if isinstance(index, dict) and index["name"] not in (None, *stored)
+        }
+        stored = [*stored, *self.ranges]
         self.sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
         folders = dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", file.path))
         self.constants = {k: unquote(v) for k, v in folders.items() if k not in stored}
@@ -54,7 +62,9 @@ class Parquet:
             except pa.ArrowInvalid as error:
                 raise OSError(str(error).rstrip(".")) from error
 
-    def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+    def _column(self, batch: pa.RecordBatch, name: str, first: int) -> pa.Array:
+        if name in self.ranges:
+            return pa.array(self.ranges[name][first : first + len(batch)], pa.int64())
         if name not in self.constants:
             return to_arrow(batch[name])
         value = (
@@ -66,13 +76,15 @@ class Parquet:
         """A range of row groups."""
         chunks, first = [], sum(self.sizes[:start])
         groups = range(len(self.sizes))[start:stop]
-        stored = [name for name in self.taken.values() if name not in self.constants]
+        stored = [name for name in self.taken.values() if name not in self.constants | self.ranges]
         with self._open() as parquet:
             if self.options.layout == "wide":
                 table = parquet.read_row_groups(groups, use_pandas_metadata=True).to_pandas()
                 return open_table(table, self.options).parts[0]()
             for batch in parquet.iter_batches(_BATCH, groups, stored, use_threads=False):
-                columns = {role: self._column(batch, name) for role, name in self.taken.items()}
+                columns = {
+                    role: self._column(batch, name, first) for role, name in self.taken.items()
+                }
                 chunks.append(make_chunk(columns, self.options, rows_of(self.file.name, first)))
                 first += len(batch)
         return chunks

@@ -106,10 +106,10 @@ def find_roles(names: Sequence[Any] | None, width: int, options: Options, where:
             free = [n for n in range(width) if n not in roles.values()]
             roles |= zip([role for role in wanted if role not in roles], free, strict=False)
     else:
-        for role in wanted:
+        for role in wanted + ROLES[3:] * options.beside_y:
             if role not in roles and (found := _by_name(role, names, roles, where)) is not None:
                 roles[role] = found
-        if options.pairs and width == 2:
+        if options.pairs and width == 2 and "timestamp" not in roles:
             free = [n for n in range(2) if n not in roles.values()]
             roles |= zip([role for role in wanted if role not in roles], free, strict=True)
 

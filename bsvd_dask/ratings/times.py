@@ -37,6 +37,8 @@ def _parse_dates(text: pd.Series, order: str) -> np.ndarray:
         return f"{year}-{month:0>2}-{day:0>2}" if int(month) <= 12 else "no date"
 
     text = text.str.replace(_DAY_AND_MONTH, year_first, regex=True)
+    # dateutil would read GMT+0200 the POSIX way, as two hours behind.
+    text = text.str.replace(r"(?:GMT|UTC)([+-][\d:]+)(?: \(.*\))?$", r"\1", regex=True)
     instants = _instants(text, "ISO8601")
     # Without a year, the general parser would fill in parts of today's date.
     rest = np.isnat(instants) & text.str.contains(r"\d{4}|[A-Za-z]{3}\W+\d\d$", na=False).to_numpy()

@@ -90,7 +90,7 @@ def to_table(parts: list[Predicted]) -> pa.Table:
 
 
 def _predict_frame(frame: pd.DataFrame, model: Model, unknown: str) -> pd.Series:
-    readers = open_source(frame, Options(user=0, item=1, pairs=True)).parts
+    readers = open_source(frame, PAIRS).parts
     scores = _scores(part for read in readers for part in _predict_part(read, model, unknown))
     return pd.Series(scores, frame.index, name="prediction")
 
@@ -100,7 +100,8 @@ def _predict_lazily(frame: Any, model: Model, unknown: str) -> Any:
 
     # One task holds the model, so it reaches each worker once, and outlives any of them.
     shared = dask.delayed(model, traverse=False)
-    pairs = dask_columns(frame, PAIRS)[0]
+    # The index stays as it is, even if it holds ids, so that the result lines up with the frame.
+    pairs = frame[[name for name in dask_columns(frame, PAIRS)[0].columns if name in frame.columns]]
     return pairs.map_partitions(_predict_frame, shared, unknown, meta=("prediction", "f8"))
 
 
