@@ -32,12 +32,11 @@ def test_nearest_items(fitted, tmp_path):
     assert all(int(line.split()[0]) in fitted.item_ids_[1:] for line in lines)
 
 
-@pytest.mark.parametrize(
-    ("paper", "last_row"), [("bhavana", "| BCSVD | 0."), ("ma", "| svdbatch | 0.")]
-)
-def test_the_papers_scripts(paper, last_row, train, tmp_path):
+@pytest.mark.parametrize(("paper", "n_rows"), [("bhavana", 3), ("ma", 6)])
+def test_the_papers_scripts(paper, n_rows, train, tmp_path):
     train[:3000].to_csv(tmp_path / "ml-10m.csv", index=False)
-    assert last_row in run(f"papers/{paper}.py", tmp_path, "--out", tmp_path, "--repeats", "1")
+    table = run(f"papers/{paper}.py", tmp_path, "--out", tmp_path, "--repeats", "1")
+    assert len(re.findall(r"MovieLens 10M \| \w+ \| [01]\.\d{4}", table)) >= n_rows
     assert (tmp_path / f"{paper}-ml-10m.png").stat().st_size > 10_000
 
 
