@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,7 @@ settings.load_profile("seeded")
 
 
 def pytest_sessionstart():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore Ctrl-C
     if "BSVD_REQUIRE_GPU" in os.environ and (problem := gpu_problem()):
         pytest.exit(f"These tests are meant for a GPU, but {problem}.", 1)
 
