@@ -3,7 +3,6 @@
 import time
 
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.rows import Plane
 from bsvd_dask.kernels.sums import UNIT
 from bsvd_dask.model.model import Model
 from bsvd_dask.training import scoring
@@ -36,7 +35,7 @@ def _learn(ready: Ready, state: State, recipe: Recipe, epoch: int) -> tuple[Stri
     stripes, total = training.sweep(descent, state.stripes)
     if deferred := [axis for axis in range(2) if is_deferred(recipe, axis)]:
         stripes = host.change(take_deferred_step, stripes, deferred, recipe)
-    if Plane.ANCHOR in recipe.planes[0]:
+    if recipe.constrained:
         stripes = refit_anchors(host, stripes, recipe.form)
     return stripes, total / (training.n_ratings * UNIT)
 
@@ -110,7 +109,7 @@ class _Driver:
         best = state.best or Best(
             state.stripes, scoring.level(ready.training, state.stripes, recipe)
         )
-        scale, baseline = ready.spread.scale, ready.baseline
+        scale, baseline = ready.scale, ready.baseline
         del ready, state  # the blocks go before the factors come
         return assemble(runner, layout, recipe, best, baseline, scale), history
 

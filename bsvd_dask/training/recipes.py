@@ -82,6 +82,16 @@ class Recipe:
     def form(self) -> Form:
         return Form(width_for(self.n_factors), *self.planes)
 
+    @property
+    def centred(self) -> bool:
+        """Whether the offset and one side's bias make a prediction by themselves."""
+        return self.standardised or self.means
+
+    @property
+    def constrained(self) -> bool:
+        """Whether users have anchors, which the CPU refits after each epoch."""
+        return Plane.ANCHOR in self.planes[0]
+
     def slowing(self, epoch: int) -> float:
         """The share of the first epoch's rates that `epoch` (from 1) uses."""
         return float(self.last_rate ** ((epoch - 1) / max(self.n_epochs - 1, 1)))

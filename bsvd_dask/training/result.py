@@ -53,7 +53,6 @@ def assemble(
         sides.append(Rows(side.ids, factors, bias, baseline_bias, side.in_id_order(side.counts)))
     offset = spread.centre + best.shift * spread.scale
     most_product = recipe.limits(spread).most_product if recipe.bounded else None
-    centred = recipe.standardised or recipe.means
     return Model(
-        sides[0], sides[1], offset, spread.mean, scale, spread.bounds, centred, most_product
+        sides[0], sides[1], offset, spread.mean, scale, spread.bounds, recipe.centred, most_product
     )

@@ -11,10 +11,8 @@ from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.blocks.tiles import Tiling, tile_grid
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.devices import gpu_problem, has_gpu
-from bsvd_dask.kernels.rows import Plane
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.split import NoUserToSplitError, Split
-from bsvd_dask.ratings.spread import Spread
 from bsvd_dask.training.baseline import fit_baseline
 from bsvd_dask.training.checkpoint import fingerprint
 from bsvd_dask.training.history import EpochReport
@@ -44,7 +42,7 @@ class Ready(NamedTuple):
     training: Sweeper
     host: Sweeper  # for work on the CPU; without blocks if the method has none that needs them
     held: Sweeper | None
-    spread: Spread  # as it was measured
+    scale: float  # the ratings' deviation, whatever the method's units
     baseline: Any
     identity: dict[str, Any]  # only a checkpoint needs one
 
@@ -86,10 +84,10 @@ def set_up(job: Job, runner: Runner) -> Ready:
 
     baseline, held = fit_baseline(host), None
     if validation is not None:
-        fallback = None if recipe.standardised or recipe.means else baseline
+        fallback = None if recipe.centred else baseline
         held = Sweeper(runner, layout, *tile_held_out(validation, layout, runner, fallback))
     identity = {} if job.checkpoint_dir is None else fingerprint(recipe, job.seed, host, held)
     training = host.on(job.device)
-    if not (recipe.means or Plane.ANCHOR in recipe.planes[0]):
+    if not (recipe.means or recipe.constrained):
         host = replace(host, blocks=[])
-    return Ready(training, host, held and held.on(job.device), spread, baseline, identity)
+    return Ready(training, host, held and held.on(job.device), spread.scale, baseline, identity)
