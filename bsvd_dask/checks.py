@@ -26,6 +26,13 @@ def number(name: str, value: Any, *, zero: bool) -> float:
     raise ValueError(f"{name} must be a finite number {span}, not {value!r}.")
 
 
+def real(name: str, value: Any) -> float:
+    """Return `value` if it is a finite number."""
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    raise ValueError(f"{name} must be a finite number, not {value!r}.")
+
+
 def choice(name: str, value: Any, allowed: Collection[Any]) -> None:
     """Refuse a `value` that is not among those `allowed`."""
     if value not in list(allowed):

@@ -1,5 +1,6 @@
 """Ratings dealt into a grid of sparse blocks."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +12,8 @@ from bsvd_dask import checks
 from bsvd_dask.blocks.slots import Side, slot_bits
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Piece, for_each_target, shuffle, to_records
-from bsvd_dask.kernels.sorting import look_up, sort_by_pair
+from bsvd_dask.engine.shuffle import Piece, for_each_target, shuffle
+from bsvd_dask.kernels.sorting import look_up, sort_by_pair, to_records
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.spread import Spread, measure_spread
 
@@ -48,6 +49,29 @@ class Layout:
     def coordinates(self) -> list[tuple[int, int]]:
         """(user stripe, item stripe) of each block, in the order of every list of blocks."""
         return [(a, b) for a in range(self.n_stripes) for b in range(self.n_stripes)]
+
+    def each_block(
+        self,
+        graph: Graph,
+        function: Callable[..., Any],
+        blocks: Sequence[Handle],
+        stripes: Sequence[Sequence[Handle]],
+        *args: Any,
+        beside: Sequence[Handle] | None = None,
+    ) -> list[Handle]:
+        """Add `function(block, its two stripes, *args)` for each block, and last its `beside`."""
+        return [
+            graph.add(
+                function,
+                blocks[n],
+                stripes[0][a],
+                stripes[1][b],
+                *args,
+                *([beside[n]] if beside else []),
+                home=self.home(n),
+            )
+            for n, (a, b) in enumerate(self.coordinates)
+        ]
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Validation ratings on the training grid. They change nothing, so their order does not matter."""
 
+from typing import Any
+
 import numpy as np
 
 from bsvd_dask.blocks.grid import Layout, by_block, local_records
@@ -36,16 +38,31 @@ def _fall_back(part: Piece, biases: list[np.ndarray], units: Spread) -> Piece:
     return users, items, ratings.astype(np.float32)
 
 
+def _with_time_terms(part: Piece, found: list[np.ndarray], time_terms: Any) -> Piece:
+    return *part[:3], time_terms(found[0][part[0]], found[1][part[1]], *part[3:])
+
+
 def _held_out_block(places: list[np.ndarray], units: Spread, *pieces: Piece) -> Tiled:
-    records = local_records(places, *pieces)
+    records = local_records(places, *[piece[:3] for piece in pieces])
     standardise(records, units)
+    if len(pieces[0]) > 3:
+        time_terms = np.concatenate([piece[3] for piece in pieces]) / np.float32(units.scale)
+        records = np.vstack([records, time_terms.view(np.uint32)])
     return Tiled(records, np.array([[[0, records.shape[1]]]]))
 
 
 def tile_held_out(
-    ratings: Ratings, layout: Layout, runner: Runner, baseline: list[np.ndarray] | None
+    ratings: Ratings,
+    layout: Layout,
+    runner: Runner,
+    baseline: list[np.ndarray] | None,
+    time_terms: Handle | None,
 ) -> tuple[list[Handle], int]:
-    """The blocks, and the number of ratings. With `baseline`, its biases predict unknown ids."""
+    """The blocks, and the number of ratings.
+
+    With `baseline`, its biases predict unknown ids. `time_terms` stands for a function of rows of
+    users, rows of items and times.
+    """
     table, n = ratings.table(runner), layout.n_stripes
     found = [
         np.append(s.ids.locate(i.values), -1) for s, i in zip(layout.sides, table.ids, strict=True)
@@ -59,8 +76,12 @@ def tile_held_out(
     if baseline is not None:
         biases = [np.append(bias, np.nan)[rows] for bias, rows in zip(baseline, found, strict=True)]
         parts = runner.map(_fall_back, parts, *runner.send([biases]), layout.spread)
+    if time_terms is not None:
+        parts = runner.map(_with_time_terms, parts, *runner.send([found]), time_terms)
     (places,) = runner.send([list(map(_places, layout.sides, found))])
-    targets = shuffle(runner, parts, n * n, by_block, places, n, columns=3)
+    targets = shuffle(
+        runner, parts, n * n, by_block, places, n, columns=3 + (time_terms is not None)
+    )
 
     def add(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
         return graph.add(_held_out_block, places, layout.spread, *pieces, home=layout.home(number))

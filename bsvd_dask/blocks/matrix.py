@@ -1,7 +1,6 @@
 """`to_blocks`: the rating matrix as a Dask array."""
 
 import uuid
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -57,15 +56,16 @@ class Blocks:
         chunks = tuple(tuple(side.sizes) for side in layout.sides)
         return dask.array.Array(graph, name, chunks, meta=sparse.zeros((0, 0), np.float32))
 
-    def grid(self, runner: Runner, n_stripes: int | None, seed: int) -> Grid:
+    def grid(self, runner: Runner, n_stripes: int | None, seed: int, *, times: bool) -> Grid:
         """These blocks if they suit a fit, or else the same ratings blocked anew."""
         grid, stripes = self._grid, len(self.waves)
         if seed == self.random_state and n_stripes in (None, stripes):
+            beside = (times and grid.times) or []
             if self._client is None:
-                return replace(grid, blocks=runner.send(grid.blocks), times=None)
-            if runner.holds(grid.blocks):
-                return replace(grid, blocks=list(grid.blocks), times=None)
-        return build_grid(self.ratings, runner, n_stripes or stripes, seed)
+                return Grid(grid.layout, runner.send(grid.blocks), runner.send(beside) or None)
+            if runner.holds(grid.blocks + beside):
+                return Grid(grid.layout, list(grid.blocks), list(beside) or None)
+        return build_grid(self.ratings, runner, n_stripes or stripes, seed, times=times)
 
 
 def to_blocks(ratings: Any, n_blocks: int | str = "auto", *, random_state: int = 0) -> Blocks:

@@ -14,9 +14,8 @@ from bsvd_dask.blocks.grid import Grid, Layout
 from bsvd_dask.blocks.slots import slot_bits
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.engine.shuffle import to_records
 from bsvd_dask.kernels.rows import Tiled
-from bsvd_dask.kernels.sorting import find_keys, sort_by_keys
+from bsvd_dask.kernels.sorting import find_keys, sort_by_keys, to_records
 from bsvd_dask.ratings.spread import Spread
 
 _TILE_BITS = 8  # a tile spans from half of 2**_TILE_BITS rows of the shorter side to all of them
@@ -80,29 +79,33 @@ def standardise(records: np.ndarray, spread: Spread) -> None:
 
 
 def _tile(
-    block: sparse.COO, row_keys: np.ndarray, column_keys: np.ndarray, tiling: Tiling, spread: Spread
+    block: sparse.COO,
+    row_keys: np.ndarray,
+    column_keys: np.ndarray,
+    tiling: Tiling,
+    spread: Spread,
+    less: np.ndarray | None = None,
 ) -> Tiled:
     rows, columns = block.coords.astype(np.int32, copy=False)
     records = to_records([(rows, columns, block.data)])
     values = records[2].view(np.float32)
     values.clip(*np.array(spread.fences, np.float32), out=values)
+    if less is not None:
+        values -= less
     standardise(records, spread)
     records = sort_by_keys(records, row_keys, column_keys, tiling.bits + tiling.levels)
     return Tiled(records, tiling.cells(records, (row_keys, column_keys)))
 
 
-def tile_grid(grid: Grid, runner: Runner, tiling: Tiling) -> list[Handle]:
-    """The training ratings as `Tiled` blocks. Empties the grid's list of blocks."""
+def tile_grid(
+    grid: Grid, runner: Runner, tiling: Tiling, less: list[Handle] | None = None
+) -> list[Handle]:
+    """The training ratings as `Tiled` blocks. Empties the grid's list of blocks.
+
+    `less` has, for each block, what to take from its ratings.
+    """
     layout, graph = grid.layout, Graph()
-    users, items = (
-        runner.send(side.cut(tiling.keys(side.slots, axis)))
-        for axis, side in enumerate(layout.sides)
-    )
-    tasks = [
-        graph.add(
-            _tile, block, users[a], items[b], tiling, layout.spread, home=(a, b)[layout.resident]
-        )
-        for (a, b), block in zip(layout.coordinates, grid.blocks, strict=True)
-    ]
+    keys = [runner.send(s.cut(tiling.keys(s.slots, axis))) for axis, s in enumerate(layout.sides)]
+    tasks = layout.each_block(graph, _tile, grid.blocks, keys, tiling, layout.spread, beside=less)
     grid.blocks.clear()
     return runner.persist(graph, tasks)

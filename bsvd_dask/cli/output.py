@@ -40,3 +40,22 @@ def show(results: dict[str, Any], as_json: bool, test: bool = False) -> None:
     }
     for label, value in rows.items():
         print(f"{label:<{max(map(len, rows))}}  {plain(value)}")
+
+
+def print_table(table: Any, as_json: bool) -> None:
+    """JSON, or else aligned columns on a terminal and CSV in a pipe."""
+    from bsvd_dask.serving.tables import csv_writer, rows_of
+
+    names = table.column_names
+    if as_json:
+        json.dump([dict(zip(names, row, strict=True)) for row in rows_of(table)], sys.stdout)
+        print()
+    elif sys.stdout.isatty():
+        rows = [names, *(["" if c is None else plain(c) for c in row] for row in rows_of(table))]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            print("  ".join(map(str.rjust, row, widths)))
+    else:
+        sys.stdout.flush()
+        with csv_writer(sys.stdout.buffer, table.schema) as write:
+            write(table)

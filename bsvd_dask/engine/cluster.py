@@ -132,6 +132,9 @@ class Cluster(Runner):
         workers = self.roster.refresh()
         return max(min(worker.threads for worker in workers) // -(-n_stripes // len(workers)), 1)
 
+    def threads(self) -> int:
+        return sum(worker.threads for worker in self.roster.refresh())
+
     def retrying(self, attempt: Callable[[], Result]) -> Result:
         while True:
             try:

@@ -1,7 +1,7 @@
 """A Dask graph, built one task at a time."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from dask.task_spec import TaskRef
@@ -31,6 +31,11 @@ class Graph:
         if home is not None:
             self.homes[key] = home
         return TaskRef(key)
+
+    def each(self, function: Callable[..., Any], lists: Sequence[Any], *args: Any) -> list[Handle]:
+        """Add `function(*row, *args)` for each row across `lists`. Row n has the home n."""
+        rows = enumerate(zip(*lists, strict=True))
+        return [self.add(function, *row, *args, home=home) for home, row in rows]
 
     def merge(self, function: Callable[..., Any], handles: list[Handle]) -> Handle:
         """Reduce `handles` with `function(*values)`, as a tree so that no task holds them all."""

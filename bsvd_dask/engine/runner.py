@@ -73,6 +73,10 @@ class Runner(ABC):
         """How many threads each block task should use."""
 
     @abstractmethod
+    def threads(self) -> int:
+        """How many tasks can run at once."""
+
+    @abstractmethod
     def close(self) -> None:
         """Stop what is still running."""
 
@@ -124,6 +128,8 @@ class Runner(ABC):
         merge: Callable[..., Any] = add_up,
     ) -> Any:
         """`merge` over `function(part, *args)` of every part, in this process."""
+        if len(parts) == 1 and not self.remote:
+            return merge(function(parts[0], *args))
         graph = Graph()
         total = graph.merge(merge, [graph.add(function, part, *args) for part in parts])
         return self.compute(graph, [total])[0]
@@ -160,6 +166,9 @@ class Threads(Runner):
         return self._pools[size]
 
     def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
+        if len(graph.calls) == 1:  # a lone task should not wait for a thread
+            function, args = graph.calls.popitem()[1]
+            return [function(*args)] * len(wanted)
         tasks = {key: _once(key, graph.calls.pop(key)) for key in list(graph.calls)}
         keys = [handle.key for handle in wanted]
         return list(dask.threaded.get(tasks, keys, pool=self._pool(len(tasks), crew)))
@@ -185,6 +194,9 @@ class Threads(Runner):
 
     def crew(self, n_stripes: int) -> int:
         return -(-self.n_jobs // n_stripes)
+
+    def threads(self) -> int:
+        return self.n_jobs
 
     def close(self) -> None:
         while self._pools:

@@ -85,16 +85,6 @@ def for_each_target(
     return runner.persist(graph, tasks)
 
 
-def to_records(pieces: Sequence[Piece]) -> np.ndarray:
-    """Pieces as one array for sorting. Pieces of two columns get each row's position as a third."""
-    records = np.empty((3, sum(len(piece[0]) for piece in pieces)), np.uint32)
-    for out, columns in zip(records, zip(*pieces, strict=True), strict=False):
-        np.concatenate([column.view(np.uint32) for column in columns], out=out)
-    if len(pieces[0]) == 2:
-        records[2] = np.arange(records.shape[1], dtype=np.uint32)
-    return records
-
-
 def _with_places(part: Piece, number: int, show: Callable[..., Piece], *args: Any) -> Piece:
     *columns, rows = show(part, *args)
     return *columns, np.full(len(rows), number, np.uint32), rows.astype(np.uint32)

@@ -47,7 +47,7 @@ def keep(block: Tiled) -> Tiled:
 
 def columns_of(block: Tiled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A block's user rows, item rows and ratings."""
-    users, items, values = frozen(block.records)
+    users, items, values = frozen(block.records[:3])
     return users, items, values.view(np.float32)
 
 
@@ -110,7 +110,7 @@ def _sgd_kernel(form: int) -> Any:
                 return cell, high, low
             for n in range(cells[cell, 0], cells[cell, 1]):
                 at, ahead = np.uint64(n), np.uint64(min(n + AHEAD, last))
-                prefetch(form, users, rows[ahead], items, columns[ahead], 0)
+                prefetch(form, users, rows[ahead], items, columns[ahead])
                 u, i = rows[at], columns[at]
                 biases, product = terms(form, users, u, items, i)
                 error = (values[at] - biases) - _clip(product, least_product, most_product)
@@ -153,6 +153,7 @@ def _score_kernel(form: int) -> Any:
         rows: np.ndarray,
         columns: np.ndarray,
         values: np.ndarray,
+        time_terms: np.ndarray,
         users: np.ndarray,
         items: np.ndarray,
         settings: np.ndarray,
@@ -162,9 +163,11 @@ def _score_kernel(form: int) -> Any:
         last = len(values) - 1
         for n in range(len(values)):
             at, ahead = np.uint64(n), np.uint64(min(n + AHEAD, last))
-            prefetch(form, users, rows[ahead], items, columns[ahead], 0)
+            prefetch(form, users, rows[ahead], items, columns[ahead])
             biases, product = terms(form, users, rows[at], items, columns[at])
             raw = (biases + shift) + _clip(product, least_product, most_product)
+            if len(time_terms):
+                raw += time_terms[at]
             prediction = _clip(raw, least, most)
             error = values[at] - prediction
             error_high, error_low = add_fixed(error_high, error_low, error * error)
@@ -185,4 +188,5 @@ def score_block(
     heights above the least, and the number of predictions that needed no clipping.
     """
     stripes = frozen(np.asarray(users)), frozen(np.asarray(items))
-    return list(_score_kernel(form.code)(*columns_of(block), *stripes, rows.as_float32(settings)))
+    columns = *columns_of(block), frozen(block.records[3:].view(np.float32).ravel())
+    return list(_score_kernel(form.code)(*columns, *stripes, rows.as_float32(settings)))

@@ -128,5 +128,6 @@ def score_block(
     """Predict a block's ratings, and change nothing."""
     n = block.records.shape[1]
     records, *stripes, totals = _here(block.records, users, items, np.zeros(5, "u8"))
-    _launch(form, "score", n, records, np.int64(n), *stripes, *as_float32(settings), totals)
+    sizes = np.int64(n), np.int32(block.records.shape[0] > 3)
+    _launch(form, "score", n, records, *sizes, *stripes, *as_float32(settings), totals)
     return [int(total) for total in totals.get()]

@@ -5,7 +5,7 @@ from importlib.resources import files
 from bsvd_dask.kernels import rows, sums
 from bsvd_dask.kernels.rows import Form, Plane
 
-_SHARED = "LANES", "BIAS", "BIAS_STEP", "BIAS_DECAY", "STEP", "DECAY", "COUNT"
+_SHARED = "LANES", "BIAS", "BIAS_STEP", "BIAS_DECAY", "STEP", "DECAY", "COUNT", "BIAS_ANCHOR"
 
 
 def source() -> str:

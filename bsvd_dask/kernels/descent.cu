@@ -78,7 +78,8 @@ struct Row {
     __device__ void descend(const float* other, float error) const {
         const float gain = times(scalars[STEP], error), loss = negated(scalars[DECAY]);
         if (threadIdx.x == 0) {
-            const float kept = fused(negated(scalars[BIAS_DECAY]), bias, bias);
+            const float stray = ANCHOR ? minus(bias, scalars[BIAS_ANCHOR]) : bias;
+            const float kept = fused(negated(scalars[BIAS_DECAY]), stray, bias);
             scalars[BIAS] = fused(scalars[BIAS_STEP], error, kept);
         }
 #pragma unroll
@@ -167,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(LANES) sgd(
 
 // Predictions change nothing, so the groups take ratings in any order.
 extern "C" __global__ void __launch_bounds__(LANES) score(
-    const unsigned* __restrict__ records, i64 n_ratings, float* users, float* items,
+    const unsigned* __restrict__ records, i64 n_ratings, int timed, float* users, float* items,
     float least_product, float most_product, float shift, float least, float most, u64* totals) {
     Sum squares, heights;
     u64 unclipped = 0;
@@ -175,7 +176,8 @@ extern "C" __global__ void __launch_bounds__(LANES) score(
         const User user(users, records[n]);
         const Item item(items, records[n_ratings + n]);
         const float bounded = clip(product(user, item), least_product, most_product);
-        const float raw = plus(plus(plus(user.bias, item.bias), shift), bounded);
+        float raw = plus(plus(plus(user.bias, item.bias), shift), bounded);
+        if (timed) raw = plus(raw, __uint_as_float(records[3 * n_ratings + n]));
         const float prediction = clip(raw, least, most);
         const float error = minus(__uint_as_float(records[2 * n_ratings + n]), prediction);
         squares.add(times(error, error));

@@ -7,6 +7,9 @@ from enum import IntEnum
 
 import numpy as np
 
+_BATCH = 2**16  # values drawn at a time
+_KEYS_PER_ROW = 1024
+
 
 class Stream(IntEnum):
     """One independent stream for each use of a seed. A side adds its axis (0 or 1)."""
@@ -14,6 +17,7 @@ class Stream(IntEnum):
     SLOTS = 0
     FACTORS = 2
     SPLIT = 4
+    PICKS = 5
 
 
 def mix(keys: np.ndarray) -> np.ndarray:
@@ -32,3 +36,13 @@ def random_bits(keys: np.ndarray, seed: int, stream: int) -> np.ndarray:
     spread *= np.uint64(0x9E3779B97F4A7C15)
     spread += salt
     return mix(spread)
+
+
+def add_noise(table: np.ndarray, keys: np.ndarray, reach: float, seed: int, stream: int) -> None:
+    """Add uniform noise from -`reach` to `reach` that depends only on each row's key."""
+    k = table.shape[1]
+    draws, batch = np.arange(-(-k // 4)), _BATCH // k
+    for start in range(0, len(keys), batch):
+        cells = keys[start : start + batch, None].astype(np.int64) * _KEYS_PER_ROW + draws
+        noise = random_bits(cells, seed, stream).astype("<u8", copy=False).view("<i2")
+        table[start : start + len(cells)] += noise[:, :k] * np.float32(reach / 2**15)

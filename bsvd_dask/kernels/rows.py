@@ -5,6 +5,7 @@ then one vector of scalars. One prefetch stream thus brings all that an update n
 ends with a row of zeros, for unknown ids.
 """
 
+import math
 from enum import IntFlag
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 LANES = 16
 
 # The scalars. Steps and decays are set anew for each epoch.
-BIAS, BIAS_STEP, BIAS_DECAY, STEP, DECAY, COUNT = range(6)
+BIAS, BIAS_STEP, BIAS_DECAY, STEP, DECAY, COUNT, BIAS_ANCHOR, BIAS_WEIGHT = range(8)
 
 
 class Plane(IntFlag):
@@ -21,7 +22,7 @@ class Plane(IntFlag):
 
     NONE = 0
     SUM = 1  # each update adds `error * other factors` to it
-    ANCHOR = 2  # the factors decay towards it, and not towards zero
+    ANCHOR = 2  # the factors decay towards it, and the bias towards BIAS_ANCHOR
     WEIGHTS = 4  # updates leave it alone
 
 
@@ -102,17 +103,31 @@ def scalars(stripe: np.ndarray) -> np.ndarray:
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
     skip = -raw.ctypes.data % 64
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
 
+def new_table(n_rows: int, n_columns: int) -> np.ndarray:
+    """Rows of zeros, padded to whole vectors, that start on cache lines."""
+    table = _aligned((n_rows, width_for(n_columns)), np.dtype(np.float32))
+    table[:] = 0
+    return table
+
+
+def as_table(*columns: np.ndarray | float) -> np.ndarray:
+    """A table with these columns side by side. The first has two dimensions; a number repeats."""
+    ends = np.cumsum([np.shape(part)[1] if np.ndim(part) == 2 else 1 for part in columns])
+    table = new_table(np.shape(columns[0])[0], int(ends[-1]))
+    for part, end in zip(columns, ends, strict=True):
+        table[:, slice(end - np.shape(part)[1], end) if np.ndim(part) == 2 else end - 1] = part
+    return table
+
+
 def new_stripe(n_rows: int, floats: int) -> np.ndarray:
-    """A stripe of zeros with `floats` before each row's scalars. Rows start on cache lines."""
-    stripe = _aligned((n_rows + 1, floats + LANES), np.dtype(np.float32))
-    stripe[:] = 0
-    return stripe
+    """A stripe of zeros with `floats` before each row's scalars."""
+    return new_table(n_rows + 1, floats + LANES)
 
 
 def copy_stripe(stripe: np.ndarray) -> np.ndarray:
@@ -125,5 +140,7 @@ def copy_stripe(stripe: np.ndarray) -> np.ndarray:
 class Tiled(NamedTuple):
     """A block as the kernels read it."""
 
-    records: np.ndarray  # uint32 (3, n): user row, item row, float32 bits; in the order of visits
+    # uint32 (3, n): user row, item row, float32 bits; in the order of visits. Validation ratings
+    # may have a fourth row, with what time adds to each prediction.
+    records: np.ndarray
     cells: np.ndarray  # int64 (S, S, 2): where the cell of each wave and user stripe starts, stops

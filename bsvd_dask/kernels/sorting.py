@@ -14,6 +14,16 @@ _DIGIT_BITS = 11
 _NO_TABLE = frozen(np.empty(0, np.uint64))
 
 
+def to_records(pieces: Sequence[tuple[np.ndarray, ...]]) -> np.ndarray:
+    """Pieces as one array for sorting. Pieces of two columns get each row's position as a third."""
+    records = np.empty((3, sum(len(piece[0]) for piece in pieces)), np.uint32)
+    for out, columns in zip(records, zip(*pieces, strict=True), strict=False):
+        np.concatenate([column.view(np.uint32) for column in columns], out=out)
+    if len(pieces[0]) == 2:
+        records[2] = np.arange(records.shape[1], dtype=np.uint32)
+    return records
+
+
 @kernel
 def _tally(keys: np.ndarray, counts: np.ndarray) -> None:
     for key in keys:

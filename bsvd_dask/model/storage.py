@@ -1,18 +1,23 @@
 """The model file. docs/model-file.md describes the format."""
 
+from collections.abc import Iterator
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from bsvd_dask.model.archive import Archive, open_archive, write_archive
-from bsvd_dask.model.model import Model, Rows
+from bsvd_dask.model.lists import Lists
+from bsvd_dask.model.model import Model, Ridge, Rows
+from bsvd_dask.model.picks import RANK
+from bsvd_dask.model.timeline import Clock
 from bsvd_dask.ratings.ids import TEXT, Ids
 
-_KIND, _VERSION = "model", 1
-_PER_ROW = ("factors", "bias", "baseline_bias", "counts")
+_KIND, _VERSION = "model", 2
 _NUMBERS = ("offset", "mean", "scale", "bounds", "centred", "most_product")
 _SIDES = ("user", "item")
+_LIST_PARTS = [field.name for field in fields(Lists)]
 
 
 def _pack_ids(side: str, ids: Ids) -> dict[str, np.ndarray]:
@@ -35,33 +40,74 @@ def _unpack_ids(side: str, archive: Archive, numeric: bool) -> Ids:
     return Ids(values, numeric)
 
 
+def _arrays(model: Model) -> Iterator[tuple[str, np.ndarray]]:
+    for side, rows in zip(_SIDES, model.sides, strict=True):
+        yield from _pack_ids(side, rows.ids).items()
+        for name, part in rows.parts.items():
+            if isinstance(part, Lists):
+                names = (f"{side}_{name}_{inner}" for inner in _LIST_PARTS)
+                yield from zip(names, (part.edges, *part.columns), strict=False)
+            else:
+                yield f"{side}_{name}", part
+
+
 def save_model(path: Any, model: Model, notes: dict[str, Any]) -> None:
     """Write `model`, and `notes` about its training that JSON can hold."""
-    arrays: dict[str, np.ndarray] = {}
-    header = {name: getattr(model, name) for name in _NUMBERS}
-    for side, rows in zip(_SIDES, (model.users, model.items), strict=True):
-        header[f"{side}_ids_are_numbers"] = rows.ids.numeric
-        arrays |= _pack_ids(side, rows.ids)
-        arrays |= {f"{side}_{name}": getattr(rows, name) for name in _PER_ROW}
-    write_archive(path, _KIND, _VERSION, header | {"training": notes}, arrays.items())
+    header = {name: getattr(model, name) for name in (*_NUMBERS, "strengths")}
+    header["clock"] = model.clock and model.clock._asdict()
+    for side, rows, ridge in zip(_SIDES, model.sides, model.ridges, strict=True):
+        header |= {f"{side}_ids_are_numbers": rows.ids.numeric, f"{side}_ridge": ridge._asdict()}
+    write_archive(path, _KIND, _VERSION, header | {"training": notes}, _arrays(model))
 
 
 def _rows(side: str, archive: Archive) -> Rows:
-    ids = _unpack_ids(side, archive, archive.header[f"{side}_ids_are_numbers"])
-    factors, *others = (archive.array(f"{side}_{name}") for name in _PER_ROW)
-    if factors.shape[:-1] != (len(ids),) or any(array.shape != (len(ids),) for array in others):
-        raise ValueError(f"the {side} arrays differ in length")  # the kernels check no bounds
-    return Rows(ids, factors, *others)
+    parts: dict[str, Any] = {}
+    for name in (field.name for field in fields(Rows)[1:]):
+        if f"{side}_{name}" in archive:
+            parts[name] = archive.array(f"{side}_{name}")
+        elif inner := [n for n in _LIST_PARTS if f"{side}_{name}_{n}" in archive]:
+            parts[name] = Lists(**{n: archive.array(f"{side}_{name}_{n}") for n in inner})
+    return Rows(_unpack_ids(side, archive, archive.header[f"{side}_ids_are_numbers"]), **parts)
+
+
+def _fits(part: Any, n_rows: int, shape: tuple[int, ...]) -> bool:
+    if not isinstance(part, Lists):
+        return bool(part.shape == (n_rows, *shape))
+    size = part.edges[-1]
+    return (
+        (len(part), part.edges[0], part.values.shape[1:]) == (n_rows, 0, shape)
+        and (part.others.dtype, part.values.dtype) == (np.uint32, np.float32)
+        and all(len(column) == size for column in part.columns)
+        and bool((part.counts >= 0).all())
+    )
+
+
+def _check(model: Model) -> None:
+    """The kernels check no bounds."""
+    k, rated = model.users.factors.shape[1], model.users.rated
+    shapes = {"factors": (k,), "weights": (k + 1,), "moments": (4,)}
+    for axis, rows in enumerate(model.sides):
+        shapes |= {"picks": (RANK + 2 * (1 - axis),), "periods": np.shape(rows.periods)[1:]}
+        for name, part in rows.parts.items():
+            if not _fits(part, len(rows.ids), shapes.get(name, ())):
+                raise ValueError(f"the {_SIDES[axis]}s' {name} have the wrong shape")
+    if rated is not None and rated.others.max(initial=0) >= model.shape[1]:
+        raise ValueError("a rating is of an item that it lacks")
 
 
 def load_model(path: Any) -> tuple[Model, dict[str, Any]]:
     """A saved model and its notes."""
     with open_archive(path, _KIND, _VERSION) as archive, archive.damage_explained():
-        header, (users, items) = archive.header, (_rows(side, archive) for side in _SIDES)
-        if users.factors.shape[1] != items.factors.shape[1]:
-            raise ValueError("the two sides differ in their number of factors")
-        numbers: dict[str, Any] = {name: header[name] for name in _NUMBERS} | {
-            "bounds": tuple(header["bounds"])
-        }
-        model = Model(users, items, **numbers)
+        header, sides = archive.header, [_rows(side, archive) for side in _SIDES]
+        numbers = {name: header[name] for name in _NUMBERS} | {"bounds": tuple(header["bounds"])}
+        # Version 1 has no ridges, so its models take in new ratings under the default's.
+        numbers["ridges"] = tuple(
+            Ridge(**header.get(f"{side}_ridge", {"has_bias": bool(rows.bias.any())}))
+            for side, rows in zip(_SIDES, sides, strict=True)
+        )
+        if header.get("strengths"):
+            numbers["strengths"] = tuple(header["strengths"])
+        if header.get("clock"):
+            numbers["clock"] = Clock(**header["clock"])
+        _check(model := Model(sides[0], sides[1], **numbers))
         return model, header["training"]

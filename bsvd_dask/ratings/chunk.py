@@ -69,7 +69,8 @@ def _refuse_inexact(values: pa.Array, role: str, where: Where) -> None:
         )
 
 
-def _to_column(values: pa.Array, role: str, written: bool, where: Where) -> Column:
+def to_column(values: pa.Array, role: str, written: bool, where: Where) -> Column:
+    """Check and encode the ids of one `role`."""
     if pa.types.is_floating(values.type):
         _refuse_inexact(values, role, where)
     row = _first_missing(values)
@@ -111,8 +112,8 @@ def make_chunk(
 
     user, item = columns["user"], columns["item"]
     return Chunk(
-        _to_column(user, "user", written, where),
-        _to_column(item, "item", written, where),
+        to_column(user, "user", written, where),
+        to_column(item, "item", written, where),
         (written or not is_text(user), written or not is_text(item)),
         ratings,
         to_times(columns["timestamp"], where) if "timestamp" in columns else None,

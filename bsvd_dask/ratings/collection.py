@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from bsvd_dask.engine.place import active_client, open_runner
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.engine.shuffle import concatenate
+from bsvd_dask.engine.shuffle import Piece, concatenate
 from bsvd_dask.ratings.chunk import Source
 from bsvd_dask.ratings.ids import Ids
 from bsvd_dask.ratings.options import Options
@@ -74,14 +74,20 @@ class Ratings:
         users, items = self._held.shape
         return f"<Ratings: {len(self):,} by {users:,} users of {items:,} items>"
 
-    def _columns(self, decode: Callable[[Ids, np.ndarray], Any]) -> dict[str, Any]:
-        def collect(table: Table, runner: Runner) -> dict[str, Any]:
-            users, items, *values = concatenate(*runner.gather(table.parts))
-            return dict(
-                zip(ROLES, [*map(decode, table.ids, (users, items)), *values], strict=False)
-            )
+    def collect(self, runner: Runner) -> tuple[tuple[Ids, Ids], Piece]:
+        """The ids, and all ratings as one piece in this process."""
 
-        return self._measure(collect)
+        def attempt() -> tuple[tuple[Ids, Ids], Piece]:
+            table = self.table(runner)
+            return table.ids, concatenate(*runner.gather(table.parts))
+
+        runner = runner if self.suits(runner) else runner.local
+        return runner.retrying(attempt)
+
+    def _columns(self, decode: Callable[[Ids, np.ndarray], Any]) -> dict[str, Any]:
+        with open_runner(local=not self.lazy) as runner:
+            ids, piece = self.collect(runner)
+        return dict(zip(ROLES, [*map(decode, ids, piece), *piece[2:]], strict=False))
 
     def to_pandas(self) -> pd.DataFrame:
         """The columns user, item, rating and, if there are times, timestamp, in source order."""

@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
+from operator import length_hint
 from typing import Any
 
 import dask
@@ -12,6 +14,7 @@ import pyarrow as pa
 
 from bsvd_dask.ratings.cells import Where, to_arrow
 from bsvd_dask.ratings.chunk import Chunk, Source, make_chunk
+from bsvd_dask.ratings.ids import is_plain
 from bsvd_dask.ratings.options import Options
 from bsvd_dask.ratings.roles import Roles, count_known_names, describe_roles, find_roles
 from bsvd_dask.ratings.wide import wide_chunk
@@ -145,6 +148,31 @@ def open_table(source: Any, options: Options, y: Any = None) -> Source:
             raise ValueError(f"X has {len(table):,} rows but y has {len(y):,}. They must match.")
         picked["rating"] = y
     return Source(name, _readers(picked, options, name), describe_roles(roles, names))
+
+
+@lru_cache
+def _roles_of(names: tuple[str, ...], timed: bool) -> Roles:
+    return find_roles(names, len(names), Options(pairs=True, timed=timed), "The table")
+
+
+def few_pairs(table: Any, options: Options, most: int) -> list[Sequence[Any]] | None:
+    """The users and the items of at most `most` pairs, if all are plain and there are no times."""
+    if (
+        not isinstance(table, pd.DataFrame | np.ndarray | list)
+        or not 0 < length_hint(table) <= most
+    ):
+        return None
+    if isinstance(table, pd.DataFrame):
+        names = tuple(table.columns.tolist())
+        if any(table.index.names) or not all(isinstance(name, str) for name in names):
+            return None
+        columns = [table[names[n]].tolist() for n in _roles_of(names, options.timed).values()]
+    else:
+        rows = table.tolist() if isinstance(table, np.ndarray) else table
+        if not all(isinstance(row, list | tuple) and len(row) == 2 for row in rows):
+            return None
+        columns = list(zip(*rows, strict=True))
+    return columns if len(columns) == 2 and all(map(is_plain, chain(*columns))) else None
 
 
 def is_matrix(source: Any) -> bool:

@@ -3,7 +3,11 @@
 Inside, ids are an Arrow array of int64 or of text. Integers past int64 are held as text.
 """
 
+import re
+from bisect import bisect_left
 from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +42,11 @@ def integers_if_plain(text: pa.Array) -> pa.Array:
     """`text` as int64 if that loses nothing, else as it is."""
     numbers = cast_or_none(text, pa.int64())
     return numbers if numbers is not None and numbers.cast(TEXT).equals(text) else text
+
+
+def is_plain(id_: Any) -> bool:
+    """Whether a Python value is an id as it stands."""
+    return isinstance(id_, int | np.integer | str) and not isinstance(id_, bool) and id_ != ""
 
 
 def _is_dense(low: int, high: int, n: int) -> bool:
@@ -153,14 +162,41 @@ class Ids:
             )
         return self.values.to_numpy(zero_copy_only=False)
 
+    @cached_property
+    def _search(self) -> tuple[Any, bool]:
+        """The ids, and whether they are in the order of numbers."""
+        if self.values.type != TEXT:
+            return memoryview(self.values.to_numpy()), True
+        return self.values, _all_match(self.values[:16], _PLAIN) and _all_match(self.values, _PLAIN)
+
+    def position(self, id_: int | str) -> int:
+        """One id's position, or -1, without a pass over all ids."""
+        (values, by_number), text = self._search, str(id_)
+        if self.numeric and (whole := re.fullmatch(_WHOLE, text)):
+            text = whole[1]
+        if by_number and not re.fullmatch(_PLAIN, text):
+            return -1
+        key = _plain_order if by_number else str
+        found = bisect_left(values, key(text), key=key)
+        return found if found < len(values) and str(values[found]) == text else -1
+
     def locate(self, query: pa.Array) -> np.ndarray:
         """Each id's position, or -1. `196` and `"196"` are the same id."""
         if query.type != TEXT and self.values.type != TEXT:
             return _locate_integers(self.values.to_numpy(), query.to_numpy())
+        if len(query) < 8 + len(self) // 256:
+            return np.array([self.position(id_) for id_ in query.to_pylist()], np.int64)
         text = query.cast(TEXT)
         text = _without_decimals(text) if self.numeric else text
         found = pc.index_in(text, value_set=self.values.cast(TEXT))
         return found.fill_null(-1).to_numpy().astype(np.int64)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"values": self.values, "numeric": self.numeric}
+
+
+def _plain_order(id_: Any) -> Decimal:
+    return Decimal(str(id_))  # `int` refuses thousands of digits
 
 
 def _locate_integers(known: np.ndarray, query: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ class Options:
     storage_options: dict[str, Any] | None = None
     pairs: bool = False
     beside_y: bool = False  # the pairs get their ratings from elsewhere, so their times count
+    timed: bool = False  # the pairs are for a model that varies with time
 
     def __post_init__(self) -> None:
         checks.choice("layout", self.layout, ("auto", "long", "wide"))

@@ -7,8 +7,8 @@ import numpy as np
 
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Piece, mark_rows, shuffle, to_records
-from bsvd_dask.kernels.sorting import sort_by_pair
+from bsvd_dask.engine.shuffle import Piece, mark_rows, shuffle
+from bsvd_dask.kernels.sorting import sort_by_pair, to_records
 from bsvd_dask.ratings.table import Table
 from bsvd_dask.ratings.times import comparable
 

@@ -94,7 +94,8 @@ def _by_name(role: str, names: Sequence[Any], taken: Roles, where: str) -> int |
 def find_roles(names: Sequence[Any] | None, width: int, options: Options, where: str) -> Roles:
     """Give each role its column among `width`, whose `names` are None if there is no header."""
     wanted = ROLES[:2] if options.pairs else ROLES[: 3 if options.timestamp is False else 4]
-    given = {role: value for role, value in _given(options).items() if role in wanted}
+    timed = (options.timed or options.beside_y) and options.timestamp is not False
+    given = {r: value for r, value in _given(options).items() if r in wanted + ROLES[3:] * timed}
     roles = {role: _position(role, value, names, width, where) for role, value in given.items()}
     if len(set(roles.values())) < len(roles):
         raise ValueError(
@@ -105,8 +106,15 @@ def find_roles(names: Sequence[Any] | None, width: int, options: Options, where:
         if width <= len(ROLES):
             free = [n for n in range(width) if n not in roles.values()]
             roles |= zip([role for role in wanted if role not in roles], free, strict=False)
+        if options.timed and timed and "timestamp" not in roles and width > 2:
+            if width != len(ROLES) or 3 in roles.values():
+                raise ValueError(
+                    f"{where} has no header, so its times cannot be told from ratings. Name the "
+                    "columns user, item and timestamp, or give timestamp= a position."
+                )
+            roles["timestamp"] = 3
     else:
-        for role in wanted + ROLES[3:] * options.beside_y:
+        for role in wanted + ROLES[3:] * timed:
             if role not in roles and (found := _by_name(role, names, roles, where)) is not None:
                 roles[role] = found
         if options.pairs and width == 2 and "timestamp" not in roles:

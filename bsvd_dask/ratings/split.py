@@ -27,6 +27,7 @@ class Split:
     by: str
     per_user: int | None
     seed: int
+    fold: tuple[int, int] | None = None  # hold out this one of so many, instead of `test_size`
 
     def __post_init__(self) -> None:
         checks.choice("by", self.by, ("random", "time"))
@@ -51,20 +52,26 @@ def _keys(part: Piece, split: Split) -> np.ndarray:
     return sortable(comparable(part[3])) if split.by == "time" else _lots(part, split.seed)
 
 
-def _mark(keys: np.ndarray, cut: int) -> np.ndarray:
-    return keys >= np.uint64(cut)
+def _mark(keys: np.ndarray, first: int, last: int = 2**64 - 1) -> np.ndarray:
+    return (keys >= np.uint64(first)) & (keys <= np.uint64(last))
 
 
 def _mark_by_cut(table: Table, split: Split, runner: Runner) -> list[Any]:
     n, size = len(table), split.test_size
     held = int(size) if isinstance(size, Integral) else round(n * size)
-    if not 0 < held < n:
+    ranks = [n - held]
+    if split.fold is not None:
+        number, count = split.fold
+        if n < count:
+            raise ValueError(f"{n} ratings are too few for {count} folds. Use fewer folds.")
+        ranks = [n * number // count, n * (number + 1) // count - 1]
+    elif not 0 < held < n:
         raise ValueError(
             f"test_size={size} of {n:,} ratings leaves the {'training' if held else 'test'} part "
             "empty. Choose another test_size."
         )
     keys = runner.map(_keys, table.parts, split)
-    return runner.map(_mark, keys, *select(runner, keys, [n - held], 64, np.asarray))
+    return runner.map(_mark, keys, *select(runner, keys, ranks, 64, np.asarray))
 
 
 def _ranked(part: Piece, split: Split) -> Piece:

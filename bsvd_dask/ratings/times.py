@@ -112,6 +112,12 @@ def conform(readings: Readings | None, n: int, order: str, kind: np.dtype) -> np
     return readings[order].astype(kind, copy=False)
 
 
+def alone(readings: Readings | None, name: str) -> np.ndarray | None:
+    """The times of a chunk that has no others to agree with."""
+    timing = readings and agree([survey(readings)], name)
+    return readings[timing[0]] if readings and timing else None
+
+
 def comparable(times: np.ndarray) -> np.ndarray:
     """Numbers in the order of `times`, with a missing time before all others."""
     return (

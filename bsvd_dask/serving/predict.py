@@ -10,15 +10,21 @@ import pyarrow as pa
 from bsvd_dask import checks
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.model.model import Model
+from bsvd_dask.ratings import times
 from bsvd_dask.ratings.chunk import Chunk, Reader, Source
 from bsvd_dask.ratings.collection import Ratings
-from bsvd_dask.ratings.frames import dask_columns
+from bsvd_dask.ratings.frames import dask_columns, few_pairs
 from bsvd_dask.ratings.ids import Column, Ids, join
 from bsvd_dask.ratings.options import Options
 from bsvd_dask.ratings.sources import is_dask_frame, open_source
 from bsvd_dask.ratings.table import read_chunks
 
-PAIRS = Options(pairs=True)
+_FEW = 16  # pairs that are looked up one by one
+
+
+def pair_options(model: Model, **reading: Any) -> Options:
+    """How to read pairs for `model`."""
+    return Options(**reading, pairs=True, timed=model.clock is not None)
 
 
 class Predicted(NamedTuple):
@@ -41,17 +47,19 @@ def _rows(ids: Ids, column: Column, role: str, unknown: str) -> np.ndarray:
     return rows
 
 
-def _predict(users: Column, items: Column, model: Model, unknown: str) -> Predicted:
+def _predict(chunk: Chunk, model: Model, unknown: str) -> Predicted:
+    users, items = chunk.users, chunk.items
     rows = _rows(model.users.ids, users, "user", unknown)
     columns = _rows(model.items.ids, items, "item", unknown)
-    scores, strangers = model.predict(rows, columns), (rows < 0) | (columns < 0)
+    seconds = model.seconds(times.alone(chunk.times, "The table of pairs"))
+    scores, strangers = model.predict(rows, columns, seconds), (rows < 0) | (columns < 0)
     if unknown == "nan":
         scores[strangers] = np.nan
     return Predicted(users, items, scores, int(np.count_nonzero(strangers)))
 
 
 def _predict_chunks(chunks: list[Chunk], model: Model, unknown: str) -> list[Predicted]:
-    return [_predict(chunk.users, chunk.items, model, unknown) for chunk in chunks]
+    return [_predict(chunk, model, unknown) for chunk in chunks]
 
 
 def _predict_part(read: Reader, model: Model, unknown: str) -> list[Predicted]:
@@ -68,7 +76,7 @@ def predict_source(
     runner = runner if source.suits(runner) else runner.local
 
     def attempt() -> list[list[Predicted]]:
-        (sent,) = runner.send([model], once=True)
+        (sent,) = runner.send([model.lean], once=True)
         return runner.gather(
             runner.map(_predict_chunks, read_chunks(source, runner), sent, unknown)
         )
@@ -90,7 +98,7 @@ def to_table(parts: list[Predicted]) -> pa.Table:
 
 
 def _predict_frame(frame: pd.DataFrame, model: Model, unknown: str) -> pd.Series:
-    readers = open_source(frame, PAIRS).parts
+    readers = open_source(frame, pair_options(model)).parts
     scores = _scores(part for read in readers for part in _predict_part(read, model, unknown))
     return pd.Series(scores, frame.index, name="prediction")
 
@@ -99,17 +107,37 @@ def _predict_lazily(frame: Any, model: Model, unknown: str) -> Any:
     import dask
 
     # One task holds the model, so it reaches each worker once, and outlives any of them.
-    shared = dask.delayed(model, traverse=False)
+    shared = dask.delayed(model.lean, traverse=False)
     # The index stays as it is, even if it holds ids, so that the result lines up with the frame.
-    pairs = frame[[name for name in dask_columns(frame, PAIRS)[0].columns if name in frame.columns]]
+    pairs = frame[
+        [
+            name
+            for name in dask_columns(frame, pair_options(model))[0].columns
+            if name in frame.columns
+        ]
+    ]
     return pairs.map_partitions(_predict_frame, shared, unknown, meta=("prediction", "f8"))
+
+
+def _predict_few(pairs: Any, model: Model, unknown: str) -> np.ndarray | None:
+    """The predictions, if the pairs are so few and plain that reading them would be the work."""
+    if (columns := few_pairs(pairs, pair_options(model), _FEW)) is None:
+        return None
+    users, items = (
+        np.array([side.ids.position(id_) for id_ in ids], np.int64)
+        for side, ids in zip(model.sides, columns, strict=True)
+    )
+    plain = unknown == "baseline" or min(users.min(), items.min()) >= 0
+    return model.predict(users, items) if plain else None
 
 
 def predict(pairs: Any, model: Model, unknown: str, runner: Runner) -> Any:
     """A float array in the order of `pairs`; for a Dask DataFrame, a lazy Series."""
     checks.choice("unknown", unknown, ("baseline", "nan", "raise"))
+    if (scores := _predict_few(pairs, model, unknown)) is not None:
+        return scores
     if is_dask_frame(pairs):
         return _predict_lazily(pairs, model, unknown)
     if isinstance(pairs, Ratings):
         pairs = pairs.to_pandas()
-    return _scores(predict_source(open_source(pairs, PAIRS), model, unknown, runner))
+    return _scores(predict_source(open_source(pairs, pair_options(model)), model, unknown, runner))

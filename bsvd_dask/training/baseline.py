@@ -9,9 +9,8 @@ from bsvd_dask.engine.graph import Graph
 from bsvd_dask.kernels import rows
 from bsvd_dask.kernels.products import add_residuals
 from bsvd_dask.kernels.rows import Tiled
+from bsvd_dask.model.model import BASELINE_RIDGE
 from bsvd_dask.training.sweep import Stripes, Sweeper
-
-_RIDGE = 4  # as if each row had this many more ratings at the mean
 
 
 def _empty(slots: np.ndarray, counts: np.ndarray, axis: int) -> np.ndarray:
@@ -57,7 +56,9 @@ def fit_baseline(host: Sweeper) -> list[np.ndarray]:
     scale = host.layout.spread.scale
     return [
         side.in_id_order((np.concatenate(host.runner.gather(stripes))[:, 0] * scale).astype("f4"))
-        for side, stripes in zip(host.layout.sides, _alternate(host, 2, _RIDGE), strict=True)
+        for side, stripes in zip(
+            host.layout.sides, _alternate(host, 2, BASELINE_RIDGE), strict=True
+        )
     ]
 
 

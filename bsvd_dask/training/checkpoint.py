@@ -6,6 +6,7 @@ import posixpath
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import dask
@@ -23,7 +24,7 @@ _SETTINGS = "method", "n_factors", "n_epochs", "rates", "regularization", "momen
 _NAME = "checkpoint.bsvd"
 
 
-def _hash_block(block: Tiled, *ranges: np.ndarray) -> int:
+def _hash_block(block: Tiled, *ranges: tuple[int, int]) -> int:
     """A sum over the block's ratings that is the same on any grid and in any order."""
     keys = np.zeros(block.records.shape[1], np.uint64)
     for local, (start, stop) in zip(block.records, ranges, strict=False):
@@ -35,13 +36,8 @@ def _hash_block(block: Tiled, *ranges: np.ndarray) -> int:
 
 def _hash_ratings(ratings: Sweeper) -> int:
     graph, layout = Graph(), ratings.layout
-    users, items = (side.edges for side in layout.sides)
-    tasks = [
-        graph.add(
-            _hash_block, block, users[a : a + 2], items[b : b + 2], home=(a, b)[layout.resident]
-        )
-        for (a, b), block in zip(layout.coordinates, ratings.blocks, strict=True)
-    ]
+    ranges = [list(pairwise(side.edges)) for side in layout.sides]
+    tasks = layout.each_block(graph, _hash_block, ratings.blocks, ranges)
     return sum(ratings.runner.compute(graph, tasks)) % 2**64
 
 

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from bsvd_dask.kernels import cpu, rows
-from bsvd_dask.kernels.hashing import Stream, random_bits
+from bsvd_dask.kernels.hashing import Stream, add_noise
 from bsvd_dask.kernels.rows import Pace, Plane, Tiled
 from bsvd_dask.ratings.spread import Spread
-from bsvd_dask.training.recipes import MOST_FACTORS, Recipe
+from bsvd_dask.training.recipes import Recipe
 
-_BATCH = 2**16  # values drawn at a time
-_NOISY = 0.3  # the mean squared error from which data gets the full regularization
-_SHORT = 0.04  # the length of first factors. Starting small keeps out directions of mere noise.
 _PAPER_NOISE = 0.01
 
 
@@ -22,22 +19,17 @@ def first_stripe(
     slots: np.ndarray, counts: np.ndarray, axis: int, recipe: Recipe, units: Spread, seed: int
 ) -> np.ndarray:
     """Rows with zero biases, and factors whose uniform noise depends only on their slots."""
-    k, level = recipe.n_factors, 0.0
+    k = recipe.n_factors
     stripe = rows.new_stripe(len(slots), recipe.form.floats(axis))
     rows.scalars(stripe)[:, rows.COUNT] = counts
     if not k:
         return stripe
-    reach = _SHORT * math.sqrt(3 / max(k, 64)) if recipe.standardised else _PAPER_NOISE
+    reach = recipe.start * math.sqrt(3 / max(k, 64)) if recipe.standardised else _PAPER_NOISE
     if not recipe.standardised:  # every product starts at the mean rating
         mean = units.mean - units.centre
         level = math.copysign(math.sqrt(abs(mean) / k), mean if axis else 1)
-    draws, batch = np.arange(-(-k // 4)), _BATCH // k
-    for start in range(0, len(slots), batch):
-        keys = slots[start : start + batch, None].astype(np.int64) * MOST_FACTORS + draws
-        noise = random_bits(keys, seed, Stream.FACTORS + axis).astype("<u8", copy=False).view("<i2")
-        stripe[start : start + len(keys), :k] = noise[:, :k] * np.float32(
-            reach / 2**15
-        ) + np.float32(level)
+        stripe[:-1, :k] = level
+    add_noise(stripe[:-1, :k], slots, reach, seed, Stream.FACTORS + axis)
     return stripe
 
 
@@ -59,12 +51,10 @@ class Descent:
         recipe = self.recipe
         rate, bias_rate = (first * recipe.slowing(self.epoch) for first in recipe.rates.of(axis))
         penalty, bias_penalty = recipe.regularization.of(axis)
-        if recipe.standardised:  # clean data wants less regularization
-            penalty *= min(max(self.last_error / _NOISY, 0.02), 1)
         pace = Pace(
             rate=0 if is_deferred(recipe, axis) else rate,
             bias_rate=bias_rate * recipe.bias_pace,
-            penalty=penalty,
+            penalty=penalty * recipe.noise(self.last_error),
             bias_penalty=bias_penalty,
             bias_floor=0 if recipe.prior else 1,
             prior=recipe.prior,

@@ -1,6 +1,7 @@
 """The loop over epochs, which runs in the user's process and submits one sweep at a time."""
 
 import time
+from dataclasses import replace
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.sums import UNIT
@@ -11,6 +12,7 @@ from bsvd_dask.training.checkpoint import exists, snapshot_path
 from bsvd_dask.training.constraint import refit_anchors
 from bsvd_dask.training.descent import Descent, first_stripe, is_deferred, take_deferred_step
 from bsvd_dask.training.history import EpochReport, best_epoch, is_finished
+from bsvd_dask.training.picks import fit_picks
 from bsvd_dask.training.recipes import Recipe
 from bsvd_dask.training.result import assemble, diverged
 from bsvd_dask.training.setup import Job, Ready, set_up
@@ -36,7 +38,7 @@ def _learn(ready: Ready, state: State, recipe: Recipe, epoch: int) -> tuple[Stri
     if deferred := [axis for axis in range(2) if is_deferred(recipe, axis)]:
         stripes = host.change(take_deferred_step, stripes, deferred, recipe)
     if recipe.constrained:
-        stripes = refit_anchors(host, stripes, recipe.form)
+        stripes = refit_anchors(host, stripes, recipe)
     return stripes, total / (training.n_ratings * UNIT)
 
 
@@ -109,9 +111,12 @@ class _Driver:
         best = state.best or Best(
             state.stripes, scoring.level(ready.training, state.stripes, recipe)
         )
-        scale, baseline = ready.scale, ready.baseline
-        del ready, state  # the blocks go before the factors come
-        return assemble(runner, layout, recipe, best, baseline, scale), history
+        picks = fit_picks(ready.host, ready.scale, self.job.seed) if recipe.ranking else None
+        # The blocks go before the factors come.
+        ready = ready._replace(training=replace(ready.host, blocks=[]), held=None)
+        ready = ready._replace(host=ready.training)
+        del state
+        return assemble(ready, recipe, best, (kept.train_rmse / units.scale) ** 2, picks), history
 
 
 def train(job: Job, runner: Runner) -> tuple[Model, tuple[EpochReport, ...]]:

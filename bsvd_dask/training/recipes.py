@@ -14,6 +14,7 @@ from bsvd_dask.ratings.spread import Spread
 
 MOST_FACTORS = 1024
 _FASTEST_RATE = 0.25
+_NOISY = 0.3  # the mean squared error from which data gets the full regularization
 
 
 class Groups(NamedTuple):
@@ -60,9 +61,13 @@ class Recipe:
     planes: tuple[Plane, Plane] = (Plane.NONE, Plane.NONE)
     momentum: float | None = None  # for a side that sums its gradient over an epoch
     means: bool = False  # no descent: biases are means of residuals
+    ridges: tuple[float, float] | None = None  # on the weights behind factors' and biases' anchors
+    timed: bool = False  # biases also vary with time
+    ranking: bool = False  # also the vectors for blended recommendations
 
     # In which units, and within which limits.
-    standardised: bool = False  # also sets the start, and lets regularization follow the noise
+    standardised: bool = False  # also lets regularization follow the noise
+    start: float = 0  # the length of first factors, if standardised
     bounded: bool = False  # the prediction is the least rating plus a product clipped to the range
     error_limit: float = math.inf
 
@@ -95,6 +100,10 @@ class Recipe:
     def slowing(self, epoch: int) -> float:
         """The share of the first epoch's rates that `epoch` (from 1) uses."""
         return float(self.last_rate ** ((epoch - 1) / max(self.n_epochs - 1, 1)))
+
+    def noise(self, last_error: float) -> float:
+        """The share of the factors' regularization that applies. Clean data wants less."""
+        return min(max(last_error / _NOISY, 0.02), 1) if self.standardised else 1
 
     def units(self, spread: Spread) -> Spread:
         """The centre, scale and range in which this method sees the ratings."""
@@ -129,20 +138,38 @@ def _ma(method: str, rate: float, regularization: float, **more: Any) -> Recipe:
     return Recipe(method, 10, Groups.all(rate), Groups.all(regularization), **settings)
 
 
+_BIASED = Recipe(
+    "biased",
+    n_factors=64,
+    rates=Groups.all(0.09),
+    regularization=Groups.all(0.025),
+    n_epochs=20,
+    bias_pace=0.5,
+    ranking=True,
+    standardised=True,
+    start=0.04,  # starting small keeps out directions of mere noise
+    error_limit=4,
+    last_rate=1 / 12,
+    prior=130,
+    knee=100,
+)
+_COMPOUND = replace(
+    _BIASED,
+    method="compound",
+    rates=Groups.all(0.15),
+    regularization=Groups(0.038, 0.038, 0.019, 0.019),
+    n_epochs=24,
+    planes=(Plane.ANCHOR | Plane.WEIGHTS,) * 2,
+    ridges=(13.5, 22),
+    start=0.4,  # under this much regularization, small factors would never grow
+    last_rate=1 / 19,
+    prior=240,
+    knee=220,
+)
 _ALL = (
-    Recipe(
-        "biased",
-        n_factors=64,
-        rates=Groups.all(0.09),
-        regularization=Groups.all(0.025),
-        n_epochs=20,
-        bias_pace=0.5,
-        standardised=True,
-        error_limit=4,
-        last_rate=1 / 12,
-        prior=130,
-        knee=100,
-    ),
+    _BIASED,
+    _COMPOUND,
+    replace(_COMPOUND, method="temporal", timed=True),
     Recipe("pmf", 30, Groups.all(0.0002), Groups.all(0.01), delta=1e-4, **_PATIENT),
     Recipe(
         "bsvd",
@@ -181,6 +208,9 @@ def make_recipe(parameters: Mapping[str, Any]) -> Recipe:
         recipe = replace(recipe, momentum=float(momentum))
     if (tol := parameters["tol"]) is not None:
         recipe = replace(recipe, tol=checks.number("tol", tol, zero=True))
+    checks.choice("ranking", parameters["ranking"], (None, True, False))
+    if parameters["ranking"] is not None:
+        recipe = replace(recipe, ranking=bool(parameters["ranking"]))
     rates = recipe.rates.given("learning_rate", parameters["learning_rate"], zero=False)
     penalties = recipe.regularization.given(
         "regularization", parameters["regularization"], zero=True

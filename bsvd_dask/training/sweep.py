@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import getitem
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -13,7 +14,8 @@ from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
 from bsvd_dask.kernels import cpu
 from bsvd_dask.kernels.devices import device
-from bsvd_dask.kernels.rows import Tiled
+from bsvd_dask.kernels.products import EQUAL, Liking, add_product
+from bsvd_dask.kernels.rows import Tiled, new_table
 
 Stripes: TypeAlias = tuple[list[Handle], list[Handle]]  # an array for each user and item stripe
 
@@ -66,8 +68,25 @@ def _keep(name: str, block: Tiled) -> Tiled:
     return device(name).keep(block)
 
 
-def _measure(measure: Callable[..., Any], name: str, *args: Any) -> Any:
-    return measure(device(name), *args)
+def _measure(block: Tiled, users: Any, items: Any, measure: Any, name: str, *args: Any) -> Any:
+    return measure(device(name), block, users, items, *args)
+
+
+class _Product(NamedTuple):
+    """What every block task of a product shares."""
+
+    axis: int
+    liking: Liking
+    threads: int
+    copy: bool
+
+
+def _product(setting: _Product, block: Tiled, sums: Any, table: np.ndarray) -> np.ndarray:
+    """`sums` are those so far or, for a stripe's first block, its number of rows."""
+    first = isinstance(sums, int)
+    sums = new_table(sums, table.shape[1]) if first else cpu.put(sums, copy=setting.copy)
+    add_product(block, setting.axis, sums, table, setting.liking, setting.threads)
+    return sums
 
 
 def _change(change: Callable[..., None], copy: bool, stripe: Any, *args: Any) -> np.ndarray:
@@ -104,16 +123,17 @@ class Sweeper:
         users, items = ([kernels.park(kernels.put(s, copy=True)) for s in side] for side in stripes)
         return users, items
 
+    def changing(self, change: Callable[..., None]) -> Callable[..., np.ndarray]:
+        """A task for the CPU that returns its first argument, a stripe, as `change` leaves it."""
+        return partial(_change, change, self.runner.remote)
+
     def change(
         self, change: Callable[..., None], stripes: Stripes, axes: list[int], *args: Any
     ) -> Stripes:
         """The stripes after `change(stripe, axis, *args)`, on the CPU, for the sides in `axes`."""
         graph, n, changed = Graph(), self.layout.n_stripes, list(stripes)
-        tasks = [
-            graph.add(_change, change, self.runner.remote, stripe, axis, *args, home=home)
-            for axis in axes
-            for home, stripe in enumerate(stripes[axis])
-        ]
+        task = self.changing(change)
+        tasks = [t for axis in axes for t in graph.each(task, [stripes[axis]], axis, *args)]
         done = self.runner.persist(graph, tasks)
         for position, axis in enumerate(axes):
             changed[axis] = done[position * n :][:n]
@@ -152,22 +172,28 @@ class Sweeper:
         ends = self.runner.persist(graph, latest[0] + latest[1] + totals)
         return (ends[:n], ends[n : 2 * n]), sum(self.runner.gather(ends[2 * n :]))
 
+    def product(
+        self, graph: Graph, axis: int, tables: list[Handle], liking: Liking = EQUAL
+    ) -> list[Handle]:
+        """Add a sweep to `graph` that sums `tables`, one for each stripe, over who rated what.
+
+        Its results are a table for each stripe of the side `axis`.
+        """
+        n, sums = self.layout.n_stripes, list(self.layout.sides[axis].sizes)
+        setting = _Product(axis, liking, self.crew, self.runner.remote)
+        for wave in waves(n):
+            for at in wave:
+                number, own = at[0] * n + at[1], at[axis]
+                inputs = self.blocks[number], sums[own], tables[at[1 - axis]]
+                sums[own] = graph.add(_product, setting, *inputs, home=self.layout.home(number))
+        return sums
+
     def total(self, measure: Callable[..., Any], stripes: Stripes, *args: Any) -> Any:
         """The sum of `measure(device, block, users, items, *args)`, which changes nothing."""
-        graph, resident = Graph(), self.layout.resident
-        sums = [
-            graph.add(
-                _measure,
-                measure,
-                self.device,
-                block,
-                stripes[0][a],
-                stripes[1][b],
-                *args,
-                home=(a, b)[resident],
-            )
-            for (a, b), block in zip(self.layout.coordinates, self.blocks, strict=True)
-        ]
+        graph = Graph()
+        sums = self.layout.each_block(
+            graph, _measure, self.blocks, stripes, measure, self.device, *args
+        )
         return self.runner.compute(graph, [graph.merge(add_up, sums)])[0]
 
     def start(self, make: Callable[..., np.ndarray], *args: Any) -> Stripes:
@@ -177,7 +203,7 @@ class Sweeper:
             rows = self.runner.send(
                 list(zip(side.cut(side.slots), side.cut(side.counts), strict=True))
             )
-            tasks += [graph.add(_start, make, r, axis, *args, home=h) for h, r in enumerate(rows)]
+            tasks += graph.each(partial(_start, make), [rows], axis, *args)
         made = self.runner.persist(graph, tasks)
         return made[:n], made[n:]
 

@@ -1,0 +1,129 @@
+"""Rows for users and items that training did not see."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from bsvd_dask.kernels.products import Liking
+from bsvd_dask.model import picks
+from bsvd_dask.model.lists import Lists
+from bsvd_dask.model.model import Model
+from bsvd_dask.model.solve import TO_THE_END, Solved, Solver, sum_rows
+from bsvd_dask.model.timeline import Timeline
+from bsvd_dask.ratings.ids import Ids, join
+
+_NOBODY = Ids(pa.array([0]), True)
+
+
+def grow(model: Model, users: pa.Array, items: pa.Array) -> Model:
+    """The model with a blank row, of no ratings, for each of these distinct ids that it lacks."""
+    for axis, ids in enumerate((users, items)):
+        old = model.sides[axis]
+        new = ids.filter(pa.array(old.ids.locate(ids) < 0))
+        if not len(new):
+            continue
+        ids = Ids.sort(join(old.ids.values, new), maybe_numbers=old.ids.numeric)
+        places, sources = ids.locate(old.ids.values), np.full(len(ids), -1)
+        sources[places] = np.arange(len(places))
+        model = model.changed(axis, ids=ids, **old.take(sources, ids).parts)
+        if axis and model.users.rated is not None:
+            model = model.changed(0, rated=model.users.rated.renamed(places))
+    return model
+
+
+def listed(model: Model, ids: tuple[Ids, Ids], ratings: tuple[np.ndarray, ...]) -> Lists:
+    """Lists of `ratings`: positions in the two `ids`, which the model has, values and any times."""
+    columns = [
+        side.ids.locate(own.values).astype(np.uint32)[codes]
+        for side, own, codes in zip(model.sides, ids, ratings, strict=False)
+    ]
+    columns.append(ratings[2])
+    if model.clock is not None:
+        seconds = model.seconds(*ratings[3:])
+        columns.append(np.full(len(ratings[2]), np.nan) if seconds is None else seconds)
+    return Lists.group(model.shape, tuple(columns))
+
+
+def untimed(lists: Lists, first: int, timeline: Timeline | None) -> Lists:
+    """The ratings of the users from row `first` on, less what time adds to them."""
+    if timeline is None:
+        return lists
+    pairs = lists.rows.astype(np.int64) + first, lists.others.astype(np.int64)
+    terms = sum(timeline.terms(axis, rows, lists.times) for axis, rows in enumerate(pairs))
+    return Lists(lists.edges, lists.others, (lists.values - terms).astype(np.float32))
+
+
+def _compact(lists: Lists) -> tuple[Lists, np.ndarray]:
+    """Lists that count only the others that they have, and those others."""
+    others, codes = np.unique(lists.others, return_inverse=True)
+    return replace(lists, others=codes.astype(np.uint32)), others
+
+
+def _picks(model: Model, axis: int, lists: Lists, others: np.ndarray) -> np.ndarray:
+    other, liking = model.sides[1 - axis], Liking(model.mean, model.scale)
+    assert other.picks is not None
+    assert model.strengths is not None
+    vectors, counts = other.picks[others, : picks.RANK], other.counts[others]
+    if axis:
+        sums = sum_rows(lists, picks.user_table(vectors, counts), liking)
+        return picks.new_items(sums, model.strengths)
+    if "spread" not in other.derived:
+        other.derived["spread"] = picks.spread_of(other.picks, model.strengths)
+    sums = sum_rows(lists, picks.item_table(vectors, counts), liking)
+    return picks.finish_users(sums, other.derived["spread"])
+
+
+def place(model: Model, axis: int, rows: np.ndarray, lists: Lists) -> Model:
+    """The model with some `rows` of one side solved from their `lists`, in copies of its arrays."""
+    own, (lists, others) = model.sides[axis], _compact(lists)
+    start = Solved._make(getattr(own, name)[rows] for name in Solved._fields)
+    solved = Solver.of(model, axis, others).solve(lists, start, np.full(len(rows), TO_THE_END))
+    values = solved._asdict() | {"counts": lists.counts}
+    if own.picks is not None:
+        values["picks"] = _picks(model, axis, lists, others)
+    parts = {name: getattr(own, name).copy() for name in values}
+    for name, part in parts.items():
+        part[rows] = values[name]
+    return model.changed(axis, **parts)
+
+
+def with_visitor(model: Model, rated: Lists) -> Model:
+    """The model's items with one user, who has these ratings."""
+    alone = replace(model, users=model.users.take(np.array([-1]), _NOBODY))
+    return place(alone, 0, np.array([0]), untimed(rated, 0, alone.timeline))
+
+
+def fold_in(
+    model: Model, ids: tuple[Ids, Ids], ratings: tuple[np.ndarray, ...]
+) -> tuple[Model, int]:
+    """The model with the new ones of `ids`, and how many ratings could not be used.
+
+    One is of use if its user or its item is new, and either is known or shares a rating with
+    someone who is.
+    """
+    codes = ratings[:2]
+    old = [
+        side.ids.locate(i.values)[c] >= 0
+        for side, i, c in zip(model.sides, ids, codes, strict=True)
+    ]
+    linked = np.any([np.isin(column, column[old[0] | old[1]]) for column in codes], axis=0)
+    usable = linked & ~(old[0] & old[1])
+    if not usable.any():
+        return model, len(usable)
+    ratings = tuple(column[usable] for column in ratings)
+    model = grow(model, *(i.values.take(np.unique(c)) for i, c in zip(ids, ratings, strict=False)))
+    by_user = listed(model, ids, ratings)
+
+    plain, new = (
+        untimed(by_user, 0, model.timeline),
+        [np.flatnonzero(side.counts == 0) for side in model.sides],
+    )
+    # New users are solved again once the new items that they rated have values.
+    for axis in (0, 1, 0) if len(new[1]) else (0,):
+        if len(rows := new[axis]):
+            lists = (plain.transposed(model.shape[1]) if axis else plain).take(rows)
+            model = place(model, axis, rows, lists)
+    if model.users.rated is not None:
+        model = model.changed(0, rated=model.users.rated.merged(by_user))
+    return model, int(np.count_nonzero(~usable))
