@@ -7,6 +7,10 @@ if TYPE_CHECKING:
     from bsvd_dask import datasets
     from bsvd_dask.blocks.matrix import Blocks, to_blocks
     from bsvd_dask.estimator import BlockSVD, load
+    from bsvd_dask.evaluation import plots
+    from bsvd_dask.evaluation.folds import cross_validate
+    from bsvd_dask.evaluation.report import write_report
+    from bsvd_dask.evaluation.search import tune
     from bsvd_dask.ratings.collection import Ratings, read_ratings
     from bsvd_dask.training.history import EpochReport
 
@@ -16,10 +20,14 @@ __all__ = [
     "Blocks",
     "EpochReport",
     "Ratings",
+    "cross_validate",
     "datasets",
     "load",
+    "plots",
     "read_ratings",
     "to_blocks",
+    "tune",
+    "write_report",
 ]
 
 # Names load on first use, so that a command pays only for what it needs.
@@ -28,15 +36,19 @@ _HOMES = {
     "Blocks": "blocks.matrix",
     "EpochReport": "training.history",
     "Ratings": "ratings.collection",
+    "cross_validate": "evaluation.folds",
     "load": "estimator",
     "read_ratings": "ratings.collection",
     "to_blocks": "blocks.matrix",
+    "tune": "evaluation.search",
+    "write_report": "evaluation.report",
 }
+_MODULES = {"datasets": "datasets", "plots": "evaluation.plots"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "datasets":
-        return import_module(f"{__name__}.datasets")
+    if name in _MODULES:
+        return import_module(f"{__name__}.{_MODULES[name]}")
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

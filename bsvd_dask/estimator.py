@@ -4,9 +4,13 @@ import copy
 import os
 from typing import Any, Self
 
+import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import estimator_html_repr
 
+from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender
+from bsvd_dask.training.history import best_epoch
 
 
 class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
@@ -27,7 +31,7 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         The most passes over the ratings.
     learning_rate, regularization
         A number, or a mapping over "user_factors", "item_factors", "user_bias" and "item_bias".
-        The rate is the first epoch's. Except for the papers' methods, neither depends on the rating scale.
+        The rate is the first epoch's. Only in the papers' methods do they depend on the scale.
     momentum
         For "svdbatch": from 0 to below 1.
     tol
@@ -77,6 +81,21 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         state = super().__getstate__() | {"client": None}
         state.pop("_lock", None)
         return state
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        """In a notebook, facts about the fitted model above scikit-learn's diagram."""
+        bundle = super()._repr_mimebundle_(**options)
+        return bundle | {"text/html": self._repr_html_()} if hasattr(self, "_model") else bundle
+
+    def _repr_html_(self) -> str:
+        if not hasattr(self, "_model"):
+            return estimator_html_repr(self)
+        kept = self._history[best_epoch(self._history) - 1]
+        facts = overview(self._model, self.method, len(self._history))
+        facts["Training RMSE"] = f"{kept.train_rmse:.4g}"
+        if kept.validation_rmse is not None:
+            facts["Validation RMSE"] = f"{kept.validation_rmse:.4g}"
+        return pd.Series(facts).to_frame().to_html(header=False) + estimator_html_repr(self)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

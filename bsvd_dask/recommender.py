@@ -291,8 +291,8 @@ class Recommender:
             model, unused = newcomers.fold_in(model, ids, piece)
             if unused:
                 warnings.warn(
-                    f"fold_in could not use {unused:,} of {len(piece[0]):,} ratings, whose user and "
-                    "item are both known, or both without a link to a known id. Pass them to update.",
+                    f"fold_in could not use {unused:,} of {len(piece[0]):,} ratings: their user "
+                    "and item are both known, or have no link to a known id. Pass them to update.",
                     stacklevel=2,
                 )
             self.unused_ratings_ = unused
@@ -327,3 +327,14 @@ class Recommender:
         model, notes = load_model(path)
         history = tuple(EpochReport(**report) for report in notes["history"])
         return cls(**notes["parameters"])._hold(model, history)
+
+
+def held_once(model: Recommender, source: Any) -> Ratings:
+    """Ratings that many fits can use. Only a lazy source is read again for each."""
+    if not isinstance(model, Recommender):
+        raise ValueError(f"model must be a BlockSVD, not a {type(model).__name__}.")
+    ratings = ratings_of(source)
+    with model._runner() as runner:
+        if not ratings.lazy or (ratings.origin.small and not runner.remote):
+            ratings.load(runner)
+    return ratings

@@ -8,22 +8,25 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from bsvd_dask import __version__
-from bsvd_dask.cli import demo, doctor, evaluate, export, inspect, predict, split, train
 from bsvd_dask.cli.options import with_flags
 from bsvd_dask.errors import ClusterError
 
-_COMMANDS = (demo, train, predict, evaluate, inspect, split, export, doctor)
+_COMMANDS = (
+    *("demo", "train", "predict", "recommend", "similar", "evaluate", "update", "tune", "report"),
+    *("inspect", "split", "export", "doctor"),
+)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("bsvd", description="Biased-SVD recommenders from ratings.")
     parser.add_argument("--version", action="version", version=f"bsvd-dask {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name, about = module.__name__.rpartition(".")[2], module.__doc__
-        command = commands.add_parser(name, help=about, description=about)
+    for name in _COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)
     return parser

@@ -3,22 +3,24 @@
 import argparse
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.files import load, read, read_history
 from bsvd_dask.cli.output import show
-from bsvd_dask.cli.train import read
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    add("-n", type=int, help="also score lists of this length")
+    add("--liked", type=float, metavar="RATING", help="the least that is liked; default: the mean")
+    options.add_history(parser)
     options.add_json(parser)
     options.add_place(parser)
     options.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.model.storage import load_model
-    from bsvd_dask.serving.evaluate import evaluate
-
-    model = load_model(args.model)[0]
-    with options.connected(args), options.runner(args) as runner:
-        show(evaluate(read(args.ratings, args), model, runner), args.json)
+    model = load(args)
+    with options.connected(args):
+        ratings, history = read(args.ratings, args), read_history(args)
+        show(model.evaluate(ratings, n=args.n, liked=args.liked, history=history), args.json)

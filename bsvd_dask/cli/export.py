@@ -13,10 +13,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
-    from bsvd_dask.cli import tables
     from bsvd_dask.model.archive import replacing
     from bsvd_dask.model.export import as_arrays, as_table
     from bsvd_dask.model.storage import load_model
+    from bsvd_dask.serving import tables
 
     model, sides = load_model(args.model)[0], [args.side] if args.side else ["user", "item"]
     tables.check_out(args.out, [args.model], [*tables.WRITERS, ".npz"])

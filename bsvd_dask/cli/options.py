@@ -28,8 +28,17 @@ _FLAGS = {role: f"--{role}-column" for role in _ROLES} | {
             "by",
             "device",
             "method",
+            "history",
+            "liked",
+            "at",
+            "ranking",
+            "keep_ratings",
+            "min_ratings",
         )
     },
+    "exclude_seen": "--include-seen",
+    "n_trials": "--trials",
+    "n": "-n",
     "learning_rate": "--learning-rate",
     "checkpoint_dir": "--checkpoint-dir",
 }
@@ -59,7 +68,9 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     for role in _ROLES:
         about = f"the {role}'s column: a name, or a position from 0"
         about += "; 'none' leaves times out" * (role == "timestamp")
-        group.add_argument(_FLAGS[role], dest=role, type=_column, metavar="COLUMN", help=about)
+        group.add_argument(
+            _FLAGS[role], dest=f"{role}_column", type=_column, metavar="COLUMN", help=about
+        )
     group.add_argument(
         "--layout", choices=["auto", "long", "wide"], default="auto", help="wide: a column per item"
     )
@@ -71,8 +82,30 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
 
 def reading(args: argparse.Namespace) -> dict[str, Any]:
     """The options of `add_reading`, as `read_ratings` takes them."""
-    options = {name: getattr(args, name) for name in (*_ROLES, "layout", "missing", "encoding")}
-    return options | {"timestamp": False} if args.timestamp == "none" else options
+    options = {role: getattr(args, f"{role}_column") for role in _ROLES}
+    options |= {name: getattr(args, name) for name in ("layout", "missing", "encoding")}
+    return options | {"timestamp": False} if args.timestamp_column == "none" else options
+
+
+def add_history(parser: argparse.ArgumentParser) -> None:
+    """The ratings that a model does not keep."""
+    about = "the training ratings, if the model does not keep them"
+    parser.add_argument("--history", metavar="RATINGS", help=about)
+
+
+def add_titles(parser: argparse.ArgumentParser) -> None:
+    """The names of items."""
+    parser.add_argument("--titles", metavar="FILE", help="a table of item ids and titles")
+
+
+def add_lists(parser: argparse.ArgumentParser) -> None:
+    """What a ranked list holds."""
+    add = parser.add_argument
+    add("-n", type=int, default=10, help="the length of each list; default: 10")
+    add("--by", choices=["blend", "rating"], help="default: blend, if the model has it")
+    add("--exclude-item", dest="exclude_items", action="append", metavar="ID", help="may repeat")
+    add("--min-ratings", type=int, metavar="N", help="list only what has so many training ratings")
+    add_titles(parser)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

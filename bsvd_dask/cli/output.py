@@ -4,7 +4,7 @@ import json
 import sys
 from typing import Any
 
-_LABELS = {"rmse": "RMSE", "mae": "MAE", "baseline_rmse": "baseline RMSE", "n_ratings": "ratings"}
+_ACRONYMS = "rmse", "mae", "ndcg", "map"
 
 
 def plain(value: Any) -> str:
@@ -27,14 +27,18 @@ def note_columns(origin: Any) -> None:
     note(f"Reading {origin.name} as {origin.kind}: {taken}")
 
 
+def _label(key: str) -> str:
+    words = key.removeprefix("n_").split("_")
+    return " ".join(word.upper() if word in _ACRONYMS else word for word in words)
+
+
 def show(results: dict[str, Any], as_json: bool, test: bool = False) -> None:
     """Print named results. With `test`, the errors are labelled as a test's."""
     if as_json:
         print(json.dumps(results, indent=2))
         return
     rows = {
-        "test " * (test and key in ("rmse", "mae", "n_ratings"))
-        + _LABELS.get(key, key.replace("_", " ")): value
+        "test " * (test and key in ("rmse", "mae", "ndcg", "n_ratings")) + _label(key): value
         for key, value in results.items()
         if value is not None
     }
@@ -42,19 +46,27 @@ def show(results: dict[str, Any], as_json: bool, test: bool = False) -> None:
         print(f"{label:<{max(map(len, rows))}}  {plain(value)}")
 
 
+def records(table: Any) -> list[dict[str, Any]]:
+    """An Arrow table as JSON has it."""
+    from bsvd_dask.serving.tables import rows_of
+
+    return [dict(zip(table.column_names, row, strict=True)) for row in rows_of(table)]
+
+
+def aligned(table: Any) -> str:
+    """An Arrow table in columns for a terminal. Titles come last, and start at the left."""
+    names = table.column_names
+    rows = [names, *(["" if c is None else plain(c) for c in r.values()] for r in records(table))]
+    widths = [max(map(len, column)) * (column[0] != "title") for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
 def print_table(table: Any, as_json: bool) -> None:
     """JSON, or else aligned columns on a terminal and CSV in a pipe."""
-    from bsvd_dask.serving.tables import csv_writer, rows_of
+    from bsvd_dask.serving.tables import csv_writer
 
-    names = table.column_names
-    if as_json:
-        json.dump([dict(zip(names, row, strict=True)) for row in rows_of(table)], sys.stdout)
-        print()
-    elif sys.stdout.isatty():
-        rows = [names, *(["" if c is None else plain(c) for c in row] for row in rows_of(table))]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(str.rjust, row, widths)))
+    if as_json or sys.stdout.isatty():
+        print(json.dumps(records(table)) if as_json else aligned(table))
     else:
         sys.stdout.flush()
         with csv_writer(sys.stdout.buffer, table.schema) as write:

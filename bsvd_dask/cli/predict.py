@@ -3,7 +3,7 @@
 import argparse
 
 from bsvd_dask.cli import options
-from bsvd_dask.cli.output import note, note_columns
+from bsvd_dask.cli.output import note, note_columns, print_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,16 +22,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.cli import tables
     from bsvd_dask.model.storage import load_model
-    from bsvd_dask.ratings.options import Options
     from bsvd_dask.ratings.sources import open_source
-    from bsvd_dask.serving.predict import predict_source, to_table
+    from bsvd_dask.serving import tables
+    from bsvd_dask.serving.predict import pair_options, predict_source, to_table
 
     model = load_model(args.model)[0]
     if args.out:
         tables.check_out(args.out, [args.model, args.pairs], tables.WRITERS)
-    source = open_source(args.pairs, Options(**options.reading(args), pairs=True))
+    source = open_source(args.pairs, pair_options(model, **options.reading(args)))
     note_columns(source)
     with options.connected(args), options.runner(args) as runner:
         parts = list(predict_source(source, model, args.unknown, runner))
@@ -41,4 +40,4 @@ def run(args: argparse.Namespace) -> None:
     if args.out:
         tables.write_table(table, args.out)
     else:
-        tables.print_table(table, args.json)
+        print_table(table, args.json)

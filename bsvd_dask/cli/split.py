@@ -3,8 +3,8 @@
 import argparse
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.files import read
 from bsvd_dask.cli.output import show
-from bsvd_dask.cli.train import read
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.cli import tables
+    from bsvd_dask.serving import tables
 
     for out in (args.train, args.test):
         tables.check_out(out, [args.ratings], tables.WRITERS)

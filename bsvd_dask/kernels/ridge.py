@@ -17,71 +17,80 @@ _CONVERGED = 1e-9  # the squared slope, as a share of the first
 @cache
 def _ridge_kernel(width: int) -> Any:
     def solve(
-        edges: np.ndarray,
-        others: np.ndarray,
+        lists: tuple[np.ndarray, np.ndarray],
+        fresh: tuple[np.ndarray, np.ndarray],
         targets: np.ndarray,
         features: np.ndarray,
-        x: np.ndarray,
         anchors: np.ndarray,
         columns: np.ndarray,
+        shape: np.ndarray,
         steps: np.ndarray,
+        x: np.ndarray,
         work: np.ndarray,
     ) -> None:
-        last = len(others) - 1
         for row in range(len(x)):
-            if not steps[row]:
-                continue
-            count = np.float32(edges[row + 1] - edges[row])
-            for f in range(width):
-                penalty = columns[0, f] + columns[1, f] * count
-                work[_SLOPE, f], work[_PATH, f] = penalty * (anchors[row, f] - x[row, f]), 0
-            for n in range(edges[row], edges[row + 1]):
-                fetch_row(width, features, others[np.uint64(min(n + AHEAD, last))])
-                other = others[np.uint64(n)]
-                error = targets[np.uint64(n)] - dot_rows(width, x, row, features, other)
-                add_row(width, work, _SLOPE, features, other, error)
-
-            first = before = np.float32(1)
-            for step in range(steps[row]):
+            count = np.float32(lists[0][row + 1] - lists[0][row])
+            first = before = np.float32(0)
+            # Pass 0 finds the slope at x, and each later one the bend along the next path.
+            for step in range(steps[row] + 1 if steps[row] else 0):
+                into = _BEND if step else _SLOPE
                 for f in range(width):
-                    diagonal = columns[0, f] + (columns[1, f] + columns[2, f]) * count
-                    work[_SCALED, f] = work[_SLOPE, f] / diagonal if diagonal > 0 else np.float32(0)
+                    work[into, f] = 0
+                    if not step:
+                        work[_PATH, f] = anchors[row, f] - x[row, f]
+                for f in range(len(shape)):
+                    penalty = columns[0, f] + columns[1, f] * count
+                    add_row(width, work, into, shape, f, penalty * work[_PATH, f])
+                edges, others = lists if step else fresh
+                last = len(others) - 1
+                for n in range(edges[row], edges[row + 1]):
+                    fetch_row(width, features, others[np.uint64(min(n + AHEAD, last))])
+                    other = others[np.uint64(n)]
+                    if step:
+                        pull = dot_rows(width, work, _PATH, features, other)
+                    else:
+                        pull = targets[np.uint64(n)] - dot_rows(width, x, row, features, other)
+                    add_row(width, work, into, features, other, pull)
+                if step:
+                    bend = dot_rows(width, work, _PATH, work, _BEND)
+                    if not bend > 0:
+                        break
+                    add_row(width, x, row, work, _PATH, before / bend)
+                    add_row(width, work, _SLOPE, work, _BEND, -before / bend)
+
+                for f in range(width):
+                    diagonal = columns[2, f] + columns[3, f] * count
+                    work[_SCALED, f] = work[_SLOPE, f] / diagonal
                 steepness = dot_rows(width, work, _SLOPE, work, _SCALED)
                 first = first if step else steepness
                 if not steepness > _CONVERGED * first:
                     break
-                turn, before = steepness / before, steepness
+                turn = steepness / before if step else np.float32(0)
                 for f in range(width):
                     work[_PATH, f] = work[_SCALED, f] + turn * work[_PATH, f]
-                    work[_BEND, f] = (columns[0, f] + columns[1, f] * count) * work[_PATH, f]
-                for n in range(edges[row], edges[row + 1]):
-                    fetch_row(width, features, others[np.uint64(min(n + AHEAD, last))])
-                    other = others[np.uint64(n)]
-                    along = dot_rows(width, work, _PATH, features, other)
-                    add_row(width, work, _BEND, features, other, along)
-                bend = dot_rows(width, work, _PATH, work, _BEND)
-                if not bend > 0:
-                    break
-                add_row(width, x, row, work, _PATH, steepness / bend)
-                add_row(width, work, _SLOPE, work, _BEND, -steepness / bend)
+                before = steepness
 
     return kernel(solve, width)
 
 
 def solve_ridges(
-    lists: tuple[np.ndarray, np.ndarray, np.ndarray],
+    lists: tuple[np.ndarray, np.ndarray],
+    fresh: tuple[np.ndarray, np.ndarray, np.ndarray],
     features: np.ndarray,
     x: np.ndarray,
     anchors: np.ndarray,
     columns: np.ndarray,
+    shape: np.ndarray,
     steps: np.ndarray,
 ) -> None:
     """Move each row of `x`, in place and by up to its `steps`, towards the least of::
 
-        sum over its list of (target - x . features[other])^2 + sum(penalty * (x - anchor)^2)
+        sum over its list of (target - x . features[other])^2 + d' penalty shape d,  d = x - anchor
 
-    `lists` are edges, others and targets. `columns` has three rows: each column's penalty for a
-    row, that for each rating, and its typical squared feature. A column with none stays as it is.
+    `lists` are edges and others. The `fresh` among them come with targets, and the target of any
+    other is what x predicts at first. `columns` has each column's penalty for a row and for each
+    rating, and then the same two for the preconditioner. Where that is infinite, x stays.
     """
-    inputs = *map(frozen, (*lists, features)), x, *map(frozen, (anchors, columns, steps))
-    _ridge_kernel(x.shape[1])(*inputs, new_table(4, x.shape[1]))
+    inputs = map(frozen, (fresh[2], features, anchors, columns, shape, steps))
+    pairs = ((frozen(each[0]), frozen(each[1])) for each in (lists, fresh))
+    _ridge_kernel(x.shape[1])(*pairs, *inputs, x, new_table(4, x.shape[1]))

@@ -39,10 +39,8 @@ def search(keys: np.ndarray, start: int, stop: int, key: int) -> int:
     """The first place in the ascending `keys[start:stop]` whose key is at least `key`."""
     while start < stop:
         middle = (start + stop) >> 1
-        if keys[np.uint64(middle)] < key:
-            start = middle + 1
-        else:
-            stop = middle
+        below = keys[np.uint64(middle)] < key  # no branch: it would be guessed wrong half the time
+        start, stop = start + below * (middle + 1 - start), middle + below * (stop - middle)
     return start
 
 

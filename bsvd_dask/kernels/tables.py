@@ -1,4 +1,4 @@
-"""Vector instructions on the rows of tables (`rows.new_table`) whose width is known when compiling."""
+"""Vector instructions on the rows of a `rows.new_table` whose width is known when compiling."""
 
 from typing import Any
 

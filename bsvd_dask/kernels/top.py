@@ -37,7 +37,7 @@ class Panels(NamedTuple):
 def _screen(
     _: Any, queries: Any, first: Any, vectors: Any, offsets: Any, panel: Any, floors: Any, out: Any
 ) -> Any:
-    """Put a group's products with a panel in `out`. A bit marks each query that has a candidate."""
+    """Put a group's products with a panel in `out`. A bit marks each that reaches its floor."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         queries, vectors, offsets, floors, out = (
@@ -63,20 +63,30 @@ def _screen(
                 for half, total in zip(halves, totals, strict=True):
                     builder.store(fma(builder, x, half, builder.load(total)), total)
 
-        marks, bits, added = whole(0), ir.IntType(LANES), load(offsets, panel)
+        marks, bits, added = [whole(0), whole(0)], ir.IntType(LANES), load(offsets, panel)
         for n, (member, totals) in enumerate(zip(members, sums, strict=True)):
             places, floor = (
                 vectors_at(builder, out.data, INT(n * PANEL), PANEL),
                 each_lane(floors, member),
             )
-            for total, offset, at in zip(totals, added, places, strict=True):
+            for half, (total, offset, at) in enumerate(zip(totals, added, places, strict=True)):
                 builder.store(product := builder.load(total), at, align=4)
                 above = builder.fcmp_ordered(">=", builder.fadd(product, offset), floor)
-                some = builder.icmp_unsigned("!=", builder.bitcast(above, bits), bits(0))
-                marks = builder.or_(marks, builder.select(some, whole(1 << n), whole(0)))
-        return marks
+                mask = builder.zext(builder.bitcast(above, bits), whole)
+                mask = builder.shl(mask, whole(n % 2 * PANEL + half * LANES))
+                marks[n // 2] = builder.or_(marks[n // 2], mask)
+        return context.make_tuple(builder, signature.return_type, marks)
 
-    return types.int64(queries, types.int64, vectors, offsets, types.int64, floors, out), emit
+    arguments = queries, types.int64, vectors, offsets, types.int64, floors, out
+    return types.UniTuple(types.int64, 2)(*arguments), emit
+
+
+@intrinsic
+def _lowest_bit(_: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), emit
 
 
 @kernel
@@ -112,38 +122,50 @@ def _scan(
     seen: tuple[np.ndarray, np.ndarray],
     most: float,
     heaps: tuple[np.ndarray, np.ndarray],
-    floors: np.ndarray,
-    products: np.ndarray,
+    scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> None:
     """Fill each query's heap. A place is a vector's row, with its position in the low 32 bits."""
     (vectors, rows, offsets, reach), (edges, others), (scores, places) = panels, seen, heaps
-    parts = lengths.shape[1]
+    (floors, ceilings, products), parts = scratch, len(lengths)
+    highest = -np.inf
+    for panel in range(len(vectors)):
+        highest = max(highest, reach[panel, parts])
+    for query in range(_BATCH):
+        floors[query] = -np.inf if query < len(scores) else np.inf
     for panel in range(len(vectors)):
         top = reach[panel, parts]
+        for query in range(_BATCH):
+            ceilings[query] = 0
+        for part in range(parts):
+            longest = np.float32(1.001) * reach[panel, part]
+            for query in range(_BATCH):
+                ceilings[query] += lengths[part, query] * longest
         for first in range(0, len(scores) if top > -np.inf else 0, _GROUP):
-            stop, hopeful = min(first + _GROUP, len(scores)), False
-            for query in range(first, stop):
-                longest = 0.0
-                for part in range(parts):
-                    longest += lengths[query, part] * reach[panel, part]
-                hopeful |= 1.001 * longest + top >= scores[query, 0]
-                # A product that is raised to its least value could pass, however low it is.
-                raised = most < np.inf and scores[query, 0] <= top
-                floors[query] = -np.inf if raised else scores[query, 0]
+            hopeful = False
+            for n in range(_GROUP):
+                hopeful |= ceilings[np.uint64(first + n)] + top >= floors[np.uint64(first + n)]
             marks = (
-                _screen(queries, first, vectors, offsets, panel, floors, products) if hopeful else 0
+                _screen(queries, first, vectors, offsets, panel, floors, products)
+                if hopeful
+                else (0, 0)
             )
-            for query in range(first, stop if marks else first):
-                for lane in range(PANEL if marks >> query - first & 1 else 0):
-                    score = _bounded(products[query - first, lane], most) + offsets[panel, lane]
-                    if score < scores[query, 0]:
+            for pair in range(2 if marks[0] | marks[1] else 0):
+                left = marks[pair]
+                while left:
+                    bit = _lowest_bit(left)
+                    left &= left - 1
+                    member, lane = 2 * pair + (bit >> 5), bit & 31
+                    query, row = first + member, rows[panel, lane]
+                    score = _bounded(products[member, lane], most) + offsets[panel, lane]
+                    place, worst = row << 32 | panel * PANEL + lane, scores[query, 0]
+                    if score < worst or (score == worst and place > places[query, 0]):
                         continue
-                    row = rows[panel, lane]
-                    place = row << 32 | panel * PANEL + lane
-                    if score > scores[query, 0] or place < places[query, 0]:
-                        at = search(others, edges[query], edges[query + 1], row)
-                        if at == edges[query + 1] or others[at] != row:
-                            _replace_worst(scores, places, query, score, place)
+                    at = search(others, edges[query], edges[query + 1], row)
+                    if at == edges[query + 1] or others[at] != row:
+                        _replace_worst(scores, places, query, score, place)
+                        # A bounded product is raised to 0, and may then pass however low it was.
+                        if most == np.inf or scores[query, 0] > highest:
+                            floors[query] = scores[query, 0]
 
 
 @kernel
@@ -190,16 +212,19 @@ def top_n(
     passes over. Unless `most` is infinite, a product counts as from 0 to that.
     """
     count, searched = len(parts[0]), tuple(map(frozen, panels))
-    lengths = np.stack([lengths_of(part) for part in parts], axis=1)
+    lengths = np.zeros((len(parts), count + _BATCH), np.float32)
+    lengths[:, :count] = [lengths_of(part) for part in parts]
     queries = np.zeros((count + _GROUP, panels.vectors.shape[1]), np.float32)
     np.concatenate(parts, axis=1, out=queries[:count])
     edges, others = map(frozen, seen)
     scores, rows = np.empty((count, n)), np.empty((count, n), np.int64)
-    scratch = np.zeros(_BATCH, np.float32), new_table(_GROUP, PANEL)
+    scratch = *np.zeros((2, _BATCH), np.float32), new_table(_GROUP, PANEL)
     exact = np.empty((1, n + _SPARE)), np.empty((1, n + _SPARE), np.int64)
     for first in range(0, count, _BATCH):
         batch, shape = slice(first, first + _BATCH), (min(count - first, _BATCH), n + _SPARE)
         heaps, rest = (np.full(shape, -np.inf), np.full(shape, -1, np.int64)), queries[first:]
-        _scan(rest, lengths[batch], searched, (edges[first:], others), most, heaps, *scratch)
+        _scan(
+            rest, lengths[:, batch].copy(), searched, (edges[first:], others), most, heaps, scratch
+        )
         _settle(rest, searched, most, heaps[1], exact, (scores[batch], rows[batch]))
     return scores, rows

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bsvd_dask.kernels.rows import new_table
+from bsvd_dask.kernels.rows import as_float32, new_table
 from bsvd_dask.kernels.top import PANEL, Panels, lengths_of, top_n
 from bsvd_dask.model.lists import Lists
 
@@ -32,7 +32,7 @@ class Index:
         Rows that can score highest go first, so that most panels of the others are skipped.
         """
         size, lengths = len(offsets), np.stack([lengths_of(part) for part in parts], axis=1)
-        order = np.argsort(-(offsets + (lengths * np.float32(typical)).sum(axis=1)))
+        order = np.argsort(-(offsets + (lengths * as_float32(tuple(typical))).sum(axis=1)))
         rows = np.append(order, np.full(-size % PANEL, order[-1])).reshape(-1, PANEL)
         n_columns = sum(part.shape[1] for part in parts)
         vectors = new_table(len(rows) * n_columns, PANEL).reshape(len(rows), n_columns, PANEL)

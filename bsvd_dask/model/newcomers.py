@@ -9,7 +9,7 @@ from bsvd_dask.kernels.products import Liking
 from bsvd_dask.model import picks
 from bsvd_dask.model.lists import Lists
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.solve import TO_THE_END, Solved, Solver, sum_rows
+from bsvd_dask.model.solve import Solved, Solver, penalty_shape, sum_rows
 from bsvd_dask.model.timeline import Timeline
 from bsvd_dask.ratings.ids import Ids, join
 
@@ -77,8 +77,8 @@ def _picks(model: Model, axis: int, lists: Lists, others: np.ndarray) -> np.ndar
 def place(model: Model, axis: int, rows: np.ndarray, lists: Lists) -> Model:
     """The model with some `rows` of one side solved from their `lists`, in copies of its arrays."""
     own, (lists, others) = model.sides[axis], _compact(lists)
-    start = Solved._make(getattr(own, name)[rows] for name in Solved._fields)
-    solved = Solver.of(model, axis, others).solve(lists, start, np.full(len(rows), TO_THE_END))
+    blank = Solved._make(np.zeros_like(getattr(own, name)[rows]) for name in Solved._fields)
+    solved = Solver.of(model, axis, others).solve(lists, lists, blank, np.zeros(len(rows)))
     values = solved._asdict() | {"counts": lists.counts}
     if own.picks is not None:
         values["picks"] = _picks(model, axis, lists, others)
@@ -90,6 +90,7 @@ def place(model: Model, axis: int, rows: np.ndarray, lists: Lists) -> Model:
 
 def with_visitor(model: Model, rated: Lists) -> Model:
     """The model's items with one user, who has these ratings."""
+    penalty_shape(model)  # from all users, and not from this one
     alone = replace(model, users=model.users.take(np.array([-1]), _NOBODY))
     return place(alone, 0, np.array([0]), untimed(rated, 0, alone.timeline))
 

@@ -12,8 +12,9 @@ from bsvd_dask.kernels.spans import sum_spans
 from bsvd_dask.model.lists import Lists
 from bsvd_dask.model.model import BASELINE_RIDGE, Model, Ridge
 
-TO_THE_END = 50  # steps; a regression converges in fewer
+_MOST_STEPS = 60  # a row takes more, the more of its ratings are fresh
 FARTHEST = 5  # deviations from the mean, to which a rating is pulled in
+_STRONG = 0.045  # the mean square of a direction that bears the plain penalty
 _TYPICAL_SQUARE = 0.03  # of a factor, for the preconditioner
 
 
@@ -30,6 +31,24 @@ def sum_rows(lists: Lists, table: np.ndarray, liking: Liking = EQUAL) -> np.ndar
     return sum_lists(lists.edges, lists.others, lists.values, table, liking)
 
 
+def penalty_shape(model: Model) -> np.ndarray:
+    """How much of the penalty each direction bears, as a table over the factors and the bias.
+
+    Descent from a small start leaves weak directions smaller than its penalty alone would. A
+    regression would fill them with noise, so they bear more, and the strong ones less.
+    """
+    if "shape" not in model.items.derived:
+        k = model.users.factors.shape[1]
+        shape = np.eye(k + 1)
+        if model.centred and model.items.weights is None:
+            rated = np.flatnonzero(model.users.counts)
+            sample = model.users.factors[rated[:: len(rated) // 2**14 + 1]].astype(np.float64)
+            squares, turn = np.linalg.eigh(sample.T @ sample / (len(sample) * model.scale))
+            shape[:k, :k] = turn * np.sqrt(_STRONG / squares.clip(_STRONG / 900)) @ turn.T
+        model.items.derived["shape"] = as_table(shape, 0.0)
+    return model.items.derived["shape"]
+
+
 @dataclass(frozen=True)
 class Solver:
     """What the regressions need of a model. They run on ratings of deviation 1."""
@@ -37,6 +56,7 @@ class Solver:
     features: np.ndarray  # of the other side's rows: factors, 1 and the bias
     weights: np.ndarray | None
     baseline_bias: np.ndarray
+    shape: np.ndarray  # of the penalty
     k: int
     ridge: Ridge
     offset: float
@@ -51,7 +71,9 @@ class Solver:
         features[:, :k] /= model.scale**0.5
         weights = None if other.weights is None else as_table(other.weights[others], 0.0)
         numbers = model.ridges[axis], model.offset, model.mean, model.scale
-        return cls(features, weights, other.baseline_bias[others], k, *numbers)
+        return cls(
+            features, weights, other.baseline_bias[others], penalty_shape(model), k, *numbers
+        )
 
     def __sizeof__(self) -> int:  # how Dask weighs an object
         return self.features.nbytes * (1 + (self.weights is not None))
@@ -68,23 +90,41 @@ class Solver:
         anchors[:, k] /= self.scale
         return anchors
 
-    def solve(self, lists: Lists, start: Solved, steps: np.ndarray) -> Solved:
-        """Each row after its number of `steps` from `start`. A row with none stays as it is."""
-        k, ridge, root = self.k, self.ridge, self.scale**0.5
-        columns = new_table(3, k + 2)
-        columns[:, :k] = [[ridge.per_row], [ridge.per_rating], [_TYPICAL_SQUARE]]
-        columns[:, k] = np.array([ridge.bias_per_row, ridge.bias_per_rating, 1]) * ridge.has_bias
-        reach = FARTHEST * self.scale
-        targets = lists.values.clip(self.mean - reach, self.mean + reach)
-        residuals = sum_spans(lists.edges, lists.others, targets, self.baseline_bias)
-        baseline = (residuals - self.mean * lists.counts) / (lists.counts + BASELINE_RIDGE)
-        targets -= self.offset
-        targets /= self.scale
+    def _columns(self) -> np.ndarray:
+        k, ridge = self.k, self.ridge
+        columns = new_table(4, k + 2)
+        columns[:2, :k] = [[ridge.per_row], [ridge.per_rating]]
+        columns[:2, k] = ridge.bias_per_row, ridge.bias_per_rating
+        columns[2:, : k + 1] = columns[:2, : k + 1] * self.shape.diagonal()
+        columns[3, : k + 1] += [_TYPICAL_SQUARE] * k + [1]
+        columns[2, k + ridge.has_bias :] = np.inf
+        return columns
 
+    def solve(self, lists: Lists, fresh: Lists, start: Solved, before: np.ndarray) -> Solved:
+        """Rows that stood at `start` with `before` ratings, after their `fresh` ones.
+
+        `lists` are all of their ratings. The older ones hold a row where it stands, and are not
+        fitted again: by turns on both sides, that would undo what training's early end prevents.
+        """
+        k, root, counts = self.k, self.scale**0.5, lists.counts
         x = as_table(start.factors / root, start.bias / self.scale, 1.0)
-        ratings = lists.edges, lists.others, targets
-        solve_ridges(ratings, self.features, x, self._anchors(lists), columns, steps)
+        columns, anchors = self._columns(), self._anchors(lists)
+        # Only the part of the penalty that is new pulls towards the anchor.
+        old = np.flatnonzero(before)
+        then, now = (columns[0] + columns[1] * n[old, None].astype("f4") for n in (before, counts))
+        anchors[old] += (x[old] - anchors[old]) * (then / np.maximum(now, 1e-30))
+
+        reach, share = FARTHEST * self.scale, fresh.counts / np.maximum(counts, 1)
+        targets = fresh.values.clip(self.mean - reach, self.mean + reach)
+        errors = sum_spans(fresh.edges, fresh.others, targets, self.baseline_bias)
+        errors -= (self.mean + start.baseline_bias) * fresh.counts
+        baseline = start.baseline_bias + errors / (counts + BASELINE_RIDGE)
+
+        steps = np.where(share > 0, 1 + share * _MOST_STEPS, 0).astype(np.int64)
+        ratings = fresh.edges, fresh.others, (targets - self.offset) / self.scale
+        all_ = lists.edges, lists.others
+        solve_ridges(all_, ratings, self.features, x, anchors, columns, self.shape, steps)
         solved = Solved(x[:, :k] * root, x[:, k] * self.scale, baseline.astype(np.float32))
-        for new, old in zip(solved, start, strict=True):
-            new[steps == 0] = old[steps == 0]
+        for new, same in zip(solved, start, strict=True):
+            new[steps == 0] = same[steps == 0]
         return solved

@@ -87,7 +87,10 @@ def _check(model: Model) -> None:
     k, rated = model.users.factors.shape[1], model.users.rated
     shapes = {"factors": (k,), "weights": (k + 1,), "moments": (4,)}
     for axis, rows in enumerate(model.sides):
-        shapes |= {"picks": (RANK + 2 * (1 - axis),), "periods": np.shape(rows.periods)[1:]}
+        shapes |= {
+            "picks": (RANK + 2 * (1 - axis),),
+            "periods": getattr(rows.periods, "shape", ())[1:],
+        }
         for name, part in rows.parts.items():
             if not _fits(part, len(rows.ids), shapes.get(name, ())):
                 raise ValueError(f"the {_SIDES[axis]}s' {name} have the wrong shape")
@@ -99,7 +102,8 @@ def load_model(path: Any) -> tuple[Model, dict[str, Any]]:
     """A saved model and its notes."""
     with open_archive(path, _KIND, _VERSION) as archive, archive.damage_explained():
         header, sides = archive.header, [_rows(side, archive) for side in _SIDES]
-        numbers = {name: header[name] for name in _NUMBERS} | {"bounds": tuple(header["bounds"])}
+        numbers: dict[str, Any] = {name: header[name] for name in _NUMBERS}
+        numbers["bounds"] = tuple(header["bounds"])
         # Version 1 has no ridges, so its models take in new ratings under the default's.
         numbers["ridges"] = tuple(
             Ridge(**header.get(f"{side}_ridge", {"has_bias": bool(rows.bias.any())}))

@@ -123,7 +123,10 @@ class Ratings:
             Hold out this many ratings of each user who has more, instead of `test_size`. By time,
             they are the user's last.
         """
-        split = Split(test_size, by, per_user, random_state)
+        return self.cut(Split(test_size, by, per_user, random_state))
+
+    def cut(self, split: Split) -> tuple["Ratings", "Ratings"]:
+        """Both parts of a split. They are lazy if these ratings are."""
         if self.lazy:
 
             def side(n: int) -> Ratings:

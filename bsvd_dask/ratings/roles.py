@@ -134,3 +134,15 @@ def find_roles(names: Sequence[Any] | None, width: int, options: Options, where:
 def describe_roles(roles: Roles, names: Sequence[Any] | None) -> dict[str, str]:
     """What was taken for each role, in words."""
     return {role: str(names[n]) if names else f"column {n}" for role, n in roles.items()}
+
+
+def find_title_columns(names: Sequence[Any], width: int, where: str) -> tuple[int, int]:
+    """The columns of an item's id and of its title: by their names, or else the first two."""
+    if width < 2:
+        raise ValueError(f"{where} has one column. It needs an item's id and its title.")
+    keys = [_key(name) for name in names]
+    ids = [n for n, key in enumerate(keys) if key in _NAMES["item"] | {"id"}]
+    first = min(ids, key=lambda n: not keys[n].endswith("id"), default=0)
+    others = [n for n in range(width) if n != first]
+    titles = (n for end in ("title", "name") for n in others if keys[n].endswith(end))
+    return first, next(titles, others[0])

@@ -49,7 +49,7 @@ def locate(side: Rows, given: Any, name: str) -> tuple[pa.Array, np.ndarray]:
 
 
 def audience(side: Rows, given: Any, name: str) -> Audience:
-    """Each of the ids `given` once, or all of the side's for None. Known ids are the model's own."""
+    """Each of the ids `given` once, or all for None. Known ids are spelled as the model's."""
     if given is None:
         return Audience(side.ids.values, np.arange(len(side.ids)))
     ids, rows = locate(side, given, name)

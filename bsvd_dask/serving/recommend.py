@@ -123,7 +123,7 @@ class Recommendations:
 
 
 def recommend_for(model: Model, ratings: Any, request: Request, exclude_seen: bool) -> pd.DataFrame:
-    """The list for a visitor with `ratings`, a mapping from items. Unknown items count for nothing."""
+    """The list for a visitor with `ratings`, by item. Unknown items count for nothing."""
     if not isinstance(ratings := {} if ratings is None else ratings, Mapping | pd.Series):
         raise ValueError(
             f"Give a visitor's ratings as {{item: rating}}, not as a {type(ratings).__name__}."

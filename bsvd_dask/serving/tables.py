@@ -107,7 +107,7 @@ def identity(path: str) -> tuple[Any, str]:
     return type(system), os.path.realpath(inner) if "file" in system.protocol else inner
 
 
-def check_out(out: str, inputs: list[str], endings: Iterable[str] | None = None) -> None:
+def check_out(out: str, inputs: list[Any], endings: Iterable[str] | None = None) -> None:
     """Refuse a file that cannot be written, has the wrong ending, or is one of the `inputs`."""
     if endings is not None and suffix(out) not in endings:
         raise ValueError(f"{out} must end in one of {', '.join(endings)}.")
@@ -115,6 +115,7 @@ def check_out(out: str, inputs: list[str], endings: Iterable[str] | None = None)
     system, inner = fsspec.url_to_fs(out)
     if not system.exists(inner):
         return
+    inputs = [path for path in inputs if path]
     read = [file.system.unstrip_protocol(file.path) for file in list_files(inputs, None)[0]]
     for kind, path in map(identity, inputs + read):
         # `samefile` also sees through a file system that ignores case.

@@ -1,6 +1,6 @@
 """Taking new and changed ratings into a fitted model.
 
-The rows that they touch move towards their ridge regressions, by turns on users and on items. Time
+The rows that they touch move as a ridge regression would, first the users and then the items. Time
 terms are fitted anew, and the ranking vectors take one more step on all ratings.
 """
 
@@ -17,9 +17,9 @@ from bsvd_dask.engine.shuffle import Piece
 from bsvd_dask.kernels.products import Liking
 from bsvd_dask.model import picks
 from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.model import Model
+from bsvd_dask.model.model import Model, Rows
 from bsvd_dask.model.newcomers import grow, listed, untimed
-from bsvd_dask.model.solve import FARTHEST, TO_THE_END, Solved, Solver, sum_rows
+from bsvd_dask.model.solve import FARTHEST, Solved, Solver, sum_rows
 from bsvd_dask.model.timeline import NO_TIMES
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.ids import Ids
@@ -48,8 +48,8 @@ def _join(*parts: Lists) -> Lists:
     return Lists.join(len(parts[0]), parts, [slice(None)] * len(parts))
 
 
-def _solve(lists: Lists, start: tuple[Solved, np.ndarray], solver: Solver) -> Solved:
-    return solver.solve(lists, *start)
+def _solve(lists: Lists, rest: tuple[Lists, Solved, np.ndarray], solver: Solver) -> Solved:
+    return solver.solve(lists, *rest)
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,14 @@ class _Side:
         tasks = [graph.add(_join, *some, home=n) for n, some in enumerate(pieces)]
         return _Side(self.runner, 1, items, self.runner.persist(graph, tasks))
 
-    def solved(self, model: Model, steps: np.ndarray) -> Model:
-        if not steps.any():
-            return model
-        own = Solved._make(getattr(model.sides[self.axis], name) for name in Solved._fields)
-        starts = [(Solved._make(part[at] for part in own), steps[at]) for at in self.batches.slices]
-        parts = self.each(_solve, Solver.of(model, self.axis), beside=starts)
+    def solved(self, model: Model, fresh: Lists, before: Rows) -> Model:
+        """`model` with this side's rows moved on from `before` by their `fresh` ratings."""
+        own, batches = Solved._make(getattr(before, name) for name in Solved._fields), self.batches
+        rest = [
+            (lists, Solved._make(part[at] for part in own), before.counts[at])
+            for lists, at in zip(fresh.split(batches.bounds), batches.slices, strict=True)
+        ]
+        parts = self.each(_solve, Solver.of(model, self.axis), beside=rest)
         solved = Solved._make(map(np.concatenate, zip(*parts, strict=True)))
         return model.changed(self.axis, **solved._asdict())
 
@@ -117,28 +119,18 @@ def _list_users(model: Model, new: Lists, history: Table | None, runner: Runner)
 
 def _refuse_gaps(model: Model, counts: np.ndarray) -> None:
     if len(short := np.flatnonzero(counts < model.users.counts)):
-        first = short[0]
+        first, user = short[0], model.users.ids.values[int(short[0])].as_py()
         raise ValueError(
-            f"history has {counts[first]:,} ratings of the user {model.users.labels[first:][:1].tolist()[0]!r}, "
+            f"history has {counts[first]:,} ratings of the user {user!r}, "
             f"but the model has learnt from {model.users.counts[first]:,}. Pass all ratings so "
             "far, those of earlier updates too. To forget ratings, fit again."
         )
 
 
-def _steps(changed: np.ndarray, before: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """More steps for a row of which more is new."""
-    share = np.maximum(changed, counts - before) / np.maximum(counts, 1)
-    return np.where(share > 0, np.minimum(STEPS + 20 * share, TO_THE_END), 0).astype(np.int64)
-
-
-STEPS = 2
-
-
 def _update(
     model: Model, ids: tuple[Ids, Ids], ratings: Piece, history: Table | None, runner: Runner
 ) -> Model:
-    for users, items in [ids] if history is None else [ids, history.ids]:
-        model = grow(model, users.values, items.values)
+    model = before = grow(model, ids[0].values, ids[1].values)
     new = listed(model, ids, ratings)
     by_user = _list_users(model, new, history, runner)
     _refuse_gaps(model, user_counts := np.concatenate(by_user.each(_counts)))
@@ -155,14 +147,11 @@ def _update(
         by_user = replace(by_user, parts=runner.persist(graph, tasks))
 
     by_item = by_user.transposed(Batches(model.shape[1], min(by_user.batches.count, 64)))
-    steps = []
     for axis, counts in enumerate((user_counts, np.concatenate(by_item.each(_counts)))):
-        changed = np.bincount(new.others, minlength=len(counts)) if axis else new.counts
-        steps.append(_steps(changed, model.sides[axis].counts, counts))
         model = model.changed(axis, counts=counts)
-    model = by_user.solved(model, steps[0])
-    model = by_item.solved(model, steps[1])
-    model = by_user.solved(model, np.where(steps[0] > STEPS + 2, steps[0], 0))
+    new = untimed(new, 0, model.timeline)
+    model = by_user.solved(model, new, before.users)
+    model = by_item.solved(model, new.transposed(model.shape[1]), before.items)
 
     plausible = ratings[2][np.abs(ratings[2] - model.mean) <= FARTHEST * model.scale]
     ends = np.append(plausible, model.bounds)

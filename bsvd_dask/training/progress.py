@@ -6,18 +6,21 @@ from typing import Any, Self
 from bsvd_dask.training.history import EpochReport
 
 
-def _is_watched() -> bool:
+def is_watched(verbose: Any) -> bool:
+    """Whether to show progress. With "auto", only where someone can see it."""
+    if verbose != "auto":
+        return bool(verbose)
     ipython = sys.modules.get("IPython")
     in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
     return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
 
 
 class Progress:
-    """A bar on standard error that counts epochs. With "auto", only where someone can see it."""
+    """A bar on standard error that counts epochs."""
 
     def __init__(self, verbose: Any, n_epochs: int, device: str) -> None:
         self._bar, self._device = None, device
-        if _is_watched() if verbose == "auto" else verbose:
+        if is_watched(verbose):
             from tqdm import tqdm
 
             self._bar = tqdm(total=n_epochs, desc="Setting up", unit="epoch", dynamic_ncols=True)

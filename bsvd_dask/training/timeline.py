@@ -36,7 +36,8 @@ def _solve_tree(
     for first, ridge in zip(firsts[::-1], ridges[::-1], strict=False):
         left = ridge / (levels[0][1] + ridge)  # what a node's own term leaves to those above it
         levels.insert(0, tuple(np.add.reduceat(part * left, first) for part in levels[0]))  # type: ignore[arg-type]
-    terms, above = [], np.zeros(len(levels[0][0]))
+    terms: list[np.ndarray] = []
+    above = np.zeros(len(levels[0][0]))
     for depth, ((sums, counts), ridge) in enumerate(zip(levels, ridges, strict=True)):
         if depth:
             above = _to_children(above + terms[-1], firsts[depth - 1], len(sums))
@@ -77,7 +78,8 @@ def _by_time(lists: Lists, clock: Clock, n_periods: int, mean: float, scale: flo
     by_time = Lists.group(shape, (users := lists.rows, minutes, cargo))
     order, minutes = by_time.values.view(np.uint32), by_time.others
 
-    starts, firsts, spans = np.arange(len(order)), [], minutes
+    starts = np.arange(len(order))
+    firsts: list[np.ndarray] = []
     for width in (*clock.widths[::-1], 2**32 - 1):
         spans = minutes[starts] // np.uint32(width)
         new = np.ones(len(starts), bool)

@@ -1,0 +1,47 @@
+"""Take new and changed ratings into a model."""
+
+import argparse
+import time
+import warnings
+
+from bsvd_dask.cli import options
+from bsvd_dask.cli.files import load, read, read_history
+from bsvd_dask.cli.output import show
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    add("--out", required=True, metavar="MODEL", help="the model file to write; may be the same")
+    add("--fold-in", action="store_true", help="only add new users and items; change no others")
+    options.add_history(parser)
+    options.add_json(parser)
+    options.add_place(parser)
+    options.add_reading(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from bsvd_dask.serving.tables import check_out
+
+    check_out(args.out, [args.ratings, args.history])
+    model = load(args)
+    before = model._fitted().shape
+    with options.connected(args):
+        ratings, began = read(args.ratings, args), time.perf_counter()
+        if args.fold_in:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown below
+                model.fold_in(ratings)
+        else:
+            model.update(ratings, history=read_history(args))
+        after = model._fitted().shape
+        results = {
+            "model": args.out,
+            "n_ratings": len(ratings),
+            "unused_ratings": model.unused_ratings_ if args.fold_in else 0,
+            "new_users": after[0] - before[0],
+            "new_items": after[1] - before[1],
+            "seconds": round(time.perf_counter() - began, 2),
+        }
+        model.save(args.out)
+    show(results, args.json)

@@ -1,0 +1,1 @@
+"""Cross-validation, the search for settings, plots and the report."""

@@ -1,0 +1,93 @@
+"""The numbers behind the plots, summed part by part so that ratings may be lazy."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bsvd_dask.blocks.slots import deal_slots, slot_bits
+from bsvd_dask.engine.shuffle import Piece
+from bsvd_dask.model.model import Model, at
+from bsvd_dask.ratings.collection import Ratings
+from bsvd_dask.recommender import Recommender, ratings_of
+from bsvd_dask.serving.batches import NO_RATINGS
+from bsvd_dask.serving.evaluate import errors, located
+
+ACTIVITY = np.array([0, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000])  # where each group starts
+RESIDUALS = np.linspace(-4, 4, 42)  # the edges of bins, in deviations of the ratings
+_BATCH = 2**20
+
+
+class Errors(NamedTuple):
+    """A model's and its baseline's errors on some ratings."""
+
+    by_activity: np.ndarray  # (side, [ratings, model's squares, baseline's squares], group)
+    residuals: np.ndarray  # ([model, baseline], bin): counts. The outer bins take all beyond them
+
+
+def _error_sums(part: Piece, model: Model, rows: list[np.ndarray]) -> np.ndarray:
+    found, sums = errors(part, model, rows), []
+    for axis, side in enumerate(model.sides):
+        groups = np.searchsorted(ACTIVITY, at(side.counts, rows[axis]), "right")[part[axis]] - 1
+        weights = None, *map(np.square, found)
+        sums += [np.bincount(groups, each, len(ACTIVITY)) for each in weights]
+    for error in found:
+        sums.append(np.histogram((-error / model.scale).clip(*RESIDUALS[[0, -1]]), RESIDUALS)[0])
+    return np.concatenate(sums)
+
+
+def _total(
+    estimator: Recommender, ratings: Ratings | None, function: Any, *args: Any
+) -> np.ndarray:
+    """The sum of `function(part, model, rows, *args)` over `ratings`, or over the kept ones."""
+    model = estimator._fitted()
+    if ratings is None:
+        if (rated := model.users.rated) is None:
+            raise ValueError(NO_RATINGS)
+        cuts = np.unique(np.searchsorted(rated.edges, np.arange(0, rated.edges[-1], _BATCH)))
+        rows, total = [np.arange(size) for size in model.shape], 0
+        for first, lists in zip(cuts, rated.split([*cuts, len(rated)]), strict=True):
+            part = lists.rows + first, *lists.columns[:2]
+            if model.clock is not None:  # as a source would have them
+                part += (lists.columns[2] / model.clock.unit,)
+            total = total + function(part, model, rows, *args)
+        return np.asarray(total)
+    with estimator._runner() as anywhere:
+        runner = anywhere if ratings.suits(anywhere) else anywhere.local
+
+        def attempt() -> Any:
+            table = ratings.table(runner)
+            sent = (
+                *runner.send([model.lean], once=True),
+                *runner.send([located(table, model), *args]),
+            )
+            return runner.reduce(function, table.parts, *sent)
+
+        return runner.retrying(attempt)
+
+
+def measure_errors(estimator: Recommender, ratings: Any) -> Errors:
+    """The errors on `ratings` or, for None, on the kept training ratings."""
+    sums = _total(estimator, None if ratings is None else ratings_of(ratings), _error_sums)
+    by_activity, residuals = np.split(sums, [6 * len(ACTIVITY)])
+    return Errors(by_activity.reshape(2, 3, -1), residuals.reshape(2, -1))
+
+
+def _block_counts(
+    part: Piece, _: Model, rows: list[np.ndarray], stripes: list[np.ndarray], n: int
+) -> np.ndarray:
+    users, items = (rows[axis][part[axis]] for axis in range(2))
+    blocks = (stripes[0][users] * n + stripes[1][items])[(users >= 0) & (items >= 0)]
+    return np.bincount(blocks, minlength=n * n)
+
+
+def count_blocks(estimator: Recommender, history: Any, n_stripes: int) -> np.ndarray:
+    """The training ratings in each block of a square grid, as a fit would deal them."""
+    model = estimator._fitted()
+    bits = slot_bits(model.shape)
+    n = min(n_stripes, 2**bits)
+    stripes = [
+        deal_slots(side.counts, bits, estimator.random_state, axis).astype(np.int64) * n >> bits
+        for axis, side in enumerate(model.sides)
+    ]
+    ratings = None if history is None else ratings_of(history)
+    return _total(estimator, ratings, _block_counts, stripes, n).reshape(n, n)
