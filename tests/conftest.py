@@ -1,13 +1,16 @@
 import os
 import signal
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 from distributed import Client
 from helpers import local_cluster
 from hypothesis import HealthCheck, settings
 
-from bsvd_dask import BlockSVD
+from bsvd_dask import BlockSVD, read_ratings
+from bsvd_dask.cli import main
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.kernels.devices import gpu_problem
 
@@ -53,6 +56,33 @@ def real_data():
     if "BSVD_DATA" not in os.environ:
         pytest.skip("BSVD_DATA does not name a folder of real rating sets")
     return Path(os.environ["BSVD_DATA"])
+
+
+@pytest.fixture(scope="session")
+def real_split(real_data):
+    """The training and test frames of a real set, as the benchmarks split it."""
+
+    @cache
+    def split(name):
+        ratings = read_ratings(next(real_data.glob(f"{name}.*.gz"))).to_pandas()
+        order = np.random.default_rng(0).permutation(len(ratings))
+        return ratings.iloc[order[len(order) // 5 :]], ratings.iloc[order[: len(order) // 5]]
+
+    return split
+
+
+@pytest.fixture
+def bsvd(capsys, tmp_path, monkeypatch, train, fitted):
+    """Runs a command in a folder that holds r.csv and its model m.bsvd."""
+    monkeypatch.chdir(tmp_path)
+    train.to_csv("r.csv", index=False)
+    fitted.save("m.bsvd")
+
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,29 @@ def assert_same_bits(one, other):
     pd.testing.assert_frame_equal(one.history_[errors], other.history_[errors], check_exact=True)
 
 
+def assert_same_lists(one, other):
+    """Ranking vectors agree to rounding, which may swap items whose scores are as close."""
+    assert one.user.tolist() == other.user.tolist()
+    assert (one.item.to_numpy() == other.item.to_numpy()).mean() > 0.99
+    np.testing.assert_allclose(one.score, other.score, rtol=1e-3, atol=1e-3)
+
+
+def with_times(ratings):
+    """Each user rates on a few days, in a mood that lasts for the day. Some items go stale."""
+    rng = np.random.default_rng(0)
+    users, items = ratings.user.to_numpy(), ratings.item.to_numpy()
+    visits = users * 3 + (users * 7919 + items) ** 2 % 1009 % 3
+    days, moods = rng.integers(0, 600, 10**5)[visits], rng.normal(0, 0.6, 10**5)[visits]
+    return ratings.assign(
+        rating=(ratings.rating + moods - days / 600 * (items % 2)).astype("f4"),
+        timestamp=10**9 + days * 86400 + items * 37 % 900,
+    )
+
+
+def for_method(method, ratings):
+    return with_times(ratings) if method == "temporal" else ratings
+
+
 def triples(ratings):
     """The rows of `Ratings` or of a frame, sorted, with ids as text."""
     frame = ratings if isinstance(ratings, pd.DataFrame) else ratings.to_pandas()

@@ -5,23 +5,38 @@ import pytest
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.datasets import make_ratings
 
+# Ratings; then what a short experiment reached: the RMSE of biased and compound, and the NDCG@10.
 TARGETS = {
-    "ml-100k.tsv.gz": (100_000, 0.9013),
-    "ml-1m.dat.gz": (1_000_209, 0.8467),
-    "jester-1.csv.gz": (1_810_455, 3.990),
-    "ml-latest-small.csv.gz": (100_836, 0.8432),
-    "movietweetings.dat.gz": (100_000, 1.532),
-    "amazon-toys.csv.gz": (167_597, 0.8893),
+    "ml-100k": (100_000, 0.9013, 0.8876, 0.350),
+    "ml-1m": (1_000_209, 0.8467, 0.8315, 0.317),
+    "jester-1": (1_810_455, 3.990, 3.987, 0.727),
+    "ml-latest-small": (100_836, 0.8432, 0.8279, 0.284),
+    "movietweetings": (100_000, 1.532, 1.529, 0.125),
+    "amazon-toys": (167_597, 0.8893, 0.8893, 0.0398),
 }
+GAINS_FROM_TIME = {"ml-100k": 0.005, "ml-latest-small": 0.015}
+
+
+def rmse(method, train, test):
+    return -BlockSVD(method=method, ranking=False).fit(train).score(test)
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_real_sets(real_data, name):
-    ratings, (count, target) = read_ratings(real_data / name).to_pandas(), TARGETS[name]
-    assert len(ratings) == count
-    test, train = np.split(np.random.default_rng(0).permutation(count), [count // 5])
-    rmse = BlockSVD().fit(ratings.iloc[train]).evaluate(ratings.iloc[test])["rmse"]
-    assert 0.97 * target < rmse <= 1.003 * target
+def test_real_sets(real_split, name):
+    (train, test), (count, biased, compound, ndcg) = real_split(name), TARGETS[name]
+    assert len(train) + len(test) == count
+    scores = BlockSVD().fit(train).evaluate(test, n=10)
+    assert 0.97 * biased < scores["rmse"] <= 1.003 * biased
+    assert scores["ndcg"] >= 0.97 * ndcg
+    assert 0.97 * compound < rmse("compound", train, test) <= 1.003 * compound
+
+
+@pytest.mark.parametrize("name", ["ml-100k", "ml-latest-small", "movietweetings", "amazon-toys"])
+def test_time_helps_and_never_hurts(real_split, name):
+    parts = real_split(name)
+    assert rmse("temporal", *parts) <= rmse("compound", *parts) - GAINS_FROM_TIME.get(name, -0.002)
+    parts = read_ratings(pd.concat(parts)).split(by="time")
+    assert rmse("temporal", *parts) <= rmse("compound", *parts) + 0.002
 
 
 @pytest.mark.parametrize(

@@ -11,21 +11,6 @@ import pytest
 from helpers import assert_same_bits, run_python, triples
 
 from bsvd_dask import BlockSVD, load, read_ratings
-from bsvd_dask.cli import main
-
-
-@pytest.fixture
-def bsvd(capsys, tmp_path, monkeypatch, train, fitted):
-    """Runs a command in a folder that holds r.csv and its model m.bsvd."""
-    monkeypatch.chdir(tmp_path)
-    train.to_csv("r.csv", index=False)
-    fitted.save("m.bsvd")
-
-    def run(line, status=0):
-        assert main(line.split()) == status
-        return capsys.readouterr()
-
-    return run
 
 
 def test_train_reports_what_the_library_does(bsvd, train):

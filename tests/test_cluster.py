@@ -37,8 +37,14 @@ def test_a_folder_never_passes_through_the_client(two_workers, tmp_path, sent, m
     expected = BlockSVD(n_epochs=2).fit(read_ratings(ratings).split()[0])
     monkeypatch.setattr("bsvd_dask.ratings.parquet.make_chunk", None)  # in this process only
     with two_workers.as_current():
-        assert_same_bits(BlockSVD(n_epochs=2).fit(read_ratings(tmp_path).split()[0]), expected)
-    assert sum(sent) < len(ratings)
+        lazy = read_ratings(tmp_path).split()[0]
+        assert_same_bits(BlockSVD(n_epochs=2, ranking=False).fit(lazy), expected)
+        assert sum(sent) < len(ratings)
+        sent.clear()
+        model = BlockSVD(n_epochs=2).fit(lazy)
+    assert sum(sent) < len(ratings) + 6 * 500 * 320  # a table of the items for each pass
+    with pytest.raises(ValueError, match="history="):
+        model.recommend()
 
 
 def test_files_that_the_workers_cannot_see_are_sent(two_workers, train, fitted):

@@ -8,14 +8,25 @@ import sys
 import threading
 
 import dask.dataframe
+import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client
-from helpers import assert_same_bits, local_cluster, scheduler_tasks, wait_until
+from helpers import (
+    assert_same_bits,
+    assert_same_lists,
+    for_method,
+    local_cluster,
+    scheduler_tasks,
+    wait_until,
+)
+from sklearn.base import clone
 
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.cluster import Cluster
-from bsvd_dask.training import snapshot
+from bsvd_dask.serving import batches, listing, recommend
+from bsvd_dask.training import driver, snapshot
 
 KILLS = int(os.environ.get("BSVD_KILLS", "3"))
 SETTINGS = {"n_factors": 8, "n_epochs": 8, "n_blocks": 4}
@@ -96,6 +107,47 @@ def test_a_killed_worker_changes_no_bit(cluster, data, expected, tmp_path, monke
     wait_until(lambda: scheduler_tasks(cluster) == 0)
 
 
+@pytest.mark.parametrize("method", ["compound", "temporal"])
+def test_a_kill_during_a_refit_of_anchors_changes_no_bit(cluster, data, monkeypatch, method):
+    data = [for_method(method, part) for part in (data[0][:100_000], data[1])]
+    model = BlockSVD(8, method=method, n_epochs=4, n_blocks=2)
+    expected, victim, refits = clone(model).fit(data[0], validation=data[1]), pids(cluster)[0], []
+
+    def refit(*args, refit=driver.refit_anchors):
+        refits.append(1)
+        if len(refits) == 3:
+            threading.Timer(0.02, os.kill, (victim, signal.SIGKILL)).start()
+        return refit(*args)
+
+    monkeypatch.setattr(driver, "refit_anchors", refit)
+    monkeypatch.setattr(snapshot.Rhythm, "is_due", lambda _: len(refits) == 2)
+    model.set_params(client=cluster).fit(data[0], validation=data[1])
+    assert victim not in pids(cluster)
+    assert_same_bits(model, expected)
+    np.testing.assert_array_equal(model.predict(data[1]), expected.predict(data[1]))
+    assert_same_lists(model.recommend(range(50)), expected.recommend(range(50)))
+
+
+def test_a_kill_while_lists_are_written_loses_and_repeats_no_row(
+    cluster, data, expected, tmp_path, monkeypatch
+):
+    victim, tables, write = pids(cluster)[0], [], listing.Listing.to_arrow
+
+    def killing(self):
+        tables.append(1)
+        if len(tables) == 1:
+            os.kill(victim, signal.SIGKILL)
+        return write(self)
+
+    monkeypatch.setattr(listing.Listing, "to_arrow", killing)
+    monkeypatch.setattr(batches, "_ENTRIES", 2**15)
+    monkeypatch.setattr(recommend, "_WORTH_A_CLUSTER", 1)
+    with cluster.as_current():
+        expected.recommend(out=tmp_path / "lists.parquet")
+    assert len(tables) > 8
+    assert pd.read_parquet(tmp_path / "lists.parquet").equals(expected.recommend())
+
+
 def test_only_lost_pieces_are_sent_again_and_the_replay_is_bounded(
     cluster, data, expected, monkeypatch
 ):
@@ -150,7 +202,8 @@ def test_workers_that_retire_and_join(data, expected):
 
 KILLED_CLIENT = """
 import os, sys
-from distributed import Client
+from distributed import Clientfrom sklearn.base import clone
+
 from bsvd_dask import BlockSVD, datasets
 ratings = datasets.make_ratings(4000, 1000, 560_000)
 model = BlockSVD(8, n_epochs=8, client=Client(sys.argv[1]), checkpoint_dir=sys.argv[2])

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from distributed import Client
-from helpers import assert_same_bits, local_cluster, run_python
+from helpers import assert_same_bits, for_method, local_cluster, run_python
 
 from bsvd_dask import BlockSVD, checkup, load
 from bsvd_dask.cli import main
@@ -113,7 +113,9 @@ def test_the_cpus_bits_for_any_k_and_grid(ratings_for_gpu, n_factors, n_blocks):
 
 @pytest.mark.parametrize("method", [name for name in RECIPES if name != "biased"])
 def test_every_method(ratings_for_gpu, method):
-    assert_cpu_bits(ratings_for_gpu, method=method, learning_rate=1e-5, n_blocks=2)
+    assert_cpu_bits(
+        for_method(method, ratings_for_gpu), method=method, learning_rate=1e-5, n_blocks=2
+    )
 
 
 def test_more_items_than_users_and_lopsided_ratings(ratings_for_gpu):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits
+from helpers import assert_same_bits, for_method
 
 from bsvd_dask import BlockSVD, load, read_ratings
 from bsvd_dask.blocks.grid import build_grid
@@ -11,7 +11,7 @@ from bsvd_dask.engine.runner import Threads
 from bsvd_dask.training.descent import first_stripe
 from bsvd_dask.training.recipes import RECIPES
 
-PAPERS = [name for name in RECIPES if name != "biased"]
+OTHERS = [name for name in RECIPES if name != "biased"]
 MA = ["svdnr", "svd", "svduser", "svdbatch", "csvd"]
 SMALL = make_ratings(14, 9, 90)
 # Factors, then the rates and the penalties of user factors, item factors, user bias, item bias.
@@ -104,13 +104,14 @@ def test_avgb_is_the_item_mean_plus_the_users_mean_residual():
     assert model.history_.train_rmse.tolist() == [pytest.approx(-model.score(SMALL))]
 
 
-@pytest.mark.parametrize("method", PAPERS)
+@pytest.mark.parametrize("method", OTHERS)
 def test_one_model_on_any_grid_on_a_cluster_after_a_resume_and_from_a_file(
     method, train, two_workers, tmp_path
 ):
     def model(**options):
         return BlockSVD(method=method, n_epochs=3, **options)
 
+    train = for_method(method, train)
     expected = model(n_blocks=1).fit(train)
     assert_same_bits(model(n_blocks=8).fit(train[::-1]), expected)
     assert_same_bits(model(client=two_workers).fit(train), expected)
@@ -123,14 +124,18 @@ def test_one_model_on_any_grid_on_a_cluster_after_a_resume_and_from_a_file(
     np.testing.assert_array_equal(load(tmp_path / "m").predict(train), expected.predict(train))
 
 
-@pytest.mark.parametrize("method", PAPERS)
+@pytest.mark.parametrize("method", OTHERS)
 def test_unknown_ids_get_a_fair_prediction_in_validation_too(method, train, held_out):
+    train, held_out = for_method(method, train), for_method(method, held_out)
     held = held_out.assign(user=held_out.user + 300, item=held_out.item + 20)
     model = BlockSVD(method=method, n_epochs=5, n_blocks=4).fit(train, validation=held)
     assert model.evaluate(held)["rmse"] == pytest.approx(
         model.history_.validation_rmse.min(), rel=1e-5
     )
-    assert model.predict([("new", "new")])[0] == pytest.approx(train.rating.mean())
+    assert model.predict([("new", "new")])[0] == pytest.approx(
+        train.rating.mean(),
+        rel=1e-3 if method == "temporal" else None,  # its centre, of the core
+    )
 
 
 def test_mas_methods_hold_out_a_rating_of_each_user_who_has_several(train):
@@ -147,10 +152,10 @@ def test_divergence_is_an_error(method, train):
         BlockSVD(method=method, learning_rate=3, n_epochs=30).fit(train)
 
 
-@pytest.mark.parametrize("method", PAPERS)
+@pytest.mark.parametrize("method", OTHERS)
 @pytest.mark.parametrize("value", [0, -2, 4])
 def test_constant_ratings(method, value):
-    rows = SMALL.assign(rating=value)
+    rows = for_method(method, SMALL).assign(rating=value)
     assert (BlockSVD(method=method, n_epochs=3).fit(rows).predict(rows) == value).all()
 
 

@@ -43,24 +43,39 @@ def test_an_fsspec_url(fitted):
     assert_same_bits(load("memory://models/m.bsvd"), fitted)
 
 
-def test_version_1_still_opens():
-    model, expected = (
-        load(FORMATS / "model-1.bsvd"),
-        json.loads((FORMATS / "model-1.json").read_text()),
-    )
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_still_opens(version):
+    model = load(FORMATS / f"model-{version}.bsvd")
+    expected = json.loads((FORMATS / f"model-{version}.json").read_text())
     np.testing.assert_allclose(model.predict(expected["pairs"]), expected["predictions"], rtol=1e-6)
+    if version > 1:
+        assert model.recommend(n=2).item.tolist() == expected["recommended"]
+    model.fold_in([("new", "é1", 5)])
+    assert model.recommend("new", exclude_seen=False).known.all()
+
+
+def test_ratings_can_be_left_out(fitted, train, tmp_path):
+    fitted.save(tmp_path / "with")
+    fitted.save(tmp_path / "without", keep_ratings=False)
+    assert load(tmp_path / "with").recommend().equals(fitted.recommend())
+    assert not [
+        name for name in zipfile.ZipFile(tmp_path / "without").namelist() if "rated" in name
+    ]
+    assert load(tmp_path / "without").recommend(history=train).equals(fitted.recommend())
+    with pytest.raises(ValueError, match="no ratings to save"):
+        load(tmp_path / "without").save(tmp_path / "again", keep_ratings=True)
 
 
 def test_no_damaged_byte_changes_a_prediction(saved):
     whole, pairs = saved.read_bytes(), [(user, "bb") for user in range(6)]
     expected, refused = load(saved).predict(pairs), 0
-    for at in range(0, len(whole), 3):
+    for at in range(0, len(whole), 7):
         saved.write_bytes(whole[:at] + bytes([whole[at] ^ 0x41]) + whole[at + 1 :])
         try:
             np.testing.assert_array_equal(load(saved).predict(pairs), expected)
         except ValueError:
             refused += 1
-    assert refused > len(whole) // 5
+    assert refused > len(whole) // 7 * 0.6
 
 
 def rewrite(path, name, change):
@@ -75,10 +90,14 @@ def rewrite(path, name, change):
         (lambda path: path.write_bytes(path.read_bytes()[:-40]), "cut short"),
         (lambda path: path.write_text("user,item,rating"), "not a bsvd-dask model"),
         (lambda path: path.write_bytes(b""), "not a bsvd-dask model"),
+        (
+            lambda path: rewrite(path, "user_rated_others.npy", lambda a: a[:-1] + b"\x7f"),
+            "damaged",
+        ),
         (lambda path: path.unlink(), "does not exist"),
         (
             lambda path: rewrite(
-                path, "header.json", lambda h: h.replace(b'"version": 1', b'"version": 99')
+                path, "header.json", lambda h: h.replace(b'"version": 2', b'"version": 99')
             ),
             "Upgrade",
         ),

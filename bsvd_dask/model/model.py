@@ -84,6 +84,7 @@ class Ridge(NamedTuple):
     bias_per_rating: float = 0
     power: float = 1
     has_bias: bool = True
+    settled: bool = False  # whether training ends near the least of errors and penalty
     centre: Sequence[float] = ()
 
 

@@ -31,7 +31,8 @@ class Request(NamedTuple):
 
 
 def _popularity(items: Rows) -> np.ndarray:
-    return ((items.counts - items.counts.mean()) / (items.counts.std() or 1)).astype(np.float32)
+    mean = items.counts.mean()  # among nearly equal counts, a few ratings more mean little
+    return ((items.counts - mean) / max(items.counts.std(), mean / 4)).astype(np.float32)
 
 
 def _queries(model: Model, by: str, rows: np.ndarray) -> list[np.ndarray]:

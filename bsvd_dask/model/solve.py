@@ -40,7 +40,7 @@ def penalty_shape(model: Model) -> np.ndarray:
     if "shape" not in model.items.derived:
         k = model.users.factors.shape[1]
         shape = np.eye(k + 1)
-        if model.centred and model.items.weights is None:
+        if model.centred and not model.ridges[0].settled:
             rated = np.flatnonzero(model.users.counts)
             sample = model.users.factors[rated[:: len(rated) // 2**14 + 1]].astype(np.float64)
             squares, turn = np.linalg.eigh(sample.T @ sample / (len(sample) * model.scale))
@@ -85,7 +85,9 @@ class Solver:
             anchors[:, :k] = self.ridge.centre or 0
             return anchors
         anchors = sum_rows(lists, self.weights)
-        anchors *= (np.maximum(lists.counts, 1) ** -self.ridge.power).astype(np.float32)[:, None]
+        anchors *= (np.maximum(lists.counts, 1) ** -float(self.ridge.power)).astype(np.float32)[
+            :, None
+        ]
         anchors[:, :k] /= self.scale**0.5
         anchors[:, k] /= self.scale
         return anchors
@@ -100,30 +102,43 @@ class Solver:
         columns[2, k + ridge.has_bias :] = np.inf
         return columns
 
+    def _targets(self, lists: Lists) -> np.ndarray:
+        reach = FARTHEST * self.scale
+        return lists.values.clip(self.mean - reach, self.mean + reach)
+
     def solve(self, lists: Lists, fresh: Lists, start: Solved, before: np.ndarray) -> Solved:
         """Rows that stood at `start` with `before` ratings, after their `fresh` ones.
 
-        `lists` are all of their ratings. The older ones hold a row where it stands, and are not
-        fitted again: by turns on both sides, that would undo what training's early end prevents.
+        `lists` are all of their ratings. Unless training has settled, the older ones only hold a
+        row where it stands: to fit them again and again would add what its early end kept out.
         """
         k, root, counts = self.k, self.scale**0.5, lists.counts
-        x = as_table(start.factors / root, start.bias / self.scale, 1.0)
-        columns, anchors = self._columns(), self._anchors(lists)
-        # Only the part of the penalty that is new pulls towards the anchor.
-        old = np.flatnonzero(before)
-        then, now = (columns[0] + columns[1] * n[old, None].astype("f4") for n in (before, counts))
-        anchors[old] += (x[old] - anchors[old]) * (then / np.maximum(now, 1e-30))
-
-        reach, share = FARTHEST * self.scale, fresh.counts / np.maximum(counts, 1)
-        targets = fresh.values.clip(self.mean - reach, self.mean + reach)
-        errors = sum_spans(fresh.edges, fresh.others, targets, self.baseline_bias)
+        errors = sum_spans(fresh.edges, fresh.others, self._targets(fresh), self.baseline_bias)
         errors -= (self.mean + start.baseline_bias) * fresh.counts
         baseline = start.baseline_bias + errors / (counts + BASELINE_RIDGE)
 
+        x = as_table(start.factors / root, start.bias / self.scale, 1.0)
+        columns, anchors = self._columns(), self._anchors(lists)
+        if not self.ridge.settled:  # only the part of the penalty that is new pulls
+            old = np.flatnonzero(before * fresh.counts)
+            then, now = (
+                columns[0] + columns[1] * n[old, None].astype("f4") for n in (before, counts)
+            )
+            anchors[old] += (x[old] - anchors[old]) * (then / np.maximum(now, 1e-30))
+        fitted, share = lists if self.ridge.settled else fresh, fresh.counts / np.maximum(counts, 1)
         steps = np.where(share > 0, 1 + share * _MOST_STEPS, 0).astype(np.int64)
-        ratings = fresh.edges, fresh.others, (targets - self.offset) / self.scale
-        all_ = lists.edges, lists.others
-        solve_ridges(all_, ratings, self.features, x, anchors, columns, self.shape, steps)
+        ratings = fitted.edges, fitted.others, (self._targets(fitted) - self.offset) / self.scale
+        solve_ridges(
+            (lists.edges, lists.others),
+            ratings,
+            self.features,
+            x,
+            anchors,
+            columns,
+            self.shape,
+            steps,
+        )
+
         solved = Solved(x[:, :k] * root, x[:, k] * self.scale, baseline.astype(np.float32))
         for new, same in zip(solved, start, strict=True):
             new[steps == 0] = same[steps == 0]

@@ -20,7 +20,7 @@ def _columns(file: File, options: Options) -> list[pa.Array]:
     with file.open() as stream:
         magic = stream.read(4)
     if magic == b"PAR1":
-        table = pyarrow.parquet.read_table(pa.BufferReader(file.read()))
+        table = pyarrow.parquet.read_table(file.read())
         wanted = find_title_columns(table.column_names, table.num_columns, file.name)
         return [to_arrow(table[n]) for n in wanted]
     workbook = magic == b"PK\x03\x04"

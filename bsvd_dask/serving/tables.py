@@ -113,9 +113,9 @@ def check_out(out: str, inputs: list[Any], endings: Iterable[str] | None = None)
         raise ValueError(f"{out} must end in one of {', '.join(endings)}.")
     check_writable(out)
     system, inner = fsspec.url_to_fs(out)
-    if not system.exists(inner):
-        return
     inputs = [path for path in inputs if path]
+    if not inputs or not system.exists(inner):
+        return
     read = [file.system.unstrip_protocol(file.path) for file in list_files(inputs, None)[0]]
     for kind, path in map(identity, inputs + read):
         # `samefile` also sees through a file system that ignores case.

@@ -157,14 +157,14 @@ _COMPOUND = replace(
     _BIASED,
     method="compound",
     rates=Groups.all(0.15),
-    regularization=Groups(0.038, 0.038, 0.019, 0.019),
+    regularization=Groups(0.04, 0.04, 0.021, 0.021),
     n_epochs=24,
     planes=(Plane.ANCHOR | Plane.WEIGHTS,) * 2,
-    ridges=(13.5, 22),
-    start=0.4,  # under this much regularization, small factors would never grow
+    ridges=(15, 14),
+    start=0.7,  # under this much regularization, small factors would never grow
     last_rate=1 / 19,
     prior=240,
-    knee=220,
+    knee=130,
 )
 _ALL = (
     _BIASED,

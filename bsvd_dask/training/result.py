@@ -63,14 +63,14 @@ def _ridge(recipe: Recipe, axis: int, side: Rows, scale: float, last_error: floa
     if recipe.standardised:
         penalty *= recipe.noise(last_error)
         per_row, bias_per_row = (max(p * recipe.prior, 0.01) for p in (penalty, bias_penalty))
-        return Ridge(per_row, penalty, bias_per_row, 0, anchors.POWER)
+        return Ridge(per_row, penalty, bias_per_row, 0, anchors.POWER, settled=recipe.constrained)
     if recipe.means:
         return Ridge(bias_per_row=0)
     # These factors also carry the mean rating. Batch learning counts its penalty once for a row.
     centre = (side.factors.mean(axis=0, dtype=np.float64) / scale**0.5).tolist()
     once, each = (0, penalty / scale) if recipe.momentum is None else (penalty / scale, 0)
     least = _LEAST_PENALTY
-    return Ridge(least + once, each, least, bias_penalty, 1, bool(recipe.bias_pace), centre)
+    return Ridge(least + once, each, least, bias_penalty, 1, bool(recipe.bias_pace), False, centre)
 
 
 def assemble(

@@ -1,7 +1,7 @@
 """Fitting the biases that vary with time, by turns on users and on items.
 
 A user's terms nest: a minute in a sitting in a day in a period in all time. So do an item's: a
-period in all time. The ridge regression on one such tree has an exact solution in two passes.
+period in all time. One level of each side gets a lighter penalty if the ratings call for it.
 """
 
 from typing import Any, NamedTuple
@@ -16,37 +16,15 @@ from bsvd_dask.model.model import BASELINE_RIDGE
 from bsvd_dask.model.solve import FARTHEST
 from bsvd_dask.model.timeline import MINUTES_A_DAY, NO_TIMES, Clock, Timeline
 from bsvd_dask.training.by_user import gather_lists
+from bsvd_dask.training.trees import UNIT, Ridges, evidence, likeliest, solve_tree, to_children
 
 _USER_RIDGES = BASELINE_RIDGE, 40, 50, 18, 25  # of the bias, drift, day, sitting and minute
 _ITEM_RIDGES = BASELINE_RIDGE, 80
+# What a lighter penalty must gain. A sitting also shares a taste, which factors explain better.
+_USER_MARGIN, _ITEM_MARGIN = 0.006, 0.001
 _PERIODS, _MOST_CELLS = 30, 2**23  # a large catalogue gets fewer periods
 _ROUNDS = 3
 _LONGEST = 2**31 * 60  # seconds
-_UNIT = 2**16  # of a sum; whole numbers add up to the same bits in any order
-
-
-def _solve_tree(
-    sums: np.ndarray, counts: np.ndarray, firsts: list[np.ndarray], ridges: tuple[float, ...]
-) -> list[np.ndarray]:
-    """The term of each node of each level, the root's first, for leaves with these residuals.
-
-    `firsts` has, for each level but the leaves', where each node's children start.
-    """
-    levels = [(sums, counts)]
-    for first, ridge in zip(firsts[::-1], ridges[::-1], strict=False):
-        left = ridge / (levels[0][1] + ridge)  # what a node's own term leaves to those above it
-        levels.insert(0, tuple(np.add.reduceat(part * left, first) for part in levels[0]))  # type: ignore[arg-type]
-    terms: list[np.ndarray] = []
-    above = np.zeros(len(levels[0][0]))
-    for depth, ((sums, counts), ridge) in enumerate(zip(levels, ridges, strict=True)):
-        if depth:
-            above = _to_children(above + terms[-1], firsts[depth - 1], len(sums))
-        terms.append((sums - counts * above) / (counts + ridge))
-    return terms
-
-
-def _to_children(values: np.ndarray, firsts: np.ndarray, n_children: int) -> np.ndarray:
-    return np.repeat(values, np.diff(firsts, append=n_children))
 
 
 class _Part(NamedTuple):
@@ -93,30 +71,48 @@ def _by_time(lists: Lists, clock: Clock, n_periods: int, mean: float, scale: flo
     return _Part(cells, values.astype(np.float32), firsts, leaves)
 
 
-def _user_terms(part: _Part, items: np.ndarray) -> list[np.ndarray]:
-    """The five terms of each minute, given the items' terms."""
+def _forest(part: _Part, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     *firsts, leaves = part.firsts
-    sums = np.add.reduceat(part.values - items[part.cells], leaves, dtype=np.float64)
-    terms = _solve_tree(sums, np.diff(leaves, append=len(part.values)), firsts, _USER_RIDGES)
-    nodes = np.arange(len(leaves))
+    sums = np.add.reduceat(residuals, leaves, dtype=np.float64)
+    return sums, np.diff(leaves, append=len(residuals)), firsts
+
+
+def _squares(residuals: np.ndarray) -> float:
+    return float(np.rint(np.square(residuals, dtype=np.float64) * UNIT).sum())
+
+
+def _user_evidence(part: _Part, items: np.ndarray) -> np.ndarray:
+    """The last row has the residuals' squares and their count."""
+    residuals = part.values - items[part.cells]
+    found = evidence(*_forest(part, residuals), _USER_RIDGES)
+    return np.vstack([found, [_squares(residuals), len(residuals)]])
+
+
+def _user_terms(part: _Part, items: np.ndarray, ridges: Ridges) -> list[np.ndarray]:
+    """The five terms of each minute, given the items' terms."""
+    sums, counts, firsts = _forest(part, part.values - items[part.cells])
+    terms, nodes = solve_tree(sums, counts, firsts, ridges), np.arange(len(sums))
     for depth in reversed(range(len(firsts))):
-        parents = _to_children(np.arange(len(firsts[depth])), firsts[depth], len(terms[depth + 1]))
+        parents = to_children(np.arange(len(firsts[depth])), firsts[depth], len(terms[depth + 1]))
         nodes = parents[nodes]
         terms.append(terms[depth][nodes])
     return [*terms[: len(firsts) : -1], terms[len(firsts)]]
 
 
-def _item_sums(part: _Part, items: np.ndarray, with_users: bool) -> np.ndarray:
+def _item_sums(part: _Part, items: np.ndarray, ridges: Ridges | None) -> np.ndarray:
+    """Each cell's sum and count of what the users' terms leave, and then all their squares."""
     residuals = part.values
-    if with_users:
-        explained = np.sum(_user_terms(part, items), axis=0)
-        residuals = residuals - _to_children(explained, part.firsts[-1], len(residuals))
-    weights = np.rint(residuals * _UNIT), None
-    return np.stack([np.bincount(part.cells, w, len(items)) for w in weights])
+    if ridges is not None:
+        explained = np.sum(_user_terms(part, items, ridges), axis=0)
+        residuals = residuals - to_children(explained, part.firsts[-1], len(residuals))
+    weights = np.rint(residuals * UNIT), None
+    return np.append([np.bincount(part.cells, w, len(items)) for w in weights], _squares(residuals))
 
 
-def _moments(part: _Part, items: np.ndarray, scale: float) -> Lists:
-    terms = np.stack(_user_terms(part, items)[1:], axis=1, dtype=np.float32) * np.float32(scale)
+def _moments(part: _Part, items: np.ndarray, ridges: Ridges, scale: float) -> Lists:
+    terms = np.stack(_user_terms(part, items, ridges)[1:], axis=1, dtype=np.float32) * np.float32(
+        scale
+    )
     return Lists(part.minutes.edges, part.minutes.others, terms)
 
 
@@ -152,11 +148,18 @@ def fit_timeline(
     timed = runner.map(_by_time, parts, clock, n_periods, mean, scale)
     items = runner.send([np.zeros(shape[1] * n_periods, np.float32)])[0]
     firsts = [np.arange(shape[1]) * n_periods]
-    for turn in range(_ROUNDS):
-        sums, counts = runner.reduce(_item_sums, timed, items, turn > 0)
-        bias, periods = _solve_tree(sums / _UNIT, counts, firsts, _ITEM_RIDGES)
+    ridges: Ridges | None = None
+    for _ in range(_ROUNDS):
+        totals = runner.reduce(_item_sums, timed, items, ridges)
+        sums, counts = totals[:-1].reshape(2, -1) / [[UNIT], [1]]
+        found = evidence(sums, counts, firsts, _ITEM_RIDGES)
+        chosen = likeliest(_ITEM_RIDGES, found, totals[-1], counts.sum(), _ITEM_MARGIN)
+        bias, periods = solve_tree(sums, counts, firsts, chosen)
         (items,) = runner.send([(np.repeat(bias, n_periods) + periods).astype(np.float32)])
-    moments = gather_lists(runner, runner.map(_moments, timed, items, scale), rows)
+        if ridges is None:
+            found = runner.reduce(_user_evidence, timed, items)
+            ridges = likeliest(_USER_RIDGES, found[:-1], found[-1, 0], found[-1, 1], _USER_MARGIN)
+    moments = gather_lists(runner, runner.map(_moments, timed, items, ridges, scale), rows)
     # A period without ratings takes the value of the last that had some.
     latest = np.where(counts.reshape(-1, n_periods) > 0, np.arange(n_periods), 0)
     periods = np.take_along_axis(

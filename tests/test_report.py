@@ -1,0 +1,79 @@
+"""The report in a real browser, the plots, and the notebook display."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from bsvd_dask import BlockSVD, plots, write_report
+
+HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>{{7*7}}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("there is no Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=program,
+            args=["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"],
+        )
+
+
+def open_page(browser, path, width=1000):
+    page, requests = browser.new_page(viewport={"width": width, "height": 800}), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(path.as_uri())
+    assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 300)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    return page
+
+
+@pytest.mark.parametrize("width", [360, 1200])
+def test_the_page_is_whole_and_shows_ids_and_titles_as_text(
+    browser, train, held_out, tmp_path, width
+):
+    train, test = (part.assign(user=HOSTILE + part.user.astype(str)) for part in (train, held_out))
+    titles = train[["item"]].drop_duplicates().assign(title="</td>" + HOSTILE)
+    titles.to_csv(tmp_path / "titles.csv", index=False)
+    model = BlockSVD(n_epochs=3).fit(train, validation=test)
+    write_report(model, tmp_path / "r.html", test, titles=tmp_path / "titles.csv")
+    page = open_page(browser, tmp_path / "r.html", width)
+    assert page.title() == "Model report"
+    assert (page.locator("img").count(), page.locator("script").count()) == (4, 0)
+    assert page.locator("section h3 bdi").first.inner_text().startswith(HOSTILE)
+    assert page.locator("section td").first.inner_text() == "</td>" + HOSTILE
+    assert f"{model.evaluate(test)['rmse']:.4f}" in page.locator("table").first.inner_text()
+
+
+@pytest.mark.parametrize(("options", "n_images"), [("", 1), ("r.csv", 3), ("--history r.csv", 4)])
+def test_a_model_without_its_ratings(browser, bsvd, fitted, tmp_path, options, n_images):
+    fitted.save("lean.bsvd", keep_ratings=False)
+    bsvd(f"report lean.bsvd {options}")
+    assert open_page(browser, tmp_path / "report.html").locator("img").count() == n_images
+
+
+@pytest.mark.parametrize("method", ["temporal", "avgb"])
+def test_a_model_of_one_rating(tmp_path, method):
+    write_report(BlockSVD(method=method).fit([("a", "x", 4, 10**9)]), tmp_path / "r.html")
+    assert "Nothing is left to recommend" in (tmp_path / "r.html").read_text("utf-8")
+
+
+def test_the_plots_show_the_models_own_numbers(fitted, train, held_out):
+    curve = plots.learning_curves(fitted).axes[0].lines[0]
+    assert list(curve.get_ydata()) == fitted.history_.train_rmse.tolist()
+    assert plots.block_balance(fitted).axes[0].images[0].get_array().sum() == len(train)
+    assert plots.residuals(fitted, held_out)._repr_png_().startswith(b"\x89PNG")
+    busy = held_out[held_out.user.map(train.user.value_counts()).between(30, 99)]
+    bars = plots.error_by_activity(fitted, busy).axes[0].patches
+    scores = fitted.evaluate(busy)
+    assert [bar.get_height() for bar in bars] == pytest.approx(
+        [scores["rmse"], scores["baseline_rmse"]]
+    )
+
+
+def test_a_notebook_shows_what_was_fitted(fitted):
+    assert "20,000" in fitted._repr_mimebundle_()["text/html"]
+    assert "Training RMSE" not in BlockSVD()._repr_html_()
