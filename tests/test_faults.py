@@ -202,7 +202,7 @@ def test_workers_that_retire_and_join(data, expected):
 
 KILLED_CLIENT = """
 import os, sys
-from distributed import Clientfrom sklearn.base import clone
+from distributed import Client
 
 from bsvd_dask import BlockSVD, datasets
 ratings = datasets.make_ratings(4000, 1000, 560_000)

@@ -13,6 +13,7 @@ from bsvd_dask.model.solve import Solved, Solver, penalty_shape, sum_rows
 from bsvd_dask.model.timeline import Timeline
 from bsvd_dask.ratings.ids import Ids, join
 
+_ONE_SIDED = 0.7  # of training's penalty is enough where the other side cannot fit the same noise
 _NOBODY = Ids(pa.array([0]), True)
 
 
@@ -78,7 +79,11 @@ def place(model: Model, axis: int, rows: np.ndarray, lists: Lists) -> Model:
     """The model with some `rows` of one side solved from their `lists`, in copies of its arrays."""
     own, (lists, others) = model.sides[axis], _compact(lists)
     blank = Solved._make(np.zeros_like(getattr(own, name)[rows]) for name in Solved._fields)
-    solved = Solver.of(model, axis, others).solve(lists, lists, blank, np.zeros(len(rows)))
+    solver = Solver.of(model, axis, others)
+    if (ridge := solver.ridge).settled:
+        lighter = {name: getattr(ridge, name) * _ONE_SIDED for name in ("per_row", "per_rating")}
+        solver = replace(solver, ridge=ridge._replace(**lighter))
+    solved = solver.solve(lists, lists, blank, np.zeros(len(rows)))
     values = solved._asdict() | {"counts": lists.counts}
     if own.picks is not None:
         values["picks"] = _picks(model, axis, lists, others)

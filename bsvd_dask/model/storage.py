@@ -85,7 +85,7 @@ def _fits(part: Any, n_rows: int, shape: tuple[int, ...]) -> bool:
 def _check(model: Model) -> None:
     """The kernels check no bounds."""
     k, rated = model.users.factors.shape[1], model.users.rated
-    shapes = {"factors": (k,), "weights": (k + 1,), "moments": (4,)}
+    shapes: dict[str, Any] = {"factors": (k,), "weights": (k + 1,), "moments": (4,)}
     for axis, rows in enumerate(model.sides):
         shapes |= {
             "picks": (RANK + 2 * (1 - axis),),

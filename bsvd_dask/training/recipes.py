@@ -169,7 +169,9 @@ _COMPOUND = replace(
 _ALL = (
     _BIASED,
     _COMPOUND,
-    replace(_COMPOUND, method="temporal", timed=True),
+    replace(
+        _COMPOUND, method="temporal", regularization=Groups(0.04, 0.04, 0.019, 0.019), timed=True
+    ),
     Recipe("pmf", 30, Groups.all(0.0002), Groups.all(0.01), delta=1e-4, **_PATIENT),
     Recipe(
         "bsvd",

@@ -12,14 +12,13 @@ from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.spans import edges_of
 from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.model import BASELINE_RIDGE
 from bsvd_dask.model.solve import FARTHEST
 from bsvd_dask.model.timeline import MINUTES_A_DAY, NO_TIMES, Clock, Timeline
 from bsvd_dask.training.by_user import gather_lists
 from bsvd_dask.training.trees import UNIT, Ridges, evidence, likeliest, solve_tree, to_children
 
-_USER_RIDGES = BASELINE_RIDGE, 40, 50, 18, 25  # of the bias, drift, day, sitting and minute
-_ITEM_RIDGES = BASELINE_RIDGE, 80
+_USER_RIDGES = 2, 40, 50, 18, 25  # of the bias, drift, day, sitting and minute
+_ITEM_RIDGES = 2, 80
 # What a lighter penalty must gain. A sitting also shares a taste, which factors explain better.
 _USER_MARGIN, _ITEM_MARGIN = 0.006, 0.001
 _PERIODS, _MOST_CELLS = 30, 2**23  # a large catalogue gets fewer periods

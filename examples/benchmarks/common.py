@@ -11,13 +11,18 @@ import pandas as pd
 from bsvd_dask import datasets
 
 
-def synthetic(name):
-    """S10M or S100M. They take a while to generate, so a copy stays in the temporary folder."""
+def cached(name, make):
+    """Generated ratings. They take a while, so a copy stays in the temporary folder."""
     path = Path(tempfile.gettempdir()) / f"bsvd-benchmark-{name}.parquet"
     if not path.exists():
-        datasets.make_ratings(*datasets.SHAPES[name]).to_parquet(path.with_suffix(".tmp"))
+        make().to_parquet(path.with_suffix(".tmp"))
         path.with_suffix(".tmp").rename(path)
     return pd.read_parquet(path)
+
+
+def synthetic(name):
+    """S10M or S100M."""
+    return cached(name, lambda: datasets.make_ratings(*datasets.SHAPES[name]))
 
 
 def timed(function, *args, **kwargs):
@@ -25,6 +30,19 @@ def timed(function, *args, **kwargs):
     began = time.perf_counter()
     result = function(*args, **kwargs)
     return time.perf_counter() - began, result
+
+
+def best_of(function, *args):
+    """The least seconds that a call takes in three tries, or in as many as fit in a second."""
+    times = [timed(function, *args)[0]]
+    while len(times) < 3 and sum(times) < 1:
+        times.append(timed(function, *args)[0])
+    return min(times)
+
+
+def seconds(value):
+    """A time with two or three digits."""
+    return f"{value * 1000:.2g} ms" if value < 0.0995 else f"{value:.{2 if value < 10 else 0}f} s"
 
 
 def in_child(function, *args, start="fork", timeout=1800):
