@@ -73,8 +73,9 @@ def test_lists_by_rating_equal_brute_force(ratings, k, n):
     assert len(model.recommend(n=n)) == len(best(scores, n)[0])
 
 
-def test_the_blend_is_the_documented_formula():
-    ratings = make_ratings(300, 50, 4000)  # with so few items, the SVD is whole
+@pytest.mark.parametrize("shape", [(300, 50), (50, 300)])
+def test_the_blend_is_the_documented_formula(shape):
+    ratings = make_ratings(*shape, 4000)  # with so short a side, the SVD is whole
     model, matrix = BlockSVD().fit(ratings), ratings.pivot(index="user", columns="item").to_numpy()
     scale, z = ratings.rating.std(ddof=0), matrix - ratings.rating.mean()
     w = np.nan_to_num(0.65 + 0.35 * z / np.sqrt(scale**2 + z**2))
@@ -85,7 +86,7 @@ def test_the_blend_is_the_documented_formula():
     liking = (model.user_factors_ @ model.item_factors_.T + model.item_bias_) / scale
     scores = (1 - t) * own / np.sqrt(np.mean(own**2, 1, keepdims=True))
     scores += 1.25 * (t * (n_i - n_i.mean()) / n_i.std() + liking)
-    found = model.recommend(n=50, exclude_seen=False).pivot(index="user", columns="item").score
+    found = model.recommend(n=300, exclude_seen=False).pivot(index="user", columns="item").score
     np.testing.assert_allclose(found, scores, atol=2e-3)
 
 

@@ -32,7 +32,7 @@ def _ridge_kernel(width: int) -> Any:
             count = np.float32(lists[0][row + 1] - lists[0][row])
             first = before = np.float32(0)
             # Pass 0 finds the slope at x, and each later one the bend along the next path.
-            for step in range(steps[row] + 1 if steps[row] else 0):
+            for step in range(steps[row] + 1):
                 into = _BEND if step else _SLOPE
                 for f in range(width):
                     work[into, f] = 0

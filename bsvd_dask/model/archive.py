@@ -3,7 +3,6 @@
 Zip keeps a CRC-32 of each member, which is checked on reading. Nothing is pickled.
 """
 
-import io
 import json
 import math
 import os
@@ -22,6 +21,7 @@ from bsvd_dask import __version__
 from bsvd_dask.errors import MissingFileError
 
 _HEADER = "header.json"
+_CHUNK = 2**18
 _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     EOFError,
@@ -129,7 +129,7 @@ class Archive:
             raise foreign
         with self.damage_explained():
             self._zip = zipfile.ZipFile(stream)
-            self.header: dict[str, Any] = json.loads(self._read(_HEADER))
+            self.header: dict[str, Any] = json.loads(self._open(_HEADER).read())
         if not isinstance(self.header, dict) or self.header.get("format") != f"bsvd-dask {kind}":
             raise foreign
 
@@ -146,24 +146,27 @@ class Archive:
                 "Restore it from a copy, or delete it and train again."
             ) from error
 
-    def _read(self, name: str) -> bytes:
+    def _open(self, name: str) -> IO[bytes]:
         info = self._zip.getinfo(name)
         claimed = max(info.file_size, info.compress_size)
         if info.compress_type != zipfile.ZIP_STORED or claimed > self._size:
             raise ValueError(f"{name} claims to be larger than the file")
-        return self._zip.read(info)
+        return self._zip.open(info)
 
     def __contains__(self, name: str) -> bool:
         return f"{name}.npy" in self._zip.namelist()
 
     def array(self, name: str) -> np.ndarray:
         """One array, after its checksum has been checked."""
-        with self.damage_explained():
+        with self.damage_explained(), self._open(f"{name}.npy") as stream:
             # `read_array` would set aside whatever size the array's own header claims.
-            stream = io.BytesIO(data := self._read(f"{name}.npy"))
             npy.read_magic(stream)
             shape, _, dtype = npy.read_array_header_1_0(stream)
-            return np.frombuffer(data, dtype, math.prod(shape), stream.tell()).reshape(shape).copy()
+            size = self._zip.getinfo(f"{name}.npy").file_size - stream.tell()
+            data = np.empty(size, np.uint8)
+            for start in range(0, size, _CHUNK):
+                data[start : start + _CHUNK].data[:] = stream.read(_CHUNK)
+            return np.frombuffer(data, dtype, math.prod(shape)).reshape(shape)
 
 
 @contextmanager

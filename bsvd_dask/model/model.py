@@ -18,7 +18,7 @@ BASELINE_RIDGE = 4  # as if each row had this many more ratings at the mean
 
 def at(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`values[rows]`, with zeros for row -1."""
-    taken = values[rows]
+    taken = values.take(rows, axis=0)
     taken[rows < 0] = 0
     return taken
 

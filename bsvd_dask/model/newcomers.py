@@ -67,16 +67,16 @@ def _picks(model: Model, axis: int, lists: Lists, others: np.ndarray) -> np.ndar
     assert model.strengths is not None
     vectors, counts = other.picks[others, : picks.RANK], other.counts[others]
     if axis:
-        sums = sum_rows(lists, picks.user_table(vectors, counts), liking)
+        sums = sum_rows(lists, picks.table_of(vectors, counts, 0), liking)
         return picks.new_items(sums, model.strengths)
     if "spread" not in other.derived:
         other.derived["spread"] = picks.spread_of(other.picks, model.strengths)
-    sums = sum_rows(lists, picks.item_table(vectors, counts), liking)
+    sums = sum_rows(lists, picks.table_of(vectors, counts, 1), liking)
     return picks.finish_users(sums, other.derived["spread"])
 
 
-def place(model: Model, axis: int, rows: np.ndarray, lists: Lists) -> Model:
-    """The model with some `rows` of one side solved from their `lists`, in copies of its arrays."""
+def _place(model: Model, axis: int, rows: np.ndarray, lists: Lists) -> Model:
+    """Solve `rows` from their `lists`. That writes into the side's arrays, which must be new."""
     own, (lists, others) = model.sides[axis], _compact(lists)
     blank = Solved._make(np.zeros_like(getattr(own, name)[rows]) for name in Solved._fields)
     solver = Solver.of(model, axis, others)
@@ -87,17 +87,16 @@ def place(model: Model, axis: int, rows: np.ndarray, lists: Lists) -> Model:
     values = solved._asdict() | {"counts": lists.counts}
     if own.picks is not None:
         values["picks"] = _picks(model, axis, lists, others)
-    parts = {name: getattr(own, name).copy() for name in values}
-    for name, part in parts.items():
-        part[rows] = values[name]
-    return model.changed(axis, **parts)
+    for name, part in values.items():
+        getattr(own, name)[rows] = part
+    return model.changed(axis)  # without what was derived from the blank rows
 
 
 def with_visitor(model: Model, rated: Lists) -> Model:
     """The model's items with one user, who has these ratings."""
     penalty_shape(model)  # from all users, and not from this one
     alone = replace(model, users=model.users.take(np.array([-1]), _NOBODY))
-    return place(alone, 0, np.array([0]), untimed(rated, 0, alone.timeline))
+    return _place(alone, 0, np.array([0]), untimed(rated, 0, alone.timeline))
 
 
 def fold_in(
@@ -129,7 +128,7 @@ def fold_in(
     for axis in (0, 1, 0) if len(new[1]) else (0,):
         if len(rows := new[axis]):
             lists = (plain.transposed(model.shape[1]) if axis else plain).take(rows)
-            model = place(model, axis, rows, lists)
+            model = _place(model, axis, rows, lists)
     if model.users.rated is not None:
         model = model.changed(0, rated=model.users.rated.merged(by_user))
     return model, int(np.count_nonzero(~usable))

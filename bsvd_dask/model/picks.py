@@ -13,6 +13,7 @@ from bsvd_dask.kernels.rows import as_table
 
 RANK = 64
 _BATCH = 2**15  # rows in float64 at a time
+_POWERS = 0.4, 0.25  # of the counts in A
 _STRESS = 0.4  # a direction counts by its strength to this power
 
 
@@ -25,35 +26,42 @@ def _powers(counts: np.ndarray, power: float) -> np.ndarray:
     return (np.maximum(counts, 1) ** power).astype(np.float32)[:, None]
 
 
-def item_table(picks: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """What each item adds to its raters' sums. A column of ones follows the vectors."""
-    return as_table(picks * _powers(counts, -0.5), 1.0)
+def weigh(table: np.ndarray, counts: np.ndarray, axis: int) -> None:
+    """Turn one side's vectors or sums into what each row adds to the other's sums, in place."""
+    table *= _powers(counts, -2 * _POWERS[axis])
 
 
-def user_table(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """What each user adds to the sums of the items that they rated."""
-    return as_table(sums * _powers(counts, -0.8))
+def table_of(vectors: np.ndarray, counts: np.ndarray, axis: int) -> np.ndarray:
+    """The same as a new table, with a column of ones after the vectors."""
+    table = as_table(vectors, 1.0)
+    weigh(table[:, : vectors.shape[1]], counts, axis)
+    return table
 
 
 def iterate(
-    picks: np.ndarray, counts: np.ndarray, there_and_back: Callable[[np.ndarray], np.ndarray]
+    vectors: np.ndarray,
+    counts: np.ndarray,
+    axis: int,
+    there_and_back: Callable[[np.ndarray], np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Better item vectors and their strengths, the strongest first, by one subspace iteration.
+    """One side's vectors and their strengths, the strongest first, after a subspace iteration.
 
-    `there_and_back` sums an item table into the users, and their `user_table` into the items.
+    `there_and_back` sums a table into the other side, weighs that, and sums it back.
     """
-    roots = _powers(counts, 0.25)
-    pulled = there_and_back(item_table(picks, counts))[:, : picks.shape[1]] / roots
+    roots = _powers(counts, _POWERS[axis])
+    pulled = there_and_back(table_of(vectors, counts, axis))[:, : vectors.shape[1]]
+    pulled /= roots
     squares, turn = (part[..., ::-1] for part in np.linalg.eigh(_gram(pulled)))
     # Few ratings span few directions, and the others would be rounding errors, blown up.
     strengths = np.sqrt(np.where(squares > 1e-10 * squares[0], squares, 0))
-    turn = turn / np.where(strengths, strengths, np.inf)
-    return pulled @ turn.astype(np.float32) * roots, strengths
+    vectors = pulled @ (turn / np.where(strengths, strengths, np.inf)).astype(np.float32)
+    vectors *= roots
+    return vectors, strengths
 
 
 def new_items(sums: np.ndarray, strengths: tuple[float, ...]) -> np.ndarray:
-    """The vectors of items whose raters' `user_table` rows add up to `sums`."""
-    return (sums[:, :RANK] / np.where(strengths, strengths, np.inf)).astype(np.float32)
+    """The vectors of items whose raters' weighed sums add up to `sums`."""
+    return sums[:, :RANK] / np.where(strengths, strengths, np.inf).astype(np.float32)
 
 
 def stressed(picks: np.ndarray, strengths: tuple[float, ...]) -> np.ndarray:
@@ -63,11 +71,13 @@ def stressed(picks: np.ndarray, strengths: tuple[float, ...]) -> np.ndarray:
 
 def spread_of(picks: np.ndarray, strengths: tuple[float, ...]) -> np.ndarray:
     """The matrix whose quadratic form in a user's sums is their mean squared score."""
-    return (_gram(stressed(picks, strengths)) / len(picks)).astype(np.float32)
+    return (stressed(stressed(_gram(picks), strengths).T, strengths) / len(picks)).astype(
+        np.float32
+    )
 
 
 def finish_users(picks: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """Turn the first RANK + 2 columns of users' sums of an `item_table` into `picks`, in place.
+    """Turn the first RANK + 2 columns of users' sums of the items' table into `picks`, in place.
 
     The last column is the doubt t = 1 / (1 + the sum of w), by which popularity counts. The one
     before is the gain that gives the user's own scores a root mean square of 1 - t.

@@ -120,13 +120,13 @@ class Solver:
         x = as_table(start.factors / root, start.bias / self.scale, 1.0)
         columns, anchors = self._columns(), self._anchors(lists)
         if not self.ridge.settled:  # only the part of the penalty that is new pulls
-            old = np.flatnonzero(before * fresh.counts)
+            old = np.flatnonzero(before)
             then, now = (
                 columns[0] + columns[1] * n[old, None].astype("f4") for n in (before, counts)
             )
             anchors[old] += (x[old] - anchors[old]) * (then / np.maximum(now, 1e-30))
-        fitted, share = lists if self.ridge.settled else fresh, fresh.counts / np.maximum(counts, 1)
-        steps = np.where(share > 0, 1 + share * _MOST_STEPS, 0).astype(np.int64)
+        fitted, share = lists if self.ridge.settled else fresh, fresh.counts / counts
+        steps = (1 + share * _MOST_STEPS).astype(np.int64)
         ratings = fitted.edges, fitted.others, (self._targets(fitted) - self.offset) / self.scale
         solve_ridges(
             (lists.edges, lists.others),
@@ -139,7 +139,4 @@ class Solver:
             steps,
         )
 
-        solved = Solved(x[:, :k] * root, x[:, k] * self.scale, baseline.astype(np.float32))
-        for new, same in zip(solved, start, strict=True):
-            new[steps == 0] = same[steps == 0]
-        return solved
+        return Solved(x[:, :k] * root, x[:, k] * self.scale, baseline.astype(np.float32))

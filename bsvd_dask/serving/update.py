@@ -15,9 +15,10 @@ from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.engine.shuffle import Piece
 from bsvd_dask.kernels.products import Liking
+from bsvd_dask.kernels.rows import new_table
 from bsvd_dask.model import picks
 from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.model import Model, Rows
+from bsvd_dask.model.model import Model
 from bsvd_dask.model.newcomers import grow, listed, untimed
 from bsvd_dask.model.solve import FARTHEST, Solved, Solver, sum_rows
 from bsvd_dask.model.timeline import NO_TIMES
@@ -48,8 +49,9 @@ def _join(*parts: Lists) -> Lists:
     return Lists.join(len(parts[0]), parts, [slice(None)] * len(parts))
 
 
-def _solve(lists: Lists, rest: tuple[Lists, Solved, np.ndarray], solver: Solver) -> Solved:
-    return solver.solve(lists, *rest)
+def _solve(lists: Lists, rest: tuple[Any, ...], solver: Solver) -> Solved:
+    rows, *more = rest
+    return solver.solve(lists.take(rows), *more)
 
 
 @dataclass(frozen=True)
@@ -73,19 +75,28 @@ class _Side:
         tasks = [graph.add(_join, *some, home=n) for n, some in enumerate(pieces)]
         return _Side(self.runner, 1, items, self.runner.persist(graph, tasks))
 
-    def solved(self, model: Model, fresh: Lists, before: Rows) -> Model:
-        """`model` with this side's rows moved on from `before` by their `fresh` ratings."""
-        own, batches = Solved._make(getattr(before, name) for name in Solved._fields), self.batches
+    def solved(self, model: Model, fresh: Lists, before: np.ndarray) -> Model:
+        """`model` with this side's rows moved on by their `fresh` ratings, from `before` counts."""
+        own = Solved._make(getattr(model.sides[self.axis], name) for name in Solved._fields)
+        firsts, touched = self.batches.bounds, np.flatnonzero(fresh.counts)
+        batches = np.split(touched, np.searchsorted(touched, firsts[1:-1]))
         rest = [
-            (lists, Solved._make(part[at] for part in own), before.counts[at])
-            for lists, at in zip(fresh.split(batches.bounds), batches.slices, strict=True)
+            (rows - first, fresh.take(rows), Solved._make(part[rows] for part in own), before[rows])
+            for rows, first in zip(batches, firsts, strict=False)
         ]
         parts = self.each(_solve, Solver.of(model, self.axis), beside=rest)
-        solved = Solved._make(map(np.concatenate, zip(*parts, strict=True)))
-        return model.changed(self.axis, **solved._asdict())
+        own = Solved._make(part.copy() for part in own)
+        for rows, solved in zip(batches, parts, strict=True):
+            for part, values in zip(own, solved, strict=True):
+                part[rows] = values
+        return model.changed(self.axis, **own._asdict())
 
     def sums(self, table: np.ndarray, liking: Liking, n_columns: int) -> np.ndarray:
-        return np.concatenate([part[:, :n_columns] for part in self.each(sum_rows, table, liking)])
+        sums = new_table(self.batches.total, n_columns)[:, :n_columns]
+        np.concatenate(
+            [part[:, :n_columns] for part in self.each(sum_rows, table, liking)], out=sums
+        )
+        return sums
 
 
 def _with_picks(model: Model, users: _Side, items: _Side) -> Model:
@@ -95,11 +106,12 @@ def _with_picks(model: Model, users: _Side, items: _Side) -> Model:
 
     def there_and_back(table: np.ndarray) -> np.ndarray:
         sums = users.sums(table, liking, picks.RANK)
-        return items.sums(picks.user_table(sums, model.users.counts), liking, picks.RANK)
+        picks.weigh(sums, model.users.counts, 0)
+        return items.sums(sums, liking, picks.RANK)
 
-    vectors, found = picks.iterate(model.items.picks, counts, there_and_back)
+    vectors, found = picks.iterate(model.items.picks, counts, 1, there_and_back)
     strengths = tuple(found.tolist())
-    sums = users.sums(picks.item_table(vectors, counts), liking, picks.RANK + 2)
+    sums = users.sums(picks.table_of(vectors, counts, 1), liking, picks.RANK + 2)
     model = model.changed(0, picks=picks.finish_users(sums, picks.spread_of(vectors, strengths)))
     return replace(model.changed(1, picks=vectors), strengths=strengths)
 
@@ -150,8 +162,8 @@ def _update(
     for axis, counts in enumerate((user_counts, np.concatenate(by_item.each(_counts)))):
         model = model.changed(axis, counts=counts)
     new = untimed(new, 0, model.timeline)
-    model = by_user.solved(model, new, before.users)
-    model = by_item.solved(model, new.transposed(model.shape[1]), before.items)
+    model = by_user.solved(model, new, before.users.counts)
+    model = by_item.solved(model, new.transposed(model.shape[1]), before.items.counts)
 
     plausible = ratings[2][np.abs(ratings[2] - model.mean) <= FARTHEST * model.scale]
     ends = np.append(plausible, model.bounds)

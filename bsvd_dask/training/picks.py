@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.blocks.slots import Side
-from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.graph import Graph
 from bsvd_dask.kernels.hashing import Stream, add_noise
 from bsvd_dask.kernels.products import Liking
 from bsvd_dask.model import picks
@@ -24,35 +23,40 @@ class Picks(NamedTuple):
 
 
 def fit_picks(host: Sweeper, scale: float, seed: int) -> Picks:
-    """Only the items' table comes to this process between passes, so no grid changes a sum."""
-    runner, (users, items), units = host.runner, host.layout.sides, host.layout.spread
+    """Only the shorter side comes to this process between passes, so no grid changes a sum."""
+    runner, sides, units = host.runner, host.layout.sides, host.layout.spread
     liking = Liking((units.mean - units.centre) / units.scale, scale / units.scale)
-    user_counts = runner.send(users.cut(users.counts))
-
-    def to_users(graph: Graph, table: np.ndarray) -> list[Handle]:
-        return host.product(graph, 0, runner.send(items.cut(table)), liking)
+    long = host.layout.resident
+    short, side = 1 - long, sides[1 - long]
+    long_counts = runner.send(sides[long].cut(sides[long].counts))
 
     def there_and_back(table: np.ndarray) -> np.ndarray:
         graph = Graph()
-        tables = graph.each(picks.user_table, [to_users(graph, table), user_counts])
-        sums = runner.persist(graph, host.product(graph, 1, tables, liking), crew=host.crew)
+        sums = host.product(graph, long, runner.send(side.cut(table)), liking)
+        tables = graph.each(host.changing(picks.weigh), [sums, long_counts], long)
+        sums = runner.persist(graph, host.product(graph, short, tables, liking), crew=host.crew)
         return np.concatenate(runner.gather(sums))
 
-    vectors = np.zeros((len(items.slots), _TRIED), np.float32)
-    add_noise(vectors, items.slots, 1, seed, Stream.PICKS)
+    def summed(axis: int, vectors: np.ndarray, n_columns: int) -> np.ndarray:
+        """For the side `axis`, the sums of the other's `vectors`. Both are in the order of ids."""
+        graph, own, other = Graph(), sides[axis], sides[1 - axis]
+        stripes = zip(other.cut(other.codes), other.cut(other.counts), strict=True)
+        tables = runner.send(picks.table_of(vectors[at], n, 1 - axis) for at, n in stripes)
+        parts = runner.persist(graph, host.product(graph, axis, tables, liking), crew=host.crew)
+        sums = np.empty((len(own.codes), n_columns), np.float32)
+        for codes in own.cut(own.codes):
+            sums[codes] = runner.gather([parts.pop(0)])[0][:, :n_columns]
+        return sums
+
+    vectors = np.zeros((len(side.slots), _TRIED), np.float32)
+    add_noise(vectors, side.slots, 1, seed, Stream.PICKS)
     for _ in range(_PASSES):
-        vectors, found = picks.iterate(vectors, items.counts, there_and_back)
-    vectors, strengths = vectors[:, : picks.RANK], tuple(found[: picks.RANK].tolist())
-
-    graph = Graph()
-    table = picks.item_table(vectors, items.counts)
-    sums = _in_id_order(host, users, runner.persist(graph, to_users(graph, table), crew=host.crew))
-    picks.finish_users(sums, picks.spread_of(vectors, strengths))
-    return Picks(sums, items.in_id_order(np.ascontiguousarray(vectors)), strengths)
-
-
-def _in_id_order(host: Sweeper, users: Side, stripes: list[Handle]) -> np.ndarray:
-    sums = np.empty((len(users.codes), picks.RANK + 2), np.float32)
-    for codes in users.cut(users.codes):
-        sums[codes] = host.runner.gather([stripes.pop(0)])[0][:, : sums.shape[1]]
-    return sums
+        vectors, found = picks.iterate(vectors, side.counts, short, there_and_back)
+    vectors, found = (
+        side.in_id_order(np.ascontiguousarray(vectors[:, : picks.RANK])),
+        found[: picks.RANK],
+    )
+    if short == 0:  # the items' vectors follow from the users'
+        vectors = summed(1, vectors / np.where(found, found**0.5, np.inf).astype("f4"), picks.RANK)
+    strengths, users = tuple(found.tolist()), summed(0, vectors, picks.RANK + 2)
+    return Picks(picks.finish_users(users, picks.spread_of(vectors, strengths)), vectors, strengths)

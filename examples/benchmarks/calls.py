@@ -60,15 +60,15 @@ def one_blas_thread(function, *args):
         return timed(function, *args)[0]
 
 
-def fits(ratings, k):
+def fits(ratings, k, libmf):
     def fit(**options):
         return best_of(lambda: BlockSVD(k, verbose=False, **options).fit(ratings))
 
-    plain, default, coded = fit(ranking=False), fit(), numbered(ratings)
+    plain, default = fit(ranking=False), fit()
     yield (
         "fit, no ranking",
         plain,
-        libmf_peer.fit(coded, None, k, 20, CPU_COUNT)[0],
+        libmf,
         "LIBMF, 20 epochs",
     )
     yield "fit", default, 1.6 * plain, "1.6 fits without ranking"
@@ -101,8 +101,8 @@ def serving(model, test):
         yield f"recommend by {by}", ours, theirs, "implicit"
     some = test[test.user.isin(model.user_ids_[users])]
     yield "evaluate lists", best_of(lambda: model.evaluate(some, n=10)), theirs, "implicit's lists"
-    ours = best_of(model.similar_items, model.item_ids_[items])
-    yield "similar", ours, one_blas_thread(peer.similar_items, items), "implicit"
+    ours = best_of(lambda: model.similar_items(model.item_ids_[items], by="rating"))
+    yield "similar by rating", ours, one_blas_thread(peer.similar_items, items), "implicit"
     return peer, seen
 
 
@@ -111,7 +111,9 @@ def learning(model, ratings, test, refit, peer, seen):
     new = numbered(ratings)[["user"]].assign(item=ratings.item, rating=ratings.rating)
     new = new[new.user % 100 == 0]
     new["user"] = "new" + new.user.astype(str) if ratings.user.dtype.kind != "i" else -1 - new.user
-    theirs = one_blas_thread(peer.recalculate_user, users, seen[users])
+    theirs = one_blas_thread(
+        peer.partial_fit_users, seen.shape[0] + np.arange(len(users)), seen[users]
+    )
     yield "fold in 1% of users", best_of(lambda: copy.copy(model).fold_in(new)), theirs, "implicit"
     ours = best_of(lambda: copy.copy(model).update(test[: len(ratings) // 100]))
     yield "update by 1%", ours, refit / 5, "a fifth of a fit"
@@ -135,30 +137,40 @@ def files(model, test, folder):
     yield "report", best_of(write_report, model, folder / "r.html", some), 3, "3 s"
 
 
-def timings(ratings, k, folder):
+def parts(ratings):
     tested = np.random.default_rng(7).random(len(ratings)) < 0.1
-    train, test = ratings[~tested], ratings[tested].sample(frac=1, random_state=7)
+    return ratings[~tested], ratings[tested].sample(frac=1, random_state=7)
+
+
+def timings(ratings, k, libmf, folder):
+    train, test = parts(ratings)
     yield from reading(ratings, folder)
-    refit = yield from fits(train, k)
+    refit = yield from fits(train, k, libmf)
     model = BlockSVD(k, verbose=False).fit(train)
     peer, seen = yield from serving(model, test)
     yield from learning(model, train, test, refit, peer, seen)
     yield from files(model, test, folder)
 
 
-def measure(name):
+def time_libmf(name):
+    """Apart from the other peers, since it hangs in a process that has used OpenMP."""
+    ratings, k = shape(name)
+    return libmf_peer.fit(numbered(parts(ratings)[0]), None, k, 20, CPU_COUNT)[0]
+
+
+def measure(name, libmf):
     warnings.simplefilter("ignore")
     ratings, k = shape(name)
     with tempfile.TemporaryDirectory() as folder:
-        list(timings(shape("small")[0][:5000], k, Path(folder)))  # load the kernels
-        return list(timings(ratings, k, Path(folder)))
+        list(timings(shape("small")[0][:5000], k, libmf, Path(folder)))  # load the kernels
+        return list(timings(ratings, k, libmf, Path(folder)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     names = parser.parse_args().shapes
-    results = {name: in_child(measure, name, start="spawn") for name in names}
+    results = {name: in_child(measure, name, time_libmf(name), start="spawn") for name in names}
     for some in (names[n : n + 6] for n in range(0, len(names), 6)):
         header("Call", "Against", *some)
         for cells in zip(*(results[name] for name in some), strict=True):

@@ -2,6 +2,7 @@
 
 import ctypes
 import sysconfig
+from contextlib import suppress
 from ctypes import POINTER, c_bool, c_float, c_int, c_longlong, c_void_p
 from pathlib import Path
 
@@ -74,4 +75,7 @@ def _rmse(model, test):
 
 def fit(train, test, k, epochs, threads, penalty=0.05):
     """The seconds that training takes, and the RMSE on `test` if there is one. Ids count from 0."""
-    return in_child(_train, train, test, k, epochs, threads, penalty)  # it can hang
+    patience = 10 + len(train) * (epochs + 5) * (k + 32) * 2e-9
+    with suppress(TimeoutError):  # now and then it hangs
+        return in_child(_train, train, test, k, epochs, threads, penalty, timeout=patience)
+    return in_child(_train, train, test, k, epochs, threads, penalty, timeout=patience)
