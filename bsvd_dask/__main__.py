@@ -2,7 +2,7 @@
 
 import sys
 
-from bsvd_dask.cli import main
+from bsvd_dask.cli import as_process
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(as_process())

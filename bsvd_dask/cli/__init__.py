@@ -4,6 +4,7 @@ They import the library inside `run`, so that `--help` and usage errors are quic
 """
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -50,3 +51,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("bsvd: interrupted", file=sys.stderr)
         return 130
     return status or 0
+
+
+def as_process() -> int:
+    """`main` for a process that does nothing else.
+
+    Imports make so many objects that looking for cycles among them would be a third of a short
+    command. So the collector runs rarely, and not at all on the way out.
+    """
+    gc.set_threshold(500_000)
+    status = main()
+    gc.freeze()
+    return status

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bsvd_dask.kernels.sorting import look_up, tally
 from bsvd_dask.ratings.ids import TEXT
 
 Where: TypeAlias = Callable[[int], str]  # a row's place in words, for an error
@@ -74,12 +75,9 @@ def convert_distinct(
     if codes.null_count:
         codes = codes.cast(pa.int64()).fill_null(len(distinct))
         distinct = pa.concat_arrays([distinct, pa.nulls(1, distinct.type)])
-    rows = codes.to_numpy()
-    used = np.zeros(len(distinct), bool)
-    used[rows] = True
-    return convert(
-        pc.if_else(used, distinct, None), lambda n: where(int(np.argmax(rows == n)))
-    ), rows
+    rows = codes.cast(pa.int32()).to_numpy().view(np.uint32)
+    used = pc.if_else(tally(rows, len(distinct)) > 0, distinct, None)
+    return convert(used, lambda n: where(int(np.argmax(rows == n)))), rows
 
 
 def _parse_numbers(column: pa.Array, where: Where) -> np.ndarray:
@@ -111,12 +109,16 @@ def _parse_numbers(column: pa.Array, where: Where) -> np.ndarray:
 def to_ratings(column: pa.Array, missing: float | None, where: Where) -> np.ndarray:
     """The cells as float32, with NaN where there is no rating."""
     if is_text(column) or pa.types.is_dictionary(column.type):
-        distinct, rows = convert_distinct(column, _parse_numbers, where)
-        numbers = distinct[rows]
-    elif pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-        numbers = column.to_numpy(zero_copy_only=False)
-    else:
-        numbers = _parse_numbers(column, where)
+        distinct, rows = convert_distinct(
+            column, lambda cells, at: _checked(_parse_numbers(cells, at), missing, at), where
+        )
+        return look_up(distinct.view(np.uint32), rows).view(np.float32)
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return _checked(column.to_numpy(zero_copy_only=False), missing, where)
+    return _checked(_parse_numbers(column, where), missing, where)
+
+
+def _checked(numbers: np.ndarray, missing: float | None, where: Where) -> np.ndarray:
     with np.errstate(over="ignore"):
         ratings = np.add(numbers, np.float32(0), dtype=np.float32)  # a copy, in which -0 is 0
         if missing is not None:

@@ -1,14 +1,21 @@
 """What the benchmarks share: synthetic sets, a stopwatch, child processes and tables."""
 
+import argparse
 import multiprocessing
+import os
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
-from bsvd_dask import datasets
+from bsvd_dask import datasets, read_ratings
+
+REAL = "ml-100k", "ml-1m", "jester-1", "ml-latest-small", "movietweetings", "amazon-toys"
 
 
 def cached(name, make):
@@ -23,6 +30,27 @@ def cached(name, make):
 def synthetic(name):
     """S10M or S100M."""
     return cached(name, lambda: datasets.make_ratings(*datasets.SHAPES[name]))
+
+
+def real_sets(folder):
+    """The name, the training part and the test part of each real set that is in `folder`."""
+    for name in REAL:
+        for path in list(folder.glob(f"{name}.*"))[:1]:
+            ratings = read_ratings(path).to_pandas()
+            # NumPy's permutation, not `Ratings.split`, so that other libraries get the same split.
+            order = np.random.default_rng(0).permutation(len(ratings))
+            yield (
+                name,
+                ratings.iloc[order[len(order) // 5 :]],
+                ratings.iloc[order[: len(order) // 5]],
+            )
+
+
+def data_folder(description):
+    """The one argument of a benchmark on the real sets."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help=f"a folder with some of {', '.join(REAL)}")
+    return parser.parse_args().data
 
 
 def timed(function, *args, **kwargs):
@@ -43,6 +71,14 @@ def best_of(function, *args):
 def seconds(value):
     """A time with two or three digits."""
     return f"{value * 1000:.2g} ms" if value < 0.0995 else f"{value:.{2 if value < 10 else 0}f} s"
+
+
+def command(line, **variables):
+    """The seconds that a `bsvd` command takes, as a whole process."""
+    words = [sys.executable, "-m", "bsvd_dask", *map(str, line)]
+    return timed(
+        subprocess.run, words, check=True, capture_output=True, env=os.environ | variables
+    )[0]
 
 
 def in_child(function, *args, start="fork", timeout=1800):

@@ -56,26 +56,33 @@ def _train(train, test, k, epochs, threads, penalty):
         quiet=True,
     )
     seconds, fitted = timed(run, problem, settings)
-    return seconds, None if test is None else _rmse(fitted.contents, test)
+    return seconds, None if test is None else _predict(fitted.contents, test)
 
 
-def _rmse(model, test):
-    p, q = (
-        np.ctypeslib.as_array(model.P, (model.m, model.k)),
-        np.ctypeslib.as_array(model.Q, (model.n, model.k)),
-    )
-    squares = 0.0
+def _predict(model, test):
+    p = np.ctypeslib.as_array(model.P, (model.m, model.k))
+    q = np.ctypeslib.as_array(model.Q, (model.n, model.k))
+    scores = np.empty(len(test), "f4")
     for start in range(0, len(test), 2**16):
-        users, items, ratings = (test[c].to_numpy()[start : start + 2**16] for c in test.columns)
-        scores = (p.take(users, 0, mode="clip") * q.take(items, 0, mode="clip")).sum(axis=1)
-        scores[np.isnan(scores) | (users >= model.m) | (items >= model.n)] = model.b
-        squares += np.square(scores.clip(1, 5) - ratings, dtype=float).sum()
-    return (squares / len(test)) ** 0.5
+        users, items = (test[side].to_numpy()[start : start + 2**16] for side in ("user", "item"))
+        some = (p.take(users, 0, mode="clip") * q.take(items, 0, mode="clip")).sum(axis=1)
+        some[np.isnan(some) | (users >= model.m) | (items >= model.n)] = model.b
+        scores[start : start + len(some)] = some
+    return scores
+
+
+def train_and_predict(train, test, k, epochs, threads, penalty):
+    """The seconds that training takes, and predictions for `test` if given. Ids count from 0."""
+    patience = 10 + len(train) * (epochs + 5) * (k + 32) * 2e-9
+    arguments = _train, train, test, k, epochs, threads, penalty
+    with suppress(TimeoutError):  # now and then it hangs
+        return in_child(*arguments, timeout=patience)
+    return in_child(*arguments, timeout=patience)
 
 
 def fit(train, test, k, epochs, threads, penalty=0.05):
-    """The seconds that training takes, and the RMSE on `test` if there is one. Ids count from 0."""
-    patience = 10 + len(train) * (epochs + 5) * (k + 32) * 2e-9
-    with suppress(TimeoutError):  # now and then it hangs
-        return in_child(_train, train, test, k, epochs, threads, penalty, timeout=patience)
-    return in_child(_train, train, test, k, epochs, threads, penalty, timeout=patience)
+    """The seconds that training takes on stars from 1 to 5, and the RMSE on `test` if given."""
+    took, scores = train_and_predict(train, test, k, epochs, threads, penalty)
+    return took, None if test is None else np.square(
+        scores.clip(1, 5) - test.rating, dtype=float
+    ).mean() ** 0.5

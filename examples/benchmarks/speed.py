@@ -6,6 +6,7 @@ from statistics import median
 import libmf_peer
 from common import header, row, synthetic, timed
 from dask.system import CPU_COUNT
+from shapes import SHAPES, numbered, shape
 
 from bsvd_dask import BlockSVD, datasets
 
@@ -19,7 +20,7 @@ def ours(train, k, epochs, threads):
 
 def update_rates(name, train, k, args):
     """An epoch's time is the difference between a long and a short fit, on both sides."""
-    extra = max(min(4 * 10**8 // len(train), 30), 8)
+    extra = max(min(4 * 10**8 // len(train), 30), 8) * (20 if len(train) < 10**6 else 1)
     ours(train[:10_000], k, 1, args.threads)  # compile
     rates = []
     for _ in range(args.repeats):
@@ -53,36 +54,49 @@ def time_to_accuracy(name, train, test, args):
         for _ in range(args.repeats)
     ]
     us, peer = (median(side) for side in zip(*turns, strict=True))
-    reached = f"{us:.2f} s ({needed} epochs, {rmse:.4f})"
+    reached = f"{us:.2f} s ({needed}, {rmse:.4f})"
     row(
         name,
         f"{best:.4f}",
         reached,
-        f"{peer:.2f} s ({epochs} epochs, {penalty})",
+        f"{peer:.2f} s ({epochs}, {penalty})",
         f"{peer / us:.1f}",
     )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", nargs="+", choices=datasets.SHAPES, default=["S10M"])
+    parser.add_argument("what", choices=["updates", "accuracy"])
+    parser.add_argument("--sets", nargs="*", choices=datasets.SHAPES, default=list(datasets.SHAPES))
+    parser.add_argument(
+        "--shapes", nargs="*", choices=SHAPES, default=[s for s in SHAPES if s != "S10M"]
+    )
     parser.add_argument("--factors", nargs="*", type=int, default=[32, 64, 128])
     parser.add_argument("--threads", type=int, default=CPU_COUNT)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--penalties", nargs="*", type=float, default=[0.02, 0.035, 0.05])
-    parser.add_argument(
-        "--epochs", nargs="+", type=int, default=[8, 12, 20], help="tried for LIBMF"
-    )
+    parser.add_argument("--penalties", nargs="*", type=float, default=[0.02, 0.035])
+    parser.add_argument("--epochs", nargs="+", type=int, default=[8, 12], help="tried for LIBMF")
     args = parser.parse_args()
+    if args.what == "updates":
+        header("Set", "k", "bsvd-dask, M updates/s", "LIBMF", "Median ratio (range)")
+    else:
+        header(
+            "Set",
+            "LIBMF's best RMSE",
+            "bsvd-dask (epochs, RMSE)",
+            "LIBMF (epochs, penalty)",
+            "Ratio",
+        )
     for name in args.sets:
         ratings = synthetic(name)
         train, test = ratings[len(ratings) // 10 :], ratings[: len(ratings) // 10]
-        header("Set", "k", "bsvd-dask, M updates/s", "LIBMF", "Ratio (range)")
-        for k in args.factors:
-            update_rates(name, train, k, args)
-        if args.penalties:
-            header("Set", "LIBMF's best RMSE", "bsvd-dask reaches it in", "LIBMF", "Ratio")
+        if args.what == "accuracy":
             time_to_accuracy(name, train, test, args)
+        for k in args.factors if args.what == "updates" else []:
+            update_rates(name, train, k, args)
+    for name in args.shapes if args.what == "updates" else []:
+        ratings, k = shape(name)
+        update_rates(name, numbered(ratings), k, args)
 
 
 if __name__ == "__main__":

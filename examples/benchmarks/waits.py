@@ -1,34 +1,23 @@
 """What a user waits for: whole commands, and single calls once warm."""
 
-import argparse
-import os
-import subprocess
-import sys
 import tempfile
+from itertools import count
 from pathlib import Path
 from statistics import median
 
 import libmf_peer
 import pyarrow as pa
 import pyarrow.csv
-from common import header, row, seconds, synthetic, timed
+from common import command, data_folder, header, row, seconds, synthetic, timed
 from dask.system import CPU_COUNT
 
 from bsvd_dask import BlockSVD, load, read_ratings
 
-# The least that reaches LIBMF's best RMSE on S10M, for it and for us; speed.py finds them.
-LIBMF, OUR_EPOCHS = {"epochs": 12, "penalty": 0.035}, 5
+LIBMF = {"epochs": 12, "penalty": 0.035}  # the least for its best RMSE on S10M; speed.py finds it
 
 
-def command(line, **variables):
-    words = [sys.executable, "-m", "bsvd_dask", *map(str, line)]
-    return timed(
-        subprocess.run, words, check=True, capture_output=True, env=os.environ | variables
-    )[0]
-
-
-def typical(function, count):
-    return median(timed(function)[0] for _ in range(count))
+def typical(function, tries):
+    return median(timed(function)[0] for _ in range(tries))
 
 
 def waits(small, folder):
@@ -74,12 +63,16 @@ def file_to_model(folder):
     ratings, path, out = synthetic("S10M"), folder / "ratings.csv", folder / "model.bsvd"
     train, test = ratings[len(ratings) // 10 :], ratings[: len(ratings) // 10]
     pyarrow.csv.write_csv(pa.table(train.reset_index(drop=True)), path)
-    options = {"n_epochs": OUR_EPOCHS, "ranking": False, "verbose": False}
+    goal = median(arrow_and_libmf(path, test)[1] for _ in range(3))
+    epochs = next(
+        n for n in count(2) if -BlockSVD(n_epochs=n, verbose=False).fit(train).score(test) <= goal
+    )
+    options = {"n_epochs": epochs, "ranking": False, "verbose": False}
     ways = {
         "Python, without ranking": lambda: BlockSVD(**options).fit(read_ratings(path)).save(out),
         "Python": lambda: BlockSVD(**options | {"ranking": True}).fit(read_ratings(path)).save(out),
         "`bsvd train --no-ranking`, as a process": lambda: command(
-            ["train", path, "--out", out, "--epochs", OUR_EPOCHS, "--no-ranking"]
+            ["train", path, "--out", out, "--epochs", epochs, "--no-ranking"]
         ),
     }
     header(
@@ -100,8 +93,6 @@ def file_to_model(folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder that holds ml-100k")
     with tempfile.TemporaryDirectory() as scratch:
-        waits(next(parser.parse_args().data.glob("ml-100k*")), Path(scratch))
+        waits(next(data_folder(__doc__).glob("ml-100k.*")), Path(scratch))
         file_to_model(Path(scratch))

@@ -1,0 +1,85 @@
+"""Each job through Python, through its command as a process, and on two worker processes."""
+
+import tempfile
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+from common import command, header, row, seconds, timed
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster
+from shapes import shape
+
+from bsvd_dask.cli import main
+
+# A name that ends in a slash is a folder, which workers read or write themselves.
+JOBS = {
+    "inspect": "inspect {}/train/",
+    "split": "split {0}/train/ --train {0}/a.parquet --test {0}/b.parquet",
+    "train": "train {0}/train/ --out {0}/model --keep-ratings",
+    "train compound": "train {0}/train/ --out {0}/other --method compound",
+    "train temporal": "train {0}/train/ --out {0}/other --method temporal",
+    "predict": "predict {0}/model {0}/test/ --out {0}/a.parquet",
+    "evaluate -n 10": "evaluate {0}/model {0}/test/ -n 10",
+    "recommend for all": "recommend {0}/model --out {0}/lists/",
+    "similar for all": "similar {0}/model --all-items --out {0}/a.parquet",
+    "update with history": "update {0}/model {0}/test/ --history {0}/train/ --out {0}/other",
+    "fold in": "update {0}/model {0}/new/ --fold-in --out {0}/other",
+    "tune, 4 trials": "tune {0}/train/ --trials 4 --epochs 8 --factors 32",
+    "export": "export {0}/model --out {0}/a.parquet",
+    "report": "report {0}/model {0}/test/ --out {0}/r.html",
+}
+LOCAL_ONLY = "split", "export"
+START = 1.5  # seconds that a process may take to start
+
+
+def write(name, folder):
+    ratings = shape(name)[0]
+    ratings["timestamp"] = 10**9 + np.random.default_rng(7).integers(0, 10**8, len(ratings))
+    cut = len(ratings) // 100
+    new = ratings[ratings.user % 100 == 0]
+    parts = {"train": ratings[cut:], "test": ratings[:cut], "new": new.assign(user=-1 - new.user)}
+    for part, rows in parts.items():
+        (folder / part).mkdir(parents=True)
+        rows.to_parquet(folder / part / "ratings.parquet", index=False)
+    return folder
+
+
+def warm(line):
+    """The seconds that the command's work takes in this process, on the active client if any."""
+    with redirect_stdout(StringIO()):
+        took, status = timed(main, line)
+    assert not status
+    return took
+
+
+def measure(job, folder, client):
+    line = [word.format(folder) for word in JOBS[job].split()]
+    here, process = warm(line), command(line)
+    cells = [seconds(here), f"{seconds(process)} ({process / (here + START):.2g})"]
+    if job in LOCAL_ONLY:
+        return [*cells, ""]
+    with client.as_current():
+        there = warm(line)
+    return [*cells, f"{seconds(there)} ({there / (2 * here + 2):.2g})"]
+
+
+if __name__ == "__main__":
+    private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        LocalCluster(n_workers=2, threads_per_worker=max(CPU_COUNT // 2, 1), **private) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        folders = {name: write(name, Path(scratch, name)) for name in ("small", "S10M")}
+        for job in JOBS:  # load the kernels
+            measure(job, folders["small"], client)
+        header(
+            "Job",
+            *(f"{name}: {way}" for name in folders for way in ("Python", "command", "cluster")),
+        )
+        for job in JOBS:
+            row(
+                job, *(cell for folder in folders.values() for cell in measure(job, folder, client))
+            )
