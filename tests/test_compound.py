@@ -7,7 +7,7 @@ from helpers import assert_same_bits, with_times
 
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.datasets import make_ratings
-from bsvd_dask.training.trees import UNIT, evidence, solve_tree
+from bsvd_dask.kernels.trees import UNIT, evidence, solve_tree
 
 
 @pytest.fixture(scope="module")
@@ -48,20 +48,20 @@ def test_who_rated_what_tells_compound_of_a_taste():
 
 
 def test_the_terms_of_a_tree_solve_its_ridge_regression():
-    rng, firsts, ridges = (
+    rng, edges, ridges = (
         np.random.default_rng(0),
-        [np.array([0, 2]), np.array([0, 3, 4])],
+        [np.array([0, 2, 3]), np.array([0, 3, 4, 7])],
         (4, 9, 2),
     )
-    counts, sums = rng.integers(1, 9, 7), rng.normal(size=7)
+    sums, counts = (leaves := np.c_[rng.normal(size=7), rng.integers(1, 9, 7)].astype("f4")).T
     middle = np.repeat(np.eye(3), [3, 1, 3], axis=0)
     design = np.c_[middle @ np.repeat(np.eye(2), [2, 1], axis=0), middle, np.eye(7)]
     normal = design.T * counts @ design + np.diag(np.repeat(ridges, [2, 3, 7]))
-    terms = solve_tree(sums, counts, firsts, ridges)
-    np.testing.assert_allclose(np.concatenate(terms), np.linalg.solve(normal, design.T @ sums))
+    terms, totals = np.linalg.solve(normal, design.T @ sums), solve_tree(leaves, edges, ridges)
+    np.testing.assert_allclose(np.r_[totals[0], totals[2]], np.r_[terms[:2], design @ terms], 1e-5)
     price = np.linalg.slogdet(normal)[1] - np.log(np.repeat(ridges, [2, 3, 7])).sum()
-    expected = np.concatenate(terms) @ design.T @ sums, price
-    np.testing.assert_allclose(evidence(sums, counts, firsts, ridges)[0] / UNIT, expected, 1e-3)
+    expected = terms @ design.T @ sums, price
+    np.testing.assert_allclose(evidence(leaves, edges, ridges)[0] / UNIT, expected, 1e-3)
 
 
 def test_planted_moods_and_fashions_are_found(timed, temporal):

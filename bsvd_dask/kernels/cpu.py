@@ -90,6 +90,8 @@ def _clip(value: np.float32, least: np.float32, most: np.float32) -> np.float32:
 
 @cache
 def _sgd_kernel(form: int) -> Any:
+    lead = AHEAD if Form.decode(form).width <= 128 else AHEAD // 4  # wide rows crowd the cache
+
     def sgd(
         rows: np.ndarray,
         columns: np.ndarray,
@@ -109,7 +111,7 @@ def _sgd_kernel(form: int) -> Any:
             if not ready:
                 return cell, high, low
             for n in range(cells[cell, 0], cells[cell, 1]):
-                at, ahead = np.uint64(n), np.uint64(min(n + AHEAD, last))
+                at, ahead = np.uint64(n), np.uint64(min(n + lead, last))
                 prefetch(form, users, rows[ahead], items, columns[ahead])
                 u, i = rows[at], columns[at]
                 biases, product = terms(form, users, u, items, i)

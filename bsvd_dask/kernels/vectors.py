@@ -22,6 +22,8 @@ from bsvd_dask.kernels.rows import (
     Plane,
 )
 
+_AT_ONCE = 8  # vectors of each row
+
 
 class _Row:
     """The addresses in the user's row (axis 0) or the item's."""
@@ -39,11 +41,11 @@ class _Row:
         floats = self.form.width if offset or not plane else 0
         return vectors_at(self.builder, self.start, INT(offset), floats)
 
-    def load(self, plane: Plane = Plane.NONE) -> list[Any]:
-        return [self.builder.load(at, align=4) for at in self.vectors(plane)]
+    def load(self, plane: Plane = Plane.NONE, part: slice = slice(None)) -> list[Any]:
+        return [self.builder.load(at, align=4) for at in self.vectors(plane)[part]]
 
-    def store(self, values: list[Any], plane: Plane = Plane.NONE) -> None:
-        for at, value in zip(self.vectors(plane), values, strict=True):
+    def store(self, values: list[Any], plane: Plane, part: slice) -> None:
+        for at, value in zip(self.vectors(plane)[part], values, strict=True):
             self.builder.store(value, at, align=4)
 
     def scalar(self, column: int) -> Any:
@@ -91,23 +93,33 @@ def descend(_: Any, form: Any, users: Any, u: Any, items: Any, i: Any, error: An
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         rows, error = _rows(context, builder, signature, args), args[5]
-        # These loads come before the first store, so that LLVM can reuse those of `terms`.
-        factors = [row.load() for row in rows]
+        # These loads come before the first store, so that LLVM can reuse those of `terms`. Wider
+        # rows would not fit in the registers, and go part by part.
+        parts = [slice(n, n + _AT_ONCE) for n in range(0, rows[0].form.width // LANES, _AT_ONCE)]
+        factors = [row.load(part=slice(_AT_ONCE)) for row in rows]
         columns = BIAS, BIAS_STEP, BIAS_DECAY, STEP, DECAY
         scalars = [[builder.load(row.scalar(column)) for column in columns] for row in rows]
-        for row, own, other, values in zip(rows, factors, factors[::-1], scalars, strict=True):
-            bias, bias_step, bias_decay, step, decay = values
+        paces = []
+        for row, (bias, bias_step, bias_decay, step, decay) in zip(rows, scalars, strict=True):
             stray = bias
             if Plane.ANCHOR in row.form.planes(row.axis):
                 stray = builder.fsub(bias, builder.load(row.scalar(BIAS_ANCHOR)))
             kept = fma(builder, builder.fneg(bias_decay), stray, bias)
             builder.store(fma(builder, bias_step, error, kept), row.scalar(BIAS))
-            gain = splat(builder, builder.fmul(step, error))
-            loss = builder.fneg(splat(builder, decay))
-            strays = list(map(builder.fsub, own, row.load(Plane.ANCHOR))) or own
-            triples = zip(own, strays, other, strict=True)
-            row.store([fma(builder, gain, y, fma(builder, loss, d, x)) for x, d, y in triples])
-            pairs = zip(other, row.load(Plane.SUM), strict=False)
-            row.store([fma(builder, splat(builder, error), y, s) for y, s in pairs], Plane.SUM)
+            paces.append(
+                [splat(builder, x) for x in (builder.fmul(step, error), builder.fneg(decay))]
+            )
+        for part in parts:
+            factors = [row.load(part=part) for row in rows] if part.start else factors
+            for row, own, other, (gain, loss) in zip(
+                rows, factors, factors[::-1], paces, strict=True
+            ):
+                strays = list(map(builder.fsub, own, row.load(Plane.ANCHOR, part))) or own
+                triples = zip(own, strays, other, strict=True)
+                moved = [fma(builder, gain, y, fma(builder, loss, d, x)) for x, d, y in triples]
+                row.store(moved, Plane.NONE, part)
+                pairs = zip(other, row.load(Plane.SUM, part), strict=False)
+                sums = [fma(builder, splat(builder, error), y, s) for y, s in pairs]
+                row.store(sums, Plane.SUM, part)
 
     return types.void(form, users, types.int64, items, types.int64, types.float32), emit

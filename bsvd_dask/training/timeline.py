@@ -4,18 +4,20 @@ A user's terms nest: a minute in a sitting in a day in a period in all time. So 
 period in all time. One level of each side gets a lighter penalty if the ratings call for it.
 """
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bsvd_dask.engine.graph import Handle
+from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.spans import edges_of
+from bsvd_dask.kernels.sorting import tally
+from bsvd_dask.kernels.spans import edges_of, sum_spans
+from bsvd_dask.kernels.trees import UNIT, Ridges, evidence, likeliest, solve_tree, to_children
 from bsvd_dask.model.lists import Lists
 from bsvd_dask.model.solve import FARTHEST
 from bsvd_dask.model.timeline import MINUTES_A_DAY, NO_TIMES, Clock, Timeline
 from bsvd_dask.training.by_user import gather_lists
-from bsvd_dask.training.trees import UNIT, Ridges, evidence, likeliest, solve_tree, to_children
 
 _USER_RIDGES = 2, 40, 50, 18, 25  # of the bias, drift, day, sitting and minute
 _ITEM_RIDGES = 2, 80
@@ -23,6 +25,7 @@ _ITEM_RIDGES = 2, 80
 _USER_MARGIN, _ITEM_MARGIN = 0.006, 0.001
 _PERIODS, _MOST_CELLS = 30, 2**23  # a large catalogue gets fewer periods
 _ROUNDS = 3
+_SAMPLE = 2**19  # about the most ratings from which the users' penalties are chosen
 _LONGEST = 2**31 * 60  # seconds
 
 
@@ -31,7 +34,7 @@ class _Part(NamedTuple):
 
     cells: np.ndarray  # item * periods + period
     values: np.ndarray  # standardised
-    firsts: list[np.ndarray]  # the users' tree; the last level's children are ratings
+    edges: list[np.ndarray]  # the users' tree; the last level's children are ratings
     minutes: Lists  # the tree's leaves
 
 
@@ -55,62 +58,59 @@ def _by_time(lists: Lists, clock: Clock, n_periods: int, mean: float, scale: flo
     by_time = Lists.group(shape, (users := lists.rows, minutes, cargo))
     order, minutes = by_time.values.view(np.uint32), by_time.others
 
-    starts = np.arange(len(order))
-    firsts: list[np.ndarray] = []
-    for width in (*clock.widths[::-1], 2**32 - 1):
-        spans = minutes[starts] // np.uint32(width)
-        new = np.ones(len(starts), bool)
-        new[1:] = (spans[1:] != spans[:-1]) | (users[starts[1:]] != users[starts[:-1]])
-        firsts.insert(0, np.flatnonzero(new))
-        starts = starts[firsts[0]]
-    edges = edges_of(np.bincount(users[firsts[-1]], minlength=len(lists)))
-    cells = lists.others[order].astype(np.int64) * n_periods + minutes // clock.period
-    values = ((lists.values[order] - np.float64(mean)) / scale).clip(-FARTHEST, FARTHEST)
-    leaves = Lists(edges, minutes[firsts[-1]], np.empty(0, np.float32))
-    return _Part(cells, values.astype(np.float32), firsts, leaves)
+    # Each level's nodes are the runs of the level below that share a user and a span.
+    edges: list[np.ndarray] = []
+    own, spans = users, minutes
+    for below, width in pairwise((1, *clock.widths[::-1], 0)):
+        spans = spans // np.uint32(width // below) if width else np.zeros_like(spans)
+        new = np.ones(len(spans) + 1, bool)
+        new[1:-1] = (spans[1:] != spans[:-1]) | (own[1:] != own[:-1])
+        edges.insert(0, np.flatnonzero(new))
+        own, spans = own[new[:-1]], spans[new[:-1]]
+    firsts = edges[-1][:-1]
+    leaves = Lists(edges_of(tally(users[firsts], len(lists))), minutes[firsts], np.empty(0, "f4"))
+    cells = lists.others[order].astype(np.int64) * n_periods + minutes // np.uint32(clock.period)
+    values = ((lists.values[order] - np.float32(mean)) / np.float32(scale)).clip(
+        -FARTHEST, FARTHEST
+    )
+    return _Part(cells, values, edges, leaves)
 
 
-def _forest(part: _Part, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
-    *firsts, leaves = part.firsts
-    sums = np.add.reduceat(residuals, leaves, dtype=np.float64)
-    return sums, np.diff(leaves, append=len(residuals)), firsts
+def _leaves(part: _Part, items: np.ndarray) -> np.ndarray:
+    sums = sum_spans(part.edges[-1], part.cells, part.values, items)
+    return np.stack([sums, np.diff(part.edges[-1])], axis=1, dtype=np.float32)
 
 
 def _squares(residuals: np.ndarray) -> float:
-    return float(np.rint(np.square(residuals, dtype=np.float64) * UNIT).sum())
+    return float(np.rint(np.square(residuals) * UNIT).sum(dtype=np.float64))
 
 
-def _user_evidence(part: _Part, items: np.ndarray) -> np.ndarray:
-    """The last row has the residuals' squares and their count."""
-    residuals = part.values - items[part.cells]
-    found = evidence(*_forest(part, residuals), _USER_RIDGES)
-    return np.vstack([found, [_squares(residuals), len(residuals)]])
-
-
-def _user_terms(part: _Part, items: np.ndarray, ridges: Ridges) -> list[np.ndarray]:
-    """The five terms of each minute, given the items' terms."""
-    sums, counts, firsts = _forest(part, part.values - items[part.cells])
-    terms, nodes = solve_tree(sums, counts, firsts, ridges), np.arange(len(sums))
-    for depth in reversed(range(len(firsts))):
-        parents = to_children(np.arange(len(firsts[depth])), firsts[depth], len(terms[depth + 1]))
-        nodes = parents[nodes]
-        terms.append(terms[depth][nodes])
-    return [*terms[: len(firsts) : -1], terms[len(firsts)]]
+def _user_evidence(
+    lists: Lists, rows: np.ndarray, stride: int, items: np.ndarray, *args: Any
+) -> np.ndarray:
+    """From every `stride`-th user. The last row has the residuals' squares and their count."""
+    part = _by_time(lists.take(np.flatnonzero(rows % stride == 0)), *args)
+    found = evidence(_leaves(part, items), part.edges[:-1], _USER_RIDGES)
+    return np.vstack([found, [_squares(part.values - items[part.cells]), len(part.values)]])
 
 
 def _item_sums(part: _Part, items: np.ndarray, ridges: Ridges | None) -> np.ndarray:
     """Each cell's sum and count of what the users' terms leave, and then all their squares."""
     residuals = part.values
     if ridges is not None:
-        explained = np.sum(_user_terms(part, items, ridges), axis=0)
-        residuals = residuals - to_children(explained, part.firsts[-1], len(residuals))
+        explained = solve_tree(_leaves(part, items), part.edges[:-1], ridges)[-1]
+        residuals = residuals - to_children(explained, part.edges[-1])
     weights = np.rint(residuals * UNIT), None
     return np.append([np.bincount(part.cells, w, len(items)) for w in weights], _squares(residuals))
 
 
 def _moments(part: _Part, items: np.ndarray, ridges: Ridges, scale: float) -> Lists:
-    terms = np.stack(_user_terms(part, items, ridges)[1:], axis=1, dtype=np.float32) * np.float32(
-        scale
+    totals = solve_tree(_leaves(part, items), part.edges[:-1], ridges)
+    starts, columns = np.arange(len(totals[-1]) + 1), [totals[-1]]
+    for total, edges in zip(totals[-2::-1], part.edges[-2::-1], strict=True):
+        columns.insert(0, to_children(total, starts := starts[edges]))
+    terms = np.stack(
+        [(own - above) * np.float32(scale) for above, own in pairwise(columns)], axis=1
     )
     return Lists(part.minutes.edges, part.minutes.others, terms)
 
@@ -144,24 +144,29 @@ def fit_timeline(
     They are fitted beside plain biases, which are then dropped: training learns those.
     """
     clock, n_periods = _clock(runner, parts, shape[1], unit)
-    timed = runner.map(_by_time, parts, clock, n_periods, mean, scale)
-    items = runner.send([np.zeros(shape[1] * n_periods, np.float32)])[0]
-    firsts = [np.arange(shape[1]) * n_periods]
+    settings = clock, n_periods, mean, scale
+    timed, edges = runner.map(_by_time, parts, *settings), [np.arange(shape[1] + 1) * n_periods]
+    (items,) = runner.send([np.zeros(shape[1] * n_periods, np.float32)])
     ridges: Ridges | None = None
     for _ in range(_ROUNDS):
         totals = runner.reduce(_item_sums, timed, items, ridges)
-        sums, counts = totals[:-1].reshape(2, -1) / [[UNIT], [1]]
-        found = evidence(sums, counts, firsts, _ITEM_RIDGES)
-        chosen = likeliest(_ITEM_RIDGES, found, totals[-1], counts.sum(), _ITEM_MARGIN)
-        bias, periods = solve_tree(sums, counts, firsts, chosen)
-        (items,) = runner.send([(np.repeat(bias, n_periods) + periods).astype(np.float32)])
+        cells = (totals[:-1].reshape(2, -1).T / [UNIT, 1]).astype(np.float32, order="C")
+        count, found = totals[len(cells) : -1].sum(), evidence(cells, edges, _ITEM_RIDGES)
+        bias, terms = solve_tree(
+            cells, edges, likeliest(_ITEM_RIDGES, found, totals[-1], count, _ITEM_MARGIN)
+        )
+        (items,) = runner.send([terms])
         if ridges is None:
-            found = runner.reduce(_user_evidence, timed, items)
+            graph, codes = Graph(), runner.send(np.arange(shape[0])[part] for part in rows)
+            tasks = graph.each(
+                _user_evidence, [parts, codes], int(count // _SAMPLE + 1), items, *settings
+            )
+            found = np.sum(runner.compute(graph, tasks), axis=0)
             ridges = likeliest(_USER_RIDGES, found[:-1], found[-1, 0], found[-1, 1], _USER_MARGIN)
     moments = gather_lists(runner, runner.map(_moments, timed, items, ridges, scale), rows)
     # A period without ratings takes the value of the last that had some.
-    latest = np.where(counts.reshape(-1, n_periods) > 0, np.arange(n_periods), 0)
-    periods = np.take_along_axis(
-        periods.reshape(-1, n_periods), np.maximum.accumulate(latest, 1), 1
+    latest = np.where(cells[:, 1].reshape(-1, n_periods) > 0, np.arange(n_periods), 0)
+    periods = (terms.reshape(-1, n_periods) - bias[:, None]) * np.float32(scale)
+    return Timeline(
+        clock, moments, np.take_along_axis(periods, np.maximum.accumulate(latest, 1), 1)
     )
-    return Timeline(clock, moments, (periods * scale).astype(np.float32))

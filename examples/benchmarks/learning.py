@@ -1,4 +1,4 @@
-"""What `fold_in`, `update` and `tune` do to the test RMSE, and what time terms do on a cut by time."""
+"""What `fold_in`, `update`, `tune` and, on a cut by time, time terms do to the test RMSE."""
 
 import copy
 
