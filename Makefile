@@ -7,13 +7,16 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # kernels gets a cache of its own.
 export NUMBA_CACHE_DIR := $(CURDIR)/.venv/kernels/$(firstword $(shell cat bsvd_dask/kernels/*.py | cksum))
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-install test-gpu lint bench
 
 demo: .venv/base
 	@$(BIN)/bsvd demo $(if $(DATA),"$$DATA")
 
 test: .venv/dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+test-install: .venv/dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/install.sh $(ARGS)
 
 # With a GPU, device="auto" puts every fit of the suite on it.
 test-gpu: .venv/gpu
@@ -26,8 +29,8 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/libmf
-	$(BIN)/python examples/benchmarks/speed.py $(ARGS)
+bench: .venv/peers
+	$(BIN)/python examples/benchmarks/pages.py "$$DATA" $(ARGS)
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -43,8 +46,9 @@ bench: .venv/libmf
 	@touch $@
 
 # LIBMF at its best, with vector instructions and threads. This needs an x86 C++ compiler.
-.venv/libmf: FLAGS := -O3 -march=native -DUSEAVX -DUSEOMP -fopenmp
-.venv/libmf: .venv/base
+.venv/peers: FLAGS := -O3 -march=native -DUSEAVX -DUSEOMP -fopenmp
+.venv/peers: .venv/base
+	$(PIP) --editable ".[bench]"
 	CFLAGS="$(FLAGS)" CXXFLAGS="$(FLAGS)" LDFLAGS=-fopenmp \
 		$(PIP) --no-cache-dir --no-deps --no-binary libmf libmf==0.9.2
 	@touch $@

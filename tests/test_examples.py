@@ -1,11 +1,17 @@
+import inspect
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import snippets
 
+import bsvd_dask
+from bsvd_dask import cli
 from bsvd_dask.cli import main
+from bsvd_dask.recommender import Recommender
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -40,10 +46,36 @@ def test_the_papers_scripts(paper, n_rows, train, tmp_path):
     assert (tmp_path / f"{paper}-ml-10m.png").stat().st_size > 10_000
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_the_python_in_the_docs_runs(page, ratings, tmp_path, monkeypatch):
+PAGES = [EXAMPLES.parent / "README.md", *sorted(EXAMPLES.parent.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", filter(snippets.snippets, PAGES), ids=lambda page: page.name)
+def test_the_snippets_of_the_docs_run(page, ratings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     ratings.to_csv("ratings.csv", index=False)
-    snippets = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / page).read_text("utf-8"), re.S)
-    exec("\n".join(snippets), {})
-    assert (tmp_path / "model.bsvd").exists()
+    snippets.run(page)
+
+
+def test_the_links_of_the_docs_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_has_every_public_name_and_parameter():
+    reference = (EXAMPLES.parent / "docs" / "reference.md").read_text("utf-8")
+    methods = [name for name in vars(Recommender) if not name.startswith("_")]
+    calls = [getattr(Recommender, name) for name in methods]
+    parameters = [
+        name
+        for call in calls
+        if inspect.isfunction(call)
+        for name in inspect.signature(call).parameters
+    ]
+    for name in {*bsvd_dask.__all__, *methods, *parameters, *cli._COMMANDS} - {"self"}:
+        assert re.search(rf"\b{name}\b", reference), name

@@ -40,7 +40,7 @@ def epochs(args):
 
     def fit(**place):
         marks = []
-        model = BlockSVD(verbose=False, device="cpu", **place)
+        model = BlockSVD(ranking=False, verbose=False, device="cpu", **place)
         model.fit(
             ratings, callback=lambda _: marks.append((time.time(), traffic(client), held(client)))
         )
@@ -90,7 +90,7 @@ def spark(args):
     ratings = synthetic(args.set)
     train, test = ratings[len(ratings) // 10 :], ratings[: len(ratings) // 10]
     with connect(args.workers) as cluster, Client(cluster):
-        seconds, model = timed(BlockSVD(verbose=False).fit, train)
+        seconds, model = timed(BlockSVD(ranking=False, verbose=False).fit, train)
     with tempfile.TemporaryDirectory() as folder:
         train.to_parquet(f"{folder}/train", index=False)
         test.to_parquet(f"{folder}/test", index=False)
@@ -123,16 +123,15 @@ def memory(args):
             Client(cluster) as client,
         ):
             before = set(client.run(os.getpid).values())
-            seconds, model = timed(BlockSVD(n_epochs=args.epochs, verbose=False).fit, folder)
+            model = BlockSVD(method=args.method, n_epochs=args.epochs, verbose=False).fit(folder)
             workers, restarts = (
                 max(client.run(resident, "VmHWM").values()),
                 sum(not psutil.pid_exists(p) for p in before),
             )
-    header("Ratings", "Fit", "Epoch", "Training RMSE", "Worker peak", "Client peak", "Restarts")
+    header("Ratings", "Method", "Training RMSE", "Worker peak", "Client peak", "Restarts")
     row(
         f"{datasets.SHAPES[args.set][2] * args.copies:,}",
-        f"{seconds:.0f} s",
-        f"{model.history_.seconds.median():.1f} s",
+        f"`{args.method}`",
         f"{model.history_.train_rmse.iloc[-1]:.4f}",
         f"{workers / 1e9:.2f} GB",
         f"{resident('VmHWM') / 1e9:.2f} GB",
@@ -147,6 +146,7 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--copies", type=int, default=3)
+    parser.add_argument("--method", default="biased")
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--memory-limit", default="1.5GB")
     args = parser.parse_args()

@@ -19,7 +19,8 @@ def measure(name, threads):
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before = resident("VmRSS")
     seconds, _ = timed(model.fit, ratings)
-    extra = resident("VmHWM") - before - model.user_factors_.nbytes - model.item_factors_.nbytes
+    vectors = sum(side.factors.nbytes + side.picks.nbytes for side in model._model.sides)
+    extra = resident("VmHWM") - before - vectors
     return f"{extra / len(ratings):.1f}", f"{seconds:.1f}", f"{seconds / len(ratings) * 1e9:.0f}"
 
 
@@ -28,6 +29,6 @@ if __name__ == "__main__":
     parser.add_argument("--sets", nargs="+", choices=datasets.SHAPES, default=list(datasets.SHAPES))
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    header("Set", "Peak bytes per rating, beyond input and factors", "Seconds", "ns per rating")
+    header("Set", "Peak bytes per rating, beyond input and vectors", "Seconds", "ns per rating")
     for name in args.sets:
         row(name, *in_child(measure, name, args.threads, start="spawn"))
