@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from bsvd_dask.ratings.collection import Ratings, read_ratings
     from bsvd_dask.training.history import EpochReport
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BlockSVD",
     "Blocks",

@@ -1,4 +1,4 @@
-"""Train, score, save and predict: python examples/quickstart.py [RATINGS]"""
+"""Train, score, recommend, save and predict: python examples/quickstart.py [RATINGS]"""
 
 import sys
 import tempfile
@@ -9,6 +9,7 @@ source = sys.argv[1] if len(sys.argv) > 1 else datasets.make_ratings()
 train, test = read_ratings(source).split(test_size=0.2)
 model = BlockSVD().fit(train)
 print(model.evaluate(test))
+print(model.recommend(model.user_ids_[0], n=5))
 
 with tempfile.TemporaryDirectory() as folder:
     model.save(f"{folder}/model.bsvd")
