@@ -1,6 +1,7 @@
 """Checks of the numbers and choices that users pass, worded the same way everywhere."""
 
 import math
+import os
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -31,6 +32,13 @@ def real(name: str, value: Any) -> float:
     if isinstance(value, Real) and math.isfinite(value):
         return float(value)
     raise ValueError(f"{name} must be a finite number, not {value!r}.")
+
+
+def path(name: str, value: Any) -> str:
+    """Return `value` if it is a path or a URL."""
+    if isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    raise ValueError(f"{name} must be a path, not a {type(value).__name__}.")
 
 
 def choice(name: str, value: Any, allowed: Collection[Any]) -> None:

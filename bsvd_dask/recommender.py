@@ -88,6 +88,12 @@ class Recommender:
         return self._model
 
     def _hold(self, model: Model, history: tuple[EpochReport, ...] | None = None) -> Self:
+        if history is None and (old := self._fitted()).shape != model.shape:
+            for name, was, now in zip(("user", "item"), old.sides, model.sides, strict=True):
+                if was.ids.numeric and not now.ids.numeric:
+                    warnings.warn(
+                        f"A new {name} id is text, so all {name} ids now are.", stacklevel=3
+                    )
         state: dict[str, Any] = {"_model": model, "global_mean_": model.offset}
         for name, rows in zip(("user", "item"), model.sides, strict=True):
             state |= {f"{name}_ids_": rows.labels, f"{name}_factors_": rows.factors}
@@ -153,6 +159,7 @@ class Recommender:
                 model, history = train(job, runner)
         self.device_ = device
         with self._learning():
+            vars(self).pop("unused_ratings_", None)
             return self._hold(model, history)
 
     def predict(self, X: Any, *, unknown: str = "baseline") -> Any:
@@ -331,8 +338,6 @@ class Recommender:
 
 def held_once(model: Recommender, source: Any) -> Ratings:
     """Ratings that many fits can use. Only a lazy source is read again for each."""
-    if not isinstance(model, Recommender):
-        raise ValueError(f"model must be a BlockSVD, not a {type(model).__name__}.")
     ratings = ratings_of(source)
     with model._runner() as runner:
         if not ratings.lazy or (ratings.origin.small and not runner.remote):

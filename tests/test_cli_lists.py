@@ -24,6 +24,8 @@ TITLES = {
     "t.csv": 'movieId,genres,title\n{},Drama,"Amélie, ""2"""\n9999,,\n'.format,
     "t.dat": '{}::Amélie, "2"::Drama\n9998::b::c\n9999::b::c\n'.format,
     "t.tsv": '\ufeffName\tID\r\nold\t{0}\r\nAmélie, "2" \t{0}\r\n'.format,
+    "netflix.csv": '{},2003,"Amélie, ""2"""\n9999,1999,b\n'.format,
+    "books.csv": 'id,book_id,original_title,title\n0,{},a,"Amélie, ""2"""\n'.format,
     "u.item": '{}|Amélie, "2"|01-Jan-1995||0|1\n9999|b|||0|0\n'.format,
 }
 
@@ -34,8 +36,8 @@ def test_titles(bsvd, fitted, name):
     if name in TITLES:
         Path(name).write_bytes(TITLES[name](item).encode("cp1252" if name == "t.dat" else "utf-8"))
     else:
-        frame = pd.DataFrame({"item_id": [item], "title": ['Amélie, "2"']})
-        (frame.to_parquet if name == "t.parquet" else frame.to_excel)(name, index=False)
+        frame = pd.DataFrame({"item_id": [item], "title": ['Amélie, "2"']}).set_index("item_id")
+        (frame.to_parquet if name == "t.parquet" else frame.to_excel)(name)
     rows = json.loads(bsvd(f"recommend m.bsvd --user 3 -n 2 --titles {name} --json").out)
     assert [row["title"] for row in rows] == ['Amélie, "2"', None]
 

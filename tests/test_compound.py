@@ -105,6 +105,7 @@ def test_lists_at_a_time_agree_with_predictions(timed, temporal):
 )
 def test_the_unit_of_times_does_not_matter(timed, temporal, spell):
     train, test = (part.assign(timestamp=spell(part.timestamp)) for part in timed)
+    np.testing.assert_allclose(temporal.predict(test), temporal.predict(timed[1]))
     predictions = BlockSVD(method="temporal").fit(train).predict(test)
     np.testing.assert_allclose(predictions, temporal.predict(timed[1]), atol=1e-4)
 
@@ -129,5 +130,8 @@ def test_ratings_without_times_are_refused(train, timed, temporal):
             BlockSVD(method="temporal").fit(ratings)
     with pytest.raises(ValueError, match="needs the time"):
         temporal.update(train[:5])
+    for at in ("20020101", "now", "01/02/2002", pd.NaT, [1]):
+        with pytest.raises(ValueError, match="not one clear time"):
+            temporal.recommend(1, at=at)
     with pytest.raises(ValueError, match="times cannot be told from ratings"):
         temporal.predict([(1, 2, 10**9)])

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pandas as pd
+import polars
 import pytest
 import pytrec_eval
 from helpers import assert_same_bits
-from sklearn.model_selection import KFold
+from sklearn.model_selection import KFold, StratifiedKFold
 
 from bsvd_dask import BlockSVD, cross_validate, read_ratings, tune
 from bsvd_dask.evaluation import search
@@ -95,7 +96,16 @@ def test_given_folds(train):
     expected = [-model.fit(a).score(b) for a, b in frames]
     for cv in (splitter, positions, frames):
         assert cross_validate(model, train, cv).rmse.tolist() == pytest.approx(expected)
-    for cv in (1, "five", [], [(1, 2, 3)]):
+    repeated, fold = (
+        pd.concat([train[:50], train]),
+        [(range(50, 9000), pd.RangeIndex(9000, 20_050))],
+    )
+    errors = {
+        cross_validate(model, t, fold).rmse[0] for t in (repeated, polars.from_pandas(repeated))
+    }
+    assert errors == {-model.fit(train[:8950]).score(train[8950:])}
+    assert len(cross_validate(model, train, StratifiedKFold(2))) == 2
+    for cv in (1, "five", [], [([0], [10**6])], [(1, 2, 3)]):
         with pytest.raises(ValueError, match="cv"):
             cross_validate(model, train, cv)
 

@@ -55,7 +55,7 @@ def test_a_folded_user_is_the_ridge_solution(fitted, train):
 def test_fold_in_changes_no_row_and_counts_what_it_cannot_use(fitted):
     model, item = copy.copy(fitted), fitted.item_ids_[0]
     rows = [(1, item, 1), ("a", item, 5), ("a", "x", 4), (2, "y", 2), ("b", "y", 3), ("c", "z", 1)]
-    with pytest.warns(UserWarning, match="could not use 2 of 6"):
+    with pytest.warns(match="ids now are"), pytest.warns(match="could not use 2 of 6"):
         assert model.fold_in(rows) is model
     assert model.unused_ratings_ == 2
     for side, added in (("user", ["a", "b"]), ("item", ["x", "y"])):
@@ -130,6 +130,57 @@ def test_history_on_a_cluster_gives_the_same_update(
     assert_same_bits(model, expected)
     np.testing.assert_array_equal(model.predict(new), expected.predict(new))
     assert_same_lists(model.recommend(history=train), expected.recommend())
+
+
+def test_ratings_that_are_sent_again_change_nothing(fitted, train, held_out):
+    expected = copy.copy(fitted).update(held_out)
+    everything = pd.concat([train, held_out])
+    assert_same_bits(copy.copy(fitted).update(train), fitted)
+    assert_same_bits(copy.copy(fitted).update(everything).update(everything), expected)
+
+    lean = BlockSVD(keep_ratings=False).fit(train)
+    assert_same_bits(copy.copy(lean).update(everything, history=train), expected)
+    assert_same_bits(copy.copy(lean).update(held_out, history=everything), expected)
+    with pytest.raises(ValueError, match="cannot tell them apart"):
+        lean.update(everything, history=everything)
+    with pytest.warns(match="history has 1 users or items"):
+        lean.update(held_out, history=pd.concat([train, train[:1].assign(user=-1)]))
+
+
+def test_neither_an_older_rating_nor_history_replaces_a_later_one(train):
+    timed = for_method("temporal", train)
+    model, first = BlockSVD(2, method="temporal", n_epochs=1).fit(timed), timed[:1]
+    assert kept(model.update(first.assign(rating=0, timestamp=10**9 - 1))) == as_dict(timed)
+    model.update(later := first.assign(rating=0, timestamp=2 * 10**9))
+    assert kept(model.update(timed[1:2].assign(rating=0), history=timed)) == as_dict(
+        timed, later, timed[1:2].assign(rating=0)
+    )
+
+
+@pytest.mark.parametrize("call", ["fold_in", "update"])
+def test_a_known_id_in_another_spelling_beside_a_text_id(fitted, call):
+    with pytest.warns(match="all user ids now are"):
+        model = getattr(copy.copy(fitted), call)([("5", -1, 1), ("5.0", -1, 2), ("guest", 1, 3)])
+    added = {pair: r for pair, r in kept(model).items() if pair[1] < 0 or pair[0] == "guest"}
+    assert added == {("5", -1): 2, ("guest", 1): 3}
+
+
+@pytest.mark.parametrize("kind", ["long-tailed", "timed"])
+def test_other_ratings_fold_in_about_as_well_as_they_train(ratings, kind):
+    method = "temporal" if kind == "timed" else "biased"
+    sizes = np.exp(np.random.default_rng(0).normal(0, 1.2, 600))[ratings.user]
+    ratings = (
+        for_method(method, ratings)
+        if kind == "timed"
+        else ratings.assign(rating=ratings.rating * sizes)
+    )
+    train, test = ratings[4000:], ratings[:4000].query("user % 5 == 0")
+    model = (
+        BlockSVD(method=method)
+        .fit(train.query("user % 5 > 0"))
+        .fold_in(train.query("user % 5 == 0"))
+    )
+    assert model.score(test) > 1.04 * BlockSVD(method=method).fit(train).score(test)
 
 
 def test_a_failed_call_leaves_the_model_as_it_was(fitted, held_out, monkeypatch):

@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from helpers import assert_same_lists, for_method, small_ratings
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bsvd_dask import BlockSVD, to_blocks
+from bsvd_dask import BlockSVD, read_ratings, to_blocks, write_report
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.model import picks
 from bsvd_dask.model.index import Index
@@ -143,7 +144,7 @@ def test_filters_combine_and_never_pad(fitted, train):
 def test_an_unknown_user_gets_popular_items_and_is_marked(train, ranking):
     model = BlockSVD(ranking=ranking).fit(train)
     lists = model.recommend(["new", "3", 3, 10**6, "new"], 5)
-    assert lists.user.tolist()[::5] == ["new", 3, "1000000"]
+    assert lists.user.tolist()[::5] == ["new", 3, 10**6]
     assert lists.known.tolist()[::5] == [False, True, False]
     assert set(lists.item[:5]) <= set(train.item.value_counts().index[:15])
     assert lists.item[:5].tolist() == model.recommend_for(n=5).item.tolist()
@@ -193,6 +194,31 @@ def test_a_folder_with_other_files_is_left_alone(fitted, tmp_path, client, monke
     monkeypatch.setattr(recommend, "_WORTH_A_CLUSTER", 1)
     with pytest.raises(ValueError, match="Not every worker can see"):
         fitted.recommend(out="memory://only-here/lists")
+
+
+def test_no_result_is_written_over_the_ratings(fitted, train, tmp_path):
+    train.to_csv(path := tmp_path / "past.csv", index=False)
+    for history in (path, read_ratings(tmp_path)):
+        with pytest.raises(ValueError, match="is an input"):
+            fitted.recommend(history=history, out=path)
+    with pytest.raises(ValueError, match="must end in"):
+        write_report(fitted, path)
+    assert len(pd.read_csv(path)) == len(train)
+
+
+def test_a_folder_keeps_its_old_lists_if_the_new_cannot_move_in(fitted, tmp_path, monkeypatch):
+    fitted.recommend(n=1, out=tmp_path / "lists")
+    (tmp_path / "lists" / "_SUCCESS").touch()
+
+    def move(self, source, target, real=LocalFileSystem.mv):
+        if ".tmp/bsvd-part" in source:
+            raise OSError("no room")
+        real(self, source, target)
+
+    monkeypatch.setattr(LocalFileSystem, "mv", move)
+    with pytest.raises(OSError, match="no room"):
+        fitted.recommend(out=tmp_path / "lists")
+    assert pd.read_parquet(tmp_path / "lists").equals(fitted.recommend(n=1))
 
 
 def test_memory_is_bounded_by_a_batch():
@@ -248,6 +274,7 @@ def test_items_that_are_picked_together_are_neighbours():
         (lambda m: m.recommend([1, None]), r"users\[1\]"),
         (lambda m: m.recommend(pd.DataFrame({"user": [1]})), "not a table"),
         (lambda m: m.recommend([(1, 2)]), "flat list"),
+        (lambda m: m.recommend([True, False]), "flat list"),
         (lambda m: m.recommend(at=5), "temporal"),
         (lambda m: m.recommend(out="lists.txt"), "must end in"),
         (lambda m: m.recommend_for([1, 2]), "item: rating"),

@@ -8,11 +8,13 @@ import gc
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
 from bsvd_dask import __version__
 from bsvd_dask.cli.options import with_flags
+from bsvd_dask.cli.output import plain
 from bsvd_dask.errors import ClusterError
 
 _COMMANDS = (
@@ -60,6 +62,7 @@ def as_process() -> int:
     command. So the collector runs rarely, and not at all on the way out.
     """
     gc.set_threshold(500_000)
+    warnings.formatwarning = lambda message, *_, **__: f"bsvd: warning: {plain(message)}\n"
     status = main()
     gc.freeze()
     return status

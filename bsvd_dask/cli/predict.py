@@ -3,6 +3,7 @@
 import argparse
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.files import load
 from bsvd_dask.cli.output import note, note_columns, print_table
 
 
@@ -22,12 +23,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.model.storage import load_model
     from bsvd_dask.ratings.sources import open_source
     from bsvd_dask.serving import tables
     from bsvd_dask.serving.predict import pair_options, predict_source, to_table
 
-    model = load_model(args.model)[0]
+    model = load(args)._fitted()
     if args.out:
         tables.check_out(args.out, [args.model, args.pairs], tables.WRITERS)
     source = open_source(args.pairs, pair_options(model, **options.reading(args)))

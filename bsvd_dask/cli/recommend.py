@@ -4,7 +4,7 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.files import finisher, load, read_history
-from bsvd_dask.cli.output import note, print_table
+from bsvd_dask.cli.output import note, print_table, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,5 +50,7 @@ def run(args: argparse.Namespace) -> None:
             note(f"The model has not seen {unknown:,} of the users. Their rows have known = false.")
         if args.out:
             lists.write(args.out, finish)
+            if args.json:
+                show({"out": args.out, "users": len(lists.audience)}, as_json=True)
         else:
             print_table(finish(lists.collect().to_arrow()), args.json)

@@ -24,13 +24,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from bsvd_dask.serving.tables import check_out
 
+    if args.fold_in and args.history:
+        raise ValueError("--fold-in needs no --history. Leave one of them out.")
     check_out(args.out, [args.ratings, args.history])
     model = load(args)
     before = model._fitted().shape
     with options.connected(args):
         ratings, began = read(args.ratings, args), time.perf_counter()
         if args.fold_in:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):  # shown below
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "fold_in could not use")  # the results say so
                 model.fold_in(ratings)
         else:
             model.update(ratings, history=read_history(args))

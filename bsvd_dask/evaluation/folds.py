@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from sklearn.base import clone
 
 from bsvd_dask import checks
@@ -16,10 +17,28 @@ from bsvd_dask.ratings.split import Split
 from bsvd_dask.recommender import held_once, ratings_of
 
 
+def check_model(model: Any) -> None:
+    """Refuse what is no `BlockSVD`."""
+    if not isinstance(model, BlockSVD):
+        raise ValueError(f"model must be a BlockSVD, not a {type(model).__name__}. It comes first.")
+
+
 def shuffled_folds(ratings: Ratings, count: int, seed: int) -> Iterator[tuple[Ratings, Ratings]]:
     """Training and test parts, such that each rating is tested once, whatever the row order."""
     for number in range(count):
         yield ratings.cut(Split(1 / count, "random", None, seed, (number, count)))
+
+
+def _is_positions(part: Any) -> bool:
+    flat = isinstance(part, np.ndarray | list | range | pd.Index | pd.Series) and np.ndim(part) == 1
+    return flat and np.asarray(part).dtype.kind in "iub"
+
+
+def _rows(table: Any, positions: Any) -> Any:
+    try:
+        return getattr(table, "iloc", table)[np.asarray(positions)]
+    except IndexError as error:
+        raise ValueError(f"A fold in cv names rows that the ratings lack: {error}.") from None
 
 
 def _folds(model: BlockSVD, source: Any, cv: Any) -> Iterator[tuple[Any, Any]]:
@@ -31,17 +50,18 @@ def _folds(model: BlockSVD, source: Any, cv: Any) -> Iterator[tuple[Any, Any]]:
         raise ValueError(
             f"cv must be a number of folds, a splitter or a list of folds, not {cv!r}."
         )
-    # Given positions count the caller's own rows. A splitter gets each pair once.
-    frame = source if isinstance(source, pd.DataFrame | np.ndarray) else None
-    if hasattr(cv, "split"):
-        cv = cv.split(frame := ratings_of(source).to_pandas())
+    table = source if isinstance(source, pd.DataFrame | np.ndarray) else None
+    if hasattr(cv, "split"):  # it gets each pair once, so that none is on both sides
+        table = ratings_of(source).to_pandas()
+        cv = cv.split(table, pd.factorize(table.rating)[0])
     for fold in cv:
         if not isinstance(fold, tuple | list) or len(fold) != 2:
             raise ValueError("Each fold in cv must be a pair: what to train on, and what to test.")
-        if all(isinstance(part, np.ndarray | list | range) and np.ndim(part) == 1 for part in fold):
-            frame = ratings_of(source).to_pandas() if frame is None else frame
-            rows = frame.iloc if isinstance(frame, pd.DataFrame) else frame
-            fold = [rows[np.asarray(part)] for part in fold]
+        if all(map(_is_positions, fold)):
+            if table is None:
+                in_memory = hasattr(source, "__arrow_c_stream__")
+                table = (pa.table(source) if in_memory else ratings_of(source)).to_pandas()
+            fold = [_rows(table, part) for part in fold]
         yield fold[0], fold[1]
 
 
@@ -57,9 +77,11 @@ def cross_validate(
     cv
         A number of shuffled folds, seeded by the model's `random_state`; a scikit-learn splitter;
         or pairs of a training and a test part, each as row positions or as ratings.
+        Positions count the rows of a table as it is given, and otherwise those of `to_pandas`.
     n
         Also judge lists of this length.
     """
+    check_model(model)
     lists = n is not None and checks.whole("n", n, 1)
     rows: list[dict[str, Any]] = []
     for train, test in _folds(model, ratings, cv):

@@ -9,12 +9,13 @@ import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from bsvd_dask import __version__
+from bsvd_dask import __version__, checks
 from bsvd_dask.evaluation import plots
-from bsvd_dask.model.archive import check_writable, replacing
+from bsvd_dask.model.archive import replacing
 from bsvd_dask.model.overview import overview
 from bsvd_dask.ratings.titles import read_titles
 from bsvd_dask.recommender import Recommender, held_once
+from bsvd_dask.serving.tables import check_out
 
 _LENGTH, _SAMPLE_LENGTH = 10, 5
 _SAMPLES = 0.1, 0.5, 0.9  # users at these quantiles of activity
@@ -70,10 +71,11 @@ def write_report(
     titles
         A file of item ids and their titles.
     """
-    check_writable(out)
     fitted = model._fitted()
-    names = None if titles is None else read_titles(titles, fitted.items.ids)
+    names = None if titles is None else read_titles(checks.path("titles", titles), fitted.items.ids)
     ratings, history = (None if r is None else held_once(model, r) for r in (ratings, history))
+    inputs = [path for r in (ratings, history) if r is not None for path in r.origin.paths]
+    check_out(checks.path("out", out), [*inputs, titles], [".html", ".htm"])
     trained = history is not None or fitted.users.rated is not None
     scored, figures = (
         history if ratings is None else ratings,

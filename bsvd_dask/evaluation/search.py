@@ -15,7 +15,7 @@ from bsvd_dask import checks
 from bsvd_dask.blocks.matrix import to_blocks
 from bsvd_dask.errors import DivergenceError
 from bsvd_dask.estimator import BlockSVD
-from bsvd_dask.evaluation.folds import shuffled_folds
+from bsvd_dask.evaluation.folds import check_model, shuffled_folds
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.recommender import held_once
 from bsvd_dask.training.history import EpochReport
@@ -144,6 +144,7 @@ def tune(
     The fitted model, and a DataFrame with each trial's settings, `validation_rmse`, `state`,
     `seconds`, and whether it was `chosen`.
     """
+    check_model(model)
     checks.whole("n_trials", n_trials, 1)
     timeout = None if timeout is None else checks.number("timeout", timeout, zero=False)
     ratings, seed = held_once(model, ratings), checks.seed(model.random_state)
@@ -157,7 +158,8 @@ def tune(
             pruner=optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=6),
         )
         study.enqueue_trial({"factors": 0, "epochs": 2, "rate": 1, "penalty": 1, "bias penalty": 1})
-        study.optimize(search, n_trials, timeout, show_progress_bar=is_watched(model.verbose))
+        study.optimize(search, 1)
+        study.optimize(search, n_trials - 1, timeout, show_progress_bar=is_watched(model.verbose))
 
     trials, sure = pd.DataFrame(search.rows), len(search.validation) >= _ENOUGH
     complete = trials.validation_rmse[trials.state == "complete"]

@@ -95,6 +95,13 @@ class Lists:
         """The entries that `keep` marks."""
         return Lists(edges_of(keep)[self.edges], *(column[keep] for column in self.columns))
 
+    def distinct(self) -> "Lists":
+        """The last entry of each pair."""
+        last = np.ones(len(self.others), bool)
+        last[:-1] = self.others[1:] != self.others[:-1]
+        last[self.edges[1:][self.counts > 0] - 1] = True
+        return self if last.all() else self.where(last)
+
     def holds(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
         """Whether there is an entry for each pair."""
         return find(self.edges, self.others, rows, others)[1]

@@ -14,6 +14,7 @@ from bsvd_dask.model.timeline import Clock, Timeline, to_seconds
 from bsvd_dask.ratings.ids import Ids
 
 BASELINE_RIDGE = 4  # as if each row had this many more ratings at the mean
+_FARTHEST = 5  # deviations
 
 
 def at(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -70,6 +71,24 @@ class Rows:
         return {"ids": self.ids} | self.parts
 
 
+class Units(NamedTuple):
+    """The ratings' mean and deviation, and the range into which a rating is pulled for learning."""
+
+    mean: float
+    scale: float
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, mean: float, scale: float, fences: tuple[float, float]) -> "Units":
+        """New ratings may lie somewhat beyond all that training saw."""
+        reach = _FARTHEST * scale
+        return cls(mean, scale, min(fences[0], mean - reach), max(fences[1], mean + reach))
+
+    def pulled_in(self, values: np.ndarray) -> np.ndarray:
+        return values.clip(np.float32(self.least), np.float32(self.most))
+
+
 class Ridge(NamedTuple):
     """The penalty under which training left one side's rows, for ratings of deviation 1.
 
@@ -103,6 +122,7 @@ class Model:
     ridges: tuple[Ridge, Ridge] = (Ridge(), Ridge())
     strengths: tuple[float, ...] | None = None  # the squared singular values behind `picks`
     clock: Clock | None = None  # for time terms
+    fences: tuple[float, float] | None = None  # to which training pulled ratings in
 
     def __sizeof__(self) -> int:
         return self.users.__sizeof__() + self.items.__sizeof__()
@@ -114,6 +134,10 @@ class Model:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.users.ids), len(self.items.ids)
+
+    @property
+    def units(self) -> Units:
+        return Units.of(self.mean, self.scale, self.fences or self.bounds)
 
     def changed(self, axis: int, **parts: Any) -> "Model":
         """This model with other `parts` in the rows of one side."""

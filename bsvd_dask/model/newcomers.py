@@ -6,9 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from bsvd_dask.kernels.products import Liking
+from bsvd_dask.kernels.sorting import tally
 from bsvd_dask.model import picks
 from bsvd_dask.model.lists import Lists
 from bsvd_dask.model.model import Model
+from bsvd_dask.model.moments import Forest
 from bsvd_dask.model.solve import Solved, Solver, penalty_shape, sum_rows
 from bsvd_dask.model.timeline import Timeline
 from bsvd_dask.ratings.ids import Ids, join
@@ -17,33 +19,48 @@ _ONE_SIDED = 0.7  # of training's penalty is enough where the other side cannot 
 _NOBODY = Ids(pa.array([0]), True)
 
 
-def grow(model: Model, users: pa.Array, items: pa.Array) -> Model:
-    """The model with a blank row, of no ratings, for each of these distinct ids that it lacks."""
-    for axis, ids in enumerate((users, items)):
-        old = model.sides[axis]
-        new = ids.filter(pa.array(old.ids.locate(ids) < 0))
-        if not len(new):
-            continue
-        ids = Ids.sort(join(old.ids.values, new), maybe_numbers=old.ids.numeric)
-        places, sources = ids.locate(old.ids.values), np.full(len(ids), -1)
-        sources[places] = np.arange(len(places))
-        model = model.changed(axis, ids=ids, **old.take(sources, ids).parts)
-        if axis and model.users.rated is not None:
-            model = model.changed(0, rated=model.users.rated.renamed(places))
+def _grown(model: Model, axis: int, new: pa.Array) -> Model:
+    old = model.sides[axis]
+    ids = Ids.sort(join(old.ids.values, new), maybe_numbers=old.ids.numeric)
+    places, sources = ids.locate(old.ids.values), np.full(len(ids), -1)
+    sources[places] = np.arange(len(places))
+    model = model.changed(axis, ids=ids, **old.take(sources, ids).parts)
+    if axis and model.users.rated is not None:
+        model = model.changed(0, rated=model.users.rated.renamed(places))
     return model
 
 
-def listed(model: Model, ids: tuple[Ids, Ids], ratings: tuple[np.ndarray, ...]) -> Lists:
-    """Lists of `ratings`: positions in the two `ids`, which the model has, values and any times."""
-    columns = [
-        side.ids.locate(own.values).astype(np.uint32)[codes]
-        for side, own, codes in zip(model.sides, ids, ratings, strict=False)
-    ]
+def admit(
+    model: Model, ids: tuple[Ids, Ids], ratings: tuple[np.ndarray, ...]
+) -> tuple[Model, Lists]:
+    """The model with a blank row for each id of `ratings` that it lacks, and the users' lists.
+
+    `ratings` are positions in the two `ids`, values and any times.
+    """
+    columns = []
+    for axis, (given, codes) in enumerate(zip(ids, ratings, strict=False)):
+        known, used = model.sides[axis].ids, tally(codes, len(given)) > 0
+        spelled = known.spelled(given.values)
+        if len(new := spelled.filter(used & (known.locate(spelled) < 0))):
+            model = _grown(model, axis, new.unique())
+        columns.append(model.sides[axis].ids.locate(spelled)[codes].astype(np.uint32))
     columns.append(ratings[2])
     if model.clock is not None:
         seconds = model.seconds(*ratings[3:])
         columns.append(np.full(len(ratings[2]), np.nan) if seconds is None else seconds)
-    return Lists.group(model.shape, tuple(columns))
+    return model, Lists.group(model.shape, tuple(columns)).distinct()
+
+
+def _with_moments(model: Model, rows: np.ndarray, lists: Lists) -> Model:
+    """The model with time terms for the users at `rows`, who have none, from their `lists`."""
+    if (timeline := model.timeline) is None:
+        return model
+    items = ((timeline.periods + model.items.baseline_bias[:, None]) / model.scale).ravel()
+    found = Forest.of(lists, timeline.clock, model.units).moments(
+        items, timeline.clock.ridges, model.scale
+    )
+    moments = Lists.join(model.shape[0], [timeline.moments, found], [slice(None), rows])
+    return model.changed(0, moments=moments)
 
 
 def untimed(lists: Lists, first: int, timeline: Timeline | None) -> Lists:
@@ -116,14 +133,10 @@ def fold_in(
     usable = linked & ~(old[0] & old[1])
     if not usable.any():
         return model, len(usable)
-    ratings = tuple(column[usable] for column in ratings)
-    model = grow(model, *(i.values.take(np.unique(c)) for i, c in zip(ids, ratings, strict=False)))
-    by_user = listed(model, ids, ratings)
-
-    plain, new = (
-        untimed(by_user, 0, model.timeline),
-        [np.flatnonzero(side.counts == 0) for side in model.sides],
-    )
+    model, by_user = admit(model, ids, tuple(column[usable] for column in ratings))
+    new = [np.flatnonzero(side.counts == 0) for side in model.sides]
+    model = _with_moments(model, new[0], by_user.take(new[0]))
+    plain = untimed(by_user, 0, model.timeline)
     # New users are solved again once the new items that they rated have values.
     for axis in (0, 1, 0) if len(new[1]) else (0,):
         if len(rows := new[axis]):

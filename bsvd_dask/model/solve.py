@@ -10,10 +10,9 @@ from bsvd_dask.kernels.ridge import solve_ridges
 from bsvd_dask.kernels.rows import as_table, new_table
 from bsvd_dask.kernels.spans import sum_spans
 from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.model import BASELINE_RIDGE, Model, Ridge
+from bsvd_dask.model.model import BASELINE_RIDGE, Model, Ridge, Units
 
 _MOST_STEPS = 60  # a row takes more, the more of its ratings are fresh
-FARTHEST = 5  # deviations from the mean, to which a rating is pulled in
 _STRONG = 0.045  # the mean square of a direction that bears the plain penalty
 _TYPICAL_SQUARE = 0.03  # of a factor, for the preconditioner
 
@@ -60,8 +59,7 @@ class Solver:
     k: int
     ridge: Ridge
     offset: float
-    mean: float
-    scale: float
+    units: Units
 
     @classmethod
     def of(cls, model: Model, axis: int, others: np.ndarray | slice = slice(None)) -> "Solver":
@@ -70,7 +68,7 @@ class Solver:
         features = as_table(other.factors[others], 1.0, other.bias[others] / model.scale)
         features[:, :k] /= model.scale**0.5
         weights = None if other.weights is None else as_table(other.weights[others], 0.0)
-        numbers = model.ridges[axis], model.offset, model.mean, model.scale
+        numbers = model.ridges[axis], model.offset, model.units
         return cls(
             features, weights, other.baseline_bias[others], penalty_shape(model), k, *numbers
         )
@@ -88,8 +86,8 @@ class Solver:
         anchors *= (np.maximum(lists.counts, 1) ** -float(self.ridge.power)).astype(np.float32)[
             :, None
         ]
-        anchors[:, :k] /= self.scale**0.5
-        anchors[:, k] /= self.scale
+        anchors[:, :k] /= self.units.scale**0.5
+        anchors[:, k] /= self.units.scale
         return anchors
 
     def _columns(self) -> np.ndarray:
@@ -102,22 +100,20 @@ class Solver:
         columns[2, k + ridge.has_bias :] = np.inf
         return columns
 
-    def _targets(self, lists: Lists) -> np.ndarray:
-        reach = FARTHEST * self.scale
-        return lists.values.clip(self.mean - reach, self.mean + reach)
-
     def solve(self, lists: Lists, fresh: Lists, start: Solved, before: np.ndarray) -> Solved:
         """Rows that stood at `start` with `before` ratings, after their `fresh` ones.
 
         `lists` are all of their ratings. Unless training has settled, the older ones only hold a
         row where it stands: to fit them again and again would add what its early end kept out.
         """
-        k, root, counts = self.k, self.scale**0.5, lists.counts
-        errors = sum_spans(fresh.edges, fresh.others, self._targets(fresh), self.baseline_bias)
-        errors -= (self.mean + start.baseline_bias) * fresh.counts
+        k, root, counts = self.k, self.units.scale**0.5, lists.counts
+        errors = sum_spans(
+            fresh.edges, fresh.others, self.units.pulled_in(fresh.values), self.baseline_bias
+        )
+        errors -= (self.units.mean + start.baseline_bias) * fresh.counts
         baseline = start.baseline_bias + errors / (counts + BASELINE_RIDGE)
 
-        x = as_table(start.factors / root, start.bias / self.scale, 1.0)
+        x = as_table(start.factors / root, start.bias / self.units.scale, 1.0)
         columns, anchors = self._columns(), self._anchors(lists)
         if not self.ridge.settled:  # only the part of the penalty that is new pulls
             old = np.flatnonzero(before)
@@ -127,7 +123,11 @@ class Solver:
             anchors[old] += (x[old] - anchors[old]) * (then / np.maximum(now, 1e-30))
         fitted, share = lists if self.ridge.settled else fresh, fresh.counts / counts
         steps = (1 + share * _MOST_STEPS).astype(np.int64)
-        ratings = fitted.edges, fitted.others, (self._targets(fitted) - self.offset) / self.scale
+        ratings = (
+            fitted.edges,
+            fitted.others,
+            (self.units.pulled_in(fitted.values) - self.offset) / self.units.scale,
+        )
         solve_ridges(
             (lists.edges, lists.others),
             ratings,
@@ -139,4 +139,4 @@ class Solver:
             steps,
         )
 
-        return Solved(x[:, :k] * root, x[:, k] * self.scale, baseline.astype(np.float32))
+        return Solved(x[:, :k] * root, x[:, k] * self.units.scale, baseline.astype(np.float32))

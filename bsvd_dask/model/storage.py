@@ -16,6 +16,7 @@ from bsvd_dask.ratings.ids import TEXT, Ids
 
 _KIND, _VERSION = "model", 2
 _NUMBERS = ("offset", "mean", "scale", "bounds", "centred", "most_product")
+_OPTIONAL = ("strengths", "fences")
 _SIDES = ("user", "item")
 _LIST_PARTS = [field.name for field in fields(Lists)]
 
@@ -53,7 +54,7 @@ def _arrays(model: Model) -> Iterator[tuple[str, np.ndarray]]:
 
 def save_model(path: Any, model: Model, notes: dict[str, Any]) -> None:
     """Write `model`, and `notes` about its training that JSON can hold."""
-    header = {name: getattr(model, name) for name in (*_NUMBERS, "strengths")}
+    header = {name: getattr(model, name) for name in (*_NUMBERS, *_OPTIONAL)}
     header["clock"] = model.clock and model.clock._asdict()
     for side, rows, ridge in zip(_SIDES, model.sides, model.ridges, strict=True):
         header |= {f"{side}_ids_are_numbers": rows.ids.numeric, f"{side}_ridge": ridge._asdict()}
@@ -94,6 +95,10 @@ def _check(model: Model) -> None:
         for name, part in rows.parts.items():
             if not _fits(part, len(rows.ids), shapes.get(name, ())):
                 raise ValueError(f"the {_SIDES[axis]}s' {name} have the wrong shape")
+    ranked = {part is None for part in (model.strengths, model.users.picks, model.items.picks)}
+    timed = {part is None for part in (model.clock, model.users.moments, model.items.periods)}
+    if len(ranked) + len(timed) > 2:
+        raise ValueError("it has only some of its ranking vectors or time terms")
     if rated is not None and rated.others.max(initial=0) >= model.shape[1]:
         raise ValueError("a rating is of an item that it lacks")
 
@@ -109,8 +114,7 @@ def load_model(path: Any) -> tuple[Model, dict[str, Any]]:
             Ridge(**header.get(f"{side}_ridge", {"has_bias": bool(rows.bias.any())}))
             for side, rows in zip(_SIDES, sides, strict=True)
         )
-        if header.get("strengths"):
-            numbers["strengths"] = tuple(header["strengths"])
+        numbers |= {name: tuple(header[name]) for name in _OPTIONAL if header.get(name)}
         if header.get("clock"):
             numbers["clock"] = Clock(**header["clock"])
         _check(model := Model(sides[0], sides[1], **numbers))

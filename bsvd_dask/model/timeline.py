@@ -18,10 +18,15 @@ NO_TIMES = (
 class Clock(NamedTuple):
     """The training period. Times are float64 seconds, and NaN stands for none."""
 
-    unit: float  # the seconds in 1 of a time that is given as a number
+    unit: float  # the seconds in 1 of a time that is given as a number: 1, or a day's
     start: float  # the midnight before the first rating
     end: float  # the last rating
     period: int  # in minutes; a whole number of days
+    ridges: tuple[float, ...]  # of a user's bias and terms
+
+    @property
+    def n_periods(self) -> int:
+        return int((self.end - self.start) // 60 // self.period) + 1
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -37,16 +42,19 @@ class Clock(NamedTuple):
 
 
 def unit_for(largest: float) -> float:
-    """What numeric times count: days if they are small, else seconds or a fraction of one."""
-    units = ((1e5, 86400), (1e11, 1), (1e14, 1e-3), (1e17, 1e-6))
-    return next((unit for limit, unit in units if largest < limit), 1e-9)
+    """What numeric times count: days if all are small, else seconds."""
+    return 86400 if largest < 1e5 else 1
 
 
 def to_seconds(times: np.ndarray, unit: float) -> np.ndarray:
-    """A column of dates or of numbers as seconds."""
+    """A column of dates or of numbers as seconds. Past the year 5000, a number counts fractions."""
     if times.dtype.kind == "M":
         return (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
-    return np.where(np.isfinite(times), times * float(unit), np.nan)
+    seconds = np.where(np.isfinite(times), times * float(unit), np.nan)
+    for _ in range(3):  # thousandths, millionths, billionths
+        if (large := np.abs(seconds) >= 1e11).any():
+            seconds[large] /= 1000
+    return seconds
 
 
 def _item_terms(

@@ -41,6 +41,7 @@ class Source:
     lazy: bool = False  # whether a cluster's workers read it themselves
     small: bool = False  # whether, with no cluster, it may as well be read at once
     reachable: Callable[[], bool] | None = None  # whether the calling process can read it
+    paths: tuple[str, ...] = ()  # as they were given, so that no result is written over them
 
     def suits(self, runner: Runner) -> bool:
         """Whether `runner`'s tasks should read this source themselves."""

@@ -107,5 +107,8 @@ def open_files(source: Any, options: Options) -> Source:
             parts = [*_readers(first, file), *_parts(files[n + 1 :], options, first)]
             large = sum(file.size for file in files) >= LARGE
             lazy = large or not one_local_file
-            return Source(name, parts, first.taken, first.kind, lazy, not large, file.is_unchanged)
+            given = tuple(map(os.fspath, paths))
+            return Source(
+                name, parts, first.taken, first.kind, lazy, not large, file.is_unchanged, given
+            )
     raise ValueError(f"{name} is empty: it has no ratings. Check the path.")

@@ -44,9 +44,17 @@ def integers_if_plain(text: pa.Array) -> pa.Array:
     return numbers if numbers is not None and numbers.cast(TEXT).equals(text) else text
 
 
+FEW = 16  # ids that are best looked up one by one
+
+
 def is_plain(id_: Any) -> bool:
     """Whether a Python value is an id as it stands."""
     return isinstance(id_, int | np.integer | str) and not isinstance(id_, bool) and id_ != ""
+
+
+def is_whole(text: str) -> bool:
+    """Whether text is an integer as Python writes it."""
+    return re.fullmatch(_PLAIN, text) is not None
 
 
 def _is_dense(low: int, high: int, n: int) -> bool:
@@ -174,11 +182,15 @@ class Ids:
         (values, by_number), text = self._search, str(id_)
         if self.numeric and (whole := re.fullmatch(_WHOLE, text)):
             text = whole[1]
-        if by_number and not re.fullmatch(_PLAIN, text):
+        if by_number and not is_whole(text):
             return -1
         key = _plain_order if by_number else str
         found = bisect_left(values, key(text), key=key)
         return found if found < len(values) and str(values[found]) == text else -1
+
+    def spelled(self, query: pa.Array) -> pa.Array:
+        """Ids as these would spell them: among numbers, "5.0" is 5."""
+        return _without_decimals(query) if self.numeric and query.type == TEXT else query
 
     def locate(self, query: pa.Array) -> np.ndarray:
         """Each id's position, or -1. `196` and `"196"` are the same id."""
@@ -186,9 +198,7 @@ class Ids:
             return _locate_integers(self.values.to_numpy(), query.to_numpy())
         if len(query) < 8 + len(self) // 256:
             return np.array([self.position(id_) for id_ in query.to_pylist()], np.int64)
-        text = query.cast(TEXT)
-        text = _without_decimals(text) if self.numeric else text
-        found = pc.index_in(text, value_set=self.values.cast(TEXT))
+        found = pc.index_in(self.spelled(query.cast(TEXT)), value_set=self.values.cast(TEXT))
         return found.fill_null(-1).to_numpy().astype(np.int64)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -142,7 +142,9 @@ def find_title_columns(names: Sequence[Any], width: int, where: str) -> tuple[in
         raise ValueError(f"{where} has one column. It needs an item's id and its title.")
     keys = [_key(name) for name in names]
     ids = [n for n, key in enumerate(keys) if key in _NAMES["item"] | {"id"}]
-    first = min(ids, key=lambda n: not keys[n].endswith("id"), default=0)
+    first = min(ids, key=lambda n: (not keys[n].endswith("id"), keys[n] == "id"), default=0)
     others = [n for n in range(width) if n != first]
-    titles = (n for end in ("title", "name") for n in others if keys[n].endswith(end))
-    return first, next(titles, others[0])
+    named = [n for end in ("title", "name") for n in others if keys[n].endswith(end)]
+    exact = [n for n in named if keys[n] in ("title", "name")]
+    # Without a header, `names` are the first row, and a number there is rather a year.
+    return first, (exact + named + [n for n in others if not keys[n].isdecimal()] + others)[0]

@@ -63,7 +63,7 @@ def _mark_by_cut(table: Table, split: Split, runner: Runner) -> list[Any]:
     if split.fold is not None:
         number, count = split.fold
         if n < count:
-            raise ValueError(f"{n} ratings are too few for {count} folds. Use fewer folds.")
+            raise ValueError(f"{n} ratings are too few for {count} folds. Pass more ratings.")
         ranks = [n * number // count, n * (number + 1) // count - 1]
     elif not 0 < held < n:
         raise ValueError(

@@ -20,14 +20,19 @@ def _columns(file: File, options: Options) -> list[pa.Array]:
     with file.open() as stream:
         magic = stream.read(4)
     if magic == b"PAR1":
-        table = pyarrow.parquet.read_table(file.read())
-        wanted = find_title_columns(table.column_names, table.num_columns, file.name)
-        return [to_arrow(table[n]) for n in wanted]
+        frame = pyarrow.parquet.read_table(file.read()).to_pandas()
+        frame = frame.reset_index() if any(frame.index.names) else frame
+        wanted = find_title_columns(list(frame), frame.shape[1], file.name)
+        return [to_arrow(frame.iloc[:, n]) for n in wanted]
     workbook = magic == b"PK\x03\x04"
     text = open_text(*((sheet_as_text(file, options), "utf-8") if workbook else (file, None)))
     head = text.head()
     if (dialect := sniff(head, options) if head else None) is None:
         raise ValueError(f"{file.name} is empty. It should have an id and a title on each line.")
+    if dialect.separator == " " or head[0].lstrip().startswith((b"{", b"[")):
+        raise ValueError(
+            f"{file.name} is not a table whose titles can be told apart. Save it as CSV."
+        )
     # A header that was taken for a row only adds an id that nobody asks for.
     names = dialect.names or next(iter(dialect.sample), [])[: dialect.width]
     wanted = find_title_columns(names, dialect.width, file.name)

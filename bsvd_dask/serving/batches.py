@@ -19,6 +19,7 @@ from bsvd_dask.ratings.table import Table
 
 _ENTRIES = 2**21  # about the most ratings or results in a batch
 _WORTH_A_TASK = 2**22  # scores
+RESULT = 8  # a place in a list weighs as much as this many ratings
 _MOST_BATCHES = 2**12
 NO_RATINGS = (
     "This model does not keep its training ratings, so it does not know what each user has rated. "
@@ -65,7 +66,9 @@ def _by_batch(piece: Piece, size: int) -> np.ndarray:
 
 def _lists(users: slice, n_items: int, *pieces: Piece) -> Lists:
     shifted = [(piece[0] - np.uint32(users.start), *piece[1:]) for piece in pieces]
-    return Lists.group((users.stop - users.start, n_items), *shifted)
+    return Lists.group(
+        (users.stop - users.start, n_items), *shifted
+    ).distinct()  # 5 and "5.0" are one
 
 
 def list_table(

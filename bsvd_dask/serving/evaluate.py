@@ -15,7 +15,7 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.model.ranking import Request, best_items
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.table import Table
-from bsvd_dask.serving.batches import Audience, Batches, Tour, list_table, need_ratings
+from bsvd_dask.serving.batches import RESULT, Audience, Batches, Tour, list_table, need_ratings
 from bsvd_dask.serving.queries import make_request
 
 
@@ -140,7 +140,7 @@ def evaluate(
         if request is None:
             return results
         count = table.shape[0]
-        entries = model.users.counts.sum() + 8 * count * min(request.n, model.shape[1])
+        entries = model.users.counts.sum() + RESULT * count * min(request.n, model.shape[1])
         batches = Batches.of(count, entries, count * model.shape[1], runner)
         past = None if history is None else history.table(runner)
         tour = Tour(model, Audience(table.ids[0].values, rows[0]), batches, past, True, runner)

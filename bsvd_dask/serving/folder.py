@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import fsspec
 
@@ -23,18 +24,25 @@ def _exists(path: str) -> bool:
     return bool(system.exists(inner))
 
 
+def _visible(system: Any, folder: str) -> list[str]:
+    """The names in a folder, but for those that readers of Parquet pass over."""
+    names = (path.rpartition("/")[2] for path in system.ls(folder, detail=False))
+    return [name for name in names if not name.startswith(("_", "."))]
+
+
 @contextmanager
 def replacing_folder(out: str, runner: Runner) -> Iterator[str]:
-    """A folder beside `out` to write parts in. It takes the place of an older set of parts."""
+    """A folder beside `out` to write parts in. They then take the place of any older ones."""
     system, inner = fsspec.url_to_fs(out)
     parent, _, name = inner.rstrip("/").rpartition("/")
     inner, scratch = f"{parent}/{name}", f"{parent}/.{name[:100]}.{uuid.uuid4().hex[:8]}.tmp"
-    old = system.ls(inner, detail=False) if system.exists(inner) else []
-    if not all(_OURS.fullmatch(path.rpartition("/")[2]) for path in old):
+    old = _visible(system, inner) if system.isdir(inner) else []
+    if system.isfile(inner) or not all(map(_OURS.fullmatch, old)):
         raise ValueError(
             f"{out} holds something other than recommendations. Name a new or an empty folder, or "
             "a file that ends in .csv, .parquet or .xlsx."
         )
+    moved = []
     try:
         system.makedirs(scratch)
         system.touch(marker := f"{scratch}/_shared")
@@ -45,15 +53,13 @@ def replacing_folder(out: str, runner: Runner) -> Iterator[str]:
             )
         yield system.unstrip_protocol(scratch)
         system.makedirs(inner, exist_ok=True)
-        new = [
-            path
-            for path in system.ls(scratch, detail=False)
-            if _OURS.fullmatch(path.rpartition("/")[2])
-        ]
-        for path in old:
-            system.rm_file(path)
-        for path in new:
-            system.mv(path, f"{inner}/{path.rpartition('/')[2]}")
+        moves = [(f"{inner}/{part}", f"{scratch}/_{part}") for part in old]
+        for move in moves + [(f"{scratch}/{p}", f"{inner}/{p}") for p in _visible(system, scratch)]:
+            system.mv(*move)
+            moved.append(move)
+        moved.clear()
     finally:
+        for source, target in reversed(moved):  # after a failure, the old parts go back
+            system.mv(target, source)
         with suppress(OSError):
             system.rm(scratch, recursive=True)

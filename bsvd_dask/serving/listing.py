@@ -9,6 +9,7 @@ import pyarrow as pa
 from bsvd_dask.model.lists import Lists
 from bsvd_dask.model.model import Model, Rows
 from bsvd_dask.model.ranking import Request, best_items
+from bsvd_dask.ratings.ids import is_whole
 from bsvd_dask.serving.batches import Audience
 
 Columns = dict[str, np.ndarray]
@@ -60,6 +61,8 @@ class Listing:
         labels = self.sides[0].labels[rows]
         if len(strangers := np.flatnonzero(rows < 0)):
             given = self.audience.ids.take(strangers).to_numpy(zero_copy_only=False)
+            if given.dtype == object and self.sides[0].ids.numeric:  # Arrow held all as text
+                given = np.array([int(id_) if is_whole(id_) else id_ for id_ in given], object)
             labels = labels if labels.dtype == given.dtype else labels.astype(object)
             labels[strangers] = given
         owners, listed = labels[self.columns["owner"]], self.sides[1].labels[self.columns["listed"]]

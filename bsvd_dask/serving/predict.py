@@ -14,12 +14,10 @@ from bsvd_dask.ratings import times
 from bsvd_dask.ratings.chunk import Chunk, Reader, Source
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.frames import dask_columns, few_pairs
-from bsvd_dask.ratings.ids import Column, Ids, join
+from bsvd_dask.ratings.ids import FEW, Column, Ids, join
 from bsvd_dask.ratings.options import Options
 from bsvd_dask.ratings.sources import is_dask_frame, open_source
 from bsvd_dask.ratings.table import read_chunks
-
-_FEW = 16  # pairs that are looked up one by one
 
 
 def pair_options(model: Model, **reading: Any) -> Options:
@@ -121,7 +119,7 @@ def _predict_lazily(frame: Any, model: Model, unknown: str) -> Any:
 
 def _predict_few(pairs: Any, model: Model, unknown: str) -> np.ndarray | None:
     """The predictions, if the pairs are so few and plain that reading them would be the work."""
-    if (columns := few_pairs(pairs, pair_options(model), _FEW)) is None:
+    if (columns := few_pairs(pairs, pair_options(model), FEW)) is None:
         return None
     users, items = (
         np.array([side.ids.position(id_) for id_ in ids], np.int64)

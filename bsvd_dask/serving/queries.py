@@ -15,15 +15,14 @@ from bsvd_dask.model.ranking import Request
 from bsvd_dask.ratings import times
 from bsvd_dask.ratings.cells import to_arrow
 from bsvd_dask.ratings.chunk import to_column
-from bsvd_dask.ratings.ids import TEXT, is_plain, join
+from bsvd_dask.ratings.ids import FEW, TEXT, is_plain, join
+from bsvd_dask.ratings.table import MOST_IDS
 from bsvd_dask.serving.batches import Audience
-
-_FEW = 16  # ids that are looked up one by one
 
 
 def locate(side: Rows, given: Any, name: str) -> tuple[pa.Array, np.ndarray]:
     """One id or many, in their order: as Arrow holds them, and their rows or -1."""
-    if isinstance(given, pd.DataFrame) or np.ndim(getattr(given, "T", 0)) > 1:
+    if len(getattr(given, "shape", ())) > 1:
         raise ValueError(f"{name} must be an id or a list of ids, not a table. Pass one column.")
     if (
         isinstance(given, str | bytes)
@@ -35,16 +34,14 @@ def locate(side: Rows, given: Any, name: str) -> tuple[pa.Array, np.ndarray]:
         given = list(given)
     if not len(given):
         return side.ids.values[:0], np.empty(0, np.int64)
-    if len(given) <= _FEW and all(map(is_plain, given)):
+    if len(given) <= FEW and all(map(is_plain, given)):
         rows = np.array([side.ids.position(id_) for id_ in given], np.int64)
         if rows.min() >= 0:
             return side.ids.values.take(rows), rows
     values = to_arrow(given)
-    if pa.types.is_nested(values.type):
+    if pa.types.is_nested(values.type) or pa.types.is_boolean(values.type):
         raise ValueError(f"{name} must be an id or a flat list of ids.")
-    codes, ids = to_column(
-        values, name.removeprefix("exclude_")[:4], False, lambda n: f"{name}[{n}]"
-    )
+    codes, ids = to_column(values, "listed", False, lambda n: f"{name}[{n}]")
     return ids.take(codes), side.ids.locate(ids)[codes]
 
 
@@ -84,11 +81,25 @@ def _moment(model: Model, at: Any) -> float | None:
         return None
     if model.clock is None:
         raise ValueError('at= needs a model that varies with time. Fit with method="temporal".')
-    if not isinstance(at, Real | str | date | np.datetime64):
-        raise ValueError(f"at must be one time, as a number, a date or text, not {at!r}.")
-    column = to_arrow([pd.Timestamp(at) if isinstance(at, np.datetime64) else at])
-    seconds = model.seconds(times.alone(times.to_times(column, lambda _: "at"), "at"))
-    return None if seconds is None else float(seconds[0])
+    unclear = ValueError(
+        f"at={at!r} is not one clear time. Write it as 2024-12-31 18:00, or in seconds."
+    )
+    if not isinstance(at, Real | str | date | np.datetime64) or pd.isna(at):
+        raise unclear
+    try:
+        column = to_arrow([pd.Timestamp(at) if isinstance(at, np.datetime64) else at])
+        found = times.alone(times.to_times(column, str), "")
+    except ValueError:
+        raise unclear from None
+    seconds = model.seconds(found)
+    # As seconds, 2024 and 20241231 would be in 1970.
+    if (
+        found is None
+        or seconds is None
+        or (found.dtype.kind != "M" and 0 < seconds[0] < 1e8 < model.clock.start)
+    ):
+        raise unclear
+    return float(seconds[0])
 
 
 def make_request(
@@ -109,7 +120,7 @@ def make_request(
             'This model has no vectors for by="blend". Fit it with ranking=True, or use "rating".'
         )
     return Request(
-        checks.whole("n", n, 1),
+        checks.whole("n", n, 1, MOST_IDS),
         by or ("rating" if model.strengths is None else "blend"),
         by != "rating",
         _allowed(model.sides[axis], only, excluded, min_ratings, ("users", "items")[axis]),

@@ -1,6 +1,5 @@
 """Recommendations for users and for visitors, and neighbours."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bsvd_dask import checks
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.model.lists import Lists
@@ -18,13 +18,12 @@ from bsvd_dask.model.ranking import Request, neighbours
 from bsvd_dask.ratings.cells import to_arrow, to_ratings
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.serving import queries, tables
-from bsvd_dask.serving.batches import Audience, Batches, Tour, kept_lists, need_ratings
+from bsvd_dask.serving.batches import RESULT, Audience, Batches, Tour, kept_lists, need_ratings
 from bsvd_dask.serving.folder import part_path, replacing_folder
 from bsvd_dask.serving.listing import Columns, Listing, flatten, recommended, stack
 
 _NAMES = "user", "item"
 _WORTH_A_CLUSTER = 2**22  # scores
-_BYTES_PER_RESULT = 8  # as a multiple of a rating's
 
 
 def _listing(columns: Columns, audience: Audience, model: Model) -> Listing:
@@ -61,6 +60,7 @@ class Recommendations:
     ) -> None:
         self.model, self.request, self.exclude_seen = model, request, exclude_seen
         self.audience = queries.audience(model.users, users, "users")
+        self.inputs = [] if history is None else list(history.origin.paths)
         self.history = history if exclude_seen and len(self.audience) else None
         if exclude_seen and (self.audience.rows >= 0).any():
             need_ratings(model, history, " Or pass exclude_seen=False.")
@@ -69,7 +69,7 @@ class Recommendations:
         self.runner = runner if lazy or count * n_items >= _WORTH_A_CLUSTER else runner.local
         self.n_results = count * min(request.n, n_items)
         seen = model.users.counts[self.audience.rows].sum()
-        entries = seen + _BYTES_PER_RESULT * self.n_results
+        entries = seen + RESULT * self.n_results
         self.batches = Batches.of(count, entries, count * n_items, self.runner)
 
     def _each(self, task: Any, args: Callable[..., Any], take: Callable[[int, Any], None]) -> None:
@@ -99,9 +99,7 @@ class Recommendations:
 
     def write(self, out: Any, finish: Callable[[pa.Table], pa.Table] = _as_it_is) -> None:
         """Stream the lists, each table as `finish` returns it, to a file or a Parquet folder."""
-        if not isinstance(out, str | os.PathLike):
-            raise ValueError(f"out must be a path, not {out!r}.")
-        out, audience, slices = os.fspath(out), self.audience, self.batches.slices
+        out, audience, slices = checks.path("out", out), self.audience, self.batches.slices
         with ExitStack() as stack:
             if tables.is_folder(out):
                 folder = stack.enter_context(replacing_folder(out, self.runner))
@@ -112,7 +110,7 @@ class Recommendations:
                     lambda *_: None,
                 )
                 return
-            tables.check_out(out, [], tables.WRITERS)
+            tables.check_out(out, self.inputs, tables.WRITERS)
             write = stack.enter_context(tables.table_writer(out))
 
             def take(number: int, columns: Columns) -> None:
@@ -158,7 +156,7 @@ def similar(model: Model, axis: int, ids: Any, request: Request, runner: Runner)
         )
     count, size = len(audience), len(side.ids)
     runner = runner if count * size >= _WORTH_A_CLUSTER else runner.local
-    entries = _BYTES_PER_RESULT * count * min(request.n, size)
+    entries = RESULT * count * min(request.n, size)
     batches = Batches.of(count, entries, count * size, runner)
 
     def attempt() -> list[Columns]:

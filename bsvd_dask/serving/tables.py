@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, TypeAlias
 
 import fsspec
@@ -113,10 +113,12 @@ def check_out(out: str, inputs: list[Any], endings: Iterable[str] | None = None)
         raise ValueError(f"{out} must end in one of {', '.join(endings)}.")
     check_writable(out)
     system, inner = fsspec.url_to_fs(out)
-    inputs = [path for path in inputs if path]
+    inputs = [os.fspath(path) for path in inputs if path]
     if not inputs or not system.exists(inner):
         return
-    read = [file.system.unstrip_protocol(file.path) for file in list_files(inputs, None)[0]]
+    read = []
+    with suppress(ValueError):  # ratings in memory may outlive their files
+        read = [file.system.unstrip_protocol(file.path) for file in list_files(inputs, None)[0]]
     for kind, path in map(identity, inputs + read):
         # `samefile` also sees through a file system that ignores case.
         local = "file" in system.protocol and kind is type(system) and system.exists(path)

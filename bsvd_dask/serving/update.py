@@ -4,102 +4,35 @@ The rows that they touch move as a ridge regression would, first the users and t
 terms are fitted anew, and the ranking vectors take one more step on all ratings.
 """
 
-from dataclasses import dataclass, replace
-from functools import reduce
+import warnings
+from dataclasses import replace
 from operator import getitem
 from typing import Any
 
 import numpy as np
 
-from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.engine.shuffle import Piece
 from bsvd_dask.kernels.products import Liking
-from bsvd_dask.kernels.rows import new_table
+from bsvd_dask.kernels.spans import find
 from bsvd_dask.model import picks
 from bsvd_dask.model.lists import Lists
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.newcomers import grow, listed, untimed
-from bsvd_dask.model.solve import FARTHEST, Solved, Solver, sum_rows
+from bsvd_dask.model.newcomers import admit, untimed
 from bsvd_dask.model.timeline import NO_TIMES
 from bsvd_dask.ratings.collection import Ratings
-from bsvd_dask.ratings.ids import Ids
 from bsvd_dask.ratings.table import Table
 from bsvd_dask.serving.batches import Batches, kept_lists, list_table, need_ratings
 from bsvd_dask.serving.evaluate import located
+from bsvd_dask.serving.sides import Side
 from bsvd_dask.training.by_user import gather_lists
 from bsvd_dask.training.timeline import fit_timeline
 
 _WORK_PER_RATING = 16  # in scores
+_MOST_ITEM_BATCHES = 64  # each takes a piece from every batch of users
 
 
-def _merge(*lists: Lists) -> Lists:
-    return reduce(Lists.merged, lists)
-
-
-def _counts(lists: Lists) -> np.ndarray:
-    return lists.counts
-
-
-def _transpose(lists: Lists, first: int, items: Batches) -> list[Lists]:
-    return lists.transposed(items.total, first).split(items.bounds)
-
-
-def _join(*parts: Lists) -> Lists:
-    return Lists.join(len(parts[0]), parts, [slice(None)] * len(parts))
-
-
-def _solve(lists: Lists, rest: tuple[Any, ...], solver: Solver) -> Solved:
-    rows, *more = rest
-    return solver.solve(lists.take(rows), *more)
-
-
-@dataclass(frozen=True)
-class _Side:
-    """All ratings, as a list for each row of one side."""
-
-    runner: Runner
-    axis: int
-    batches: Batches
-    parts: list[Handle]
-
-    def each(self, function: Any, *args: Any, beside: list[Any] | None = None) -> list[Any]:
-        """`function(lists, [its value of beside,] *args)` for each batch."""
-        graph, lists = Graph(), [self.parts] + ([self.runner.send(beside)] if beside else [])
-        return self.runner.compute(graph, graph.each(function, lists, *self.runner.send(args)))
-
-    def transposed(self, items: Batches) -> "_Side":
-        graph = Graph()
-        cuts = graph.each(_transpose, [self.parts, self.batches.bounds[:-1]], items)
-        pieces = [graph.each(getitem, [cuts], n) for n in range(items.count)]
-        tasks = [graph.add(_join, *some, home=n) for n, some in enumerate(pieces)]
-        return _Side(self.runner, 1, items, self.runner.persist(graph, tasks))
-
-    def solved(self, model: Model, fresh: Lists, before: np.ndarray) -> Model:
-        """`model` with this side's rows moved on by their `fresh` ratings, from `before` counts."""
-        own = Solved._make(getattr(model.sides[self.axis], name) for name in Solved._fields)
-        firsts, touched = self.batches.bounds, np.flatnonzero(fresh.counts)
-        batches = np.split(touched, np.searchsorted(touched, firsts[1:-1]))
-        rest = [
-            (rows - first, fresh.take(rows), Solved._make(part[rows] for part in own), before[rows])
-            for rows, first in zip(batches, firsts, strict=False)
-        ]
-        parts = self.each(_solve, Solver.of(model, self.axis), beside=rest)
-        own = Solved._make(part.copy() for part in own)
-        for rows, solved in zip(batches, parts, strict=True):
-            for part, values in zip(own, solved, strict=True):
-                part[rows] = values
-        return model.changed(self.axis, **own._asdict())
-
-    def sums(self, table: np.ndarray, liking: Liking, n_columns: int) -> np.ndarray:
-        sums = new_table(self.batches.total, n_columns)[:, :n_columns]
-        np.concatenate(
-            [part[:, :n_columns] for part in self.each(sum_rows, table, liking)], out=sums
-        )
-        return sums
-
-
-def _with_picks(model: Model, users: _Side, items: _Side) -> Model:
+def _with_picks(model: Model, users: Side, items: Side) -> Model:
     liking, counts = Liking(model.mean, model.scale), model.items.counts
     if model.items.picks is None:
         return model
@@ -116,60 +49,107 @@ def _with_picks(model: Model, users: _Side, items: _Side) -> Model:
     return replace(model.changed(1, picks=vectors), strengths=strengths)
 
 
-def _list_users(model: Model, new: Lists, history: Table | None, runner: Runner) -> _Side:
-    """What the model keeps, overlaid with `history` and then with the `new` ratings."""
-    size = max(int(model.users.counts.sum()), 0 if history is None else len(history))
-    size += len(new.others)
-    batches, graph = Batches.of(len(new), size, _WORK_PER_RATING * size, runner), Graph()
-    kept = kept_lists(model, np.arange(len(new)))
-    layers = [runner.send(lists.split(batches.bounds)) for lists in (kept, new)]
+def _overlay(
+    kept: Lists, rest: tuple[Lists, np.ndarray], history: Lists | None
+) -> tuple[Lists, Lists, np.ndarray]:
+    """All ratings of some users, those that the model has yet to learn, and each user's doubts.
+
+    `rest` are the new ratings, and each user's count in the model. A rating that is sent again, or
+    that is older than the one there, is not learnt.
+    """
+    (new, learnt), earlier = rest, kept if history is None else history.merged(kept)
+    # A model without ratings learnt `history`, except that this may hold the new ones already.
+    known, owed = (kept, 0) if len(kept.others) else (earlier, earlier.counts - learnt)
+    places, stale = find(known.edges, known.others, rows := new.rows, new.others)
+    there, same = places[stale], known.values[places[stale]] == new.values[stale]
+    if known.times is not None and new.times is not None:
+        same = (new.times[stale] < known.times[there]) | same & ~(
+            new.times[stale] > known.times[there]
+        )
+    stale[stale] = same
+    repeats = np.bincount(rows[stale], minlength=len(new))
+    fresh = new.where(~stale | (repeats <= owed)[rows])
+    return earlier.merged(new.where(~stale)), fresh, (owed > 0) & (repeats > owed)
+
+
+def _list_users(
+    model: Model, new: Lists, history: Table | None, runner: Runner
+) -> tuple[Side, Lists]:
+    """All ratings by user, and those of `new` that the model has yet to learn."""
+    counts, graph = model.users.counts, Graph()
+    size = max(int(counts.sum()), 0 if history is None else len(history)) + len(new.others)
+    batches = Batches.of(len(new), size, _WORK_PER_RATING * size, runner)
+    past: list[Any] = [None] * batches.count
     if history is not None:
         unit = model.clock and model.clock.unit
-        layers.insert(1, list_table(history, located(history, model), batches, runner, unit=unit))
-    return _Side(runner, 0, batches, runner.persist(graph, graph.each(_merge, layers)))
-
-
-def _refuse_gaps(model: Model, counts: np.ndarray) -> None:
-    if len(short := np.flatnonzero(counts < model.users.counts)):
-        first, user = short[0], model.users.ids.values[int(short[0])].as_py()
-        raise ValueError(
-            f"history has {counts[first]:,} ratings of the user {user!r}, "
-            f"but the model has learnt from {model.users.counts[first]:,}. Pass all ratings so "
-            "far, those of earlier updates too. To forget ratings, fit again."
-        )
-
-
-def _update(
-    model: Model, ids: tuple[Ids, Ids], ratings: Piece, history: Table | None, runner: Runner
-) -> Model:
-    model = before = grow(model, ids[0].values, ids[1].values)
-    new = listed(model, ids, ratings)
-    by_user = _list_users(model, new, history, runner)
-    _refuse_gaps(model, user_counts := np.concatenate(by_user.each(_counts)))
-    slices = by_user.batches.slices
-    if model.users.rated is not None:
-        model = model.changed(0, rated=gather_lists(runner, by_user.parts, slices))
-    if model.clock is not None:
-        numbers = model.clock.unit, model.mean, model.scale
-        model = model.with_timeline(
-            fit_timeline(runner, by_user.parts, slices, model.shape, *numbers)
-        )
-        graph, firsts = Graph(), by_user.batches.bounds[:-1]
-        tasks = graph.each(untimed, [by_user.parts, firsts], *runner.send([model.timeline]))
-        by_user = replace(by_user, parts=runner.persist(graph, tasks))
-
-    by_item = by_user.transposed(Batches(model.shape[1], min(by_user.batches.count, 64)))
-    for axis, counts in enumerate((user_counts, np.concatenate(by_item.each(_counts)))):
-        model = model.changed(axis, counts=counts)
-    new = untimed(new, 0, model.timeline)
-    model = by_user.solved(model, new, before.users.counts)
-    model = by_item.solved(model, new.transposed(model.shape[1]), before.items.counts)
-
-    plausible = ratings[2][np.abs(ratings[2] - model.mean) <= FARTHEST * model.scale]
-    ends = np.append(plausible, model.bounds)
-    return replace(
-        _with_picks(model, by_user, by_item), bounds=(float(ends.min()), float(ends.max()))
+        past = list_table(history, located(history, model), batches, runner, unit=unit)
+    kept = runner.send(kept_lists(model, np.arange(len(new))).split(batches.bounds))
+    rest = runner.send((new.cut(at.start, at.stop), counts[at]) for at in batches.slices)
+    found = graph.each(_overlay, [kept, rest, past])
+    done = runner.persist(
+        graph, [task for n in range(3) for task in graph.each(getitem, [found], n)]
     )
+    parts, fresh, doubts = (done[n * batches.count :][: batches.count] for n in range(3))
+    if len(unclear := np.flatnonzero(np.concatenate(runner.gather(doubts)))):
+        raise ValueError(
+            f"Some new ratings of the user {_named(model, unclear)} are in history too, and the "
+            "model has learnt only a part of those, so it cannot tell them apart. Pass only "
+            "earlier ratings as history, or only unlearnt ones as new."
+        )
+    return Side(runner, 0, batches, parts), gather_lists(runner, fresh, batches.slices)
+
+
+def _named(model: Model, rows: np.ndarray) -> str:
+    return repr(model.users.ids.values[int(rows[0])].as_py())
+
+
+def _check_history(model: Model, counts: np.ndarray, history: Table | None) -> None:
+    if len(short := np.flatnonzero(counts < model.users.counts)):
+        raise ValueError(
+            f"history has {counts[short[0]]:,} ratings of the user {_named(model, short)}, but the "
+            f"model has learnt from {model.users.counts[short[0]]:,}. Pass all ratings so far, "
+            "those of earlier updates too. To forget ratings, fit again."
+        )
+    if history is not None and (n := sum((rows < 0).sum() for rows in located(history, model))):
+        warnings.warn(
+            f"history has {n:,} users or items that the model has not learnt, and they are left "
+            "out. Pass their ratings as new ones.",
+            stacklevel=2,
+        )
+
+
+def _with_time_terms(model: Model, users: Side) -> tuple[Model, Side]:
+    """The model with time terms fitted anew, and the ratings less those."""
+    if model.clock is None:
+        return model, users
+    runner, graph, batches = users.runner, Graph(), users.batches
+    timeline = fit_timeline(
+        runner, users.parts, batches.slices, model.shape, model.clock.unit, model.units
+    )
+    tasks = graph.each(untimed, [users.parts, batches.bounds[:-1]], *runner.send([timeline]))
+    return model.with_timeline(timeline), replace(users, parts=runner.persist(graph, tasks))
+
+
+def _update(before: Model, new: Lists, history: Table | None, runner: Runner) -> Model:
+    users, fresh = _list_users(before, new, history, runner)
+    _check_history(before, counts := users.counts(), history)
+    if not len(fresh.others):
+        return before
+    model = before.changed(0, counts=counts)
+    if model.users.rated is not None:
+        model = model.changed(0, rated=gather_lists(runner, users.parts, users.batches.slices))
+    ends = np.append(
+        fresh.values[fresh.values == model.units.pulled_in(fresh.values)], model.bounds
+    )
+    model, users = _with_time_terms(
+        replace(model, bounds=(float(ends.min()), float(ends.max()))), users
+    )
+
+    items = users.transposed(Batches(model.shape[1], min(users.batches.count, _MOST_ITEM_BATCHES)))
+    model, fresh = model.changed(1, counts=items.counts()), untimed(fresh, 0, model.timeline)
+    model = users.solved(model, fresh, before.users.counts)
+    model = items.solved(model, fresh.transposed(model.shape[1]), before.items.counts)
+    return _with_picks(model, users, items)
 
 
 def update(model: Model, ratings: Ratings, history: Ratings | None, runner: Runner) -> Model:
@@ -182,6 +162,6 @@ def update(model: Model, ratings: Ratings, history: Ratings | None, runner: Runn
         table = None if history is None else history.table(runner)
         if model.clock is not None and (len(piece) < 4 or (table is not None and not table.timed)):
             raise ValueError(NO_TIMES)
-        return _update(model, ids, piece, table, runner)
+        return _update(*admit(model, ids, piece), table, runner)
 
     return runner.retrying(attempt)

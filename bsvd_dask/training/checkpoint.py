@@ -13,6 +13,7 @@ import dask
 import fsspec
 import numpy as np
 
+from bsvd_dask import checks
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.kernels.hashing import mix
 from bsvd_dask.kernels.rows import Tiled
@@ -73,14 +74,13 @@ def snapshot_path(folder: Any, needed: bool) -> Iterator[str | None]:
         with tempfile.TemporaryDirectory(prefix="bsvd-", dir=parent) as scratch:
             yield f"{scratch}/{_NAME}"
     else:
-        if not isinstance(folder, str | os.PathLike):
-            raise ValueError(f"checkpoint_dir must be a path, not {folder!r}.")
-        system, inner = fsspec.url_to_fs(os.fspath(folder))
+        folder = checks.path("checkpoint_dir", folder)
+        system, inner = fsspec.url_to_fs(folder)
         try:
             system.makedirs(inner, exist_ok=True)
         except OSError as error:
             raise ValueError(f"checkpoint_dir cannot be made: {error}. Choose another.") from error
-        path = posixpath.join(os.fspath(folder), _NAME)
+        path = posixpath.join(folder, _NAME)
         check_writable(path)
         yield path
         remove(path)

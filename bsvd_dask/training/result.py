@@ -93,5 +93,6 @@ def assemble(
             _ridge(recipe, 1, items, ready.scale, last_error),
         ),
         picks and picks.strengths,
+        fences=spread.fences,
     )
     return model if ready.timeline is None else model.with_timeline(ready.timeline)

@@ -15,6 +15,7 @@ from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.devices import gpu_problem, has_gpu
 from bsvd_dask.model.lists import Lists
+from bsvd_dask.model.model import Units
 from bsvd_dask.model.timeline import Timeline
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.split import NoUserToSplitError, Split
@@ -97,8 +98,8 @@ def _by_user(job: Job, grid: Grid, runner: Runner) -> tuple[Lists | None, Timeli
     unit = time_unit(grid, runner) if timed else 1
     parts, rows = list_by_user(grid, runner, unit), layout.sides[0].cut(layout.sides[0].codes)
     if timed:
-        spread = layout.spread
-        timeline = fit_timeline(runner, parts, rows, layout.shape, unit, spread.mean, spread.scale)
+        units = Units.of(layout.spread.mean, layout.spread.scale, layout.spread.fences)
+        timeline = fit_timeline(runner, parts, rows, layout.shape, unit, units)
     return gather_lists(runner, parts, rows) if keeps else None, timeline
 
 

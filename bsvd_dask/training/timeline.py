@@ -1,21 +1,18 @@
 """Fitting the biases that vary with time, by turns on users and on items.
 
-A user's terms nest: a minute in a sitting in a day in a period in all time. So do an item's: a
-period in all time. One level of each side gets a lighter penalty if the ratings call for it.
+One level of each side's terms gets a lighter penalty if the ratings call for it.
 """
 
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.sorting import tally
-from bsvd_dask.kernels.spans import edges_of, sum_spans
-from bsvd_dask.kernels.trees import UNIT, Ridges, evidence, likeliest, solve_tree, to_children
+from bsvd_dask.kernels.trees import UNIT, Ridges, evidence, likeliest, solve_tree
 from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.solve import FARTHEST
+from bsvd_dask.model.model import Units
+from bsvd_dask.model.moments import Forest
 from bsvd_dask.model.timeline import MINUTES_A_DAY, NO_TIMES, Clock, Timeline
 from bsvd_dask.training.by_user import gather_lists
 
@@ -29,15 +26,6 @@ _SAMPLE = 2**19  # about the most ratings from which the users' penalties are ch
 _LONGEST = 2**31 * 60  # seconds
 
 
-class _Part(NamedTuple):
-    """Some users' ratings that have times, in the order of user and time."""
-
-    cells: np.ndarray  # item * periods + period
-    values: np.ndarray  # standardised
-    edges: list[np.ndarray]  # the users' tree; the last level's children are ratings
-    minutes: Lists  # the tree's leaves
-
-
 def _span(lists: Lists) -> tuple[float, float]:
     assert lists.times is not None
     return np.fmin.reduce(lists.times, initial=np.inf), np.fmax.reduce(lists.times, initial=-np.inf)
@@ -45,40 +33,6 @@ def _span(lists: Lists) -> tuple[float, float]:
 
 def _widest(*spans: tuple[float, float]) -> tuple[float, float]:
     return min(span[0] for span in spans), max(span[1] for span in spans)
-
-
-def _by_time(lists: Lists, clock: Clock, n_periods: int, mean: float, scale: float) -> _Part:
-    assert lists.times is not None
-    lists = lists.where(~np.isnan(lists.times))
-    minutes = clock.minutes(lists.times).astype(np.uint32)  # type: ignore[arg-type]
-    shape, cargo = (
-        (len(lists), int(minutes.max(initial=0)) + 1),
-        np.arange(len(minutes), dtype="u4"),
-    )
-    by_time = Lists.group(shape, (users := lists.rows, minutes, cargo))
-    order, minutes = by_time.values.view(np.uint32), by_time.others
-
-    # Each level's nodes are the runs of the level below that share a user and a span.
-    edges: list[np.ndarray] = []
-    own, spans = users, minutes
-    for below, width in pairwise((1, *clock.widths[::-1], 0)):
-        spans = spans // np.uint32(width // below) if width else np.zeros_like(spans)
-        new = np.ones(len(spans) + 1, bool)
-        new[1:-1] = (spans[1:] != spans[:-1]) | (own[1:] != own[:-1])
-        edges.insert(0, np.flatnonzero(new))
-        own, spans = own[new[:-1]], spans[new[:-1]]
-    firsts = edges[-1][:-1]
-    leaves = Lists(edges_of(tally(users[firsts], len(lists))), minutes[firsts], np.empty(0, "f4"))
-    cells = lists.others[order].astype(np.int64) * n_periods + minutes // np.uint32(clock.period)
-    values = ((lists.values[order] - np.float32(mean)) / np.float32(scale)).clip(
-        -FARTHEST, FARTHEST
-    )
-    return _Part(cells, values, edges, leaves)
-
-
-def _leaves(part: _Part, items: np.ndarray) -> np.ndarray:
-    sums = sum_spans(part.edges[-1], part.cells, part.values, items)
-    return np.stack([sums, np.diff(part.edges[-1])], axis=1, dtype=np.float32)
 
 
 def _squares(residuals: np.ndarray) -> float:
@@ -89,33 +43,19 @@ def _user_evidence(
     lists: Lists, rows: np.ndarray, stride: int, items: np.ndarray, *args: Any
 ) -> np.ndarray:
     """From every `stride`-th user. The last row has the residuals' squares and their count."""
-    part = _by_time(lists.take(np.flatnonzero(rows % stride == 0)), *args)
-    found = evidence(_leaves(part, items), part.edges[:-1], _USER_RIDGES)
+    part = Forest.of(lists.take(np.flatnonzero(rows % stride == 0)), *args)
+    found = evidence(*part.tree(items), _USER_RIDGES)
     return np.vstack([found, [_squares(part.values - items[part.cells]), len(part.values)]])
 
 
-def _item_sums(part: _Part, items: np.ndarray, ridges: Ridges | None) -> np.ndarray:
+def _item_sums(part: Forest, items: np.ndarray, ridges: Ridges | None) -> np.ndarray:
     """Each cell's sum and count of what the users' terms leave, and then all their squares."""
-    residuals = part.values
-    if ridges is not None:
-        explained = solve_tree(_leaves(part, items), part.edges[:-1], ridges)[-1]
-        residuals = residuals - to_children(explained, part.edges[-1])
+    residuals = part.values if ridges is None else part.residuals(items, ridges)
     weights = np.rint(residuals * UNIT), None
     return np.append([np.bincount(part.cells, w, len(items)) for w in weights], _squares(residuals))
 
 
-def _moments(part: _Part, items: np.ndarray, ridges: Ridges, scale: float) -> Lists:
-    totals = solve_tree(_leaves(part, items), part.edges[:-1], ridges)
-    starts, columns = np.arange(len(totals[-1]) + 1), [totals[-1]]
-    for total, edges in zip(totals[-2::-1], part.edges[-2::-1], strict=True):
-        columns.insert(0, to_children(total, starts := starts[edges]))
-    terms = np.stack(
-        [(own - above) * np.float32(scale) for above, own in pairwise(columns)], axis=1
-    )
-    return Lists(part.minutes.edges, part.minutes.others, terms)
-
-
-def _clock(runner: Runner, parts: list[Handle], n_items: int, unit: float) -> tuple[Clock, int]:
+def _clock(runner: Runner, parts: list[Handle], n_items: int, unit: float) -> Clock:
     first, last = map(float, runner.reduce(_span, parts, merge=_widest))
     if first > last:
         raise ValueError(NO_TIMES)
@@ -127,7 +67,7 @@ def _clock(runner: Runner, parts: list[Handle], n_items: int, unit: float) -> tu
     start = first // 86400 * 86400
     days = int((last - start) // 86400) + 1
     period = -(-days // min(max(_MOST_CELLS // n_items, 2), _PERIODS))
-    return Clock(unit, start, last, period * MINUTES_A_DAY), -(-days // period)
+    return Clock(unit, start, last, period * MINUTES_A_DAY, _USER_RIDGES)
 
 
 def fit_timeline(
@@ -136,16 +76,15 @@ def fit_timeline(
     rows: list[Any],
     shape: tuple[int, int],
     unit: float,
-    mean: float,
-    scale: float,
+    units: Units,
 ) -> Timeline:
     """The time terms of the `Lists` in `parts`, whose users are their `rows`.
 
     They are fitted beside plain biases, which are then dropped: training learns those.
     """
-    clock, n_periods = _clock(runner, parts, shape[1], unit)
-    settings = clock, n_periods, mean, scale
-    timed, edges = runner.map(_by_time, parts, *settings), [np.arange(shape[1] + 1) * n_periods]
+    clock = _clock(runner, parts, shape[1], unit)
+    settings, n_periods, scale = (clock, units), clock.n_periods, units.scale
+    timed, edges = runner.map(Forest.of, parts, *settings), [np.arange(shape[1] + 1) * n_periods]
     (items,) = runner.send([np.zeros(shape[1] * n_periods, np.float32)])
     ridges: Ridges | None = None
     for _ in range(_ROUNDS):
@@ -163,10 +102,12 @@ def fit_timeline(
             )
             found = np.sum(runner.compute(graph, tasks), axis=0)
             ridges = likeliest(_USER_RIDGES, found[:-1], found[-1, 0], found[-1, 1], _USER_MARGIN)
-    moments = gather_lists(runner, runner.map(_moments, timed, items, ridges, scale), rows)
+    moments = gather_lists(runner, runner.map(Forest.moments, timed, items, ridges, scale), rows)
     # A period without ratings takes the value of the last that had some.
     latest = np.where(cells[:, 1].reshape(-1, n_periods) > 0, np.arange(n_periods), 0)
     periods = (terms.reshape(-1, n_periods) - bias[:, None]) * np.float32(scale)
     return Timeline(
-        clock, moments, np.take_along_axis(periods, np.maximum.accumulate(latest, 1), 1)
+        clock._replace(ridges=ridges or ()),
+        moments,
+        np.take_along_axis(periods, np.maximum.accumulate(latest, 1), 1),
     )

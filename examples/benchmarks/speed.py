@@ -21,7 +21,8 @@ def ours(train, k, epochs, threads):
 def update_rates(name, train, k, args):
     """An epoch's time is the difference between a long and a short fit, on both sides."""
     extra = max(min(4 * 10**8 // len(train), 30), 8) * (20 if len(train) < 10**6 else 1)
-    ours(train[:10_000], k, 1, args.threads)  # compile
+    # A first fit also compiles, and pays for fresh memory.
+    ours(train if len(train) < 5 * 10**7 else train[:10_000], k, 1, args.threads)
     rates = []
     for _ in range(args.repeats):
         pair = []
@@ -31,7 +32,8 @@ def update_rates(name, train, k, args):
         rates.append(pair)
     ratios = sorted(us / peer for us, peer in rates)
     us, peer = (f"{median(side):.0f}" for side in zip(*rates, strict=True))
-    row(name, k, us, peer, f"{median(ratios):.1f} ({ratios[0]:.1f}-{ratios[-1]:.1f})")
+    spread = f" ({ratios[0]:.1f}-{ratios[-1]:.1f})" if args.repeats > 1 else ""
+    row(name, k, us, peer, f"{median(ratios):.1f}{spread}")
 
 
 def time_to_accuracy(name, train, test, args):
