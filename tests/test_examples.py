@@ -49,7 +49,7 @@ def test_the_papers_scripts(paper, n_rows, train, tmp_path):
 PAGES = [EXAMPLES.parent / "README.md", *sorted(EXAMPLES.parent.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", filter(snippets.snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets.snippets, PAGES)), ids=lambda page: page.name)
 def test_the_snippets_of_the_docs_run(page, ratings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

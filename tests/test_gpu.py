@@ -80,14 +80,15 @@ def nvrtc_output(form, arch):
     options = [o.encode() for o in (*cuda_source.options(form), f"-arch={arch}", "-ftz=true")]
     _, program = nvrtc.nvrtcCreateProgram(cuda_source.source().encode(), b"descent.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log, ptx = (
-        b" " * nvrtc.nvrtcGetProgramLogSize(program)[1],
-        b" " * nvrtc.nvrtcGetPTXSize(program)[1],
+    log, ptx = (  # NVRTC writes into these, and `bytes` of length 1 are shared by the whole process
+        bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]),
+        bytearray(nvrtc.nvrtcGetPTXSize(program)[1]),
     )
     nvrtc.nvrtcGetProgramLog(program, log)
     assert (status, log.strip(b"\0 ")) == (nvrtc.nvrtcResult.NVRTC_SUCCESS, b"")
     assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0
     nvrtc.nvrtcGetPTX(program, ptx)
+    assert b".entry sgd" in ptx
     return ptx.decode()
 
 
