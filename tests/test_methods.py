@@ -208,3 +208,8 @@ def test_blocking_does_not_change_bsvd(real_data, name):
 def test_pmf_on_movielens_100k(real_data):
     train, test = read_ratings(real_data / "ml-100k.tsv.gz").split()
     assert -BlockSVD(method="pmf").fit(train).score(test) < 0.955 + 0.015
+
+
+def test_a_batch_step_that_overshoots_is_no_model(train):
+    with pytest.raises(ValueError, match="diverged"):
+        BlockSVD(method="svdbatch", learning_rate=0.5, n_epochs=1).fit(train)

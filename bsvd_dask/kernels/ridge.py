@@ -11,6 +11,7 @@ from bsvd_dask.kernels.rows import new_table
 from bsvd_dask.kernels.tables import add_row, dot_rows, fetch_row
 
 _SLOPE, _SCALED, _PATH, _BEND = range(4)  # the rows of the scratch table
+_SAMPLE = 512
 _CONVERGED = 1e-9  # the squared slope, as a share of the first
 
 
@@ -43,11 +44,13 @@ def _ridge_kernel(width: int) -> Any:
                     add_row(width, work, into, shape, f, penalty * work[_PATH, f])
                 edges, others = lists if step else fresh
                 last = len(others) - 1
-                for n in range(edges[row], edges[row + 1]):
-                    fetch_row(width, features, others[np.uint64(min(n + AHEAD, last))])
+                # A lone step needs only its length, which a sample of a long list gives.
+                stride = int(count) // _SAMPLE + 1 if step and steps[row] == 1 else 1
+                for n in range(edges[row], edges[row + 1], stride):
+                    fetch_row(width, features, others[np.uint64(min(n + AHEAD * stride, last))])
                     other = others[np.uint64(n)]
                     if step:
-                        pull = dot_rows(width, work, _PATH, features, other)
+                        pull = np.float32(stride) * dot_rows(width, work, _PATH, features, other)
                     else:
                         pull = targets[np.uint64(n)] - dot_rows(width, x, row, features, other)
                     add_row(width, work, into, features, other, pull)

@@ -86,7 +86,11 @@ class Lists:
         if len(rows) and rows[0] >= 0 and (rows[1:] - rows[:-1] == 1).all():
             return self.cut(rows[0], rows[-1] + 1)
         starts = self.edges[rows]
-        taken = self._sized(counts := np.where(rows >= 0, self.edges[rows + 1] - starts, 0))
+        counts = np.where(rows >= 0, self.edges[rows + 1] - starts, 0)
+        edges = edges_of(counts)
+        if edges[-1] == self.edges[-1] and ((edges[:-1] == starts) | (counts == 0)).all():
+            return Lists(edges, *self.columns)  # only empty lists come or go
+        taken = self._sized(counts)
         for column, out in zip(self.columns, taken.columns, strict=True):
             copy_spans(column, starts, out, taken.edges[:-1], counts)
         return taken

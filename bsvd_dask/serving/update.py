@@ -14,11 +14,13 @@ import numpy as np
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.products import Liking
+from bsvd_dask.kernels.rows import as_table
 from bsvd_dask.kernels.spans import find
 from bsvd_dask.model import picks
 from bsvd_dask.model.lists import Lists
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.newcomers import admit, untimed
+from bsvd_dask.model.solve import sum_rows
 from bsvd_dask.model.timeline import NO_TIMES
 from bsvd_dask.ratings.collection import Ratings
 from bsvd_dask.ratings.table import Table
@@ -32,13 +34,16 @@ _WORK_PER_RATING = 16  # in scores
 _MOST_ITEM_BATCHES = 64  # each takes a piece from every batch of users
 
 
-def _with_picks(model: Model, users: Side, items: Side) -> Model:
+def _with_picks(model: Model, users: Side, items: Side, fresh: Lists) -> Model:
     liking, counts = Liking(model.mean, model.scale), model.items.counts
-    if model.items.picks is None:
+    if model.users.picks is None or model.items.picks is None:
         return model
+    known = model.users.picks[:, : picks.RANK]
 
     def there_and_back(table: np.ndarray) -> np.ndarray:
-        sums = users.sums(table, liking, picks.RANK)
+        # The users' sums are at hand, but for the fresh ratings.
+        sums, touched = as_table(known), np.flatnonzero(fresh.counts)
+        sums[touched] += sum_rows(fresh.take(touched), table, liking)[:, : picks.RANK]
         picks.weigh(sums, model.users.counts, 0)
         return items.sums(sums, liking, picks.RANK)
 
@@ -149,7 +154,7 @@ def _update(before: Model, new: Lists, history: Table | None, runner: Runner) ->
     model, fresh = model.changed(1, counts=items.counts()), untimed(fresh, 0, model.timeline)
     model = users.solved(model, fresh, before.users.counts)
     model = items.solved(model, fresh.transposed(model.shape[1]), before.items.counts)
-    return _with_picks(model, users, items)
+    return _with_picks(model, users, items, fresh)
 
 
 def update(model: Model, ratings: Ratings, history: Ratings | None, runner: Runner) -> Model:

@@ -106,11 +106,13 @@ class _Driver:
 
         history, units = state.history, layout.spread
         kept = history[best_epoch(history) - 1]
-        if recipe.bounded and kept.train_rmse**2 > _USELESS * units.mean_square:
-            raise diverged(recipe, kept.epoch)
         best = state.best or Best(
             state.stripes, scoring.level(ready.training, state.stripes, recipe)
         )
+        if recipe.bounded:  # an epoch's own error comes before any step that follows the epoch
+            error = scoring.mean_square(ready.training, best.stripes, recipe, best.shift)
+            if max(error, kept.train_rmse**2) > _USELESS * units.mean_square:
+                raise diverged(recipe, kept.epoch)
         picks = fit_picks(ready.host, ready.scale, self.job.seed) if recipe.ranking else None
         # The blocks go before the factors come.
         ready = ready._replace(training=replace(ready.host, blocks=[]), held=None)

@@ -1,6 +1,7 @@
 """Test RMSE and fit time of every method and every peer, each with its defaults."""
 
 import warnings
+from contextlib import suppress
 from functools import partial
 
 import libmf_peer
@@ -18,8 +19,9 @@ def ours(method, train, test):
     if RECIPES[method].timed and "timestamp" not in train:
         return None
     model = BlockSVD(method=method, ranking=False, verbose=False)
-    try:
+    with suppress(DivergenceError):
         model.fit(train[:5000])  # load the kernels
+    try:
         return timed(model.fit, train)[0], model.predict(test)
     except DivergenceError:
         return "diverges"
@@ -69,7 +71,7 @@ def libmf(k, penalty, train, test):
 
 ENTRANTS = {f"`{method}`": partial(ours, method) for method in RECIPES} | {
     "myFM, rank 16, 100 sweeps": myfm,
-    "LIBMF, k = 64, penalty 0.1": partial(libmf, 64, 0.1),
+    "LIBMF, k = 64, penalty 0.06": partial(libmf, 64, 0.06),
     "LIBMF": partial(libmf, 8, 0.1),
     "Surprise SVD": surprise_svd,
     "cmfrec": cmfrec,
