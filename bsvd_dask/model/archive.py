@@ -53,6 +53,12 @@ def _scratch(inner: str) -> str:
     return f"{folder}{slash}.{name[:100]}.{uuid.uuid4().hex[:8]}.tmp"
 
 
+def exists(path: str) -> bool:
+    """Whether there is anything at `path`."""
+    system, inner = fsspec.url_to_fs(path)
+    return bool(system.exists(inner))
+
+
 def check_writable(path: Any) -> None:
     """Refuse a path that `replacing` could not write, before any work is spent on its content."""
     system, inner, local = _target(path)

@@ -68,7 +68,8 @@ def _extremes(part: Piece, low: float, high: float) -> tuple[float, float]:
     return float(inside.min(initial=np.inf)), float(inside.max(initial=-np.inf))
 
 
-def _widest(*ranges: tuple[float, float]) -> tuple[float, float]:
+def widest(*ranges: tuple[float, float]) -> tuple[float, float]:
+    """The range that covers all of `ranges`."""
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
@@ -91,7 +92,7 @@ def measure_spread(table: Table, runner: Runner) -> Spread:
     long_tails = [abs(end - centre) > _LIGHT_TAIL * deviation for end in (low, high)]
     bounds = [least, most]
     if fences != bounds:
-        inside = runner.reduce(_extremes, table.parts, *fences, merge=_widest)
+        inside = runner.reduce(_extremes, table.parts, *fences, merge=widest)
         for side in range(2):
             if not long_tails[side]:
                 fences[side] = bounds[side] = inside[side]

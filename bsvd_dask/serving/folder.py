@@ -10,6 +10,7 @@ from typing import Any
 import fsspec
 
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.model.archive import exists
 
 _OURS = re.compile(r"bsvd-part-\d+\.parquet")
 
@@ -17,11 +18,6 @@ _OURS = re.compile(r"bsvd-part-\d+\.parquet")
 def part_path(folder: str, number: int) -> str:
     """The file for one batch. Names sort in the order of batches."""
     return f"{folder}/bsvd-part-{number:05}.parquet"
-
-
-def _exists(path: str) -> bool:
-    system, inner = fsspec.url_to_fs(path)
-    return bool(system.exists(inner))
 
 
 def _visible(system: Any, folder: str) -> list[str]:
@@ -46,7 +42,7 @@ def replacing_folder(out: str, runner: Runner) -> Iterator[str]:
     try:
         system.makedirs(scratch)
         system.touch(marker := f"{scratch}/_shared")
-        if not all(runner.everywhere(partial(_exists, system.unstrip_protocol(marker)))):
+        if not all(runner.everywhere(partial(exists, system.unstrip_protocol(marker)))):
             raise ValueError(
                 f"Not every worker can see {out}. Name a shared folder, or a file that ends in "
                 ".parquet, which this process then writes."

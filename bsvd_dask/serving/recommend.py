@@ -67,9 +67,8 @@ class Recommendations:
         count, n_items = len(self.audience), model.shape[1]
         lazy = self.history is not None and self.history.suits(runner)
         self.runner = runner if lazy or count * n_items >= _WORTH_A_CLUSTER else runner.local
-        self.n_results = count * min(request.n, n_items)
         seen = model.users.counts[self.audience.rows].sum()
-        entries = seen + RESULT * self.n_results
+        entries = seen + RESULT * count * min(request.n, n_items)
         self.batches = Batches.of(count, entries, count * n_items, self.runner)
 
     def _each(self, task: Any, args: Callable[..., Any], take: Callable[[int, Any], None]) -> None:
@@ -100,9 +99,9 @@ class Recommendations:
     def write(self, out: Any, finish: Callable[[pa.Table], pa.Table] = _as_it_is) -> None:
         """Stream the lists, each table as `finish` returns it, to a file or a Parquet folder."""
         out, audience, slices = checks.path("out", out), self.audience, self.batches.slices
-        with ExitStack() as stack:
+        with ExitStack() as opened:
             if tables.is_folder(out):
-                folder = stack.enter_context(replacing_folder(out, self.runner))
+                folder = opened.enter_context(replacing_folder(out, self.runner))
                 ids = [audience.ids[users] for users in slices]
                 self._each(
                     _written_batch,
@@ -111,7 +110,7 @@ class Recommendations:
                 )
                 return
             tables.check_out(out, self.inputs, tables.WRITERS)
-            write = stack.enter_context(tables.table_writer(out))
+            write = opened.enter_context(tables.table_writer(out))
 
             def take(number: int, columns: Columns) -> None:
                 columns["owner"] += slices[number].start

@@ -57,12 +57,6 @@ def fingerprint(
     }
 
 
-def exists(path: str) -> bool:
-    """Whether there is a snapshot at `path`."""
-    system, inner = fsspec.url_to_fs(path)
-    return bool(system.exists(inner))
-
-
 @contextmanager
 def snapshot_path(folder: Any, needed: bool) -> Iterator[str | None]:
     """The snapshot's file: in `folder`, which a finished fit clears, or else a temporary one."""

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.sums import UNIT
+from bsvd_dask.model.archive import exists
 from bsvd_dask.model.model import Model
 from bsvd_dask.training import scoring
 from bsvd_dask.training.baseline import fit_means
-from bsvd_dask.training.checkpoint import exists, snapshot_path
+from bsvd_dask.training.checkpoint import snapshot_path
 from bsvd_dask.training.constraint import refit_anchors
 from bsvd_dask.training.descent import Descent, first_stripe, is_deferred, take_deferred_step
 from bsvd_dask.training.history import EpochReport, best_epoch, is_finished

@@ -14,6 +14,7 @@ from bsvd_dask.model.lists import Lists
 from bsvd_dask.model.model import Units
 from bsvd_dask.model.moments import Forest
 from bsvd_dask.model.timeline import MINUTES_A_DAY, NO_TIMES, Clock, Timeline
+from bsvd_dask.ratings.spread import widest
 from bsvd_dask.training.by_user import gather_lists
 
 _USER_RIDGES = 2, 40, 50, 18, 25  # of the bias, drift, day, sitting and minute
@@ -29,10 +30,6 @@ _LONGEST = 2**31 * 60  # seconds
 def _span(lists: Lists) -> tuple[float, float]:
     assert lists.times is not None
     return np.fmin.reduce(lists.times, initial=np.inf), np.fmax.reduce(lists.times, initial=-np.inf)
-
-
-def _widest(*spans: tuple[float, float]) -> tuple[float, float]:
-    return min(span[0] for span in spans), max(span[1] for span in spans)
 
 
 def _squares(residuals: np.ndarray) -> float:
@@ -56,7 +53,7 @@ def _item_sums(part: Forest, items: np.ndarray, ridges: Ridges | None) -> np.nda
 
 
 def _clock(runner: Runner, parts: list[Handle], n_items: int, unit: float) -> Clock:
-    first, last = map(float, runner.reduce(_span, parts, merge=_widest))
+    first, last = map(float, runner.reduce(_span, parts, merge=widest))
     if first > last:
         raise ValueError(NO_TIMES)
     if last - first > _LONGEST:
