@@ -1,0 +1,49 @@
+"""Files that released versions wrote must keep opening. Never write them again.
+
+formats/0.2.0 holds models and unfinished checkpoints that version 0.2.0 made from its ratings.csv,
+and in expected.json the answers that 0.2.0 gave.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bsvd_dask import BlockSVD, load
+
+FOLDER = Path(__file__).parent / "formats" / "0.2.0"
+EXPECTED = json.loads((FOLDER / "expected.json").read_text(encoding="utf-8"))
+PAIRS = pd.DataFrame(EXPECTED["pairs"], columns=["user", "item", "timestamp"])
+RATINGS = pd.read_csv(FOLDER / "ratings.csv")
+
+
+def assert_answers_as_released(model, name):
+    expected = EXPECTED["models"][name]
+    np.testing.assert_allclose(model.predict(PAIRS), expected["predictions"], rtol=1e-6)
+    users, history = model.user_ids_[:6], RATINGS if "without" in name else None
+    lists = model.recommend(users, 3, history=history)
+    assert lists.user.tolist() == expected["users"]
+    assert lists.item.tolist() == expected["items"]
+    np.testing.assert_allclose(lists.score, expected["scores"], rtol=1e-4)
+    by_rating = model.recommend(users, 3, by="rating", history=history)
+    assert by_rating.item.tolist() == expected["items_by_rating"]
+
+
+@pytest.mark.parametrize("name", EXPECTED["models"])
+def test_a_model_gives_the_released_answers_also_when_saved_again(name, tmp_path):
+    model = load(FOLDER / f"{name}.bsvd")
+    assert_answers_as_released(model, name)
+    model.save(tmp_path / "again.bsvd")
+    assert_answers_as_released(load(tmp_path / "again.bsvd"), name)
+
+
+@pytest.mark.parametrize("method", EXPECTED["checkpoints"])
+def test_an_unfinished_checkpoint_resumes_to_the_released_model(method, tmp_path):
+    shutil.copy(FOLDER / f"checkpoint-{method}.bsvd", tmp_path / "checkpoint.bsvd")
+    model, epochs = BlockSVD(4, method=method, n_epochs=12, checkpoint_dir=tmp_path), []
+    model.fit(RATINGS, callback=lambda report: epochs.append(report.epoch))
+    assert epochs[0] == 5
+    np.testing.assert_allclose(model.predict(PAIRS), EXPECTED["checkpoints"][method], rtol=1e-6)
