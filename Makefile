@@ -28,6 +28,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: .venv/peers
 	$(BIN)/python examples/benchmarks/pages.py "$$DATA" $(ARGS)

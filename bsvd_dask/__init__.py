@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bsvd_dask import datasets
     from bsvd_dask.blocks.matrix import Blocks, to_blocks
+    from bsvd_dask.data.ratings import Ratings, read_ratings
     from bsvd_dask.estimator import BlockSVD, load
     from bsvd_dask.evaluation import plots
     from bsvd_dask.evaluation.folds import cross_validate
     from bsvd_dask.evaluation.report import write_report
     from bsvd_dask.evaluation.search import tune
-    from bsvd_dask.ratings.collection import Ratings, read_ratings
-    from bsvd_dask.training.history import EpochReport
+    from bsvd_dask.model.epochs import EpochReport
 
 __version__ = "0.2.0"
 __all__ = [
@@ -34,11 +34,11 @@ __all__ = [
 _HOMES = {
     "BlockSVD": "estimator",
     "Blocks": "blocks.matrix",
-    "EpochReport": "training.history",
-    "Ratings": "ratings.collection",
+    "EpochReport": "model.epochs",
+    "Ratings": "data.ratings",
     "cross_validate": "evaluation.folds",
     "load": "estimator",
-    "read_ratings": "ratings.collection",
+    "read_ratings": "data.ratings",
     "to_blocks": "blocks.matrix",
     "tune": "evaluation.search",
     "write_report": "evaluation.report",

@@ -1,8 +1,23 @@
-"""Errors that are not about one bad value. Those are plain `ValueError`s."""
+"""The exceptions that this package raises."""
 
 
-class DivergenceError(FloatingPointError, ValueError):
-    """Training ran away, because the learning rate is too high."""
+class InputError(ValueError):
+    """Something that the user passed cannot be used. The message gives the cause and the cure.
+
+    `options` are the Python parameters that the message names, such as "n_factors". The command
+    uses them to add the matching flags, so nothing has to parse the message.
+    """
+
+    def __init__(self, message: str, *options: str) -> None:
+        super().__init__(message)
+        self.options = options
+
+
+class DivergenceError(FloatingPointError, InputError):
+    """The training error grew without bound, because the learning rate is too high."""
+
+    def __init__(self, message: str) -> None:
+        InputError.__init__(self, message, "learning_rate")
 
 
 class ClusterError(RuntimeError):

@@ -8,9 +8,9 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import estimator_html_repr
 
+from bsvd_dask.model.epochs import best_epoch
 from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender
-from bsvd_dask.training.history import best_epoch
 
 
 class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
@@ -90,8 +90,8 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     def _repr_html_(self) -> str:
         if not hasattr(self, "_model"):
             return estimator_html_repr(self)
-        kept = self._history[best_epoch(self._history) - 1]
-        facts = overview(self._model, self.method, len(self._history))
+        kept = best_epoch(self._epochs)
+        facts = overview(self._model, len(self._epochs))
         facts["Training RMSE"] = f"{kept.train_rmse:.4g}"
         if kept.validation_rmse is not None:
             facts["Validation RMSE"] = f"{kept.validation_rmse:.4g}"

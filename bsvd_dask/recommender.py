@@ -14,22 +14,22 @@ import pandas as pd
 from bsvd_dask import checks
 from bsvd_dask.blocks.grid import check_stripes
 from bsvd_dask.blocks.matrix import Blocks
-from bsvd_dask.engine.place import open_runner
+from bsvd_dask.data.ratings import Ratings, as_ratings
+from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.model import newcomers
+from bsvd_dask.inference.evaluate import evaluate
+from bsvd_dask.inference.predict import predict
+from bsvd_dask.inference.queries import make_query
+from bsvd_dask.inference.recommend import Recommendations, recommend_for, similar
+from bsvd_dask.methods import fold_in
+from bsvd_dask.methods.registry import make_solver
+from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.storage import load_model, save_model
-from bsvd_dask.ratings.collection import Ratings, as_ratings
-from bsvd_dask.serving.evaluate import evaluate
-from bsvd_dask.serving.predict import predict
-from bsvd_dask.serving.queries import make_request
-from bsvd_dask.serving.recommend import Recommendations, recommend_for, similar
-from bsvd_dask.serving.update import update
-from bsvd_dask.training.driver import train
-from bsvd_dask.training.history import EpochReport, best_epoch
+from bsvd_dask.model.storage import SavedModel, load_model, save_model
+from bsvd_dask.training.job import Job, choose_device
+from bsvd_dask.training.loop import train
 from bsvd_dask.training.progress import Progress
-from bsvd_dask.training.recipes import make_recipe
-from bsvd_dask.training.setup import Job, choose_device
+from bsvd_dask.training.update import update
 
 # These say where a fit runs, not what it learns, and would be wrong on another machine.
 _NOT_SAVED = ("client", "n_jobs", "device", "checkpoint_dir")
@@ -72,13 +72,16 @@ class Recommender:
 
     if TYPE_CHECKING:
         _model: Model = field(init=False)
-        _history: tuple[EpochReport, ...] = field(init=False)
+        _epochs: tuple[EpochReport, ...] = field(init=False)
 
     def _parameters(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(Recommender)}
 
+    def _resources(self) -> Resources:
+        return Resources(self.client, self.n_jobs)
+
     def _runner(self) -> Runner:
-        return open_runner(self.client, self.n_jobs)
+        return self._resources().open()
 
     def _fitted(self) -> Model:
         if not hasattr(self, "_model"):
@@ -87,8 +90,8 @@ class Recommender:
             raise NotFittedError("This BlockSVD is not fitted. Call fit, or load a saved model.")
         return self._model
 
-    def _hold(self, model: Model, history: tuple[EpochReport, ...] | None = None) -> Self:
-        if history is None and (old := self._fitted()).shape != model.shape:
+    def _hold(self, model: Model, epochs: tuple[EpochReport, ...] | None = None) -> Self:
+        if epochs is None and (old := self._fitted()).shape != model.shape:
             for name, was, now in zip(("user", "item"), old.sides, model.sides, strict=True):
                 if was.ids.numeric and not now.ids.numeric:
                     warnings.warn(
@@ -98,9 +101,9 @@ class Recommender:
         for name, rows in zip(("user", "item"), model.sides, strict=True):
             state |= {f"{name}_ids_": rows.labels, f"{name}_factors_": rows.factors}
             state[f"{name}_bias_"] = rows.bias
-        if history is not None:
-            frame = pd.DataFrame(map(asdict, history)).astype({"validation_rmse": float})
-            state |= {"_history": history, "history_": frame, "best_epoch_": best_epoch(history)}
+        if epochs is not None:
+            frame = pd.DataFrame(map(asdict, epochs)).astype({"validation_rmse": float})
+            state |= {"_epochs": epochs, "history_": frame, "best_epoch_": best_epoch(epochs).epoch}
         vars(self).update(state)
         return self
 
@@ -130,7 +133,7 @@ class Recommender:
         callback
             Called with an `EpochReport` after each epoch. Returning True stops the fit.
         """
-        recipe = make_recipe(self._parameters())
+        solver = make_solver(self._parameters())
         seed, n_stripes = checks.seed(self.random_state), check_stripes(self.n_blocks)
         checks.choice("keep_ratings", self.keep_ratings, ("auto", True, False))
         checks.choice("device", self.device, ("auto", "cpu", "cuda"))
@@ -147,20 +150,29 @@ class Recommender:
 
         with self._runner() as runner:
             device = choose_device(self.device, runner)
-            with Progress(self.verbose, recipe.n_epochs, device) as progress:
+            with Progress(self.verbose, solver.settings.n_epochs, device) as progress:
 
                 def report(epoch: EpochReport) -> bool:
                     progress.show(epoch)
                     answer = callback(epoch) if callback is not None else None
                     return isinstance(answer, bool | np.bool_) and bool(answer)
 
-                place = n_stripes, device, self.checkpoint_dir
-                job = Job(ratings, held, recipe, seed, *place, report, self.keep_ratings)
-                model, history = train(job, runner)
+                job = Job(
+                    ratings,
+                    solver,
+                    validation=held,
+                    seed=seed,
+                    n_stripes=n_stripes,
+                    device=device,
+                    checkpoint_dir=self.checkpoint_dir,
+                    keep_ratings=self.keep_ratings,
+                    on_epoch=report,
+                )
+                model, epochs = train(job, runner)
         self.device_ = device
         with self._learning():
             vars(self).pop("unused_ratings_", None)
-            return self._hold(model, history)
+            return self._hold(model, epochs)
 
     def predict(self, X: Any, *, unknown: str = "baseline") -> Any:
         """Predict a rating for each pair in `X`, in order and clipped to the rating range.
@@ -229,9 +241,9 @@ class Recommender:
             into which the workers write Parquet.
         """
         model = self._fitted()
-        request = make_request(model, n, by, items, exclude_items, min_ratings, at=at)
+        query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
         with self._runner() as runner:
-            lists = Recommendations(model, users, request, exclude_seen, _optional(history), runner)
+            lists = Recommendations(model, users, query, exclude_seen, _optional(history), runner)
             return lists.collect().to_pandas() if out is None else lists.write(out)
 
     def recommend_for(
@@ -248,8 +260,8 @@ class Recommender:
     ) -> pd.DataFrame:
         """`recommend` for a visitor with the ratings `{item: rating}`, or none. Changes nothing."""
         model = self._fitted()
-        request = make_request(model, n, by, items, exclude_items, min_ratings, at=at)
-        return recommend_for(model, ratings, request, exclude_seen)
+        query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
+        return recommend_for(model, ratings, query, exclude_seen)
 
     def similar_items(
         self,
@@ -283,9 +295,9 @@ class Recommender:
 
     def _similar(self, axis: int, ids: Any, *options: Any) -> pd.DataFrame:
         model = self._fitted()
-        request = make_request(model, *options, axis=axis)
+        query = make_query(model, *options, axis=axis)
         with self._runner() as runner:
-            return similar(model, axis, ids, request, runner).to_pandas()
+            return similar(model, axis, ids, query, runner).to_pandas()
 
     def fold_in(self, X: Any) -> Self:
         """Add the new users and items of `X` by ridge regression, and change no existing row.
@@ -295,10 +307,10 @@ class Recommender:
         """
         with self._learning(), self._runner() as runner:
             model, (ids, piece) = self._fitted(), ratings_of(X).collect(runner)
-            model, unused = newcomers.fold_in(model, ids, piece)
+            model, unused = fold_in.fold_in(model, ids, piece)
             if unused:
                 warnings.warn(
-                    f"fold_in could not use {unused:,} of {len(piece[0]):,} ratings: their user "
+                    f"fold_in could not use {unused:,} of {piece.size:,} ratings: their user "
                     "and item are both known, or have no link to a known id. Pass them to update.",
                     stacklevel=2,
                 )
@@ -323,23 +335,18 @@ class Recommender:
         if keep_ratings and model.users.rated is None:
             raise ValueError("This model has no ratings to save. Fit it with keep_ratings=True.")
         parameters = {k: v for k, v in self._parameters().items() if k not in _NOT_SAVED}
-        notes = {"parameters": parameters, "history": list(map(asdict, self._history))}
         plain = json.dumps(
-            notes, default=lambda v: v.item() if isinstance(v, np.generic) else dict(v)
+            parameters, default=lambda v: v.item() if isinstance(v, np.generic) else dict(v)
         )
-        save_model(path, model if keep_ratings in (None, True) else model.lean, json.loads(plain))
+        model = model if keep_ratings in (None, True) else model.without_ratings
+        save_model(path, SavedModel(model, json.loads(plain), self._epochs))
 
     @classmethod
     def _load(cls, path: str | os.PathLike[str]) -> Self:
-        model, notes = load_model(path)
-        history = tuple(EpochReport(**report) for report in notes["history"])
-        return cls(**notes["parameters"])._hold(model, history)
+        saved = load_model(path)
+        return cls(**saved.parameters)._hold(saved.model, saved.epochs)
 
 
-def held_once(model: Recommender, source: Any) -> Ratings:
-    """Ratings that many fits can use. Only a lazy source is read again for each."""
-    ratings = ratings_of(source)
-    with model._runner() as runner:
-        if not ratings.lazy or (ratings.origin.small and not runner.remote):
-            ratings.load(runner)
-    return ratings
+def load_for_reuse(model: Recommender, source: Any) -> Ratings:
+    """Return ratings that many fits of `model` can use. Only a lazy source is read for each."""
+    return ratings_of(source).for_reuse(model._resources())

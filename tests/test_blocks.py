@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.blocks.grid import build_grid
-from bsvd_dask.blocks.tiles import Tiling, tile_grid
+from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
+from bsvd_dask.data.ratings import as_ratings
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.runner import Threads
-from bsvd_dask.ratings.collection import as_ratings
 
 grids = st.sampled_from([1, 2, 3, 8])
 
@@ -55,7 +55,9 @@ def test_each_row_meets_all_its_ratings_by_ascending_wave(ratings, n_blocks, lev
         grid = build_grid(as_ratings(ratings), runner, 1 << (n_blocks - 1).bit_length(), seed=1)
         layout, bits = grid.layout, Tiling.for_cpu(grid.layout, 1).bits
         tiling = Tiling(bits, min(levels, bits), min(cell_levels, levels, bits))
-        tiles = dict(zip(layout.coordinates, tile_grid(grid, runner, tiling), strict=True))
+        tiles = dict(
+            zip(layout.coordinates, consume_grid_into_tiles(grid, runner, tiling), strict=True)
+        )
     visits, (users, items) = [], layout.sides
     for a, b in sorted(tiles, key=lambda at: at[0] ^ at[1]):
         for start, stop in tiles[a, b].cells.reshape(-1, 2):

@@ -23,9 +23,9 @@ def sent(monkeypatch):
     """The size of everything that the client sends to the workers."""
     sizes, scatter = [], cluster_module.Cluster._scatter
 
-    def counting(self, value, home):
+    def counting(self, value, placement):
         sizes.append(dask.sizeof.sizeof(value))
-        return scatter(self, value, home)
+        return scatter(self, value, placement)
 
     monkeypatch.setattr(cluster_module.Cluster, "_scatter", counting)
     return sizes
@@ -35,7 +35,7 @@ def test_a_folder_never_passes_through_the_client(two_workers, tmp_path, sent, m
     ratings = make_ratings(1000, 500, 200_000)
     dask.dataframe.from_pandas(ratings, npartitions=3).to_parquet(tmp_path)
     expected = BlockSVD(n_epochs=2).fit(read_ratings(ratings).split()[0])
-    monkeypatch.setattr("bsvd_dask.ratings.parquet.make_chunk", None)  # in this process only
+    monkeypatch.setattr("bsvd_dask.io.parquet.make_chunk", None)  # in this process only
     with two_workers.as_current():
         lazy = read_ratings(tmp_path).split()[0]
         assert_same_bits(BlockSVD(n_epochs=2, ranking=False).fit(lazy), expected)

@@ -7,7 +7,7 @@ from helpers import assert_same_bits, with_times
 
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.datasets import make_ratings
-from bsvd_dask.kernels.trees import UNIT, evidence, solve_tree
+from bsvd_dask.kernels.nested_ridge import EVIDENCE_SCALE, evidence, solve_tree
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def test_the_first_step_of_the_weights_is_the_documented_one():
         slope = a.T @ (c * x)
         path = slope / ((a * a).T @ c + ridge)
         size = (slope * path).sum(0) / ((c * (a @ path) ** 2).sum(0) + ridge * (path**2).sum(0))
-        np.testing.assert_allclose(other.weights / units, size * path, atol=1e-5)
+        np.testing.assert_allclose(other.solver_arrays["weights"] / units, size * path, atol=1e-5)
 
 
 def test_who_rated_what_tells_compound_of_a_taste():
@@ -61,7 +61,7 @@ def test_the_terms_of_a_tree_solve_its_ridge_regression():
     np.testing.assert_allclose(np.r_[totals[0], totals[2]], np.r_[terms[:2], design @ terms], 1e-5)
     price = np.linalg.slogdet(normal)[1] - np.log(np.repeat(ridges, [2, 3, 7])).sum()
     expected = terms @ design.T @ sums, price
-    np.testing.assert_allclose(evidence(leaves, edges, ridges)[0] / UNIT, expected, 1e-3)
+    np.testing.assert_allclose(evidence(leaves, edges, ridges)[0] / EVIDENCE_SCALE, expected, 1e-3)
 
 
 def test_planted_moods_and_fashions_are_found(timed, temporal):

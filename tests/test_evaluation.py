@@ -10,7 +10,7 @@ from sklearn.model_selection import KFold, StratifiedKFold
 
 from bsvd_dask import BlockSVD, cross_validate, read_ratings, tune
 from bsvd_dask.evaluation import search
-from bsvd_dask.serving import batches
+from bsvd_dask.inference import batches
 
 
 def judged(lists, liked, n):
@@ -64,16 +64,19 @@ def test_ranking_metrics_agree_with_trec_eval(fitted, train, held_out, n, liked)
 def test_lazy_ratings_and_history_give_the_same_metrics(
     fitted, train, held_out, client, tmp_path, monkeypatch
 ):
-    expected, lean = fitted.evaluate(held_out, n=5), BlockSVD(keep_ratings=False).fit(train)
+    expected, without_ratings = (
+        fitted.evaluate(held_out, n=5),
+        BlockSVD(keep_ratings=False).fit(train),
+    )
     for name, part in (("train", train), ("test", held_out)):
         (tmp_path / name).mkdir()
         part.to_parquet(tmp_path / name / "a.parquet")
     monkeypatch.setattr(batches, "_ENTRIES", 2**13)
-    assert lean.evaluate(tmp_path / "test", n=5, history=tmp_path / "train") == pytest.approx(
-        expected
-    )
+    assert without_ratings.evaluate(
+        tmp_path / "test", n=5, history=tmp_path / "train"
+    ) == pytest.approx(expected)
     with pytest.raises(ValueError, match="history="):
-        lean.evaluate(held_out, n=5)
+        without_ratings.evaluate(held_out, n=5)
     assert fitted.evaluate(held_out, n=5, liked=6)["ndcg"] is None
 
 

@@ -24,9 +24,11 @@ from sklearn.base import clone
 
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.engine import runner
 from bsvd_dask.engine.cluster import Cluster
-from bsvd_dask.serving import batches, listing, recommend
-from bsvd_dask.training import driver, snapshot
+from bsvd_dask.inference import batches, listing
+from bsvd_dask.methods.compound import Compound
+from bsvd_dask.training import snapshot
 
 KILLS = int(os.environ.get("BSVD_KILLS", "3"))
 SETTINGS = {"n_factors": 8, "n_epochs": 8, "n_blocks": 4}
@@ -94,7 +96,7 @@ def test_a_killed_worker_changes_no_bit(cluster, data, expected, tmp_path, monke
 
     for name in ("persist", "gather", "send"):
         monkeypatch.setattr(Cluster, name, watching(getattr(Cluster, name)))
-    monkeypatch.setattr(snapshot.Rhythm, "is_due", lambda _: len(epochs) % 3 == 0)
+    monkeypatch.setattr(snapshot.SnapshotSchedule, "is_due", lambda _: len(epochs) % 3 == 0)
     if lazy:
         dask.dataframe.from_pandas(data[0], npartitions=4).to_parquet(tmp_path)
     model = fit(
@@ -108,19 +110,19 @@ def test_a_killed_worker_changes_no_bit(cluster, data, expected, tmp_path, monke
 
 
 @pytest.mark.parametrize("method", ["compound", "temporal"])
-def test_a_kill_during_a_refit_of_anchors_changes_no_bit(cluster, data, monkeypatch, method):
+def test_a_kill_during_the_priors_regression_changes_no_bit(cluster, data, monkeypatch, method):
     data = [for_method(method, part) for part in (data[0][:100_000], data[1])]
     model = BlockSVD(8, method=method, n_epochs=4, n_blocks=2)
     expected, victim, refits = clone(model).fit(data[0], validation=data[1]), pids(cluster)[0], []
 
-    def refit(*args, refit=driver.refit_anchors):
+    def refit(*args, refit=Compound.after_sweep):
         refits.append(1)
         if len(refits) == 3:
             threading.Timer(0.02, os.kill, (victim, signal.SIGKILL)).start()
         return refit(*args)
 
-    monkeypatch.setattr(driver, "refit_anchors", refit)
-    monkeypatch.setattr(snapshot.Rhythm, "is_due", lambda _: len(refits) == 2)
+    monkeypatch.setattr(Compound, "after_sweep", refit)
+    monkeypatch.setattr(snapshot.SnapshotSchedule, "is_due", lambda _: len(refits) == 2)
     model.set_params(client=cluster).fit(data[0], validation=data[1])
     assert victim not in pids(cluster)
     assert_same_bits(model, expected)
@@ -141,7 +143,7 @@ def test_a_kill_while_lists_are_written_loses_and_repeats_no_row(
 
     monkeypatch.setattr(listing.Listing, "to_arrow", killing)
     monkeypatch.setattr(batches, "_ENTRIES", 2**15)
-    monkeypatch.setattr(recommend, "_WORTH_A_CLUSTER", 1)
+    monkeypatch.setattr(runner, "_SCORES_WORTH_A_CLUSTER", 1)
     with cluster.as_current():
         expected.recommend(out=tmp_path / "lists.parquet")
     assert len(tables) > 8
@@ -153,17 +155,19 @@ def test_only_lost_pieces_are_sent_again_and_the_replay_is_bounded(
 ):
     victim, pieces, scatter, epochs = pids(cluster)[0], [], Cluster._scatter, []
 
-    def counting(self, value, home):
+    def counting(self, value, placement):
         if isinstance(value, tuple) and len(value) == 3:
             pieces.append(id(value))
-        return scatter(self, value, home)
+        return scatter(self, value, placement)
 
     def kill(report):
         if report.epoch == 7:
             os.kill(victim, signal.SIGKILL)
 
     monkeypatch.setattr(Cluster, "_scatter", counting)
-    monkeypatch.setattr(snapshot.Rhythm, "is_due", lambda _: epochs.append(1) or len(epochs) == 6)
+    monkeypatch.setattr(
+        snapshot.SnapshotSchedule, "is_due", lambda _: epochs.append(1) or len(epochs) == 6
+    )
     assert_same_bits(fit(data, cluster, kill), expected)
     assert len(set(pieces)) < len(pieces) < 2 * len(set(pieces))
     assert len(epochs) <= 8
@@ -204,7 +208,8 @@ KILLED_CLIENT = """
 import os, sys
 from distributed import Client
 
-from bsvd_dask import BlockSVD, datasets
+from bsvd_dask import BlockSVD
+from bsvd_dask import datasets
 ratings = datasets.make_ratings(4000, 1000, 560_000)
 model = BlockSVD(8, n_epochs=8, client=Client(sys.argv[1]), checkpoint_dir=sys.argv[2])
 die = lambda report: report.epoch == 7 and os.kill(os.getpid(), 9)

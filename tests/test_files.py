@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings
-from bsvd_dask.ratings import files, formats, lines
+from bsvd_dask.io import files, formats, lines
 
 INPUTS = Path(__file__).parent / "inputs"
 CASES = json.loads((INPUTS / "cases.json").read_text(encoding="utf-8"))
@@ -37,9 +37,9 @@ def tiny_blocks(monkeypatch):
 
 @pytest.mark.parametrize("in_pieces", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["path"])
-def test_sample_files(case, in_pieces, request):
+def test_sample_files(case, in_pieces, query):
     if in_pieces:
-        request.getfixturevalue("tiny_blocks")
+        query.getfixturevalue("tiny_blocks")
     path, options = INPUTS / case["path"], case.get("options", {})
     if "ratings" in case:
         assert triples(read_ratings(path, **options)) == sorted(map(tuple, case["ratings"]))

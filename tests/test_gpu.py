@@ -14,12 +14,12 @@ import pytest
 from distributed import Client
 from helpers import assert_same_bits, for_method, local_cluster, run_python
 
-from bsvd_dask import BlockSVD, checkup, load
+from bsvd_dask import BlockSVD, doctor, load
 from bsvd_dask.cli import main
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.kernels import cuda_source, devices
-from bsvd_dask.kernels.rows import Form, Plane
-from bsvd_dask.training.recipes import RECIPES
+from bsvd_dask.kernels.memory import RowField, RowLayout
+from bsvd_dask.methods.registry import SOLVERS
 
 EMULATOR = str(Path(__file__).parent / "emulator")
 needs_gpu = pytest.mark.skipif(not devices.has_gpu(), reason="there is no GPU")
@@ -57,10 +57,10 @@ def emulator(emulated_modules, monkeypatch):
 @pytest.fixture(
     params=[pytest.param("emulated", marks=needs_compiler), pytest.param("real", marks=needs_gpu)]
 )
-def ratings_for_gpu(request):
-    if request.param == "real":
+def ratings_for_gpu(query):
+    if query.param == "real":
         return make_ratings(20_000, 5000, 2_000_000)
-    request.getfixturevalue("emulator")
+    query.getfixturevalue("emulator")
     return SMALL
 
 
@@ -75,10 +75,10 @@ def assert_cpu_bits(ratings, **options):
     return model
 
 
-def nvrtc_output(form, arch):
+def nvrtc_output(row_layout, arch):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    options = [o.encode() for o in (*cuda_source.options(form), f"-arch={arch}", "-ftz=true")]
-    _, program = nvrtc.nvrtcCreateProgram(cuda_source.source().encode(), b"descent.cu", 0, [], [])
+    options = [o.encode() for o in (*cuda_source.options(row_layout), f"-arch={arch}", "-ftz=true")]
+    _, program = nvrtc.nvrtcCreateProgram(cuda_source.source().encode(), b"sgd.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log, ptx = (  # NVRTC writes into these, and `bytes` of length 1 are shared by the whole process
         bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]),
@@ -94,10 +94,17 @@ def nvrtc_output(form, arch):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize(
-    "form", [Form(0), Form(64), Form(1024), Form(16, Plane.ANCHOR, Plane.SUM)], ids=str
+    "form",
+    [
+        RowLayout(0),
+        RowLayout(64),
+        RowLayout(1024),
+        RowLayout(16, RowField.PRIOR_MEAN, RowField.GRADIENT),
+    ],
+    ids=str,
 )
-def test_nvrtc_compiles_the_kernel_with_cupys_options(form, arch):
-    ptx = nvrtc_output(form, arch)
+def test_nvrtc_compiles_the_kernel_with_cupys_options(row_layout, arch):
+    ptx = nvrtc_output(row_layout, arch)
     # Only these may flush subnormal numbers: their operands are counts and whole numbers.
     assert {name.split(".")[0] for name in re.findall(r"\S+\.ftz\S*", ptx)} <= {
         "div",
@@ -112,7 +119,7 @@ def test_the_cpus_bits_for_any_k_and_grid(ratings_for_gpu, n_factors, n_blocks):
     assert_cpu_bits(ratings_for_gpu, n_factors=n_factors, n_blocks=n_blocks)
 
 
-@pytest.mark.parametrize("method", [name for name in RECIPES if name != "biased"])
+@pytest.mark.parametrize("method", [name for name in SOLVERS if name != "biased"])
 def test_every_method(ratings_for_gpu, method):
     assert_cpu_bits(
         for_method(method, ratings_for_gpu), method=method, learning_rate=1e-5, n_blocks=2
@@ -264,12 +271,12 @@ def test_local_cuda_cluster(ratings):
 
 @needs_compiler
 def test_doctor_tests_each_device(emulator, monkeypatch):
-    report = checkup.examine(size=1000, seconds=0)
+    report = doctor.examine(size=1000, seconds=0)
     assert report["passed"]
     assert "Emulator" in report["gpus"]
     assert "known bits" in report["cuda_test"]
-    monkeypatch.setattr(checkup, "_KNOWN_ANSWER", "another")
-    assert not checkup.examine(size=1000, seconds=0)["passed"]
+    monkeypatch.setattr(doctor, "_KNOWN_ANSWER", "another")
+    assert not doctor.examine(size=1000, seconds=0)["passed"]
 
 
 def test_doctor_on_a_cluster(two_workers, capsys):

@@ -6,13 +6,13 @@ from helpers import run_python
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bsvd_dask.engine.order_statistics import float32_of, order_statistics, sortable
 from bsvd_dask.engine.runner import Threads
-from bsvd_dask.engine.select import float32_of, select, sortable
-from bsvd_dask.kernels import rows
-from bsvd_dask.kernels.cpu import sgd_block
-from bsvd_dask.kernels.rows import Form, Limits, Tiled
-from bsvd_dask.kernels.sorting import deal, sort_by_keys, sort_by_pair
-from bsvd_dask.kernels.sums import UNIT
+from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
+from bsvd_dask.kernels.memory import ClipBounds, RowLayout, TiledBlock
+from bsvd_dask.kernels.sgd import sgd_block
+from bsvd_dask.kernels.sorting import partition, sort_by_keys, sort_by_pair
 
 seeds = st.integers(0, 2**32)
 
@@ -20,32 +20,36 @@ seeds = st.integers(0, 2**32)
 @given(seeds, st.sampled_from([0, 1, 16, 20, 64]))
 def test_kernel_agrees_with_a_plain_serial_loop(seed, k):
     rng = np.random.default_rng(seed)
-    stripes = [rows.new_stripe(n, rows.width_for(k)) for n in (9, 5)]
+    stripes = [memory.new_stripe(n, memory.padded_width(k)) for n in (9, 5)]
     for stripe in stripes:
         stripe[:-1, :k] = rng.normal(0, 0.2, (len(stripe) - 1, k))
-        rows.scalars(stripe)[:, : rows.COUNT] = rng.uniform(0, 0.05, (len(stripe) - 1, rows.COUNT))
+        memory.scalars(stripe)[:, : memory.COUNT] = rng.uniform(
+            0, 0.05, (len(stripe) - 1, memory.COUNT)
+        )
     users, items = rng.integers(0, 9, 200), rng.integers(0, 5, 200)
     values = rng.normal(0, 2, 200).astype("f4")
     factors = [stripe[:-1, :k].astype(float) for stripe in stripes]
-    scalars = [rows.scalars(stripe).astype(float) for stripe in stripes]
+    scalars = [memory.scalars(stripe).astype(float) for stripe in stripes]
     squares = 0
     for u, i, value in zip(users, items, values, strict=True):
         p, q, own = factors[0][u].copy(), factors[1][i].copy(), (scalars[0][u], scalars[1][i])
-        error = value - own[0][rows.BIAS] - own[1][rows.BIAS] - p @ q
+        error = value - own[0][memory.BIAS] - own[1][memory.BIAS] - p @ q
         squares, error = squares + error**2, np.clip(error, -3, 3)
-        factors[0][u] += own[0][rows.STEP] * error * q - own[0][rows.DECAY] * p
-        factors[1][i] += own[1][rows.STEP] * error * p - own[1][rows.DECAY] * q
+        factors[0][u] += own[0][memory.STEP] * error * q - own[0][memory.DECAY] * p
+        factors[1][i] += own[1][memory.STEP] * error * p - own[1][memory.DECAY] * q
         for row in own:
-            row[rows.BIAS] += row[rows.BIAS_STEP] * error - row[rows.BIAS_DECAY] * row[rows.BIAS]
+            row[memory.BIAS] += (
+                row[memory.BIAS_STEP] * error - row[memory.BIAS_DECAY] * row[memory.BIAS]
+            )
 
-    block = Tiled(np.array([users, items, values.view("u4")], "u4"), np.array([[[0, 200]]]))
-    assert sgd_block(block, *stripes, Form(rows.width_for(k)), Limits(3)) / UNIT == pytest.approx(
-        squares, rel=1e-4
-    )
+    block = TiledBlock(np.array([users, items, values.view("u4")], "u4"), np.array([[[0, 200]]]))
+    assert sgd_block(
+        block, *stripes, RowLayout(memory.padded_width(k)), ClipBounds(3)
+    ) / FIXED_POINT_ONE == pytest.approx(squares, rel=1e-4)
     for stripe, expected, expected_scalars in zip(stripes, factors, scalars, strict=True):
         np.testing.assert_allclose(stripe[:-1, :k], expected, atol=2e-4)
-        np.testing.assert_allclose(rows.scalars(stripe), expected_scalars, atol=2e-4)
-        assert not stripe[:, k : -rows.LANES].any()
+        np.testing.assert_allclose(memory.scalars(stripe), expected_scalars, atol=2e-4)
+        assert not stripe[:, k : -memory.LANES].any()
         assert not stripe[-1].any()
 
 
@@ -70,7 +74,7 @@ def test_sorting_by_keys_is_stable(seed, bits):
 def test_dealing_keeps_the_order_of_rows(seed):
     rng = np.random.default_rng(seed)
     targets, columns = rng.integers(0, 7, 99, dtype="u4"), (rng.random(99), rng.random(99, "f4"))
-    for target, piece in enumerate(deal(columns, targets, 8)):
+    for target, piece in enumerate(partition(columns, targets, 8)):
         for dealt, column in zip(piece, columns, strict=True):
             np.testing.assert_array_equal(dealt, column[targets == target])
 
@@ -79,14 +83,15 @@ def test_dealing_keeps_the_order_of_rows(seed):
 def test_select_finds_order_statistics(values):
     values, ranks = np.array(values, "f4"), [0, len(values) // 2, len(values) - 1]
     with Threads(2) as runner:
-        found = select(runner, np.array_split(values, 3), ranks, 32, sortable)
+        found = order_statistics(runner, np.array_split(values, 3), ranks, 32, sortable)
     assert [float32_of(key) for key in found] == np.sort(values)[ranks].tolist()
 
 
 FIT = """
 import hashlib
 from numba.core import event
-from bsvd_dask import BlockSVD, datasets
+from bsvd_dask import BlockSVD
+from bsvd_dask import datasets
 ratings = datasets.make_ratings(200, 100, 3000)
 with event.install_recorder("numba:compile") as compiled:
     model = BlockSVD(n_epochs=3, device="cpu").fit(ratings, validation=ratings)

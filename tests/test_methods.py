@@ -8,10 +8,9 @@ from bsvd_dask import BlockSVD, load, read_ratings
 from bsvd_dask.blocks.grid import build_grid
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.runner import Threads
-from bsvd_dask.training.descent import first_stripe
-from bsvd_dask.training.recipes import RECIPES
+from bsvd_dask.methods.registry import SOLVERS
 
-OTHERS = [name for name in RECIPES if name != "biased"]
+OTHERS = [name for name in SOLVERS if name != "biased"]
 MA = ["svdnr", "svd", "svduser", "svdbatch", "csvd"]
 SMALL = make_ratings(14, 9, 90)
 # Factors, then the rates and the penalties of user factors, item factors, user bias, item bias.
@@ -28,13 +27,13 @@ PRINTED = {
 
 def start_and_order(method):
     """The engine's first factors and its order of visits, which the papers leave open."""
-    recipe, ratings = RECIPES[method], read_ratings(SMALL)
+    solver, ratings = SOLVERS[method].configure({}), read_ratings(SMALL)
     with Threads(1) as runner:
         layout = build_grid(ratings, runner, 1, 0).layout
-    units, factors, slots, rows = recipe.units(layout.spread), [], [], []
+    units, factors, slots, rows = solver.training_units(layout.distribution), [], [], []
     for axis, side in enumerate(layout.sides):
-        stripe = first_stripe(side.slots, side.counts, axis, recipe, units, 0)
-        factors.append(side.in_id_order(stripe[:-1, : recipe.n_factors].astype(float)))
+        stripe = solver.initial_stripe(side.slots, side.counts, axis, units, 0)
+        factors.append(side.in_id_order(stripe[:-1, : solver.settings.n_factors].astype(float)))
         rows.append(np.searchsorted(side.ids.to_numpy(), SMALL.iloc[:, axis]))
         slots.append(side.in_id_order(side.slots)[rows[-1]])
     order = np.argsort(slots[0] ^ slots[1], kind="stable")

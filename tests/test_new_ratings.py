@@ -11,18 +11,18 @@ from helpers import assert_same_bits, assert_same_lists, for_method, small_ratin
 from hypothesis import given
 
 from bsvd_dask import BlockSVD, load
-from bsvd_dask.model import picks
-from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.solve import penalty_shape
-from bsvd_dask.serving import batches
-from bsvd_dask.training.recipes import RECIPES
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.inference import batches
+from bsvd_dask.methods.registry import SOLVERS
+from bsvd_dask.methods.ridge import penalty_shape
+from bsvd_dask.model import puresvd
 
 
 def kept(model):
     lists = model._model.users.rated
-    pairs = zip(model.user_ids_[lists.rows], model.item_ids_[lists.others], strict=True)
-    assert (np.diff(lists.rows.astype("i8") << 32 | lists.others) > 0).all()
-    return dict(zip(pairs, lists.values, strict=True))
+    pairs = zip(model.user_ids_[lists.rows], model.item_ids_[lists.indices], strict=True)
+    assert (np.diff(lists.rows.astype("i8") << 32 | lists.indices) > 0).all()
+    return dict(zip(pairs, lists.data, strict=True))
 
 
 def as_dict(*frames):
@@ -36,8 +36,8 @@ def test_the_kept_ratings_are_the_latest_of_each_pair(old, new):
     assert kept(model.update(new)) == as_dict(old, new)
     assert np.isfinite(model.recommend().score).all()
     lists = model._model.users.rated
-    turned = Lists.group(model._model.shape[::-1], (lists.others, lists.rows, lists.values))
-    assert lists.transposed(len(turned)).others.tolist() == turned.others.tolist()
+    turned = CSR.group(model._model.shape[::-1], (lists.indices, lists.rows, lists.data))
+    assert lists.transposed(len(turned)).indices.tolist() == turned.indices.tolist()
 
 
 def test_a_folded_user_is_the_ridge_solution(fitted, train):
@@ -68,7 +68,7 @@ def test_fold_in_changes_no_row_and_counts_what_it_cannot_use(fitted):
     assert kept(model) == {(str(u), str(i)): r for (u, i), r in kept(fitted).items()} | added
 
 
-@pytest.mark.parametrize("method", RECIPES)
+@pytest.mark.parametrize("method", SOLVERS)
 @pytest.mark.parametrize("call", ["fold_in", "update"])
 def test_every_method_learns_new_users_and_items(method, call, train, held_out, tmp_path):
     train, held_out = for_method(method, train), for_method(method, held_out)
@@ -97,7 +97,7 @@ def test_the_ranking_vectors_stay_current(call):
     assert (model.recommend(900, 5).item % 4 == 2).all()
     assert 41 in model.recommend(101, 3).item.tolist()
     assert (model.similar_items(41, 5).neighbor % 4 == 1).all()
-    assert model._model.users.picks.shape == (201, picks.RANK + 2)
+    assert model._model.users.svd_vectors.shape == (201, puresvd.RANK + 2)
 
 
 def test_a_changed_rating_moves_its_prediction_and_a_stray_does_no_harm(fitted, train, held_out):
@@ -138,13 +138,13 @@ def test_ratings_that_are_sent_again_change_nothing(fitted, train, held_out):
     assert_same_bits(copy.copy(fitted).update(train), fitted)
     assert_same_bits(copy.copy(fitted).update(everything).update(everything), expected)
 
-    lean = BlockSVD(keep_ratings=False).fit(train)
-    assert_same_bits(copy.copy(lean).update(everything, history=train), expected)
-    assert_same_bits(copy.copy(lean).update(held_out, history=everything), expected)
+    without_ratings = BlockSVD(keep_ratings=False).fit(train)
+    assert_same_bits(copy.copy(without_ratings).update(everything, history=train), expected)
+    assert_same_bits(copy.copy(without_ratings).update(held_out, history=everything), expected)
     with pytest.raises(ValueError, match="cannot tell them apart"):
-        lean.update(everything, history=everything)
+        without_ratings.update(everything, history=everything)
     with pytest.warns(match="history has 1 users or items"):
-        lean.update(held_out, history=pd.concat([train, train[:1].assign(user=-1)]))
+        without_ratings.update(held_out, history=pd.concat([train, train[:1].assign(user=-1)]))
 
 
 def test_neither_an_older_rating_nor_history_replaces_a_later_one(train):
@@ -185,7 +185,7 @@ def test_other_ratings_fold_in_about_as_well_as_they_train(ratings, kind):
 
 def test_a_failed_call_leaves_the_model_as_it_was(fitted, held_out, monkeypatch):
     model, before = copy.deepcopy(fitted), fitted.recommend()
-    monkeypatch.setattr(picks, "finish_users", None)
+    monkeypatch.setattr(puresvd, "normalise_users", None)
     for call in (model.fold_in, model.update):
         with pytest.raises(TypeError):
             call(held_out.assign(user=held_out.user + 1000))

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings
-from bsvd_dask.ratings import frames, table
+from bsvd_dask.data import encoded
+from bsvd_dask.io import frames
 
 COLUMNS = ["user", "item", "rating", "timestamp"]
 few = st.integers(0, 5)
@@ -19,7 +20,7 @@ events = st.lists(st.tuples(few, few, few, few), min_size=1, max_size=60)
 
 @pytest.fixture(autouse=True)
 def small_partitions(monkeypatch):
-    for module in (frames, table):
+    for module in (frames, encoded):
         monkeypatch.setattr(module, "partition_size", lambda n: max(n // 5, 4))
 
 

@@ -12,12 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings, to_blocks, write_report
+from bsvd_dask.data.csr import CSR
 from bsvd_dask.datasets import make_ratings
-from bsvd_dask.model import picks
-from bsvd_dask.model.index import Index
-from bsvd_dask.model.lists import Lists
-from bsvd_dask.serving import batches, recommend
-from bsvd_dask.training.recipes import RECIPES
+from bsvd_dask.engine import runner
+from bsvd_dask.inference import batches
+from bsvd_dask.inference.index import TopKIndex
+from bsvd_dask.methods.registry import SOLVERS
+from bsvd_dask.model import puresvd
 
 COLUMNS = ["user", "item", "rank", "score", "predicted_rating", "known"]
 
@@ -58,8 +59,10 @@ def test_the_search_is_exact_and_breaks_ties_by_row(n_queries, size, k, n, bound
     if bounded:
         products = products.clip(0, 4) + (products - products.clip(0, 4)) * 2.0**-30
     pairs = [column.astype("u4") for column in np.nonzero(seen)]
-    lists = Lists.group(seen.shape, (*pairs, np.zeros(seen.sum(), "f4")))
-    index = Index.build(np.split(vectors, [k // 2], 1), offsets, [1, 1], 4.0 if bounded else np.inf)
+    lists = CSR.group(seen.shape, (*pairs, np.zeros(seen.sum(), "f4")))
+    index = TopKIndex.build(
+        np.split(vectors, [k // 2], 1), offsets, [1, 1], 4.0 if bounded else np.inf
+    )
     rows = index.search(np.split(queries, [k // 2], 1), lists, n)[1]
     assert (
         rows[rows >= 0].tolist() == best(np.where(seen, -np.inf, products + offsets), n)[1].tolist()
@@ -84,21 +87,21 @@ def test_the_blend_is_the_documented_formula(shape):
     _, s, v = np.linalg.svd(w / n_u**0.4 / n_i**0.25, full_matrices=False)
     own = (w / n_i**0.25) @ v.T * s**0.8 @ v * n_i**0.25
     t = 1 / (1 + w.sum(1, keepdims=True))
-    liking = (model.user_factors_ @ model.item_factors_.T + model.item_bias_) / scale
+    confidence = (model.user_factors_ @ model.item_factors_.T + model.item_bias_) / scale
     scores = (1 - t) * own / np.sqrt(np.mean(own**2, 1, keepdims=True))
-    scores += 1.25 * (t * (n_i - n_i.mean()) / n_i.std() + liking)
+    scores += 1.25 * (t * (n_i - n_i.mean()) / n_i.std() + confidence)
     found = model.recommend(n=300, exclude_seen=False).pivot(index="user", columns="item").score
     np.testing.assert_allclose(found, scores, atol=2e-3)
 
 
 def test_the_ranking_vectors_find_the_strongest_directions(fitted):
     model = fitted._model
-    vectors = model.items.picks / model.items.counts[:, None] ** 0.25
-    np.testing.assert_allclose(vectors.T @ vectors, np.eye(picks.RANK), atol=1e-4)
-    assert list(model.strengths) == sorted(model.strengths, reverse=True)
+    vectors = model.items.svd_vectors / model.items.counts[:, None] ** 0.25
+    np.testing.assert_allclose(vectors.T @ vectors, np.eye(puresvd.RANK), atol=1e-4)
+    assert list(model.eigenvalues) == sorted(model.eigenvalues, reverse=True)
 
 
-@pytest.mark.parametrize("method", RECIPES)
+@pytest.mark.parametrize("method", SOLVERS)
 def test_every_method_recommends(method, train):
     train = for_method(method, train)
     model = BlockSVD(method=method, n_epochs=3).fit(train)
@@ -108,13 +111,13 @@ def test_every_method_recommends(method, train):
     np.testing.assert_allclose(lists.predicted_rating, model.predict(lists[["user", "item"]]))
     np.testing.assert_allclose(lists.score.clip(*model._model.bounds), lists.predicted_rating, 1e-5)
     assert (lists.groupby("user").score.diff().dropna() <= 0).all()
-    assert model.recommend().equals(lists) == (not RECIPES[method].ranking)
+    assert model.recommend().equals(lists) == (not SOLVERS[method].defaults.ranking)
     assert len(model.recommend_for({model.item_ids_[0]: 5})) == 10
     assert model.set_params(ranking=True).fit(train).recommend(by="blend").known.all()
 
 
 def test_batches_threads_grids_and_clusters_change_nothing(fitted, train, client, monkeypatch):
-    monkeypatch.setattr(recommend, "_WORTH_A_CLUSTER", 1)
+    monkeypatch.setattr(runner, "_SCORES_WORTH_A_CLUSTER", 1)
     whole, near = fitted.recommend(), fitted.similar_users()
     assert fitted.recommend(7).equals(whole[whole.user == 7].reset_index(drop=True))
     monkeypatch.setattr(batches, "_ENTRIES", 2**12)
@@ -161,13 +164,16 @@ def test_ids_come_back_as_they_went_in(train, fitted, relabel):
 
 
 def test_history_stands_in_for_kept_ratings_and_adds_to_them(fitted, train, tmp_path, client):
-    lean, expected = BlockSVD(keep_ratings=False).fit(train), fitted.recommend(by="rating")
+    without_ratings, expected = (
+        BlockSVD(keep_ratings=False).fit(train),
+        fitted.recommend(by="rating"),
+    )
     with pytest.raises(ValueError, match=r"history=.*exclude_seen=False"):
-        lean.recommend()
+        without_ratings.recommend()
     (tmp_path / "past").mkdir()
     train.to_parquet(tmp_path / "past" / "a.parquet")
     for history in (train, tmp_path / "past"):
-        assert lean.recommend(history=history, by="rating").equals(expected)
+        assert without_ratings.recommend(history=history, by="rating").equals(expected)
     firsts = fitted.recommend([1, "new"], 2)
     today = firsts[firsts["rank"] == 1][["user", "item"]].assign(rating=1)
     assert (
@@ -178,7 +184,7 @@ def test_history_stands_in_for_kept_ratings_and_adds_to_them(fitted, train, tmp_
 @pytest.mark.parametrize("name", ["lists.csv", "lists.parquet", "lists.xlsx", "folder"])
 def test_lists_stream_to_files(fitted, tmp_path, client, monkeypatch, name):
     monkeypatch.setattr(batches, "_ENTRIES", 2**13)
-    monkeypatch.setattr(recommend, "_WORTH_A_CLUSTER", 1)
+    monkeypatch.setattr(runner, "_SCORES_WORTH_A_CLUSTER", 1)
     fitted.recommend(n=5, out=tmp_path / name)
     assert fitted.recommend(n=2, out=tmp_path / name) is None  # a nightly job replaces its output
     read = {"lists.csv": pd.read_csv, "lists.xlsx": pd.read_excel}.get(name, pd.read_parquet)
@@ -191,7 +197,7 @@ def test_a_folder_with_other_files_is_left_alone(fitted, tmp_path, client, monke
     with pytest.raises(ValueError, match="something other than recommendations"):
         fitted.recommend(out=tmp_path)
     assert len(list(tmp_path.iterdir())) == 1
-    monkeypatch.setattr(recommend, "_WORTH_A_CLUSTER", 1)
+    monkeypatch.setattr(runner, "_SCORES_WORTH_A_CLUSTER", 1)
     with pytest.raises(ValueError, match="Not every worker can see"):
         fitted.recommend(out="memory://only-here/lists")
 

@@ -9,24 +9,24 @@ import numpy as np
 import sparse
 
 from bsvd_dask import checks
-from bsvd_dask.blocks.slots import Side, slot_bits
+from bsvd_dask.blocks.slots import SideLayout, slot_bits
+from bsvd_dask.data.distribution import RatingDistribution, measure_distribution
+from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Piece, for_each_target, shuffle
-from bsvd_dask.kernels.sorting import look_up, sort_by_pair, to_records
-from bsvd_dask.ratings.collection import Ratings
-from bsvd_dask.ratings.spread import Spread, measure_spread
+from bsvd_dask.engine.shuffle import Columns, consume_targets, shuffle
+from bsvd_dask.kernels.sorting import sort_by_pair, take, to_records
 
 MOST_STRIPES = 256
 
 
 @dataclass(frozen=True)
-class Layout:
+class GridLayout:
     """What is known of a grid, apart from the ratings in its blocks."""
 
-    sides: tuple[Side, Side]
+    sides: tuple[SideLayout, SideLayout]
     n_ratings: int
-    spread: Spread
+    distribution: RatingDistribution
 
     @property
     def n_stripes(self) -> int:
@@ -41,7 +41,7 @@ class Layout:
         """The axis of the longer side, whose stripes stay with their blocks."""
         return int(self.shape[1] > self.shape[0])
 
-    def home(self, block: int) -> int:
+    def placement(self, block: int) -> int:
         """The resident stripe of the block at this position in `coordinates`."""
         return divmod(block, self.n_stripes)[self.resident]
 
@@ -68,7 +68,7 @@ class Layout:
                 stripes[1][b],
                 *args,
                 *([beside[n]] if beside else []),
-                home=self.home(n),
+                placement=self.placement(n),
             )
             for n, (a, b) in enumerate(self.coordinates)
         ]
@@ -78,7 +78,7 @@ class Layout:
 class Grid:
     """A layout and its blocks."""
 
-    layout: Layout
+    layout: GridLayout
     blocks: list[Handle]  # canonical `sparse.COO`
     times: list[Handle] | None = None  # beside each block's `data`
 
@@ -90,29 +90,29 @@ def check_stripes(n_blocks: Any) -> int | None:
     return power_of_two(checks.whole("n_blocks, unless it is 'auto',", n_blocks, 1, MOST_STRIPES))
 
 
-def by_block(piece: Piece, places: list[np.ndarray], n_stripes: int) -> np.ndarray:
+def by_block(piece: Columns, places: list[np.ndarray], n_stripes: int) -> np.ndarray:
     """The route of each rating to its block."""
-    targets = look_up(places[0][0], piece[0])
+    targets = take(places[0][0], piece[0])
     targets *= np.uint32(n_stripes)
-    targets += look_up(places[1][0], piece[1])
+    targets += take(places[1][0], piece[1])
     return targets
 
 
-def local_records(places: list[np.ndarray], *pieces: Piece) -> np.ndarray:
+def local_records(places: list[np.ndarray], *pieces: Columns) -> np.ndarray:
     """A block's pieces as records, with rows and columns counted within the block."""
     records = to_records(pieces)
     for axis in range(2):
-        look_up(places[axis][1], records[axis], records[axis])
+        take(places[axis][1], records[axis], records[axis])
     return records
 
 
-def _sorted_block(places: list[np.ndarray], shape: tuple[int, int], *pieces: Piece) -> sparse.COO:
+def _sorted_block(places: list[np.ndarray], shape: tuple[int, int], *pieces: Columns) -> sparse.COO:
     records = sort_by_pair(local_records(places, *[piece[:3] for piece in pieces]), shape)
     coords, data = records[:2].view(np.int32), records[2].view(np.float32)
     return sparse.COO(coords, data, shape, has_duplicates=False, sorted=True)
 
 
-def _sorted_times(places: list[np.ndarray], shape: tuple[int, int], *pieces: Piece) -> np.ndarray:
+def _sorted_times(places: list[np.ndarray], shape: tuple[int, int], *pieces: Columns) -> np.ndarray:
     order = sort_by_pair(local_records(places, *[piece[:2] for piece in pieces]), shape)[2]
     return np.concatenate([piece[3] for piece in pieces])[order]
 
@@ -121,14 +121,14 @@ def build_grid(
     ratings: Ratings, runner: Runner, n_stripes: int | None, seed: int, *, times: bool = False
 ) -> Grid:
     """Block `ratings`. Without `n_stripes`, the runner chooses. It is capped by the longer side."""
-    table = ratings.table(runner)
+    table = ratings.encoded(runner)
     bits = slot_bits(table.shape)
     n = min(n_stripes or runner.stripes(len(table)), 2**bits)
     users, items = (
-        Side.deal(table.ids[axis], table.counts(runner, axis), bits, n, seed, axis)
+        SideLayout.deal(table.ids[axis], table.counts(runner, axis), bits, n, seed, axis)
         for axis in range(2)
     )
-    layout = Layout((users, items), len(table), measure_spread(table, runner))
+    layout = GridLayout((users, items), len(table), measure_distribution(table, runner))
     times = times and table.timed
     (places,) = runner.send([[users.places(), items.places()]])
     targets = shuffle(runner, table.parts, n * n, by_block, places, n, columns=3 + times)
@@ -137,8 +137,12 @@ def build_grid(
     def sort(function: Any, graph: Graph, number: int, pieces: list[Handle]) -> Handle:
         a, b = divmod(number, n)
         return graph.add(
-            function, places, (sizes[0][a], sizes[1][b]), *pieces, home=layout.home(number)
+            function,
+            places,
+            (sizes[0][a], sizes[1][b]),
+            *pieces,
+            placement=layout.placement(number),
         )
 
-    beside = for_each_target(runner, list(targets), partial(sort, _sorted_times)) if times else None
-    return Grid(layout, for_each_target(runner, targets, partial(sort, _sorted_block)), beside)
+    beside = consume_targets(runner, list(targets), partial(sort, _sorted_times)) if times else None
+    return Grid(layout, consume_targets(runner, targets, partial(sort, _sorted_block)), beside)

@@ -2,7 +2,7 @@
 
 import uuid
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sparse
@@ -11,9 +11,12 @@ from dask.task_spec import DataNode
 from bsvd_dask import checks
 from bsvd_dask.blocks.grid import Grid, build_grid, check_stripes
 from bsvd_dask.blocks.slots import waves
-from bsvd_dask.engine.place import open_runner
+from bsvd_dask.data.ratings import Ratings, as_ratings
+from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.ratings.collection import Ratings, as_ratings
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
 class Blocks:
@@ -68,7 +71,14 @@ class Blocks:
         return build_grid(self.ratings, runner, n_stripes or stripes, seed, times=times)
 
 
-def to_blocks(ratings: Any, n_blocks: int | str = "auto", *, random_state: int = 0) -> Blocks:
+def to_blocks(
+    ratings: Any,
+    n_blocks: int | str = "auto",
+    *,
+    random_state: int = 0,
+    n_jobs: int | None = None,
+    client: "Client | None" = None,
+) -> Blocks:
     """Cut the rating matrix into balanced sparse blocks, on the active cluster if there is one.
 
     Parameters
@@ -79,10 +89,12 @@ def to_blocks(ratings: Any, n_blocks: int | str = "auto", *, random_state: int =
         Stripes per side, rounded up to a power of two and capped by the longer side.
     random_state
         Seeds the order of rows and columns. A fit with another seed blocks the ratings again.
+    n_jobs, client
+        Where the blocks are made and kept, as for `BlockSVD`.
     """
     n_stripes, seed = check_stripes(n_blocks), checks.seed(random_state)
     ratings = as_ratings(ratings)
-    with open_runner() as runner:
+    with Resources(client, n_jobs).open() as runner:
         if not ratings.lazy:
             ratings.load(runner)
         grid = runner.retrying(lambda: build_grid(ratings, runner, n_stripes, seed, times=True))

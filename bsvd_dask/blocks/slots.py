@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.hashing import Stream, random_bits
-from bsvd_dask.ratings.ids import Ids
 
 
 def slot_bits(shape: tuple[int, int]) -> int:
@@ -19,7 +19,7 @@ def slot_bits(shape: tuple[int, int]) -> int:
     return (max(shape) - 1).bit_length()
 
 
-def deal_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndarray:
+def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndarray:
     """A slot for each row, such that the stripes of every grid get like numbers of ratings.
 
     Rows are ranked by count, ties by position. Each pair of neighbouring ranks is parted between
@@ -38,7 +38,7 @@ def deal_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndarra
 
 
 @dataclass(frozen=True)
-class Side:
+class SideLayout:
     """The users or the items, numbered in slot order, so that a stripe is a range of rows."""
 
     ids: Ids
@@ -50,9 +50,9 @@ class Side:
     @classmethod
     def deal(
         cls, ids: Ids, counts: np.ndarray, bits: int, n_stripes: int, seed: int, axis: int
-    ) -> "Side":
+    ) -> "SideLayout":
         """Lay a side out from its `counts`, which are in the order of `ids`."""
-        slots = deal_slots(counts, bits, seed, axis)
+        slots = assign_slots(counts, bits, seed, axis)
         packed = np.sort(slots.astype(np.int64) << 32 | np.arange(len(slots)))
         codes, slots = packed.astype(np.uint32), (packed >> 32).astype(np.uint32)
         edges = np.searchsorted(slots, np.arange(n_stripes + 1) * (2**bits // n_stripes))

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import sparse
 
-from bsvd_dask.blocks.grid import Grid, Layout
+from bsvd_dask.blocks.grid import Grid, GridLayout
 from bsvd_dask.blocks.slots import slot_bits
+from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.rows import Tiled
+from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.kernels.sorting import find_keys, sort_by_keys, to_records
-from bsvd_dask.ratings.spread import Spread
 
 _TILE_BITS = 8  # a tile spans from half of 2**_TILE_BITS rows of the shorter side to all of them
 _MOST_GPU_LEVELS = 10  # about as many groups of lanes as a large GPU runs at once
@@ -31,16 +31,16 @@ class Tiling(NamedTuple):
     cell_levels: int  # the first splits, whose cells threads may run side by side
 
     @classmethod
-    def for_cpu(cls, layout: Layout, crew: int) -> "Tiling":
-        """The tiling for block tasks with `crew` threads each."""
+    def for_cpu(cls, layout: GridLayout, block_threads: int) -> "Tiling":
+        """The tiling for block tasks with `block_threads` threads each."""
         outer = layout.n_stripes.bit_length() - 1
         bits = slot_bits(layout.shape) - outer
-        cell_levels = min((crew - 1).bit_length() + 1, bits) if crew > 1 else 0
+        cell_levels = min((block_threads - 1).bit_length() + 1, bits) if block_threads > 1 else 0
         cached = (min(layout.shape) - 1).bit_length() - _TILE_BITS - outer
         return cls(bits, max(cached, cell_levels), cell_levels)
 
     @classmethod
-    def for_gpu(cls, layout: Layout) -> "Tiling":
+    def for_gpu(cls, layout: GridLayout) -> "Tiling":
         """As many cells as the shorter side has rows for, if each still repays a hand-over."""
         n = layout.n_stripes
         bits = slot_bits(layout.shape) - (n.bit_length() - 1)
@@ -71,11 +71,11 @@ class Tiling(NamedTuple):
         return np.stack([edges[numbers], edges[numbers + 1]], axis=-1)
 
 
-def standardise(records: np.ndarray, spread: Spread) -> None:
+def standardise(records: np.ndarray, distribution: RatingDistribution) -> None:
     """Put the ratings in training's units, in place."""
     values = records[2].view(np.float32)
-    values -= np.float32(spread.centre)
-    values /= np.float32(spread.scale)
+    values -= np.float32(distribution.centre)
+    values /= np.float32(distribution.scale)
 
 
 def _tile(
@@ -83,29 +83,31 @@ def _tile(
     row_keys: np.ndarray,
     column_keys: np.ndarray,
     tiling: Tiling,
-    spread: Spread,
+    distribution: RatingDistribution,
     less: np.ndarray | None = None,
-) -> Tiled:
+) -> TiledBlock:
     rows, columns = block.coords.astype(np.int32, copy=False)
     records = to_records([(rows, columns, block.data)])
     values = records[2].view(np.float32)
-    values.clip(*np.array(spread.fences, np.float32), out=values)
+    values.clip(*np.array(distribution.clip_bounds, np.float32), out=values)
     if less is not None:
         values -= less
-    standardise(records, spread)
+    standardise(records, distribution)
     records = sort_by_keys(records, row_keys, column_keys, tiling.bits + tiling.levels)
-    return Tiled(records, tiling.cells(records, (row_keys, column_keys)))
+    return TiledBlock(records, tiling.cells(records, (row_keys, column_keys)))
 
 
-def tile_grid(
+def consume_grid_into_tiles(
     grid: Grid, runner: Runner, tiling: Tiling, less: list[Handle] | None = None
 ) -> list[Handle]:
-    """The training ratings as `Tiled` blocks. Empties the grid's list of blocks.
+    """The training ratings as `TiledBlock` blocks. Empties the grid's list of blocks.
 
     `less` has, for each block, what to take from its ratings.
     """
     layout, graph = grid.layout, Graph()
     keys = [runner.send(s.cut(tiling.keys(s.slots, axis))) for axis, s in enumerate(layout.sides)]
-    tasks = layout.each_block(graph, _tile, grid.blocks, keys, tiling, layout.spread, beside=less)
+    tasks = layout.each_block(
+        graph, _tile, grid.blocks, keys, tiling, layout.distribution, beside=less
+    )
     grid.blocks.clear()
     return runner.persist(graph, tasks)

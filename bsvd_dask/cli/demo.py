@@ -20,9 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from bsvd_dask import datasets, read_ratings
     from bsvd_dask.engine.runner import Threads
+    from bsvd_dask.inference.queries import make_query
+    from bsvd_dask.inference.recommend import Recommendations
     from bsvd_dask.recommender import Recommender
-    from bsvd_dask.serving.queries import make_request
-    from bsvd_dask.serving.recommend import Recommendations
 
     if args.ratings is None:
         note("Generating a million synthetic ratings.")
@@ -33,8 +33,8 @@ def run(args: argparse.Namespace) -> None:
     results |= {name: scores[name] for name in _SCORES}
     model = estimator._fitted()
     with Threads() as runner:
-        users, request = model.users.labels[:2], make_request(model, 5, None)
-        lists = Recommendations(model, users, request, True, None, runner).collect()
+        users, query = model.users.labels[:2], make_query(model, 5, None)
+        lists = Recommendations(model, users, query, True, None, runner).collect()
     table = finisher(args, model, "item")(lists.to_arrow())
     if args.json:
         show(results | {"recommendations": records(table)}, as_json=True)

@@ -13,13 +13,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from bsvd_dask.checkup import examine
-    from bsvd_dask.engine.roster import Roster
+    from bsvd_dask.doctor import examine
+    from bsvd_dask.engine.workers import Workers
 
     reports: dict[str, Any] = {"this process": examine()}
     with options.connected(args) as client:
         if client is not None:
-            Roster(client).refresh()  # no workers, or another version, is an error
+            Workers(client).refresh()  # no workers, or another version, is an error
             reports |= client.run(examine)
     if args.json:
         show(reports, as_json=True)

@@ -13,15 +13,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import numpy as np
 
-    from bsvd_dask.model.archive import replacing
-    from bsvd_dask.model.export import as_arrays, as_table
+    from bsvd_dask.inference.export import as_arrays, as_table
+    from bsvd_dask.io import writers
+    from bsvd_dask.io.archive import replacing
     from bsvd_dask.model.storage import load_model
-    from bsvd_dask.serving import tables
 
-    model, sides = load_model(args.model)[0], [args.side] if args.side else ["user", "item"]
-    tables.check_out(args.out, [args.model], [*tables.WRITERS, ".npz"])
-    if tables.suffix(args.out) == ".npz":
+    model, sides = load_model(args.model).model, [args.side] if args.side else ["user", "item"]
+    writers.check_out(args.out, [args.model], [*writers.WRITERS, ".npz"])
+    if writers.suffix(args.out) == ".npz":
         with replacing(args.out) as stream:
             np.savez(stream, **as_arrays(model, sides))
     else:
-        tables.write_table(as_table(model, sides), args.out)
+        writers.write_table(as_table(model, sides), args.out)

@@ -13,7 +13,7 @@ def read(path: str, args: argparse.Namespace) -> Any:
     """Read ratings with the command's options, and say how."""
     from bsvd_dask import read_ratings
 
-    ratings = read_ratings(path, **options.reading(args))
+    ratings = read_ratings(path, n_jobs=getattr(args, "jobs", None), **options.reading(args))
     note_columns(ratings.origin)
     return ratings
 
@@ -36,7 +36,7 @@ def finisher(args: argparse.Namespace, model: Any, column: str) -> Callable[[Any
     """What adds the `--titles` of the items in `column` to a table, if any are given."""
     if not args.titles:
         return lambda table: table
-    from bsvd_dask.ratings.titles import read_titles, with_titles
+    from bsvd_dask.io.titles import read_titles, with_titles
 
     items = model.items.ids
     return partial(with_titles, column=column, items=items, titles=read_titles(args.titles, items))

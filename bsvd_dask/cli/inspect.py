@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> None:
     from bsvd_dask import read_ratings
 
     with options.connected(args):
-        summary = read_ratings(args.ratings, **options.reading(args)).describe()
+        summary = read_ratings(args.ratings, n_jobs=args.jobs, **options.reading(args)).describe()
     warnings = [] if args.json else summary.pop("warnings")
     show(summary, args.json)
     for warning in warnings:

@@ -127,9 +127,9 @@ def add_place(parser: argparse.ArgumentParser, *, gpus: bool = False) -> None:
 
 def runner(args: argparse.Namespace) -> Any:
     """A runner on the active client, or on the threads that `--jobs` asks for."""
-    from bsvd_dask.engine.place import open_runner
+    from bsvd_dask.engine.resources import Resources
 
-    return open_runner(n_jobs=args.jobs)
+    return Resources(n_jobs=args.jobs).open()
 
 
 def _local_cluster(args: argparse.Namespace) -> Any:
@@ -144,11 +144,11 @@ def _local_cluster(args: argparse.Namespace) -> Any:
             n_workers=count, threads_per_worker=max(CPU_COUNT // count, 1), **private
         )
 
-    from bsvd_dask.kernels.devices import device, gpu_problem
+    from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
 
     if problem := gpu_problem():
         raise ValueError(f"--gpus finds no GPU: {problem}.")
-    count = checks.whole("--gpus", args.gpus, 1, len(device("cuda").describe()))
+    count = checks.whole("--gpus", args.gpus, 1, len(describe_gpus()))
     try:
         from dask_cuda import LocalCUDACluster
     except ImportError as error:

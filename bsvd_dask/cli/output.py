@@ -48,7 +48,7 @@ def show(results: dict[str, Any], as_json: bool, test: bool = False) -> None:
 
 def records(table: Any) -> list[dict[str, Any]]:
     """An Arrow table as JSON has it."""
-    from bsvd_dask.serving.tables import rows_of
+    from bsvd_dask.io.writers import rows_of
 
     return [dict(zip(table.column_names, row, strict=True)) for row in rows_of(table)]
 
@@ -63,7 +63,7 @@ def aligned(table: Any) -> str:
 
 def print_table(table: Any, as_json: bool) -> None:
     """JSON, or else aligned columns on a terminal and CSV in a pipe."""
-    from bsvd_dask.serving.tables import csv_writer
+    from bsvd_dask.io.writers import csv_writer
 
     if as_json or sys.stdout.isatty():
         print(json.dumps(records(table)) if as_json else aligned(table))

@@ -23,13 +23,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.ratings.sources import open_source
-    from bsvd_dask.serving import tables
-    from bsvd_dask.serving.predict import pair_options, predict_source, to_table
+    from bsvd_dask.inference.predict import pair_options, predict_source, to_table
+    from bsvd_dask.io import writers
+    from bsvd_dask.io.sources import open_source
 
     model = load(args)._fitted()
     if args.out:
-        tables.check_out(args.out, [args.model, args.pairs], tables.WRITERS)
+        writers.check_out(args.out, [args.model, args.pairs], writers.WRITERS)
     source = open_source(args.pairs, pair_options(model, **options.reading(args)))
     note_columns(source)
     with options.connected(args), options.runner(args) as runner:
@@ -38,6 +38,6 @@ def run(args: argparse.Namespace) -> None:
     if unknown := sum(part.unknown for part in parts):
         note(f"{unknown:,} of {len(table):,} pairs have an id that the model has not seen.")
     if args.out:
-        tables.write_table(table, args.out)
+        writers.write_table(table, args.out)
     else:
         print_table(table, args.json)

@@ -27,30 +27,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import pyarrow as pa
 
-    from bsvd_dask.ratings.ids import TEXT, integers_if_plain
-    from bsvd_dask.serving import tables
-    from bsvd_dask.serving.queries import make_request
-    from bsvd_dask.serving.recommend import Recommendations
+    from bsvd_dask.inference.queries import make_query
+    from bsvd_dask.inference.recommend import Recommendations
+    from bsvd_dask.io import writers
+    from bsvd_dask.io.ids import TEXT, integers_if_plain
 
     model = load(args)._fitted()
-    if args.out and not tables.is_folder(args.out):
-        tables.check_out(args.out, [args.model, args.history, args.titles], tables.WRITERS)
+    if args.out and not writers.is_folder(args.out):
+        writers.check_out(args.out, [args.model, args.history, args.titles], writers.WRITERS)
     users = args.users and pa.array(args.users, TEXT)
     users = integers_if_plain(users) if users and model.users.ids.numeric else users
     filters = args.items, args.exclude_items, args.min_ratings
-    request, finish = (
-        make_request(model, args.n, args.by, *filters, at=args.at),
+    query, finish = (
+        make_query(model, args.n, args.by, *filters, at=args.at),
         finisher(args, model, "item"),
     )
     with options.connected(args), options.runner(args) as runner:
         lists = Recommendations(
-            model, users, request, not args.include_seen, read_history(args), runner
+            model, users, query, not args.include_seen, read_history(args), runner
         )
-        if unknown := int((lists.audience.rows < 0).sum()):
+        if unknown := int((lists.selection.rows < 0).sum()):
             note(f"The model has not seen {unknown:,} of the users. Their rows have known = false.")
         if args.out:
             lists.write(args.out, finish)
             if args.json:
-                show({"out": args.out, "users": len(lists.audience)}, as_json=True)
+                show({"out": args.out, "users": len(lists.selection)}, as_json=True)
         else:
             print_table(finish(lists.collect().to_arrow()), args.json)

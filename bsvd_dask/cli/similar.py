@@ -20,23 +20,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.serving import tables
-    from bsvd_dask.serving.queries import make_request
-    from bsvd_dask.serving.recommend import similar
+    from bsvd_dask.inference.queries import make_query
+    from bsvd_dask.inference.recommend import similar
+    from bsvd_dask.io import writers
 
     if args.users and (args.titles or args.exclude_items):
         raise ValueError("--titles and --exclude-item are about items. Leave them out with --user.")
     model, axis = load(args)._fitted(), int(not args.users)
     if args.out:
-        tables.check_out(args.out, [args.model, args.titles], tables.WRITERS)
+        writers.check_out(args.out, [args.model, args.titles], writers.WRITERS)
     filters = None, args.exclude_items, args.min_ratings
-    request, finish = (
-        make_request(model, args.n, args.by, *filters, axis=axis),
+    query, finish = (
+        make_query(model, args.n, args.by, *filters, axis=axis),
         finisher(args, model, "neighbor"),
     )
     with options.connected(args), options.runner(args) as runner:
-        table = finish(similar(model, axis, args.users or args.items, request, runner).to_arrow())
+        table = finish(similar(model, axis, args.users or args.items, query, runner).to_arrow())
     if args.out:
-        tables.write_table(table, args.out)
+        writers.write_table(table, args.out)
     else:
         print_table(table, args.json)

@@ -27,15 +27,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.serving import tables
+    from bsvd_dask.io import writers
 
     for out in (args.train, args.test):
-        tables.check_out(out, [args.ratings], tables.WRITERS)
-    if tables.identity(args.train) == tables.identity(args.test):
+        writers.check_out(out, [args.ratings], writers.WRITERS)
+    if writers.identity(args.train) == writers.identity(args.test):
         raise ValueError("--train and --test name the same file. Give each its own.")
     parts = read(args.ratings, args).split(
         args.test_size, by=args.by, per_user=args.per_user, random_state=args.seed
     )
     for part, out in zip(parts, (args.train, args.test), strict=True):
-        tables.write_table(part.to_arrow(), out)
+        writers.write_table(part.to_arrow(), out)
     show({"train_ratings": len(parts[0]), "test_ratings": len(parts[1])}, args.json)

@@ -76,8 +76,8 @@ def fit(model: Any, ratings: Any, validation: Any = None) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
+    from bsvd_dask.io.writers import check_out
     from bsvd_dask.recommender import Recommender
-    from bsvd_dask.serving.tables import check_out
 
     check_out(args.out, [args.ratings, args.validation])
     model = Recommender(**parameters(args))

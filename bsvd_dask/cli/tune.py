@@ -21,15 +21,15 @@ def run(args: argparse.Namespace) -> None:
     import pyarrow as pa
 
     from bsvd_dask import BlockSVD, tune
-    from bsvd_dask.serving import tables
+    from bsvd_dask.io import writers
 
-    for out, endings in ((args.out, None), (args.trials_out, tables.WRITERS)):
+    for out, endings in ((args.out, None), (args.trials_out, writers.WRITERS)):
         if out:
-            tables.check_out(out, [args.ratings], endings)
+            writers.check_out(out, [args.ratings], endings)
     if (
         args.out
         and args.trials_out
-        and tables.identity(args.out) == tables.identity(args.trials_out)
+        and writers.identity(args.out) == writers.identity(args.trials_out)
     ):
         raise ValueError("--out and --trials-out name the same file. Give each its own.")
     with options.connected(args):
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         model.save(args.out)
     if args.trials_out:
         text = trials.astype({"learning_rate": str, "regularization": str})
-        tables.write_table(pa.Table.from_pandas(text), args.trials_out)
+        writers.write_table(pa.Table.from_pandas(text), args.trials_out)
     columns = "n_factors", "n_epochs", "learning_rate", "regularization", "validation_rmse"
     rows = trials.astype(object).where(trials.notna(), None)
     chosen = rows[trials.chosen].to_dict("records")[0]

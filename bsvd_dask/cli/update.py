@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.serving.tables import check_out
+    from bsvd_dask.io.writers import check_out
 
     if args.fold_in and args.history:
         raise ValueError("--fold-in needs no --history. Leave one of them out.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bsvd_dask import checks
-from bsvd_dask.ratings.collection import Ratings, read_ratings
+from bsvd_dask.data.ratings import Ratings, read_ratings
 
 _HOME = "https://files.grouplens.org/datasets/movielens"
 # Each of these sums is pinned by several other open-source projects. GroupLens replaces

@@ -14,8 +14,8 @@ from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
 
 from bsvd_dask.engine.graph import Graph, Handle
-from bsvd_dask.engine.roster import Roster
 from bsvd_dask.engine.runner import Result, Runner, Threads, power_of_two, stripes_for_blocks_of
+from bsvd_dask.engine.workers import Workers
 from bsvd_dask.errors import ClusterError
 
 logger = logging.getLogger("bsvd_dask")
@@ -48,7 +48,7 @@ class Cluster(Runner):
         if not isinstance(client, Client) or client.asynchronous:
             raise ValueError(f"client must be a synchronous distributed.Client, not {client!r}.")
         self.client, self.local = client, local
-        self.roster = Roster(client)
+        self.workers = Workers(client)
         self._futures: WeakSet[Future] = WeakSet()
         self._sent_once: dict[int, tuple[Any, Future]] = {}
         self._failures = 0
@@ -61,7 +61,7 @@ class Cluster(Runner):
                     try:
                         future.exception(timeout=_POLL)
                     except TimeoutError:
-                        self.roster.refresh()
+                        self.workers.refresh()
                 if future.status != "finished":
                     future.result()
         return futures
@@ -73,15 +73,19 @@ class Cluster(Runner):
     def _submit(self, graph: Graph, wanted: Sequence[Handle]) -> list[Future]:
         tasks = {key: Task(key, function, *args) for key, (function, args) in graph.calls.items()}
         graph.calls.clear()
-        homes = {key: [self.roster.home(number)] for key, number in graph.homes.items()}
+        placements = {
+            key: [self.workers.placement(number)] for key, number in graph.placements.items()
+        }
         # A strict pin would wait for ever for a worker that has gone.
-        pins = {"workers": homes.get, "allow_other_workers": True}
+        pins = {"workers": placements.get, "allow_other_workers": True}
         layers = {graph.token: MaterializedLayer(tasks, annotations=pins)}
         keys = [handle.key for handle in wanted]
         return list(self.client.get(HighLevelGraph(layers, {graph.token: set()}), keys, sync=False))
 
-    def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
-        self.roster.refresh()
+    def persist(
+        self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
+    ) -> list[Handle]:
+        self.workers.refresh()
         with _losses():
             return self._own(self._submit(graph, wanted)) if wanted else []
 
@@ -91,16 +95,18 @@ class Cluster(Runner):
         with _losses(OSError):
             return self.client.gather(list(handles))
 
-    def _scatter(self, value: Any, home: int) -> Future:
+    def _scatter(self, value: Any, placement: int) -> Future:
         key = f"bsvd-sent-{uuid.uuid4().hex}"
         with _losses(OSError, KeyError):  # the worker has gone, or is paused
             try:
-                return self.client.scatter({key: value}, [self.roster.home(home)], timeout=0.2)[key]
+                return self.client.scatter(
+                    {key: value}, [self.workers.placement(placement)], timeout=0.2
+                )[key]
             except TimeoutError:
                 return self.client.scatter({key: value})[key]
 
     def send(self, values: Iterable[Any], *, once: bool = False) -> list[Handle]:
-        self.roster.refresh()
+        self.workers.refresh()
         futures = []
         for n, value in enumerate(values):
             future = self._sent_once.get(id(value), (None, None))[1]
@@ -114,12 +120,12 @@ class Cluster(Runner):
         return futures
 
     def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
-        self.roster.refresh()
+        self.workers.refresh()
         with _losses():
             return self._own(self.client.compute(list(parts)))
 
     def stripes(self, n_ratings: int) -> int:
-        workers = self.roster.refresh()
+        workers = self.workers.refresh()
         count = len(workers)
         # With a stripe each, no worker waits. Uneven counts need spare blocks to even out.
         spare = 2 if count > 64 else 1 if count == power_of_two(count) else 4 / 3
@@ -128,12 +134,12 @@ class Cluster(Runner):
         fitting = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *room]))
         return max(min(power_of_two(count * spare), worth_a_hop), fitting)
 
-    def crew(self, n_stripes: int) -> int:
-        workers = self.roster.refresh()
+    def block_threads(self, n_stripes: int) -> int:
+        workers = self.workers.refresh()
         return max(min(worker.threads for worker in workers) // -(-n_stripes // len(workers)), 1)
 
     def threads(self) -> int:
-        return sum(worker.threads for worker in self.roster.refresh())
+        return sum(worker.threads for worker in self.workers.refresh())
 
     def retrying(self, attempt: Callable[[], Result]) -> Result:
         while True:
@@ -153,12 +159,12 @@ class Cluster(Runner):
         self._failures = 0
 
     def everywhere(self, function: Callable[[], Result]) -> list[Result]:
-        addresses = [worker.address for worker in self.roster.refresh()]
+        addresses = [worker.address for worker in self.workers.refresh()]
         return list(self.client.run(function, workers=addresses, on_error="ignore").values())
 
     def keep_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
         if super().keep_to_gpus(has_gpu):
-            self.roster.require(has_gpu)
+            self.workers.require(has_gpu)
         return self.on_gpus
 
     def leave(self, handles: Sequence[Handle]) -> None:

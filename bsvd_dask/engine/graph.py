@@ -20,22 +20,26 @@ class Graph:
 
     def __init__(self) -> None:
         self.calls: dict[Any, tuple[Callable[..., Any], tuple[Handle, ...]]] = {}
-        self.homes: dict[Any, int] = {}
+        self.placements: dict[Any, int] = {}
         self.token = uuid.uuid4().hex  # Dask merges equal keys, also across fits
 
-    def add(self, function: Callable[..., Any], *args: Handle, home: int | None = None) -> Handle:
-        """Add the task `function(*args)`. Tasks with the same `home` run on the same worker."""
+    def add(
+        self, function: Callable[..., Any], *args: Handle, placement: int | None = None
+    ) -> Handle:
+        """Add the task `function(*args)`. Tasks with the same `placement` run on the same
+        worker.
+        """
         name = getattr(function, "__name__", "task").strip("_").replace("_", "-")
         key = (f"bsvd-{name}-{self.token}", len(self.calls))
         self.calls[key] = function, args
-        if home is not None:
-            self.homes[key] = home
+        if placement is not None:
+            self.placements[key] = placement
         return TaskRef(key)
 
     def each(self, function: Callable[..., Any], lists: Sequence[Any], *args: Any) -> list[Handle]:
         """Add `function(*row, *args)` for each row across `lists`. Row n has the home n."""
         rows = enumerate(zip(*lists, strict=True))
-        return [self.add(function, *row, *args, home=home) for home, row in rows]
+        return [self.add(function, *row, *args, placement=placement) for placement, row in rows]
 
     def merge(self, function: Callable[..., Any], handles: list[Handle]) -> Handle:
         """Reduce `handles` with `function(*values)`, as a tree so that no task holds them all."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import dask
 import dask.threaded
@@ -15,6 +15,7 @@ from bsvd_dask.engine.graph import Graph, Handle
 
 Result = TypeVar("Result")
 
+_SCORES_WORTH_A_CLUSTER = 2**22
 _MOST_LOCAL_STRIPES = 8  # further cores go to threads inside each task
 
 
@@ -36,6 +37,13 @@ def add_up(*values: Any) -> Any:
     return sum(values[1:], values[0])
 
 
+class Readable(Protocol):
+    """A source of ratings or pairs."""
+
+    def readable_on(self, runner: "Runner") -> bool:
+        """Whether the runner's tasks can read it themselves."""
+
+
 class Runner(ABC):
     """Runs graphs. Used as a context manager, which leaves nothing behind."""
 
@@ -45,8 +53,12 @@ class Runner(ABC):
     on_gpus = False
 
     @abstractmethod
-    def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
-        """Compute the `wanted` tasks, each of which uses `crew` threads, and keep the results."""
+    def persist(
+        self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
+    ) -> list[Handle]:
+        """Compute the `wanted` tasks, each of which uses `block_threads` threads, and keep
+        the results.
+        """
 
     @abstractmethod
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
@@ -69,7 +81,7 @@ class Runner(ABC):
         """The stripes per side that suit this place."""
 
     @abstractmethod
-    def crew(self, n_stripes: int) -> int:
+    def block_threads(self, n_stripes: int) -> int:
         """How many threads each block task should use."""
 
     @abstractmethod
@@ -79,6 +91,18 @@ class Runner(ABC):
     @abstractmethod
     def close(self) -> None:
         """Stop what is still running."""
+
+    def for_job(self, *sources: Readable | None, n_scores: int = 0) -> "Runner":
+        """Decide where a job runs: on this runner, or on threads in this process.
+
+        A cluster takes the job if its workers can read one of the `sources` themselves, or if the
+        job computes so many scores that sending the model pays. Only a fit never asks: it always
+        runs on the cluster.
+        """
+        if not self.remote or n_scores >= _SCORES_WORTH_A_CLUSTER:
+            return self
+        on_workers = any(source is not None and source.readable_on(self) for source in sources)
+        return self if on_workers else self.local
 
     def retrying(self, attempt: Callable[[], Result]) -> Result:
         """Call `attempt`, and call it again if data that it had put on the workers is lost."""
@@ -158,20 +182,25 @@ class Threads(Runner):
     def local(self) -> "Threads":  # type: ignore[override]
         return self
 
-    def _pool(self, n_tasks: int, crew: int = 1) -> ThreadPoolExecutor:
+    def _pool(self, n_tasks: int, block_threads: int = 1) -> ThreadPoolExecutor:
         # Each running task has scratch memory, so only a share of them run at once.
-        size = min(max(self.n_jobs // crew, 1), max(power_of_two(n_tasks / 8), _MOST_LOCAL_STRIPES))
+        size = min(
+            max(self.n_jobs // block_threads, 1),
+            max(power_of_two(n_tasks / 8), _MOST_LOCAL_STRIPES),
+        )
         if size not in self._pools:
             self._pools[size] = ThreadPoolExecutor(size, "bsvd")
         return self._pools[size]
 
-    def persist(self, graph: Graph, wanted: Sequence[Handle], *, crew: int = 1) -> list[Handle]:
+    def persist(
+        self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
+    ) -> list[Handle]:
         if len(graph.calls) == 1:  # a lone task should not wait for a thread
             function, args = graph.calls.popitem()[1]
             return [function(*args)] * len(wanted)
         tasks = {key: _once(key, graph.calls.pop(key)) for key in list(graph.calls)}
         keys = [handle.key for handle in wanted]
-        return list(dask.threaded.get(tasks, keys, pool=self._pool(len(tasks), crew)))
+        return list(dask.threaded.get(tasks, keys, pool=self._pool(len(tasks), block_threads)))
 
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
         return list(handles)
@@ -192,7 +221,7 @@ class Threads(Runner):
         small = min(stripes_for_blocks_of(n_ratings, 2**21), _MOST_LOCAL_STRIPES)
         return max(min(busy, worth_a_task), small, stripes_for_blocks_of(n_ratings, 2**24))
 
-    def crew(self, n_stripes: int) -> int:
+    def block_threads(self, n_stripes: int) -> int:
         return -(-self.n_jobs // n_stripes)
 
     def threads(self) -> int:

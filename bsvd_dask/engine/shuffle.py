@@ -8,16 +8,16 @@ import numpy as np
 
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.kernels.sorting import deal
+from bsvd_dask.kernels.sorting import partition
 
-Piece: TypeAlias = tuple[np.ndarray, ...]  # columns of equal length
+Columns: TypeAlias = tuple[np.ndarray, ...]  # columns of equal length
 Route: TypeAlias = Callable[..., np.ndarray]
 
 _MOST_PIECES = 4096  # in one round; beyond that, rows travel in several rounds
 _FAN_OUT = 16
 
 
-def concatenate(*pieces: Piece) -> Piece:
+def concatenate(*pieces: Columns) -> Columns:
     """One piece with the rows of all."""
     return tuple(np.concatenate(columns) for columns in zip(*pieces, strict=True))
 
@@ -31,11 +31,11 @@ class _Cut(NamedTuple):
     columns: int | None
 
 
-def _deal(piece: Piece, cut: _Cut, route: Route, *args: Any) -> list[Piece]:
+def _deal(piece: Columns, cut: _Cut, route: Route, *args: Any) -> list[Columns]:
     targets = route(piece, *args)
     if cut.first or cut.stride > 1:
         targets = (targets - np.uint32(cut.first)) // np.uint32(cut.stride)
-    return deal(piece[: cut.columns], targets, cut.runs)
+    return partition(piece[: cut.columns], targets, cut.runs)
 
 
 def shuffle(
@@ -75,7 +75,7 @@ def shuffle(
             return groups
 
 
-def for_each_target(
+def consume_targets(
     runner: Runner, targets: list[list[Handle]], add: Callable[[Graph, int, list[Handle]], Handle]
 ) -> list[Handle]:
     """Keep the task that `add(graph, number, pieces)` adds for each target. Empties `targets`."""
@@ -85,22 +85,22 @@ def for_each_target(
     return runner.persist(graph, tasks)
 
 
-def _with_places(part: Piece, number: int, show: Callable[..., Piece], *args: Any) -> Piece:
+def _with_places(part: Columns, number: int, show: Callable[..., Columns], *args: Any) -> Columns:
     *columns, rows = show(part, *args)
     return *columns, np.full(len(rows), number, np.uint32), rows.astype(np.uint32)
 
 
-def _choose(choose: Callable[..., np.ndarray], argument: Any, *pieces: Piece) -> Piece:
+def _choose(choose: Callable[..., np.ndarray], argument: Any, *pieces: Columns) -> Columns:
     *bucket, numbers, positions = concatenate(*pieces)
     rows = choose(tuple(bucket), argument)
     return numbers[rows], positions[rows]
 
 
-def _by_number(places: Piece) -> np.ndarray:
+def _by_number(places: Columns) -> np.ndarray:
     return places[0]
 
 
-def _marks(part: Piece, *places: Piece) -> np.ndarray:
+def _marks(part: Columns, *places: Columns) -> np.ndarray:
     marks = np.zeros(len(part[0]), bool)
     marks[concatenate(*places)[1]] = True
     return marks
@@ -109,7 +109,7 @@ def _marks(part: Piece, *places: Piece) -> np.ndarray:
 def mark_rows(
     runner: Runner,
     parts: Sequence[Handle],
-    show: Callable[..., Piece],
+    show: Callable[..., Columns],
     route: Route,
     choose: Callable[..., np.ndarray],
     argument: Any,
@@ -123,8 +123,8 @@ def mark_rows(
     n, graph = power_of_two(len(parts)), Graph()
     shown = [graph.add(_with_places, part, m, show, argument) for m, part in enumerate(parts)]
     buckets = shuffle(runner, runner.persist(graph, shown), n, route, n)
-    chosen = for_each_target(
+    chosen = consume_targets(
         runner, buckets, lambda g, _, ps: g.add(_choose, choose, argument, *ps)
     )
     places = shuffle(runner, chosen, n, _by_number)[: len(parts)]
-    return for_each_target(runner, places, lambda g, m, pieces: g.add(_marks, parts[m], *pieces))
+    return consume_targets(runner, places, lambda g, m, pieces: g.add(_marks, parts[m], *pieces))

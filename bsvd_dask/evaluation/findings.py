@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bsvd_dask.blocks.slots import deal_slots, slot_bits
-from bsvd_dask.engine.shuffle import Piece
-from bsvd_dask.model.model import Model, at
-from bsvd_dask.ratings.collection import Ratings
+from bsvd_dask.blocks.slots import assign_slots, slot_bits
+from bsvd_dask.data.columns import RatingColumns
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.inference.batches import NO_RATINGS
+from bsvd_dask.inference.evaluate import errors, located
+from bsvd_dask.model.model import Model, take_or_zero
 from bsvd_dask.recommender import Recommender, ratings_of
-from bsvd_dask.serving.batches import NO_RATINGS
-from bsvd_dask.serving.evaluate import errors, located
 
 ACTIVITY = np.array([0, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000])  # where each group starts
 RESIDUALS = np.linspace(-4, 4, 42)  # the edges of bins, in deviations of the ratings
@@ -24,10 +24,15 @@ class Errors(NamedTuple):
     residuals: np.ndarray  # ([model, baseline], bin): counts. The outer bins take all beyond them
 
 
-def _error_sums(part: Piece, model: Model, rows: list[np.ndarray]) -> np.ndarray:
+def _error_sums(part: RatingColumns, model: Model, rows: list[np.ndarray]) -> np.ndarray:
     found, sums = errors(part, model, rows), []
     for axis, side in enumerate(model.sides):
-        groups = np.searchsorted(ACTIVITY, at(side.counts, rows[axis]), "right")[part[axis]] - 1
+        groups = (
+            np.searchsorted(ACTIVITY, take_or_zero(side.counts, rows[axis]), "right")[
+                part.codes(axis)
+            ]
+            - 1
+        )
         weights = None, *map(np.square, found)
         sums += [np.bincount(groups, each, len(ACTIVITY)) for each in weights]
     for error in found:
@@ -43,21 +48,21 @@ def _total(
     if ratings is None:
         if (rated := model.users.rated) is None:
             raise ValueError(NO_RATINGS)
-        cuts = np.unique(np.searchsorted(rated.edges, np.arange(0, rated.edges[-1], _BATCH)))
+        cuts = np.unique(np.searchsorted(rated.indptr, np.arange(0, rated.indptr[-1], _BATCH)))
         rows, total = [np.arange(size) for size in model.shape], 0
         for first, lists in zip(cuts, rated.split([*cuts, len(rated)]), strict=True):
-            part = lists.rows + first, *lists.columns[:2]
-            if model.clock is not None:  # as a source would have them
-                part += (lists.columns[2] / model.clock.unit,)
+            part = RatingColumns(lists.rows + first, lists.indices, lists.data)
+            if model.time_binning is not None and lists.times is not None:
+                part = part._replace(times=lists.times / model.time_binning.unit)  # as in a source
             total = total + function(part, model, rows, *args)
         return np.asarray(total)
     with estimator._runner() as anywhere:
-        runner = anywhere if ratings.suits(anywhere) else anywhere.local
+        runner = anywhere.for_job(ratings)
 
         def attempt() -> Any:
-            table = ratings.table(runner)
+            table = ratings.encoded(runner)
             sent = (
-                *runner.send([model.lean], once=True),
+                *runner.send([model.without_ratings], once=True),
                 *runner.send([located(table, model), *args]),
             )
             return runner.reduce(function, table.parts, *sent)
@@ -73,9 +78,9 @@ def measure_errors(estimator: Recommender, ratings: Any) -> Errors:
 
 
 def _block_counts(
-    part: Piece, _: Model, rows: list[np.ndarray], stripes: list[np.ndarray], n: int
+    part: RatingColumns, _: Model, rows: list[np.ndarray], stripes: list[np.ndarray], n: int
 ) -> np.ndarray:
-    users, items = (rows[axis][part[axis]] for axis in range(2))
+    users, items = (rows[axis][part.codes(axis)] for axis in range(2))
     blocks = (stripes[0][users] * n + stripes[1][items])[(users >= 0) & (items >= 0)]
     return np.bincount(blocks, minlength=n * n)
 
@@ -86,7 +91,7 @@ def count_blocks(estimator: Recommender, history: Any, n_stripes: int) -> np.nda
     bits = slot_bits(model.shape)
     n = min(n_stripes, 2**bits)
     stripes = [
-        deal_slots(side.counts, bits, estimator.random_state, axis).astype(np.int64) * n >> bits
+        assign_slots(side.counts, bits, estimator.random_state, axis).astype(np.int64) * n >> bits
         for axis, side in enumerate(model.sides)
     ]
     ratings = None if history is None else ratings_of(history)

@@ -11,10 +11,10 @@ import pyarrow as pa
 from sklearn.base import clone
 
 from bsvd_dask import checks
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.split import Split
 from bsvd_dask.estimator import BlockSVD
-from bsvd_dask.ratings.collection import Ratings
-from bsvd_dask.ratings.split import Split
-from bsvd_dask.recommender import held_once, ratings_of
+from bsvd_dask.recommender import load_for_reuse
 
 
 def check_model(model: Any) -> None:
@@ -26,7 +26,7 @@ def check_model(model: Any) -> None:
 def shuffled_folds(ratings: Ratings, count: int, seed: int) -> Iterator[tuple[Ratings, Ratings]]:
     """Training and test parts, such that each rating is tested once, whatever the row order."""
     for number in range(count):
-        yield ratings.cut(Split(1 / count, "random", None, seed, (number, count)))
+        yield ratings.apply_split(Split(1 / count, "random", None, seed, (number, count)))
 
 
 def _is_positions(part: Any) -> bool:
@@ -44,7 +44,7 @@ def _rows(table: Any, positions: Any) -> Any:
 def _folds(model: BlockSVD, source: Any, cv: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(cv, Integral):
         count, seed = checks.whole("cv", cv, 2), checks.seed(model.random_state)
-        yield from shuffled_folds(held_once(model, source), count, seed)
+        yield from shuffled_folds(load_for_reuse(model, source), count, seed)
         return
     if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
         raise ValueError(
@@ -52,7 +52,7 @@ def _folds(model: BlockSVD, source: Any, cv: Any) -> Iterator[tuple[Any, Any]]:
         )
     table = source if isinstance(source, pd.DataFrame | np.ndarray) else None
     if hasattr(cv, "split"):  # it gets each pair once, so that none is on both sides
-        table = ratings_of(source).to_pandas()
+        table = load_for_reuse(model, source).to_pandas()
         cv = cv.split(table, pd.factorize(table.rating)[0])
     for fold in cv:
         if not isinstance(fold, tuple | list) or len(fold) != 2:
@@ -60,7 +60,9 @@ def _folds(model: BlockSVD, source: Any, cv: Any) -> Iterator[tuple[Any, Any]]:
         if all(map(_is_positions, fold)):
             if table is None:
                 in_memory = hasattr(source, "__arrow_c_stream__")
-                table = (pa.table(source) if in_memory else ratings_of(source)).to_pandas()
+                table = (
+                    pa.table(source) if in_memory else load_for_reuse(model, source)
+                ).to_pandas()
             fold = [_rows(table, part) for part in fold]
         yield fold[0], fold[1]
 

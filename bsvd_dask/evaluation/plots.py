@@ -10,8 +10,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from bsvd_dask.blocks.grid import check_stripes
 from bsvd_dask.blocks.slots import waves
 from bsvd_dask.evaluation.findings import ACTIVITY, RESIDUALS, count_blocks, measure_errors
+from bsvd_dask.model.epochs import best_epoch
 from bsvd_dask.recommender import Recommender
-from bsvd_dask.training.history import best_epoch
 
 __all__ = ["block_balance", "error_by_activity", "learning_curves", "residuals"]
 
@@ -37,7 +37,7 @@ def _figure(n_panels: int = 1, **options: Any) -> tuple[Figure, list[Any]]:
 def learning_curves(model: Recommender) -> Figure:
     """The RMSE of training and, if there were any, of the validation ratings, by epoch."""
     model._fitted()
-    (figure, (panel,)), history = _figure(), model._history
+    (figure, (panel,)), history = _figure(), model._epochs
     epochs = [report.epoch for report in history]
     panel.plot(epochs, [r.train_rmse for r in history], ".-", color=_OURS, label="training")
     if history[0].validation_rmse is not None:

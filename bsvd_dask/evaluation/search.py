@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,14 +13,15 @@ from sklearn.base import clone
 
 from bsvd_dask import checks
 from bsvd_dask.blocks.matrix import to_blocks
+from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.errors import DivergenceError
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.evaluation.folds import check_model, shuffled_folds
-from bsvd_dask.ratings.collection import Ratings
-from bsvd_dask.recommender import held_once
-from bsvd_dask.training.history import EpochReport
+from bsvd_dask.methods.hyperparameters import MAX_FACTORS, Hyperparameters, PerGroup
+from bsvd_dask.methods.registry import make_solver
+from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.recommender import load_for_reuse
 from bsvd_dask.training.progress import is_watched
-from bsvd_dask.training.recipes import MOST_FACTORS, Groups, Recipe, make_recipe
 
 _FOLDS = 8  # one steers the search, and others confirm its winner
 _CONFIRMATIONS = 3
@@ -35,29 +36,29 @@ class Tuned(NamedTuple):
     trials: pd.DataFrame
 
 
-def _scaled(groups: Groups, factors: float, biases: float) -> float | dict[str, float]:
+def _scaled(groups: PerGroup, factors: float, biases: float) -> float | dict[str, float]:
     values = [
         float(f"{v * by:.3g}") for v, by in zip(groups, [factors] * 2 + [biases] * 2, strict=True)
     ]
     return values[0] if len(set(values)) == 1 else dict(zip(groups._fields, values, strict=True))
 
 
-def _suggest(trial: optuna.Trial, model: BlockSVD, recipe: Recipe) -> dict[str, Any]:
+def _suggest(trial: optuna.Trial, model: BlockSVD, own: Hyperparameters) -> dict[str, Any]:
     """Settings around the model's own. A size that the user has set stays."""
-    settings: dict[str, Any] = {"n_factors": recipe.n_factors, "n_epochs": recipe.n_epochs}
+    settings: dict[str, Any] = {"n_factors": own.n_factors, "n_epochs": own.n_epochs}
     if model.n_factors is None:
-        doubled = recipe.n_factors * 2.0 ** trial.suggest_int("factors", -2, 1)
-        settings["n_factors"] = min(max(int(doubled), 1), MOST_FACTORS)
-    if model.n_epochs is None and recipe.standardised:
-        settings["n_epochs"] = recipe.n_epochs * trial.suggest_int("epochs", 2, 4) // 2
-    rates = make_recipe(model.get_params() | settings).rates
+        doubled = own.n_factors * 2.0 ** trial.suggest_int("factors", -2, 1)
+        settings["n_factors"] = min(max(int(doubled), 1), MAX_FACTORS)
+    if model.n_epochs is None and own.has_schedule:
+        settings["n_epochs"] = own.n_epochs * trial.suggest_int("epochs", 2, 4) // 2
+    rates = make_solver(model.get_params() | settings).settings.learning_rate
     pace, factors, biases = (
         trial.suggest_float(name, 1 / reach, reach, log=True)
         for name, reach in (("rate", 2.5), ("penalty", 3), ("bias penalty", 3))
     )
     return settings | {
         "learning_rate": _scaled(rates, pace, pace),
-        "regularization": _scaled(recipe.regularization, factors, biases),
+        "regularization": _scaled(own.regularization, factors, biases),
     }
 
 
@@ -66,13 +67,18 @@ class _Search:
 
     def __init__(self, model: BlockSVD, train: Ratings, validation: Ratings) -> None:
         self.model, self.validation = model, validation
-        self.recipe = make_recipe(model.get_params())
-        with model.client.as_current() if model.client else nullcontext():
-            self.blocks = to_blocks(train, model.n_blocks, random_state=model.random_state)
+        self.solver = make_solver(model.get_params())
+        self.blocks = to_blocks(
+            train,
+            model.n_blocks,
+            random_state=model.random_state,
+            n_jobs=model.n_jobs,
+            client=model.client,
+        )
         self.rows: list[dict[str, Any]] = []
 
     def __call__(self, trial: optuna.Trial) -> float:
-        settings = _suggest(trial, self.model, self.recipe)
+        settings = _suggest(trial, self.model, self.solver.settings)
         candidate = clone(self.model).set_params(**_QUIET, **(settings if trial.number else {}))
         row = (
             {"trial": trial.number} | settings | {"validation_rmse": math.nan, "state": "diverged"}
@@ -81,7 +87,11 @@ class _Search:
 
         def watch(report: EpochReport) -> None:
             # While rates fall, trials compare at like shares of their epochs.
-            step = 10 * report.epoch // epochs if self.recipe.standardised else report.epoch // 10
+            step = (
+                10 * report.epoch // epochs
+                if self.solver.settings.has_schedule
+                else report.epoch // 10
+            )
             if step not in reported:
                 reported.add(step)
                 trial.report(report.rmse, step)
@@ -97,9 +107,12 @@ class _Search:
         else:
             # The last fit has no validation ratings to choose its epoch.
             errors = candidate.history_.validation_rmse
-            rmse = errors.iloc[-1] if self.recipe.standardised else errors.min()
+            rmse = errors.iloc[-1] if self.solver.settings.has_schedule else errors.min()
             row.update(validation_rmse=rmse, state="complete")
-            if not (self.recipe.standardised or self.recipe.holds_out) and trial.number:
+            if (
+                not (self.solver.settings.has_schedule or self.solver.early_stopping.holds_out)
+                and trial.number
+            ):
                 row["n_epochs"] = candidate.best_epoch_
         finally:
             self.rows.append(row | {"seconds": time.perf_counter() - began})
@@ -147,10 +160,10 @@ def tune(
     check_model(model)
     checks.whole("n_trials", n_trials, 1)
     timeout = None if timeout is None else checks.number("timeout", timeout, zero=False)
-    ratings, seed = held_once(model, ratings), checks.seed(model.random_state)
+    ratings, seed = load_for_reuse(model, ratings), checks.seed(model.random_state)
     folds = shuffled_folds(ratings, _FOLDS, seed)
     search = _Search(model, *next(folds))
-    if search.recipe.means:
+    if not any(search.solver.settings.learning_rate):
         raise ValueError(f'The method "{model.method}" has no settings to tune. Choose another.')
     with _quiet_optuna():
         study = optuna.create_study(

@@ -9,8 +9,15 @@ import cupy
 import numpy as np
 
 from bsvd_dask.kernels import cuda_source
-from bsvd_dask.kernels.rows import LANES, Form, Limits, Pace, Tiled, as_float32
-from bsvd_dask.kernels.sums import whole_sum
+from bsvd_dask.kernels.fixed_point import join_halves
+from bsvd_dask.kernels.memory import (
+    LANES,
+    ClipBounds,
+    RowLayout,
+    StepSettings,
+    TiledBlock,
+    as_float32,
+)
 
 _GROUPS_PER_PROCESSOR = 16  # what every GPU since sm_75 can hold at once
 
@@ -40,7 +47,7 @@ def describe() -> list[str]:
 
 def check() -> None:
     """Raise unless kernels can be compiled and loaded here."""
-    _kernel(Form(0), "set_steps")
+    _kernel(RowLayout(0), "set_steps")
 
 
 @contextmanager
@@ -73,61 +80,74 @@ def park(stripe: Resident) -> Any:
     return stripe if _has_room(0, 1 / 4) else np.asarray(stripe)
 
 
-def keep(block: Tiled) -> Any:
+def keep(block: TiledBlock) -> Any:
     """A block stays here if it leaves room for stripes. Otherwise each epoch sends it again."""
     if not _has_room(block.records.nbytes + block.cells.nbytes, 2 / 5):
         return block
-    return Tiled._make(put(array, copy=False) for array in block)
+    return TiledBlock._make(put(array, copy=False) for array in block)
 
 
 @cache
-def _module(form: Form) -> Any:
-    options = cuda_source.options(form)
+def _module(row_layout: RowLayout) -> Any:
+    options = cuda_source.options(row_layout)
     return cupy.RawModule(
         code=cuda_source.source(), options=options, enable_cooperative_groups=True
     )
 
 
 @cache
-def _kernel(form: Form, name: str) -> Any:
-    return _module(form).get_function(name)
+def _kernel(row_layout: RowLayout, name: str) -> Any:
+    return _module(row_layout).get_function(name)
 
 
-def _launch(form: Form, name: str, most_groups: int, *args: Any) -> None:
+def _launch(row_layout: RowLayout, name: str, most_groups: int, *args: Any) -> None:
     resident = _GROUPS_PER_PROCESSOR * cupy.cuda.Device().attributes["MultiProcessorCount"]
-    _kernel(form, name)((max(min(most_groups, resident), 1),), (LANES,), args)
+    _kernel(row_layout, name)((max(min(most_groups, resident), 1),), (LANES,), args)
 
 
 def _here(*arrays: Any) -> list[Any]:
     return [put(array, copy=False).array for array in arrays]
 
 
-def set_steps(stripe: Resident, form: Form, pace: Pace) -> None:
+def set_steps(stripe: Resident, row_layout: RowLayout, pace: StepSettings) -> None:
     """Work out each row's steps and decays for an epoch."""
     n_rows, floats = stripe.shape[0] - 1, stripe.shape[1] - LANES
     sizes = np.int64(n_rows), np.int32(floats)
-    _launch(form, "set_steps", -(-n_rows // LANES), stripe.array, *sizes, *as_float32(pace))
+    _launch(row_layout, "set_steps", -(-n_rows // LANES), stripe.array, *sizes, *as_float32(pace))
 
 
 def sgd_block(
-    block: Tiled, users: Resident, items: Resident, form: Form, limits: Limits, threads: int = 1
+    block: TiledBlock,
+    users: Resident,
+    items: Resident,
+    row_layout: RowLayout,
+    limits: ClipBounds,
+    threads: int = 1,
 ) -> int:
     """Make one SGD pass over a block, in place. Returns the squared errors' sum, in fixed point."""
     side, n = block.cells.shape[0], block.records.shape[1]
     records, cells, waves_done, totals = _here(*block, np.zeros(side, "i4"), np.zeros(2, "u8"))
     grid = records, np.int64(n), cells, np.int32(side), np.int32(users.shape[0] < items.shape[0])
     _launch(
-        form, "sgd", side, *grid, users.array, items.array, *as_float32(limits), waves_done, totals
+        row_layout,
+        "sgd",
+        side,
+        *grid,
+        users.array,
+        items.array,
+        *as_float32(limits),
+        waves_done,
+        totals,
     )
-    return whole_sum(*totals.get())
+    return join_halves(*totals.get())
 
 
 def score_block(
-    block: Tiled, users: Any, items: Any, form: Form, settings: tuple[float, ...]
+    block: TiledBlock, users: Any, items: Any, row_layout: RowLayout, settings: tuple[float, ...]
 ) -> list[int]:
     """Predict a block's ratings, and change nothing."""
     n = block.records.shape[1]
     records, *stripes, totals = _here(block.records, users, items, np.zeros(5, "u8"))
     sizes = np.int64(n), np.int32(block.records.shape[0] > 3)
-    _launch(form, "score", n, records, *sizes, *stripes, *as_float32(settings), totals)
+    _launch(row_layout, "score", n, records, *sizes, *stripes, *as_float32(settings), totals)
     return [int(total) for total in totals.get()]

@@ -3,7 +3,42 @@
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol, TypeAlias, cast
+
+from bsvd_dask.kernels.memory import ClipBounds, RowLayout, StepSettings, TiledBlock
+
+Stripe: TypeAlias = Any  # a NumPy array, or on a GPU a `cuda.Resident`
+
+
+class Device(Protocol):
+    """The functions that sgd.py has for the CPU, and cuda.py for a GPU."""
+
+    def put(self, stripe: Stripe, *, copy: bool) -> Stripe: ...
+
+    def park(self, stripe: Stripe) -> Stripe: ...
+
+    def keep(self, block: TiledBlock) -> TiledBlock: ...
+
+    def set_steps(self, stripe: Stripe, row_layout: RowLayout, steps: StepSettings) -> None: ...
+
+    def sgd_block(
+        self,
+        block: TiledBlock,
+        users: Stripe,
+        items: Stripe,
+        row_layout: RowLayout,
+        clip_bounds: ClipBounds,
+        threads: int,
+    ) -> int: ...
+
+    def score_block(
+        self,
+        block: TiledBlock,
+        users: Stripe,
+        items: Stripe,
+        row_layout: RowLayout,
+        settings: tuple[float, ...],
+    ) -> list[int]: ...
 
 
 @cache
@@ -29,10 +64,16 @@ def has_gpu() -> bool:
     return gpu_problem() is None
 
 
-def device(name: str) -> Any:
+def describe_gpus() -> list[str]:
+    """The name and the memory of each GPU that this process can train on."""
+    return list(import_module("bsvd_dask.kernels.cuda").describe()) if has_gpu() else []
+
+
+def device(name: str) -> Device:
     """The module with a device's kernels.
 
     Pins are soft, so Dask may hand a GPU's task to a worker without one. The CPU then stands in,
     and gives the same bits.
     """
-    return import_module(f"bsvd_dask.kernels.{'cuda' if name == 'cuda' and has_gpu() else 'cpu'}")
+    module = "cuda" if name == "cuda" and has_gpu() else "sgd"
+    return cast(Device, import_module(f"bsvd_dask.kernels.{module}"))

@@ -17,7 +17,7 @@ class Stream(IntEnum):
     SLOTS = 0
     FACTORS = 2
     SPLIT = 4
-    PICKS = 5
+    SVD = 5
 
 
 def mix(keys: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ def intrinsic(definition: Callable[..., Any]) -> Any:
     return numba.extending.intrinsic(prefer_literal=True)(definition)
 
 
-def frozen(array: np.ndarray) -> np.ndarray:
+def read_only(array: np.ndarray) -> np.ndarray:
     """A contiguous, read-only view.
 
     Arrays from pandas, Arrow or another worker may be read-only, which to numba is another type.

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import frozen, kernel
+from bsvd_dask.kernels.jit import kernel, read_only
 
 _BUCKET_BITS = 14  # about this many bits of records are sorted at a time, inside the L2 cache
 _DIGIT_BITS = 11
-_NO_TABLE = frozen(np.empty(0, np.uint64))
+_NO_TABLE = read_only(np.empty(0, np.uint64))
 
 
 def to_records(pieces: Sequence[tuple[np.ndarray, ...]]) -> np.ndarray:
@@ -25,28 +25,28 @@ def to_records(pieces: Sequence[tuple[np.ndarray, ...]]) -> np.ndarray:
 
 
 @kernel
-def _tally(keys: np.ndarray, counts: np.ndarray) -> None:
+def _bincount(keys: np.ndarray, counts: np.ndarray) -> None:
     for key in keys:
         counts[key] += 1
 
 
-def tally(keys: np.ndarray, size: int) -> np.ndarray:
+def bincount(keys: np.ndarray, size: int) -> np.ndarray:
     """`np.bincount` for uint32 keys below `size`, without its 64-bit copy and without the GIL."""
     counts = np.zeros(size, np.int64)
-    _tally(frozen(keys), counts)
+    _bincount(read_only(keys), counts)
     return counts
 
 
 @kernel
-def _look_up(table: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
+def _take(table: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
     for n in range(len(keys)):
         out[n] = table[keys[n]]
 
 
-def look_up(table: np.ndarray, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+def take(table: np.ndarray, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """`table[keys]` for uint32 on both sides, without NumPy's 64-bit copy of the keys."""
     out = np.empty(len(keys), np.uint32) if out is None else out
-    _look_up(frozen(table), frozen(keys), out)
+    _take(read_only(table), read_only(keys), out)
     return out
 
 
@@ -61,7 +61,7 @@ def _count_digits(keys: np.ndarray, first: np.uint64, shift: np.uint64, counts: 
 def count_digits(keys: np.ndarray, prefix: int, shift: int, bits: int) -> np.ndarray:
     """Count the digits of `bits` bits at `shift`, among unsigned keys that start with `prefix`."""
     counts = np.zeros(2**bits, np.int64)
-    _count_digits(frozen(keys), np.uint64(prefix << bits), np.uint64(shift), counts)
+    _count_digits(read_only(keys), np.uint64(prefix << bits), np.uint64(shift), counts)
     return counts
 
 
@@ -73,15 +73,17 @@ def _scatter(column: np.ndarray, targets: np.ndarray, cursors: np.ndarray, out: 
         cursors[target] += np.uint64(1)
 
 
-def deal(
+def partition(
     columns: Sequence[np.ndarray], targets: np.ndarray, n_targets: int
 ) -> list[tuple[np.ndarray, ...]]:
     """Cut a table of 4- and 8-byte columns into one table per target, keeping the row order."""
-    edges = np.append(0, tally(targets, n_targets).cumsum())
+    edges = np.append(0, bincount(targets, n_targets).cumsum())
     dealt = []
     for column in columns:
         bits, out = f"u{column.itemsize}", np.empty(len(column), column.dtype)
-        _scatter(frozen(column).view(bits), frozen(targets), edges.astype("u8"), out.view(bits))
+        _scatter(
+            read_only(column).view(bits), read_only(targets), edges.astype("u8"), out.view(bits)
+        )
         # Views would keep the whole column in memory until the last of them had gone.
         dealt.append([piece.copy() for piece in np.split(out, edges[1:-1])])
     return list(zip(*dealt, strict=True))
@@ -165,7 +167,7 @@ def sort_by_keys(
     records: np.ndarray, row_keys: np.ndarray, column_keys: np.ndarray, bits: int
 ) -> np.ndarray:
     """Records in stable order of `row_keys[row] ^ column_keys[column]`. Overwrites its input."""
-    return _sort(records, (frozen(row_keys), frozen(column_keys), 0), bits)
+    return _sort(records, (read_only(row_keys), read_only(column_keys), 0), bits)
 
 
 def find_keys(

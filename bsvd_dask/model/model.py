@@ -1,134 +1,158 @@
-"""The fitted arrays, and what they predict."""
+"""A fitted matrix factorization with biases (Koren, Bell and Volinsky 2009), as plain arrays.
+
+    prediction = clip(offset + b_u + b_i + p_u . q_i + any time-dependent biases)
+
+Users and items are addressed by row, their position among the sorted ids. Row -1 is an unknown id.
+"""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from bsvd_dask.kernels.pairs import add_dots
-from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.timeline import Clock, Timeline, to_seconds
-from bsvd_dask.ratings.ids import Ids
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.time_units import to_seconds
+from bsvd_dask.io.ids import Ids
+from bsvd_dask.kernels.sddmm import add_dots
+from bsvd_dask.model.time_bias import TimeBias, TimeBinning
 
-BASELINE_RIDGE = 4  # as if each row had this many more ratings at the mean
-_FARTHEST = 5  # deviations
+Cached = TypeVar("Cached")
+
+BASELINE_PENALTY = 4  # a baseline bias is shrunk as if it had this many more ratings at the mean
+_WINSOR_DEVIATIONS = 5  # a new rating within this many deviations of the mean is never clipped
 
 
-def at(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`values[rows]`, with zeros for row -1."""
+def take_or_zero(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return `values[rows]`, with zeros for row -1."""
     taken = values.take(rows, axis=0)
     taken[rows < 0] = 0
     return taken
 
 
 @dataclass(frozen=True)
-class Rows:
-    """All users or all items, in the order of their ids. Values are in rating units."""
+class Side:
+    """What a model holds about all its users, or about all its items.
+
+    Every array has one row for each of the n ids, in their order. Values are in rating units.
+    """
 
     ids: Ids
-    factors: np.ndarray
-    bias: np.ndarray
-    baseline_bias: np.ndarray
-    counts: np.ndarray  # of training ratings
-    picks: np.ndarray | None = None  # the ranking vectors of picks.py
-    weights: np.ndarray | None = None  # what a rating adds to the other row's anchors; bias last
-    periods: np.ndarray | None = None  # the time terms of items
-    moments: Lists | None = None  # the time terms of users
-    rated: Lists | None = None  # the users' training ratings, if they are kept
+    factors: np.ndarray  # float32 (n, k)
+    bias: np.ndarray  # float32 (n,)
+    baseline_bias: np.ndarray  # float32 (n,): the bias in a model that has no factors
+    counts: np.ndarray  # (n,): the number of training ratings
+    svd_vectors: np.ndarray | None = None  # for top-N lists; see puresvd.py
+    period_bias: np.ndarray | None = None  # items only; see `TimeBias`
+    time_bins: CSR | None = None  # users only; see `TimeBias`
+    rated: CSR | None = None  # users only: the training ratings, if the model keeps them
+    # Further arrays that only the training method reads. It chooses their names.
+    solver_arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @cached_property
     def labels(self) -> np.ndarray:
         """The ids as users see them."""
         return self.ids.to_numpy()
 
-    @cached_property
-    def derived(self) -> dict[Any, Any]:
-        """A cache for what is worked out from these rows, such as an index."""
-        return {}
+    def cached(self, key: Hashable, compute: Callable[[], Cached]) -> Cached:
+        """Return `compute()`, which is called only the first time that this side sees `key`.
+
+        `compute` may depend only on this side and on `key`. A changed side starts with no cache.
+        """
+        cache = vars(self).setdefault("_cache", {})
+        if key not in cache:
+            cache[key] = compute()
+        return cast(Cached, cache[key])
 
     @property
-    def parts(self) -> dict[str, Any]:
-        """The arrays and lists that these rows have, by name."""
-        named = ((field.name, getattr(self, field.name)) for field in fields(self)[1:])
-        return {name: part for name, part in named if part is not None}
+    def arrays(self) -> dict[str, np.ndarray | CSR]:
+        """The fields that hold an array or a CSR matrix, by name."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: v for name, v in values.items() if isinstance(v, np.ndarray | CSR)}
 
-    def take(self, rows: np.ndarray, ids: Ids) -> "Rows":
-        """Some of these rows under `ids`. Row -1 is blank."""
+    def take(self, rows: np.ndarray, ids: Ids) -> "Side":
+        """Return a side that has these `rows` under the given `ids`. Row -1 gives zeros."""
         taken: dict[str, Any] = {
-            name: part.take(rows) if isinstance(part, Lists) else at(part, rows)
-            for name, part in self.parts.items()
+            name: array.take(rows) if isinstance(array, CSR) else take_or_zero(array, rows)
+            for name, array in self.arrays.items()
         }
-        return Rows(ids, **taken)
+        extra = {name: take_or_zero(array, rows) for name, array in self.solver_arrays.items()}
+        return Side(ids, **taken, solver_arrays=extra)
 
-    def __sizeof__(self) -> int:  # how Dask weighs an object
-        parts = self.ids, *self.parts.values()
-        return sum(getattr(part, "nbytes", None) or sys.getsizeof(part) for part in parts)
+    def __sizeof__(self) -> int:  # Dask schedules by this size
+        held = self.ids, *self.arrays.values(), *self.solver_arrays.values()
+        return sum(getattr(part, "nbytes", None) or sys.getsizeof(part) for part in held)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"ids": self.ids} | self.parts
+    def __getstate__(self) -> dict[str, object]:
+        """Pickle the fields, and no cache."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
-class Units(NamedTuple):
-    """The ratings' mean and deviation, and the range into which a rating is pulled for learning."""
+class RatingScale(NamedTuple):
+    """The ratings' mean and standard deviation, and the range to which outliers are clipped."""
 
     mean: float
     scale: float
-    least: float
-    most: float
+    low: float
+    high: float
 
     @classmethod
-    def of(cls, mean: float, scale: float, fences: tuple[float, float]) -> "Units":
-        """New ratings may lie somewhat beyond all that training saw."""
-        reach = _FARTHEST * scale
-        return cls(mean, scale, min(fences[0], mean - reach), max(fences[1], mean + reach))
+    def of(cls, mean: float, scale: float, clip_bounds: tuple[float, float]) -> "RatingScale":
+        """Widen training's `clip_bounds`, since new ratings may lie beyond all that it saw."""
+        margin = _WINSOR_DEVIATIONS * scale
+        low, high = clip_bounds
+        return cls(mean, scale, min(low, mean - margin), max(high, mean + margin))
 
-    def pulled_in(self, values: np.ndarray) -> np.ndarray:
-        return values.clip(np.float32(self.least), np.float32(self.most))
+    def winsorise(self, ratings: np.ndarray) -> np.ndarray:
+        """Clip outliers, as training does before it learns from them."""
+        return ratings.clip(np.float32(self.low), np.float32(self.high))
 
 
-class Ridge(NamedTuple):
-    """The penalty under which training left one side's rows, for ratings of deviation 1.
+class RidgePenalty(NamedTuple):
+    """The L2 penalty with which fold-in and update solve a side's rows, for ratings of deviation 1.
 
-    A row with n ratings pays `per_row + per_rating * n` for each squared unit away from its
-    anchor: the sum of the other side's `weights` over its ratings, times `n ** -power`.
-    Without weights the anchor is `centre`, or zero.
+    A row with n ratings pays `(per_row + per_rating * n) * |factors - prior mean|^2`, and likewise
+    for its bias. With an implicit-feedback prior, the prior mean is the sum of the other side's
+    prior weights over the row's ratings, times `n ** -count_exponent`. Otherwise it is
+    `prior_mean`, or zero if that is empty.
     """
 
     per_row: float = 3.25
     per_rating: float = 0.025
     bias_per_row: float = 3.25
     bias_per_rating: float = 0
-    power: float = 1
+    count_exponent: float = 1
     has_bias: bool = True
-    settled: bool = False  # whether training ends near the least of errors and penalty
-    centre: Sequence[float] = ()
+    converged: bool = False  # whether training ends near the minimum of its regularized loss
+    prior_mean: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
 class Model:
-    """A biased SVD, and the bias-only baseline of the same ratings. Row -1 is an unknown id."""
+    """A fitted factorization, and the bias-only baseline of the same ratings. It is immutable."""
 
-    users: Rows
-    items: Rows
-    offset: float  # what every prediction starts from
+    users: Side
+    items: Side
+    method: str  # the name of the solver that fitted it
+    offset: float  # the constant term of every prediction
     mean: float  # of the training ratings
     scale: float  # their standard deviation
-    bounds: tuple[float, float]
+    bounds: tuple[float, float]  # the lowest and the highest prediction
     centred: bool = True  # whether the offset and one side's bias make a prediction by themselves
-    most_product: float | None = None  # if set, the product is clipped to between 0 and this
-    ridges: tuple[Ridge, Ridge] = (Ridge(), Ridge())
-    strengths: tuple[float, ...] | None = None  # the squared singular values behind `picks`
-    clock: Clock | None = None  # for time terms
-    fences: tuple[float, float] | None = None  # to which training pulled ratings in
+    max_product: float | None = None  # if set, p . q is clipped to between 0 and this
+    penalties: tuple[RidgePenalty, RidgePenalty] = (RidgePenalty(), RidgePenalty())
+    eigenvalues: tuple[float, ...] | None = None  # the squared singular values of `svd_vectors`
+    time_binning: TimeBinning | None = None  # set if biases vary with time
+    clip_bounds: tuple[float, float] | None = None  # the range to which training clipped ratings
 
     def __sizeof__(self) -> int:
         return self.users.__sizeof__() + self.items.__sizeof__()
 
     @property
-    def sides(self) -> tuple[Rows, Rows]:
+    def sides(self) -> tuple[Side, Side]:
+        """The users (axis 0) and the items (axis 1)."""
         return self.users, self.items
 
     @property
@@ -136,49 +160,63 @@ class Model:
         return len(self.users.ids), len(self.items.ids)
 
     @property
-    def units(self) -> Units:
-        return Units.of(self.mean, self.scale, self.fences or self.bounds)
-
-    def changed(self, axis: int, **parts: Any) -> "Model":
-        """This model with other `parts` in the rows of one side."""
-        rows = replace(self.sides[axis], **parts)
-        return replace(self, items=rows) if axis else replace(self, users=rows)
-
-    @cached_property
-    def lean(self) -> "Model":
-        """This model without its ratings, as workers get it."""
-        return self.changed(0, rated=None)
+    def n_factors(self) -> int:
+        return int(self.users.factors.shape[1])
 
     @property
-    def timeline(self) -> Timeline | None:
-        if self.clock is None or self.users.moments is None or self.items.periods is None:
+    def rating_scale(self) -> RatingScale:
+        return RatingScale.of(self.mean, self.scale, self.clip_bounds or self.bounds)
+
+    def with_side(self, axis: int, side: Side) -> "Model":
+        """Return this model with other users (axis 0) or items (axis 1)."""
+        return replace(self, items=side) if axis else replace(self, users=side)
+
+    @cached_property
+    def without_ratings(self) -> "Model":
+        """This model without its training ratings, as workers get it."""
+        return replace(self, users=replace(self.users, rated=None))
+
+    @property
+    def time_bias(self) -> TimeBias | None:
+        """The time-dependent biases, if the model has any."""
+        binning, user_bins = self.time_binning, self.users.time_bins
+        if binning is None or user_bins is None or self.items.period_bias is None:
             return None
-        return Timeline(self.clock, self.users.moments, self.items.periods)
+        return TimeBias(binning, user_bins, self.items.period_bias)
 
-    def with_timeline(self, timeline: Timeline) -> "Model":
-        """This model with other time terms."""
-        model = self.changed(0, moments=timeline.moments).changed(1, periods=timeline.periods)
-        return replace(model, clock=timeline.clock)
+    def with_time_bias(self, time_bias: TimeBias) -> "Model":
+        """Return this model with other time-dependent biases."""
+        return replace(
+            self,
+            users=replace(self.users, time_bins=time_bias.user_bins),
+            items=replace(self.items, period_bias=time_bias.item_periods),
+            time_binning=time_bias.binning,
+        )
 
-    def time_terms(self, axis: int, rows: np.ndarray, seconds: np.ndarray | None) -> Any:
-        """What time adds for the rows of one side, if anything."""
-        return 0.0 if (timeline := self.timeline) is None else timeline.terms(axis, rows, seconds)
+    def time_terms(
+        self, axis: int, rows: np.ndarray, seconds: np.ndarray | None
+    ) -> np.ndarray | float:
+        """Return the time-dependent bias of one side's `rows`, or 0 if the model has none."""
+        time_bias = self.time_bias
+        return 0.0 if time_bias is None else time_bias.terms(axis, rows, seconds)
 
-    def seconds(self, times: np.ndarray | None = None) -> np.ndarray | None:
-        """A source's times as seconds, if there are any and they matter."""
-        return None if times is None or self.clock is None else to_seconds(times, self.clock.unit)
+    def seconds(self, times: np.ndarray | None) -> np.ndarray | None:
+        """Convert a source's times to seconds. None if there are none, or the model uses none."""
+        if times is None or self.time_binning is None:
+            return None
+        return to_seconds(times, self.time_binning.unit)
 
     def predict(
         self, users: np.ndarray, items: np.ndarray, seconds: np.ndarray | None = None
     ) -> np.ndarray:
-        """Clipped predictions for pairs of rows."""
+        """Return the float64 prediction for each pair of a user row and an item row."""
         scores = np.zeros(len(users))
         add_dots(self.users.factors, users, self.items.factors, items, scores)
-        if self.most_product is not None:
-            scores.clip(0, self.most_product, out=scores)
+        if self.max_product is not None:
+            scores.clip(0, self.max_product, out=scores)
         scores += self.offset
         for axis, rows in enumerate((users, items)):
-            scores += at(self.sides[axis].bias, rows)
+            scores += take_or_zero(self.sides[axis].bias, rows)
             scores += self.time_terms(axis, rows, seconds)
         if not self.centred:
             unknown = np.flatnonzero((users < 0) | (items < 0))
@@ -186,6 +224,6 @@ class Model:
         return scores.clip(*self.bounds, out=scores)
 
     def baseline(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        """The baseline's clipped predictions."""
-        scores = np.float64(self.mean) + at(self.users.baseline_bias, users)
-        return (scores + at(self.items.baseline_bias, items)).clip(*self.bounds)
+        """Return the bias-only baseline's prediction for each pair of rows."""
+        scores = np.float64(self.mean) + take_or_zero(self.users.baseline_bias, users)
+        return (scores + take_or_zero(self.items.baseline_bias, items)).clip(*self.bounds)

@@ -3,10 +3,10 @@
 from bsvd_dask.model.model import Model
 
 
-def overview(model: Model, method: str, n_epochs: int) -> dict[str, str]:
+def overview(model: Model, n_epochs: int) -> dict[str, str]:
     """Named facts, for a report or a notebook."""
     return {
-        "Method": method,
+        "Method": model.method,
         "Users": f"{model.shape[0]:,}",
         "Items": f"{model.shape[1]:,}",
         "Ratings": f"{max(int(side.counts.sum()) for side in model.sides):,}",
@@ -14,6 +14,6 @@ def overview(model: Model, method: str, n_epochs: int) -> dict[str, str]:
         "Mean rating": f"{model.mean:.4g}",
         "Factors": str(model.users.factors.shape[1]),
         "Epochs": str(n_epochs),
-        "Lists rank by": "rating" if model.strengths is None else "blend",
+        "Lists rank by": "rating" if model.eigenvalues is None else "blend",
         "Ratings kept": "no" if model.users.rated is None else "yes",
     }

@@ -1,121 +1,183 @@
-"""The model file. docs/model-file.md describes the format."""
+"""Saving and loading a model. file_names.py has the names that the file uses."""
 
-from collections.abc import Iterator
-from dataclasses import fields
-from typing import Any
+import os
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from bsvd_dask.model.archive import Archive, open_archive, write_archive
-from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.model import Model, Ridge, Rows
-from bsvd_dask.model.picks import RANK
-from bsvd_dask.model.timeline import Clock
-from bsvd_dask.ratings.ids import TEXT, Ids
-
-_KIND, _VERSION = "model", 2
-_NUMBERS = ("offset", "mean", "scale", "bounds", "centred", "most_product")
-_OPTIONAL = ("strengths", "fences")
-_SIDES = ("user", "item")
-_LIST_PARTS = [field.name for field in fields(Lists)]
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
+from bsvd_dask.io.ids import TEXT, Ids
+from bsvd_dask.model import file_names as names
+from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.model.model import Model, RidgePenalty, Side
+from bsvd_dask.model.puresvd import RANK
+from bsvd_dask.model.time_bias import TimeBinning
 
 
-def _pack_ids(side: str, ids: Ids) -> dict[str, np.ndarray]:
+class SavedModel(NamedTuple):
+    """All that a model file holds."""
+
+    model: Model
+    parameters: dict[str, Json]  # of the estimator
+    epochs: tuple[EpochReport, ...]
+
+
+def to_json(record: object, stored_names: Mapping[str, str]) -> dict[str, Json]:
+    """Return the fields of `record` under their stored names."""
+    return {stored: getattr(record, field) for field, stored in stored_names.items()}
+
+
+def from_json(values: Mapping[str, Json], stored_names: Mapping[str, str]) -> dict[str, Json]:
+    """The inverse of `to_json`: return keyword arguments for the record. Lists become tuples."""
+    found = {field: values[stored] for field, stored in stored_names.items()}
+    return {field: tuple(v) if isinstance(v, list) else v for field, v in found.items()}
+
+
+def _id_arrays(ids: Ids) -> dict[str, np.ndarray]:
+    """Integer ids as they are; text ids as their UTF-8 bytes and the offset of each."""
     if ids.values.type != TEXT:
-        return {f"{side}_ids": ids.values.to_numpy()}
-    _, offsets, text = ids.values.buffers()
-    edges = np.frombuffer(offsets, np.int64)[ids.values.offset :][: len(ids) + 1]
+        return {names.INTEGER_IDS: ids.values.to_numpy()}
+    _, offset_buffer, text = ids.values.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64)[ids.values.offset :][: len(ids) + 1]
     return {
-        f"{side}_id_text": np.frombuffer(text, np.uint8)[edges[0] : edges[-1]],
-        f"{side}_id_offsets": edges - edges[0],
+        names.ID_TEXT: np.frombuffer(text, np.uint8)[offsets[0] : offsets[-1]],
+        names.ID_OFFSETS: offsets - offsets[0],
     }
 
 
-def _unpack_ids(side: str, archive: Archive, numeric: bool) -> Ids:
-    if f"{side}_ids" in archive:
-        return Ids(pa.array(archive.array(f"{side}_ids"), pa.int64()), numeric)
-    edges, text = archive.array(f"{side}_id_offsets"), archive.array(f"{side}_id_text")
-    values = pa.Array.from_buffers(TEXT, len(edges) - 1, [None, *map(pa.py_buffer, (edges, text))])
+def _side_arrays(side: Side) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each of a side's arrays with its stored name, less the side's prefix."""
+    yield from _id_arrays(side.ids).items()
+    for field, array in side.arrays.items():
+        if not isinstance(array, CSR):
+            yield names.ARRAYS[field], array
+            continue
+        for stored, part in to_json(array, names.CSR_ARRAYS).items():
+            if part is not None:
+                yield f"{names.MATRICES[field]}_{stored}", part
+    yield from side.solver_arrays.items()
+
+
+def save_model(path: str | os.PathLike[str], saved: SavedModel) -> None:
+    """Write a model file, atomically."""
+    model = saved.model
+    header = to_json(model, names.MODEL | names.OPTIONAL_MODEL)
+    header[names.METHOD] = model.method
+    binning = model.time_binning
+    header[names.TIME_BINNING_KEY] = binning and to_json(binning, names.TIME_BINNING)
+    arrays = []
+    for prefix, side, penalty in zip(names.SIDES, model.sides, model.penalties, strict=True):
+        header[f"{prefix}_{names.NUMERIC_IDS}"] = side.ids.numeric
+        header[f"{prefix}_{names.PENALTY_KEY}"] = to_json(penalty, names.PENALTY)
+        arrays += [(f"{prefix}_{name}", array) for name, array in _side_arrays(side)]
+    header[names.TRAINING] = {
+        names.PARAMETERS: saved.parameters,
+        names.EPOCHS: [to_json(report, names.EPOCH_REPORT) for report in saved.epochs],
+    }
+    write_archive(path, names.KIND, names.VERSION, header, arrays)
+
+
+def _pop_ids(arrays: dict[str, np.ndarray], numeric: bool) -> Ids:
+    if names.INTEGER_IDS in arrays:
+        return Ids(pa.array(arrays.pop(names.INTEGER_IDS), pa.int64()), numeric)
+    offsets, text = arrays.pop(names.ID_OFFSETS), arrays.pop(names.ID_TEXT)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+    values = pa.Array.from_buffers(TEXT, len(offsets) - 1, buffers)
     values.validate(full=True)
     return Ids(values, numeric)
 
 
-def _arrays(model: Model) -> Iterator[tuple[str, np.ndarray]]:
-    for side, rows in zip(_SIDES, model.sides, strict=True):
-        yield from _pack_ids(side, rows.ids).items()
-        for name, part in rows.parts.items():
-            if isinstance(part, Lists):
-                names = (f"{side}_{name}_{inner}" for inner in _LIST_PARTS)
-                yield from zip(names, (part.edges, *part.columns), strict=False)
-            else:
-                yield f"{side}_{name}", part
+def _pop_fields(
+    arrays: dict[str, np.ndarray], stored_names: Mapping[str, str], prefix: str = ""
+) -> dict[str, Json]:
+    """Remove those of `stored_names` that are in `arrays`, and return them by field name."""
+    return {
+        field: arrays.pop(prefix + stored)
+        for field, stored in stored_names.items()
+        if prefix + stored in arrays
+    }
 
 
-def save_model(path: Any, model: Model, notes: dict[str, Any]) -> None:
-    """Write `model`, and `notes` about its training that JSON can hold."""
-    header = {name: getattr(model, name) for name in (*_NUMBERS, *_OPTIONAL)}
-    header["clock"] = model.clock and model.clock._asdict()
-    for side, rows, ridge in zip(_SIDES, model.sides, model.ridges, strict=True):
-        header |= {f"{side}_ids_are_numbers": rows.ids.numeric, f"{side}_ridge": ridge._asdict()}
-    write_archive(path, _KIND, _VERSION, header | {"training": notes}, _arrays(model))
+def _read_side(archive: Archive, prefix: str) -> Side:
+    arrays = {
+        name.removeprefix(f"{prefix}_"): archive.array(name)
+        for name in archive.names()
+        if name.startswith(f"{prefix}_")
+    }
+    ids = _pop_ids(arrays, archive.header[f"{prefix}_{names.NUMERIC_IDS}"])
+    fields = _pop_fields(arrays, names.ARRAYS)
+    for field, stored in names.MATRICES.items():
+        if parts := _pop_fields(arrays, names.CSR_ARRAYS, f"{stored}_"):
+            fields[field] = CSR(**parts)
+    return Side(ids, **fields, solver_arrays=arrays)
 
 
-def _rows(side: str, archive: Archive) -> Rows:
-    parts: dict[str, Any] = {}
-    for name in (field.name for field in fields(Rows)[1:]):
-        if f"{side}_{name}" in archive:
-            parts[name] = archive.array(f"{side}_{name}")
-        elif inner := [n for n in _LIST_PARTS if f"{side}_{name}_{n}" in archive]:
-            parts[name] = Lists(**{n: archive.array(f"{side}_{name}_{n}") for n in inner})
-    return Rows(_unpack_ids(side, archive, archive.header[f"{side}_ids_are_numbers"]), **parts)
+def _read_penalty(header: Mapping[str, Json], prefix: str, side: Side) -> RidgePenalty:
+    stored = header.get(f"{prefix}_{names.PENALTY_KEY}")
+    if stored is None:  # version 1, whose models take in new ratings with the default penalty
+        return RidgePenalty(has_bias=bool(side.bias.any()))
+    return RidgePenalty(**from_json(stored, names.PENALTY))
 
 
-def _fits(part: Any, n_rows: int, shape: tuple[int, ...]) -> bool:
-    if not isinstance(part, Lists):
-        return bool(part.shape == (n_rows, *shape))
-    size = part.edges[-1]
+def _has_shape(array: np.ndarray | CSR, n_rows: int, entry_shape: tuple[int, ...]) -> bool:
+    """Whether a dense array has `n_rows` of `entry_shape`, or a CSR matrix is well formed."""
+    if not isinstance(array, CSR):
+        return bool(array.shape == (n_rows, *entry_shape))
     return (
-        (len(part), part.edges[0], part.values.shape[1:]) == (n_rows, 0, shape)
-        and (part.others.dtype, part.values.dtype) == (np.uint32, np.float32)
-        and all(len(column) == size for column in part.columns)
-        and bool((part.counts >= 0).all())
+        (len(array), array.indptr[0], array.data.shape[1:]) == (n_rows, 0, entry_shape)
+        and (array.indices.dtype, array.data.dtype) == (np.uint32, np.float32)
+        and all(len(column) == array.indptr[-1] for column in array.columns)
+        and bool((array.counts >= 0).all())
     )
 
 
-def _check(model: Model) -> None:
-    """The kernels check no bounds."""
-    k, rated = model.users.factors.shape[1], model.users.rated
-    shapes: dict[str, Any] = {"factors": (k,), "weights": (k + 1,), "moments": (4,)}
-    for axis, rows in enumerate(model.sides):
-        shapes |= {
-            "picks": (RANK + 2 * (1 - axis),),
-            "periods": getattr(rows.periods, "shape", ())[1:],
+def _validate(model: Model) -> None:
+    """Refuse arrays that do not fit together, since the kernels check no bounds."""
+    for prefix, side in zip(names.SIDES, model.sides, strict=True):
+        entry_shapes = {
+            "factors": (model.n_factors,),
+            "time_bins": (4,),
+            "svd_vectors": (RANK + 2 if side is model.users else RANK,),
+            "period_bias": getattr(side.period_bias, "shape", ())[1:],
         }
-        for name, part in rows.parts.items():
-            if not _fits(part, len(rows.ids), shapes.get(name, ())):
-                raise ValueError(f"the {_SIDES[axis]}s' {name} have the wrong shape")
-    ranked = {part is None for part in (model.strengths, model.users.picks, model.items.picks)}
-    timed = {part is None for part in (model.clock, model.users.moments, model.items.periods)}
-    if len(ranked) + len(timed) > 2:
-        raise ValueError("it has only some of its ranking vectors or time terms")
-    if rated is not None and rated.others.max(initial=0) >= model.shape[1]:
+        entry_shapes |= {name: array.shape[1:] for name, array in side.solver_arrays.items()}
+        for name, array in {**side.arrays, **side.solver_arrays}.items():
+            if not _has_shape(array, len(side.ids), entry_shapes.get(name, ())):
+                raise ValueError(f"the {prefix}s' {name} have the wrong shape")
+    for group in (
+        (model.eigenvalues, model.users.svd_vectors, model.items.svd_vectors),
+        (model.time_binning, model.users.time_bins, model.items.period_bias),
+    ):
+        if len({part is None for part in group}) > 1:
+            raise ValueError("it has only some of its ranking vectors or time biases")
+    rated = model.users.rated
+    if rated is not None and rated.indices.max(initial=0) >= model.shape[1]:
         raise ValueError("a rating is of an item that it lacks")
 
 
-def load_model(path: Any) -> tuple[Model, dict[str, Any]]:
-    """A saved model and its notes."""
-    with open_archive(path, _KIND, _VERSION) as archive, archive.damage_explained():
-        header, sides = archive.header, [_rows(side, archive) for side in _SIDES]
-        numbers: dict[str, Any] = {name: header[name] for name in _NUMBERS}
-        numbers["bounds"] = tuple(header["bounds"])
-        # Version 1 has no ridges, so its models take in new ratings under the default's.
-        numbers["ridges"] = tuple(
-            Ridge(**header.get(f"{side}_ridge", {"has_bias": bool(rows.bias.any())}))
-            for side, rows in zip(_SIDES, sides, strict=True)
+def load_model(path: str | os.PathLike[str]) -> SavedModel:
+    """Read a model file of any released version."""
+    with open_archive(path, names.KIND, names.VERSION) as archive, archive.damage_explained():
+        header = archive.header
+        training = header[names.TRAINING]
+        parameters = training[names.PARAMETERS]
+        users, items = (_read_side(archive, prefix) for prefix in names.SIDES)
+        optional = {field: key for field, key in names.OPTIONAL_MODEL.items() if header.get(key)}
+        binning = header.get(names.TIME_BINNING_KEY)
+        model = Model(
+            users,
+            items,
+            method=header.get(names.METHOD) or parameters[names.METHOD],
+            penalties=(
+                _read_penalty(header, names.SIDES[0], users),
+                _read_penalty(header, names.SIDES[1], items),
+            ),
+            time_binning=binning and TimeBinning(**from_json(binning, names.TIME_BINNING)),
+            **from_json(header, names.MODEL | optional),
         )
-        numbers |= {name: tuple(header[name]) for name in _OPTIONAL if header.get(name)}
-        if header.get("clock"):
-            numbers["clock"] = Clock(**header["clock"])
-        _check(model := Model(sides[0], sides[1], **numbers))
-        return model, header["training"]
+        _validate(model)
+        epochs = [EpochReport(**from_json(e, names.EPOCH_REPORT)) for e in training[names.EPOCHS]]
+        return SavedModel(model, parameters, tuple(epochs))

@@ -1,1 +1,1 @@
-"""Methods as data, the sweep of waves, and the loop over epochs."""
+"""A fit from start to end: set-up, the epoch loop, checkpoints, and incremental updates."""

@@ -1,4 +1,7 @@
-"""Where a fit keeps its snapshot, and how a fit that is started again is recognised."""
+"""Checkpoints: where a fit keeps its snapshot, and the fingerprint by which it is resumed.
+
+Users' unfinished checkpoints hold fingerprints, so their keys and their text must not change.
+"""
 
 import hashlib
 import os
@@ -7,74 +10,101 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
+from typing import TypeAlias
 
 import dask
 import fsspec
 import numpy as np
 
 from bsvd_dask import checks
+from bsvd_dask.blocks.sweep import Sweeper
 from bsvd_dask.engine.graph import Graph
+from bsvd_dask.errors import InputError
+from bsvd_dask.io.archive import check_writable, remove
 from bsvd_dask.kernels.hashing import mix
-from bsvd_dask.kernels.rows import Tiled
-from bsvd_dask.model.archive import check_writable, remove
-from bsvd_dask.training.recipes import Recipe
-from bsvd_dask.training.sweep import Sweeper
+from bsvd_dask.kernels.memory import TiledBlock
+from bsvd_dask.methods.hyperparameters import PerGroup
+from bsvd_dask.training.job import Job
 
-_SETTINGS = "method", "n_factors", "n_epochs", "rates", "regularization", "momentum", "tol"
-_NAME = "checkpoint.bsvd"
+# Each key names something that must match, in the words of the error for a mismatch.
+Fingerprint: TypeAlias = dict[str, str | None]
+
+_FILE_NAME = "checkpoint.bsvd"
+_GROUPS = "Groups(user_factors={!r}, item_factors={!r}, user_bias={!r}, item_bias={!r})"
 
 
-def _hash_block(block: Tiled, *ranges: tuple[int, int]) -> int:
-    """A sum over the block's ratings that is the same on any grid and in any order."""
+def _hash_block(block: TiledBlock, users: tuple[int, int], items: tuple[int, int]) -> int:
+    """Sum a hash of each rating. `users` and `items` are the block's ranges among all rows."""
     keys = np.zeros(block.records.shape[1], np.uint64)
-    for local, (start, stop) in zip(block.records, ranges, strict=False):
-        keys += np.where(local < stop - start, local + np.uint64(start + 1), 0)  # 0: an unknown id
+    for local_rows, (start, stop) in zip(block.records[:2], (users, items), strict=True):
+        is_known = local_rows < stop - start
+        keys += np.where(is_known, local_rows + np.uint64(start + 1), 0)
         mix(keys)
     keys += block.records[2]
     return int(mix(keys).sum())
 
 
-def _hash_ratings(ratings: Sweeper) -> int:
-    graph, layout = Graph(), ratings.layout
+def _hash_ratings(blocks: Sweeper) -> int:
+    """Return a hash of the ratings that is the same on any grid and in any order."""
+    graph, layout = Graph(), blocks.layout
     ranges = [list(pairwise(side.edges)) for side in layout.sides]
-    tasks = layout.each_block(graph, _hash_block, ratings.blocks, ranges)
-    return sum(ratings.runner.compute(graph, tasks)) % 2**64
+    tasks = layout.each_block(graph, _hash_block, blocks.blocks, ranges)
+    return sum(blocks.runner.compute(graph, tasks)) % 2**64
 
 
-def fingerprint(
-    recipe: Recipe, seed: int, training: Sweeper, held: Sweeper | None
-) -> dict[str, Any]:
-    """What makes two fits the same."""
+def _describe_settings(job: Job) -> str:
+    settings = job.solver.settings
+    values = (
+        job.seed,
+        job.solver.name,
+        settings.n_factors,
+        settings.n_epochs,
+        settings.learning_rate,
+        settings.regularization,
+        settings.momentum,
+        settings.tol,
+    )
+    texts = [_GROUPS.format(*v) if isinstance(v, PerGroup) else repr(v) for v in values]
+    return f"[{', '.join(texts)}]"
+
+
+def fingerprint(job: Job, training: Sweeper, validation: Sweeper | None) -> Fingerprint:
+    """Return what two fits must share for one to resume from the other's checkpoint."""
     ids = hashlib.sha256()
     for side in training.layout.sides:
         ids.update(repr(side.ids.values.to_pylist()).encode())
-    spread = training.layout.spread
+    units = training.layout.distribution
     return {
-        "ratings": f"{_hash_ratings(training)} {ids.hexdigest()} {spread.centre} {spread.scale}",
-        "validation ratings": held and str(_hash_ratings(held)),
-        "settings": repr([seed, *(getattr(recipe, name) for name in _SETTINGS)]),
+        "ratings": f"{_hash_ratings(training)} {ids.hexdigest()} {units.centre} {units.scale}",
+        "validation ratings": None if validation is None else str(_hash_ratings(validation)),
+        "settings": _describe_settings(job),
     }
 
 
 @contextmanager
-def snapshot_path(folder: Any, needed: bool) -> Iterator[str | None]:
-    """The snapshot's file: in `folder`, which a finished fit clears, or else a temporary one."""
-    if folder is None and not needed:
+def snapshot_path(
+    checkpoint_dir: str | os.PathLike[str] | None, needed: bool
+) -> Iterator[str | None]:
+    """Yield the file for a fit's snapshots, and delete it if the fit succeeds.
+
+    Without `checkpoint_dir` it is a temporary file if one is `needed`, and otherwise None.
+    """
+    if checkpoint_dir is None and not needed:
         yield None
-    elif folder is None:
+    elif checkpoint_dir is None:
         if parent := dask.config.get("temporary-directory", None):
             os.makedirs(parent, exist_ok=True)  # noqa: PTH103
         with tempfile.TemporaryDirectory(prefix="bsvd-", dir=parent) as scratch:
-            yield f"{scratch}/{_NAME}"
+            yield f"{scratch}/{_FILE_NAME}"
     else:
-        folder = checks.path("checkpoint_dir", folder)
-        system, inner = fsspec.url_to_fs(folder)
+        folder = checks.path("checkpoint_dir", checkpoint_dir)
+        filesystem, inner_path = fsspec.url_to_fs(folder)
         try:
-            system.makedirs(inner, exist_ok=True)
+            filesystem.makedirs(inner_path, exist_ok=True)
         except OSError as error:
-            raise ValueError(f"checkpoint_dir cannot be made: {error}. Choose another.") from error
-        path = posixpath.join(folder, _NAME)
+            message = f"checkpoint_dir cannot be made: {error}. Choose another."
+            raise InputError(message, "checkpoint_dir") from error
+        path = posixpath.join(folder, _FILE_NAME)
         check_writable(path)
         yield path
         remove(path)

@@ -3,7 +3,7 @@
 import sys
 from typing import Any, Self
 
-from bsvd_dask.training.history import EpochReport
+from bsvd_dask.model.epochs import EpochReport
 
 
 def is_watched(verbose: Any) -> bool:

@@ -1,153 +1,152 @@
-"""From ratings to blocks that are ready for epochs, on the device that will run them."""
+"""All the work before the first epoch: block the ratings, tile them, and put them on the device."""
 
-import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+import sparse
 
-from bsvd_dask.blocks.grid import Grid, build_grid
-from bsvd_dask.blocks.held_out import tile_held_out
+from bsvd_dask.blocks.by_user import group_by_user, time_unit
+from bsvd_dask.blocks.grid import Grid, GridLayout, build_grid
 from bsvd_dask.blocks.matrix import Blocks
-from bsvd_dask.blocks.tiles import Tiling, tile_grid
-from bsvd_dask.engine.graph import Handle
+from bsvd_dask.blocks.sweep import Sweeper
+from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
+from bsvd_dask.blocks.validation import tile_validation
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.split import NoUserToSplitError, Split
+from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.devices import gpu_problem, has_gpu
-from bsvd_dask.model.lists import Lists
-from bsvd_dask.model.model import Units
-from bsvd_dask.model.timeline import Timeline
-from bsvd_dask.ratings.collection import Ratings
-from bsvd_dask.ratings.split import NoUserToSplitError, Split
-from bsvd_dask.training.baseline import fit_baseline
-from bsvd_dask.training.by_user import gather_lists, list_by_user, time_terms_of_blocks, time_unit
-from bsvd_dask.training.checkpoint import fingerprint
-from bsvd_dask.training.history import EpochReport
-from bsvd_dask.training.recipes import Recipe
-from bsvd_dask.training.sweep import Sweeper
-from bsvd_dask.training.timeline import fit_timeline
+from bsvd_dask.methods.baseline import fit_baseline
+from bsvd_dask.methods.solver import TrainingBlocks
+from bsvd_dask.model.model import RatingScale
+from bsvd_dask.model.time_bias import TimeBias
+from bsvd_dask.training.checkpoint import Fingerprint, fingerprint
+from bsvd_dask.training.job import Job
 
-logger = logging.getLogger("bsvd_dask")
-
-MOST_KEPT = 50_000_000
+MAX_KEPT_RATINGS = 50_000_000
 
 
-@dataclass(frozen=True)
-class Job:
-    """What to train on, and how."""
+class Preliminaries(NamedTuple):
+    """The parts of the model that are known before the epochs."""
 
-    ratings: Ratings | Blocks
-    validation: Ratings | None
-    recipe: Recipe
-    seed: int
-    n_stripes: int | None
-    device: str  # "cpu" or "cuda"
-    checkpoint_dir: Any
-    report: Callable[[EpochReport], Any]  # called once for each epoch; true stops the fit
-    keep_ratings: bool | str = False
+    layout: GridLayout  # its distribution is in the solver's training units
+    rating_deviation: float  # the ratings' standard deviation, whatever those units
+    baseline_bias: list[np.ndarray]  # of the users and of the items
+    kept_ratings: CSR | None
+    time_bias: TimeBias | None
 
 
-class Ready(NamedTuple):
-    """What the epochs work with. Each layout's spread is in the method's units."""
+class Setup(NamedTuple):
+    """What the epochs work with."""
 
-    training: Sweeper
-    host: Sweeper  # for work on the CPU; without blocks if the method has none that needs them
-    held: Sweeper | None
-    scale: float  # the ratings' deviation, whatever the method's units
-    baseline: list[np.ndarray]
-    rated: Lists | None  # the ratings to keep
-    timeline: Timeline | None
-    identity: dict[str, Any]  # only a checkpoint needs one
+    training: TrainingBlocks
+    validation: Sweeper | None
+    preliminaries: Preliminaries
+    fingerprint: Fingerprint  # empty unless the fit has a `checkpoint_dir`
 
 
-def choose_device(wanted: str, runner: Runner) -> str:
-    """Take GPUs if that is allowed and there are any. The runner then keeps to them."""
-    chosen = "cuda" if wanted != "cpu" and runner.keep_to_gpus(has_gpu) else "cpu"
-    if wanted == "cuda" != chosen:
-        where = "on any worker" if runner.remote else "here"
-        problems = "; ".join(dict.fromkeys(map(str, runner.everywhere(gpu_problem))))
-        raise ValueError(f'device="cuda" finds no GPU {where}: {problems}. Or pass device="cpu".')
-    logger.info("Training on %s.", chosen)
-    return chosen
-
-
-def _sources(job: Job, runner: Runner) -> tuple[Ratings | Blocks, Ratings | None]:
-    """What to train on and what to validate on."""
-    if job.validation is not None or not job.recipe.holds_out:
-        return job.ratings, job.validation
-    whole = job.ratings.ratings if isinstance(job.ratings, Blocks) else job.ratings
+def _hold_out(job: Job, runner: Runner) -> tuple[Ratings | Blocks, Ratings | None]:
+    """Return what to train on and what to validate on. Some methods hold ratings out themselves."""
+    if job.validation is not None or not job.solver.early_stopping.holds_out:
+        return job.source, job.validation
     try:
-        return whole.split_on(runner, Split(0.2, "random", 1, job.seed))
+        return job.ratings.split_on(runner, Split(0.2, "random", per_user=1, seed=job.seed))
     except NoUserToSplitError:
-        return job.ratings, None
+        return job.source, None
 
 
-def _keeps(job: Job, runner: Runner, n_ratings: int) -> bool:
+def _keeps_ratings(job: Job, runner: Runner, n_ratings: int) -> bool:
     if job.keep_ratings != "auto":
         return bool(job.keep_ratings)
-    ratings = job.ratings.ratings if isinstance(job.ratings, Blocks) else job.ratings
-    return n_ratings <= MOST_KEPT and not (runner.remote and ratings.suits(runner))
+    only_on_workers = runner.for_job(job.ratings).remote
+    return n_ratings <= MAX_KEPT_RATINGS and not only_on_workers
 
 
-def _by_user(job: Job, grid: Grid, runner: Runner) -> tuple[Lists | None, Timeline | None]:
-    """What is made from each user's list of ratings: those to keep, and the time terms."""
-    layout, timed, timeline = grid.layout, job.recipe.timed, None
-    keeps = _keeps(job, runner, layout.n_ratings)
-    if not (keeps or timed):
+def _from_user_rows(job: Job, grid: Grid, runner: Runner) -> tuple[CSR | None, TimeBias | None]:
+    """Return what needs the ratings grouped by user: the matrix to keep, and any time biases."""
+    keeps = _keeps_ratings(job, runner, grid.layout.n_ratings)
+    if not (keeps or job.solver.needs_times):
         return None, None
-    unit = time_unit(grid, runner) if timed else 1
-    parts, rows = list_by_user(grid, runner, unit), layout.sides[0].cut(layout.sides[0].codes)
-    if timed:
-        units = Units.of(layout.spread.mean, layout.spread.scale, layout.spread.fences)
-        timeline = fit_timeline(runner, parts, rows, layout.shape, unit, units)
-    return gather_lists(runner, parts, rows) if keeps else None, timeline
+    unit, found = time_unit(grid, runner), grid.layout.distribution
+    by_user = group_by_user(grid, runner, unit)
+    rating_scale = RatingScale.of(found.mean, found.scale, found.clip_bounds)
+    time_bias = job.solver.fit_time_bias(by_user, unit, rating_scale)
+    return by_user.gather() if keeps else None, time_bias
 
 
-def _held_lists(held: Ratings, grid: Grid, runner: Runner) -> Lists:
-    """The ratings that a method held out by itself. Their users have seen them all the same."""
-    ids, piece = held.collect(runner)
+def _as_csr(held_out: Ratings, layout: GridLayout, runner: Runner) -> CSR:
+    """Return held-out ratings in the training grid's rows. Those of unknown items are dropped."""
+    ids, columns = held_out.collect(runner)
     users, items = (
-        side.ids.locate(own.values)[codes]
-        for side, own, codes in zip(grid.layout.sides, ids, piece, strict=False)
+        side.ids.locate(ids[axis].values)[columns.codes(axis)]
+        for axis, side in enumerate(layout.sides)
     )
     known = items >= 0
-    piece = users[known].astype(np.uint32), items[known].astype(np.uint32), piece[2][known]
-    return Lists.group(grid.layout.shape, piece)
+    entries = users[known].astype(np.uint32), items[known].astype(np.uint32), columns.ratings[known]
+    return CSR.group(layout.shape, entries)
 
 
-def set_up(job: Job, runner: Runner) -> Ready:
-    """Block, tile and place the ratings."""
-    recipe, (ratings, validation) = job.recipe, _sources(job, runner)
-    if isinstance(ratings, Blocks):
-        grid = ratings.grid(runner, job.n_stripes, job.seed, times=recipe.timed)
+def _time_terms(
+    block: sparse.COO, users: np.ndarray, items: np.ndarray, time_bias: TimeBias, times: np.ndarray
+) -> np.ndarray:
+    """Return each rating's time bias. `users` and `items` map the block's rows to the model's."""
+    rows, columns = block.coords
+    return time_bias(users[rows].astype(np.int64), items[columns].astype(np.int64), times)
+
+
+def _consume_times_into_terms(grid: Grid, runner: Runner, time_bias: Handle) -> list[Handle]:
+    """Return the time bias of every rating, block by block, and free the grid's times."""
+    graph, layout = Graph(), grid.layout
+    codes = [runner.send(side.cut(side.codes)) for side in layout.sides]
+    tasks = layout.each_block(graph, _time_terms, grid.blocks, codes, time_bias, beside=grid.times)
+    grid.times = None
+    return runner.persist(graph, tasks)
+
+
+def set_up(job: Job, runner: Runner) -> Setup:
+    """Prepare a fit. Each form of the ratings is freed as the next one is made."""
+    solver = job.solver
+    source, held_out = _hold_out(job, runner)
+    if isinstance(source, Blocks):
+        grid = source.grid(runner, job.n_stripes, job.seed, times=solver.needs_times)
     else:
-        grid = build_grid(ratings, runner, job.n_stripes, job.seed, times=recipe.timed)
-    rated, timeline = _by_user(job, grid, runner)
-    if rated is not None and validation is not None and job.validation is None:
-        rated = rated.merged(_held_lists(validation, grid, runner))
-    spread = grid.layout.spread
-    layout = grid.layout = replace(grid.layout, spread=recipe.units(spread))
-    crew = runner.crew(layout.n_stripes)
-    tiling = Tiling.for_gpu(layout) if job.device == "cuda" else Tiling.for_cpu(layout, crew)
+        grid = build_grid(source, runner, job.n_stripes, job.seed, times=solver.needs_times)
+    kept, time_bias = _from_user_rows(job, grid, runner)
+    if kept is not None and held_out is not None and job.validation is None:
+        kept = kept.merged(_as_csr(held_out, grid.layout, runner))  # their users have seen them too
 
-    def tiled(grid: Grid, less: list[Handle] | None = None) -> Sweeper:
-        return Sweeper(
-            runner, layout, tile_grid(grid, runner, tiling, less), layout.n_ratings, crew
-        )
+    distribution = grid.layout.distribution
+    layout = grid.layout = replace(grid.layout, distribution=solver.training_units(distribution))
+    threads = runner.block_threads(layout.n_stripes)
+    tiling = Tiling.for_gpu(layout) if job.device == "cuda" else Tiling.for_cpu(layout, threads)
 
-    time_terms = held = None
-    if timeline is None:
-        baseline = fit_baseline(host := tiled(grid))
-    else:  # the baseline knows nothing of time, and the epochs learn what time leaves
-        baseline = fit_baseline(tiled(replace(grid, blocks=list(grid.blocks))))
-        (time_terms,) = runner.send([timeline])
-        host = tiled(grid, time_terms_of_blocks(grid, runner, time_terms))
-    if validation is not None:
-        fallback = None if recipe.centred else baseline
-        blocks, count = tile_held_out(validation, layout, runner, fallback, time_terms)
-        held = Sweeper(runner, layout, blocks, count)
-    identity = {} if job.checkpoint_dir is None else fingerprint(recipe, job.seed, host, held)
-    training, held = host.on(job.device), held and held.on(job.device)
-    if not (recipe.means or recipe.constrained or recipe.ranking):
-        host = replace(host, blocks=[])
-    return Ready(training, host, held, spread.scale, baseline, rated, timeline, identity)
+    def consume(grid: Grid, subtract: list[Handle] | None = None) -> Sweeper:
+        blocks = consume_grid_into_tiles(grid, runner, tiling, subtract)
+        return Sweeper(runner, layout, blocks, layout.n_ratings, threads)
+
+    sent_time_bias = None
+    if time_bias is None:
+        on_cpu = consume(grid)
+        baseline = fit_baseline(on_cpu)
+    else:  # the baseline sees the ratings as they are, and the epochs see them less the time bias
+        baseline = fit_baseline(consume(replace(grid, blocks=list(grid.blocks))))
+        (sent_time_bias,) = runner.send([time_bias])
+        on_cpu = consume(grid, _consume_times_into_terms(grid, runner, sent_time_bias))
+
+    validation = None
+    if held_out is not None:
+        for_unknown_ids = None if solver.centred else baseline
+        blocks, count = tile_validation(held_out, layout, runner, for_unknown_ids, sent_time_bias)
+        validation = Sweeper(runner, layout, blocks, count)
+    identity = {} if job.checkpoint_dir is None else fingerprint(job, on_cpu, validation)
+
+    on_device = on_cpu.on(job.device)
+    if not (solver.needs_cpu_blocks or solver.settings.ranking):
+        on_cpu = replace(on_cpu, blocks=[])
+    return Setup(
+        TrainingBlocks(on_device, on_cpu),
+        validation and validation.on(job.device),
+        Preliminaries(layout, distribution.scale, baseline, kept, time_bias),
+        identity,
+    )

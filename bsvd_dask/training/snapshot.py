@@ -1,113 +1,123 @@
-"""A fit's state in a file, from which it goes on after a loss, on any grid.
+"""A snapshot is a fit's `State` in a file. The fit can resume from it on any grid.
 
 Stripes pass through this process one at a time, so a snapshot costs disk and hardly any memory.
+A checkpoint is a snapshot in the user's `checkpoint_dir`, so the names that this module writes, and
+the row layout of kernels/memory.py, are a released format.
 """
 
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
-from bsvd_dask.blocks.grid import Layout
+from bsvd_dask.blocks.grid import GridLayout
+from bsvd_dask.blocks.sweep import Stripes
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels import rows
-from bsvd_dask.model.archive import Archive, open_archive, write_archive
-from bsvd_dask.training.history import EpochReport
-from bsvd_dask.training.state import Best, State
-from bsvd_dask.training.sweep import Stripes
+from bsvd_dask.errors import InputError
+from bsvd_dask.io.archive import Archive, open_archive, write_archive
+from bsvd_dask.kernels import memory
+from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.model.file_names import EPOCH_REPORT
+from bsvd_dask.model.storage import from_json, to_json
+from bsvd_dask.training.checkpoint import Fingerprint
+from bsvd_dask.training.state import LearntValues, State
 
 _KIND, _VERSION = "checkpoint", 1
 _SIDES = ("users", "items")
 
 
-def _gather(name: str, stripes: Stripes, runner: Runner) -> Iterator[tuple[str, np.ndarray]]:
+def _named_stripes(name: str, stripes: Stripes, runner: Runner) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each stripe, without its last row of zeros, under a name such as "last_users_0"."""
     for side, handles in zip(_SIDES, stripes, strict=True):
         for n, handle in enumerate(handles):
             yield f"{name}_{side}_{n}", np.asarray(runner.gather([handle])[0])[:-1]
 
 
-def write_snapshot(path: str, state: State, runner: Runner, fit: dict[str, Any]) -> None:
-    """Replace the file at `path`, atomically. `fit` identifies a fit that may outlive us."""
+def write_snapshot(path: str, state: State, runner: Runner, fingerprint: Fingerprint) -> None:
+    """Replace the file at `path`, atomically. With a `fingerprint`, it survives a power cut."""
     best = state.best
-    apart = best is not None and best.stripes is not state.stripes
+    best_is_separate = best is not None and best.stripes is not state.stripes
     header = {
-        "fit": fit,
-        "history": [asdict(report) for report in state.history],
+        "fit": fingerprint,
+        "history": [to_json(report, EPOCH_REPORT) for report in state.reports],
         "last_error": state.last_error,
-        "best": best and {"shift": best.shift, "stripes": "best" if apart else "last"},
+        "best": best and {"shift": best.shift, "stripes": "best" if best_is_separate else "last"},
     }
 
     def arrays() -> Iterator[tuple[str, np.ndarray]]:
-        yield from _gather("last", state.stripes, runner)
-        if best is not None and apart:
-            yield from _gather("best", best.stripes, runner)
+        yield from _named_stripes("last", state.stripes, runner)
+        if best is not None and best_is_separate:
+            yield from _named_stripes("best", best.stripes, runner)
 
-    write_archive(path, _KIND, _VERSION, header, arrays(), durable=bool(fit))
+    write_archive(path, _KIND, _VERSION, header, arrays(), durable=bool(fingerprint))
 
 
-def _recut(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.ndarray]:
-    """Stripes of `sizes` rows, from saved ones of any sizes."""
-    saved, count = archive.array(f"{prefix}_0"), 1
+def _rechunk(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.ndarray]:
+    """Yield stripes of `sizes` rows, made from saved stripes of any sizes."""
+    saved, n_read = archive.array(f"{prefix}_0"), 1
     for size in sizes:
-        stripe, filled = rows.new_stripe(size, saved.shape[1] - rows.LANES), 0
+        stripe, filled = memory.new_stripe(size, saved.shape[1] - memory.LANES), 0
         while filled < size:
             if not len(saved):
-                saved, count = archive.array(f"{prefix}_{count}"), count + 1
+                saved, n_read = archive.array(f"{prefix}_{n_read}"), n_read + 1
             taken, saved = saved[: size - filled], saved[size - filled :]
             stripe[filled : filled + len(taken)] = taken
             filled += len(taken)
         yield stripe
 
 
-def read_snapshot(path: str, layout: Layout, runner: Runner, fit: dict[str, Any]) -> State:
-    """Send a saved state to `runner`. That of another `fit` is refused."""
+def read_snapshot(path: str, layout: GridLayout, runner: Runner, fingerprint: Fingerprint) -> State:
+    """Send a saved state to `runner`. The state of a fit with another `fingerprint` is refused."""
     with open_archive(path, _KIND, _VERSION) as archive:
         header = archive.header
-        if other := [what for what, value in fit.items() if header["fit"].get(what) != value]:
-            raise ValueError(
-                f"{path} is the checkpoint of an unfinished fit with other {' and '.join(other)}. "
-                "Start that fit again to finish it, delete the file, or choose another "
-                "checkpoint_dir."
+        if differences := [
+            key for key in fingerprint if header["fit"].get(key) != fingerprint[key]
+        ]:
+            raise InputError(
+                f"{path} is the checkpoint of an unfinished fit with other "
+                f"{' and '.join(differences)}. Start that fit again to finish it, delete the file, "
+                "or choose another checkpoint_dir.",
+                "checkpoint_dir",
             )
 
         def send(name: str) -> Stripes:
             users, items = (
-                runner.send(_recut(archive, f"{name}_{label}", side.sizes))
+                runner.send(_rechunk(archive, f"{name}_{label}", side.sizes))
                 for label, side in zip(_SIDES, layout.sides, strict=True)
             )
             return users, items
 
-        stripes, best = send("last"), header["best"]
-        if best is not None:
-            # Local threads change stripes in place, so there the best needs its own.
-            shared = best["stripes"] == "last" and runner.remote
-            best = Best(stripes if shared else send(best["stripes"]), best["shift"])
-    history = tuple(EpochReport(**report) for report in header["history"])
-    return State(stripes, history, header["last_error"], best)
+        stripes, best = send("last"), None
+        if saved := header["best"]:
+            # Local threads change stripes in place, so there the best values need their own copy.
+            shared = saved["stripes"] == "last" and runner.remote
+            best = LearntValues(stripes if shared else send(saved["stripes"]), saved["shift"])
+    reports = tuple(EpochReport(**from_json(each, EPOCH_REPORT)) for each in header["history"])
+    return State(stripes, reports, header["last_error"], best)
 
 
-class Rhythm:
-    """When a snapshot is worth its cost."""
+class SnapshotSchedule:
+    """Decides after which epochs a snapshot is worth the time that it takes."""
 
     def __init__(self, is_checkpoint: bool, n_stripes: int) -> None:
         self._is_checkpoint = is_checkpoint
-        # The scheduler remembers every task since the last snapshot.
-        self._most_epochs = min(max(1024 // n_stripes**2, 1), 5 if is_checkpoint else 25)
-        self._epochs, self._cost, self._since = 0, 0.0, time.perf_counter()
+        # The scheduler remembers every task since the last snapshot, so their number is bounded.
+        self._max_epochs = min(max(1024 // n_stripes**2, 1), 5 if is_checkpoint else 25)
+        self._epochs_since = 0
+        self._last_taken = time.perf_counter()
+        self._last_cost = 0.0  # seconds
 
     def is_due(self) -> bool:
         """Count an epoch, and say whether to take a snapshot after it."""
-        self._epochs += 1
-        at_risk = time.perf_counter() - self._since
+        self._epochs_since += 1
+        seconds_at_risk = time.perf_counter() - self._last_taken
         if self._is_checkpoint:
-            worth_it = self._cost < 0.05 or at_risk > 10 * self._cost
+            worth_it = self._last_cost < 0.05 or seconds_at_risk > 10 * self._last_cost
         else:
-            worth_it = at_risk > max(20 * self._cost, 30)
-        return worth_it or self._epochs >= self._most_epochs
+            worth_it = seconds_at_risk > max(20 * self._last_cost, 30)
+        return worth_it or self._epochs_since >= self._max_epochs
 
     def taken(self, began: float) -> None:
-        """Note a snapshot that began at this `perf_counter`."""
-        self._epochs, self._since = 0, time.perf_counter()
-        self._cost = self._since - began
+        """Record a finished snapshot that began at this `time.perf_counter()`."""
+        self._epochs_since, self._last_taken = 0, time.perf_counter()
+        self._last_cost = self._last_taken - began

@@ -1,17 +1,17 @@
-"""A fit between two epochs: all that it needs to go on."""
+"""A fit between two epochs: all that it needs in order to go on."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bsvd_dask.training.history import EpochReport
-from bsvd_dask.training.sweep import Stripes
+from bsvd_dask.blocks.sweep import Stripes
+from bsvd_dask.model.epochs import EpochReport
 
 
-class Best(NamedTuple):
-    """The epoch with the lowest validation error so far."""
+class LearntValues(NamedTuple):
+    """The parameters after some epoch, in training units."""
 
     stripes: Stripes
-    shift: float
+    shift: float  # see `Solver.fit_shift`
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,6 @@ class State:
     """The stripes are handles of the fit's runner."""
 
     stripes: Stripes
-    history: tuple[EpochReport, ...] = ()
-    last_error: float = 1.0  # the last epoch's mean squared error, standardised
-    best: Best | None = None
+    reports: tuple[EpochReport, ...] = ()
+    last_error: float = 1.0  # the last epoch's mean squared error, in training units
+    best: LearntValues | None = None  # of the epoch with the lowest validation error so far

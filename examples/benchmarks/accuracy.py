@@ -12,11 +12,11 @@ from dask.system import CPU_COUNT
 
 from bsvd_dask import BlockSVD
 from bsvd_dask.errors import DivergenceError
-from bsvd_dask.training.recipes import RECIPES
+from bsvd_dask.methods.registry import SOLVERS
 
 
 def ours(method, train, test):
-    if RECIPES[method].timed and "timestamp" not in train:
+    if SOLVERS[method].needs_times and "timestamp" not in train:
         return None
     model = BlockSVD(method=method, ranking=False, verbose=False)
     with suppress(DivergenceError):
@@ -69,7 +69,7 @@ def libmf(k, penalty, train, test):
     return libmf_peer.train_and_predict(train, test, k, 20, CPU_COUNT, penalty)
 
 
-ENTRANTS = {f"`{method}`": partial(ours, method) for method in RECIPES} | {
+ENTRANTS = {f"`{method}`": partial(ours, method) for method in SOLVERS} | {
     "myFM, rank 16, 100 sweeps": myfm,
     "LIBMF, k = 64, penalty 0.06": partial(libmf, 64, 0.06),
     "LIBMF": partial(libmf, 8, 0.1),

@@ -50,7 +50,7 @@ def as_implicit(model):
     peer.item_factors = np.c_[model.item_factors_, model.item_bias_]
     rated = model._model.users.rated
     return peer, scipy.sparse.csr_matrix(
-        (rated.values, rated.others, rated.edges), model._model.shape
+        (rated.data, rated.indices, rated.indptr), model._model.shape
     )
 
 

@@ -19,7 +19,7 @@ def measure(name, threads):
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before = resident("VmRSS")
     seconds, _ = timed(model.fit, ratings)
-    vectors = sum(side.factors.nbytes + side.picks.nbytes for side in model._model.sides)
+    vectors = sum(side.factors.nbytes + side.svd_vectors.nbytes for side in model._model.sides)
     extra = resident("VmHWM") - before - vectors
     return f"{extra / len(ratings):.1f}", f"{seconds:.1f}", f"{seconds / len(ratings) * 1e9:.0f}"
 

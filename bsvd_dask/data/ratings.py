@@ -1,0 +1,249 @@
+"""`Ratings`: the data set, in the one form in which the rest of the package meets its input."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bsvd_dask.data.columns import RatingColumns
+from bsvd_dask.data.encoded import EncodedRatings, encode_source
+from bsvd_dask.data.repeats import drop_repeats
+from bsvd_dask.data.split import Split, split_table
+from bsvd_dask.data.summary import summarise
+from bsvd_dask.engine.resources import Resources
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.io.chunk import Source
+from bsvd_dask.io.ids import Ids
+from bsvd_dask.io.options import Options
+from bsvd_dask.io.roles import ROLES
+from bsvd_dask.io.sources import open_source
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+Result = TypeVar("Result")
+
+
+class CollectedRatings(NamedTuple):
+    """All ratings of a data set, in this process."""
+
+    ids: tuple[Ids, Ids]  # of the users and of the items
+    columns: RatingColumns  # its codes are positions in `ids`
+
+
+class Ratings:
+    """Distinct (user, item) pairs with a rating each, in partitions. Made by `read_ratings`.
+
+    The public methods run on the `client` and `n_jobs` that the ratings were read with. An
+    estimator that is given the ratings uses its own.
+    """
+
+    def __init__(
+        self, origin: Source, read: Callable[[Runner], EncodedRatings], resources: Resources
+    ) -> None:
+        self.origin = replace(origin, parts=())  # names and roles, without a reference to the data
+        self._read: Callable[[Runner], EncodedRatings] | None = read
+        self._resources = resources
+        self._loaded: EncodedRatings | None = None
+        self._length: int | None = None
+
+    @property
+    def lazy(self) -> bool:
+        """Whether the ratings stay at their source, to be read by whatever uses them."""
+        return self.origin.lazy and self._loaded is None
+
+    def readable_on(self, runner: Runner) -> bool:
+        """Whether `runner`'s tasks can read the ratings from their source."""
+        return self._loaded is None and self.origin.readable_on(runner)
+
+    def load(self, runner: Runner) -> EncodedRatings:
+        """Read the ratings into this process, and keep them."""
+        if self._loaded is None:
+            assert self._read is not None
+            encoded, self._read = self._read(runner.local), None
+            # A column of times may be a view of the user's table, which they are free to change.
+            parts = [
+                RatingColumns(*(np.require(column, requirements="O") for column in part.arrays))
+                for part in encoded.parts
+            ]
+            self._loaded = replace(encoded, parts=parts)
+        return self._loaded
+
+    def for_reuse(self, resources: Resources) -> "Ratings":
+        """Return these ratings, ready for many uses on `resources`.
+
+        They are read now, unless they are lazy and either large or read by a cluster's workers.
+        """
+        with resources.open() as runner:
+            if not self.lazy or (self.origin.small and not runner.remote):
+                self.load(runner)
+        bound = copy.copy(self)
+        bound._resources = resources
+        return bound
+
+    def encoded(self, runner: Runner) -> EncodedRatings:
+        """Return the ratings as partitions that `runner`'s tasks can use.
+
+        The list of partitions is a new one, which the caller may consume.
+        """
+        if self._read is not None and self.readable_on(runner):
+            return self._read(runner)
+        loaded = self.load(runner)
+        return replace(loaded, parts=runner.send(loaded.parts, once=True))
+
+    def _compute(self, runner: Runner, job: Callable[[EncodedRatings, Runner], Result]) -> Result:
+        """Run `job` on the encoded ratings, where they are, and again if a worker is lost."""
+        runner = runner.for_job(self)
+        return runner.retrying(lambda: job(self.encoded(runner), runner))
+
+    def collect(self, runner: Runner) -> CollectedRatings:
+        """Bring the ids and all the ratings into this process."""
+        return self._compute(runner, _collect)
+
+    def __len__(self) -> int:
+        if self._length is None:
+            with self._resources.open() as runner:
+                self._length = self._compute(runner, lambda encoded, _: len(encoded))
+        return self._length
+
+    def __repr__(self) -> str:
+        if self._loaded is None:
+            return f"<Ratings: lazy, from {self.origin.name}>"
+        users, items = self._loaded.shape
+        return f"<Ratings: {len(self):,} by {users:,} users of {items:,} items>"
+
+    def _decoded(self, decode: Callable[[Ids, np.ndarray], object]) -> dict[str, object]:
+        """The columns by role, with `decode(ids, codes)` in place of the users and the items."""
+        with self._resources.open() as runner:
+            (users, items), columns = self.collect(runner)
+        decoded = [decode(users, columns.users), decode(items, columns.items), *columns.arrays[2:]]
+        return dict(zip(ROLES, decoded, strict=False))
+
+    def to_pandas(self) -> pd.DataFrame:
+        """The columns user, item, rating and, if there are times, timestamp, in source order."""
+        return pd.DataFrame(self._decoded(lambda ids, codes: ids.to_numpy()[codes]), copy=False)
+
+    def to_arrow(self) -> pa.Table:
+        """The same as an Arrow table. Integer ids past int64 are text."""
+        columns = self._decoded(lambda ids, codes: ids.values.take(codes))
+        return pa.table({name: pa.array(c, from_pandas=True) for name, c in columns.items()})
+
+    def describe(self) -> dict[str, Any]:
+        """What was read and as what, how ratings and activity are spread, and what looks wrong."""
+        with self._resources.open() as runner:
+            return self._compute(runner, lambda encoded, run: summarise(self.origin, encoded, run))
+
+    def split(
+        self,
+        test_size: float = 0.2,
+        *,
+        by: str = "random",
+        per_user: int | None = None,
+        random_state: int = 0,
+    ) -> tuple["Ratings", "Ratings"]:
+        """Split the ratings into a training part and a test part.
+
+        Parameters
+        ----------
+        test_size
+            The share to hold out or, as an integer, the number.
+        by
+            "random" draws pairs at random, whatever the row order. "time" makes one global cut and
+            holds out every rating from that time on.
+        per_user
+            Hold out this many ratings of each user who has more, instead of `test_size`. By time,
+            they are the user's last.
+        """
+        return self.apply_split(Split(test_size, by, per_user, random_state))
+
+    def apply_split(self, split: Split) -> tuple["Ratings", "Ratings"]:
+        """Return the training part and the test part. They are lazy if these ratings are."""
+        if self.lazy:
+
+            def part(index: int) -> Ratings:
+                def read(runner: Runner) -> EncodedRatings:
+                    return split_table(self.encoded(runner), split, runner)[index]
+
+                return Ratings(self.origin, read, self._resources)
+
+            return part(0), part(1)
+        with self._resources.open() as runner:
+            train, test = self.split_on(runner.local, split)
+            train.load(runner)
+            test.load(runner)
+        return train, test
+
+    def split_on(self, runner: Runner, split: Split) -> tuple["Ratings", "Ratings"]:
+        """Compute both parts of a split at once, for use on this `runner` alone."""
+        origin = replace(self.origin, lazy=True, reachable=None)
+        train, test = split_table(self.encoded(runner), split, runner)
+        return (
+            Ratings(origin, lambda _: train, self._resources),
+            Ratings(origin, lambda _: test, self._resources),
+        )
+
+
+def _collect(encoded: EncodedRatings, runner: Runner) -> CollectedRatings:
+    return CollectedRatings(encoded.ids, RatingColumns.concatenate(runner.gather(encoded.parts)))
+
+
+def as_ratings(source: object, y: object = None, options: Options | None = None) -> Ratings:
+    """Open any source as `Ratings`, without reading it yet. `y` may hold the rating column."""
+    if isinstance(source, Ratings):
+        if y is not None:
+            raise ValueError("y goes with a table of two id columns. Ratings have their own.")
+        return source
+    opened = open_source(source, options or Options(), y)
+
+    def read(runner: Runner) -> EncodedRatings:
+        return drop_repeats(encode_source(opened, runner), runner)
+
+    return Ratings(opened, read, Resources())
+
+
+def read_ratings(
+    source: object,
+    *,
+    user: str | int | None = None,
+    item: str | int | None = None,
+    rating: str | int | None = None,
+    timestamp: str | int | None = None,
+    layout: str = "auto",
+    missing: float | None = None,
+    encoding: str | None = None,
+    storage_options: dict[str, object] | None = None,
+    n_jobs: int | None = None,
+    client: "Client | None" = None,
+) -> Ratings:
+    """Read ratings from files, a table or a sparse matrix.
+
+    Parameters
+    ----------
+    source
+        A path, folder, glob or fsspec URL; a pandas, Polars, Arrow or Dask table; an array of
+        rows; a sparse matrix, or a Dask array of sparse blocks.
+    user, item, rating, timestamp
+        A column's name or its position from 0, where the usual names do not find it.
+        `timestamp=False` leaves times out.
+    layout
+        "wide" for a table with a row per user and a column per item.
+    missing
+        A value that stands for no rating, such as 0.
+    encoding
+        The encoding of text files.
+    storage_options
+        Passed to fsspec.
+    n_jobs, client
+        Where reading and the result's own methods run, as for `BlockSVD`.
+
+    Raises
+    ------
+    ValueError
+        For input that cannot be read without a guess. A lazy source raises when first used.
+    """
+    options = Options(user, item, rating, timestamp, layout, missing, encoding, storage_options)
+    return as_ratings(source, options=options).for_reuse(Resources(client, n_jobs))

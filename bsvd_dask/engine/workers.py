@@ -1,0 +1,106 @@
+"""A cluster's workers: who is there, and whether they can run our tasks."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import dask
+from dask.utils import parse_timedelta
+from distributed import Client
+
+from bsvd_dask import __version__
+from bsvd_dask.errors import ClusterError
+
+
+class Worker(NamedTuple):
+    """What placement needs to know of a worker."""
+
+    address: str
+    threads: int
+    memory: int  # bytes; 0 if there is no limit
+
+
+def _version_probe() -> Callable[[], str]:
+    # A nested function is pickled by value, so it also runs where the package is missing.
+    def probe() -> str:
+        try:
+            import bsvd_dask
+        except ImportError:
+            return "no bsvd-dask"
+        return f"bsvd-dask {bsvd_dask.__version__}"
+
+    return probe
+
+
+def _check_version(who: str, found: str) -> None:
+    if found != f"bsvd-dask {__version__}":
+        raise ClusterError(
+            f"{who} has {found}, and this process has bsvd-dask {__version__}. Install the same "
+            "version on the scheduler and on every worker."
+        )
+
+
+class Workers:
+    """The workers that tasks may use, in a steady order."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.workers: list[Worker] = []
+        self._usable: dict[str, bool] = {}  # for each worker that has been checked
+        self._condition: Callable[[], bool] | None = None
+
+    def _ask(self) -> dict[str, Any]:
+        try:
+            if self.client.status != "running":
+                raise OSError(f"the client is {self.client.status}")
+            threads = self.client.nthreads()  # unlike `scheduler_info`, this fails when cut off
+            known = self.client.scheduler_info(n_workers=-1)["workers"]
+        except OSError as error:
+            raise ClusterError(
+                f"The scheduler cannot be reached: {error}. Check that it runs, and connect a new "
+                "Client. A fit with checkpoint_dir resumes when it is started again."
+            ) from error
+        return {address: known[address] for address in threads if address in known}
+
+    def require(self, condition: Callable[[], bool]) -> None:
+        """From now on, count only the workers on which `condition()` holds."""
+        self._condition, self._usable = condition, {}
+
+    def _usable_now(self) -> dict[str, Any]:
+        present = self._ask()
+        if present and not self._usable:
+            _check_version("The scheduler", self.client.run_on_scheduler(_version_probe()))
+        if new := sorted(present.keys() - self._usable.keys()):
+            versions = self.client.run(_version_probe(), workers=new, on_error="ignore")
+            for address, found in versions.items():
+                _check_version(f"The worker {address}", found)
+            if self._condition is None:
+                self._usable |= dict.fromkeys(versions, True)
+            elif versions:
+                self._usable |= self.client.run(
+                    self._condition, workers=list(versions), on_error="ignore"
+                )
+        return {address: facts for address, facts in present.items() if self._usable.get(address)}
+
+    def refresh(self) -> list[Worker]:
+        """Look again. If there is no worker, wait a while for one."""
+        patience = parse_timedelta(dask.config.get("bsvd.worker-timeout", "30s"))
+        deadline = time.monotonic() + patience
+        while not (present := self._usable_now()):
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"The cluster has had no workers{' with a GPU' * bool(self._condition)} for "
+                    f"{patience:g} s. Start some, or wait for queued ones with "
+                    "client.wait_for_workers() first."
+                )
+            time.sleep(0.1)
+        order = {worker.address: n for n, worker in enumerate(self.workers)}
+        self.workers = [
+            Worker(address, present[address]["nthreads"], present[address]["memory_limit"] or 0)
+            for address in sorted(present, key=lambda a: (order.get(a, len(order)), a))
+        ]
+        return self.workers
+
+    def placement(self, number: int) -> str:
+        """The address of the worker that keeps stripe `number`."""
+        return self.workers[number % len(self.workers)].address

@@ -1,0 +1,23 @@
+"""The saved weights of an implicit-feedback prior, which `compound` and `csvd` share."""
+
+import numpy as np
+
+from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.memory import RowField, RowLayout
+
+PRIOR_WEIGHTS = "weights"  # the name in `Side.solver_arrays`, and so in users' files
+
+
+def saved_prior_weights(
+    stripe: np.ndarray, axis: int, row_layout: RowLayout, n_factors: int, scale: float
+) -> dict[str, np.ndarray]:
+    """Return a stripe's prior weights in rating units, as `Solver.saved_arrays` does.
+
+    The array has shape (rows, n_factors + 1): what one rating adds to the other side's prior mean,
+    for each factor and then for the bias.
+    """
+    weights = np.empty((len(stripe) - 1, n_factors + 1), np.float32)
+    factors = row_layout.view(stripe, axis, RowField.PRIOR_WEIGHTS)[:, :n_factors]
+    weights[:, :n_factors] = factors * np.float32(scale**0.5)
+    weights[:, n_factors] = memory.scalars(stripe)[:, memory.BIAS_PRIOR_WEIGHT] * np.float32(scale)
+    return {PRIOR_WEIGHTS: weights}

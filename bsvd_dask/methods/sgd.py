@@ -1,0 +1,119 @@
+"""Matrix factorization by distributed stochastic gradient descent (DSGD; Gemulla and others 2011).
+
+An epoch is one sweep of the SGD kernel (kernels/sgd.py) over the blocks. Every method that uses it
+differs only in its starting values, its step sizes, and what it does after the sweep.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from bsvd_dask.blocks.sweep import Stripes, Sweeper
+from bsvd_dask.data.distribution import RatingDistribution
+from bsvd_dask.kernels.devices import Device, Stripe
+from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
+from bsvd_dask.kernels.hashing import Stream, add_noise
+from bsvd_dask.kernels.memory import ClipBounds, RowLayout, StepSettings, TiledBlock
+from bsvd_dask.methods.hyperparameters import EarlyStopping
+from bsvd_dask.methods.solver import EpochResult, Solver, TrainingBlocks
+from bsvd_dask.model.model import RidgePenalty, Side
+
+_INITIAL_NOISE = 0.01
+_MIN_FOLD_IN_PENALTY = 2  # the papers' own penalties would let one rating set a new row freely
+
+
+@dataclass(frozen=True)
+class _SGDPass:
+    """The step of a sweep that makes one SGD update for each rating."""
+
+    row_layout: RowLayout
+    steps: tuple[StepSettings, StepSettings]  # for the users and for the items
+    clip_bounds: ClipBounds
+
+    def begin(self, device: Device, stripe: Stripe, axis: int) -> None:
+        device.set_steps(stripe, self.row_layout, self.steps[axis])
+
+    def run(
+        self, device: Device, block: TiledBlock, users: Stripe, items: Stripe, threads: int
+    ) -> int:
+        return device.sgd_block(block, users, items, self.row_layout, self.clip_bounds, threads)
+
+
+class SGD(Solver):
+    """The base of every method whose epoch is one SGD pass over the ratings."""
+
+    needs_cpu_blocks: ClassVar[bool] = False
+    bias_rate_share: ClassVar[float] = 1  # of the bias's learning rate; 0 for no biases
+
+    def step_settings(self, axis: int, epoch: int, last_error: float) -> StepSettings:
+        """Return one side's learning rates and penalties for an epoch. This is plain SGD."""
+        settings, share = self.settings, self.settings.rate_share(epoch)
+        return StepSettings(
+            learning_rate=settings.learning_rate.factors(axis) * share,
+            bias_learning_rate=settings.learning_rate.bias(axis) * share * self.bias_rate_share,
+            regularization=settings.regularization.factors(axis),
+            bias_regularization=settings.regularization.bias(axis),
+            bias_floor=1,
+            prior_count=0,
+            damping_count=math.inf,
+        )
+
+    def after_sweep(self, blocks: Sweeper, stripes: Stripes) -> Stripes:
+        """Do any work that ends an epoch, on the CPU, and return the stripes."""
+        return stripes
+
+    def run_epoch(
+        self, blocks: TrainingBlocks, stripes: Stripes, epoch: int, last_error: float
+    ) -> EpochResult:
+        training = blocks.on_device
+        steps = self.step_settings(0, epoch, last_error), self.step_settings(1, epoch, last_error)
+        sgd_pass = _SGDPass(self.row_layout, steps, self.clip_bounds(training.layout.distribution))
+        stripes, squared_errors = training.sweep(sgd_pass, stripes)
+        error = squared_errors / (training.n_ratings * FIXED_POINT_ONE)
+        return EpochResult(self.after_sweep(blocks.on_cpu, stripes), error)
+
+
+class RawSGD(SGD):
+    """SGD as the two source papers use it: on raw ratings, at a constant learning rate.
+
+    No global mean is subtracted, so the factors carry it. They start where every p . q equals the
+    mean rating (Ma 2008).
+    """
+
+    # From that start the validation error creeps up for a while before the factors separate, so a
+    # small rise is no reason to stop.
+    early_stopping = EarlyStopping(patience=10, min_rise=0.005)
+    centred = False
+    safe_alternative = 'method="biased", which needs no tuning'
+
+    def training_units(self, distribution: RatingDistribution) -> RatingDistribution:
+        return distribution.raw(0.0)
+
+    def initial_stripe(
+        self, slots: np.ndarray, counts: np.ndarray, axis: int, units: RatingDistribution, seed: int
+    ) -> np.ndarray:
+        stripe = super().initial_stripe(slots, counts, axis, units, seed)
+        if k := self.settings.n_factors:
+            mean, factors = units.mean - units.centre, stripe[:-1, :k]
+            # If the mean is negative, the items take the sign.
+            factors[:] = math.copysign(math.sqrt(abs(mean) / k), mean if axis else 1)
+            add_noise(factors, slots, _INITIAL_NOISE, seed, Stream.FACTORS + axis)
+        return stripe
+
+    def factor_penalty(self, axis: int) -> tuple[float, float]:
+        """Split a side's regularization into a part paid once per row and one paid per rating."""
+        return 0, self.settings.regularization.factors(axis)
+
+    def ridge_penalty(self, side: Side, axis: int, scale: float, error: float) -> RidgePenalty:
+        per_row, per_rating = self.factor_penalty(axis)
+        return RidgePenalty(
+            per_row=_MIN_FOLD_IN_PENALTY + per_row / scale,
+            per_rating=per_rating / scale,
+            bias_per_row=_MIN_FOLD_IN_PENALTY,
+            bias_per_rating=self.settings.regularization.bias(axis),
+            has_bias=self.bias_rate_share > 0,
+            # Zero factors would predict a rating of 0, so new rows shrink towards the average row.
+            prior_mean=(side.factors.mean(axis=0, dtype=np.float64) / scale**0.5).tolist(),
+        )

@@ -1,0 +1,180 @@
+"""`Solver`: all that the rest of the package asks of a training method.
+
+The epoch loop, fold-in, update and the model file call these members, and never test which method
+they have. docs/adding-a-method.md walks through an example.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from bsvd_dask.blocks import scoring
+from bsvd_dask.blocks.by_user import RatingsByUser
+from bsvd_dask.blocks.sweep import Stripes, Sweeper
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.distribution import RatingDistribution
+from bsvd_dask.errors import DivergenceError
+from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.memory import ClipBounds, RowLayout
+from bsvd_dask.methods.hyperparameters import EarlyStopping, Hyperparameters
+from bsvd_dask.methods.ridge import RidgeRegression, RowValues
+from bsvd_dask.model.model import Model, RatingScale, RidgePenalty, Side
+from bsvd_dask.model.time_bias import TimeBias
+
+
+class TrainingBlocks(NamedTuple):
+    """The training ratings, in the solver's training units."""
+
+    on_device: Sweeper  # on the CPU or on GPUs, as the fit runs
+    on_cpu: Sweeper  # the same blocks on the CPU; empty unless the solver has `needs_cpu_blocks`
+
+
+class EpochResult(NamedTuple):
+    """What one epoch leaves."""
+
+    stripes: Stripes
+    mean_squared_error: float  # on the training ratings, in training units
+
+
+class RowSolver(Protocol):
+    """Fits some users with the items held fixed, or the reverse. It is sent to workers."""
+
+    def solve(
+        self, ratings: CSR, new_ratings: CSR, start: RowValues, old_counts: np.ndarray
+    ) -> RowValues:
+        """Return new values for the rows of `ratings`, which holds all that they have.
+
+        The rows stood at `start`, having learnt `old_counts` ratings each. `new_ratings` are the
+        entries of `ratings` that they have yet to learn. For a new row, that is all of them.
+        """
+
+
+class Solver(Protocol):
+    """A training method with its hyperparameters.
+
+    Subclass it, set `name` and `defaults`, write `run_epoch`, and pass the class to `register`.
+    Every other member has a default. A solver is pickled to workers, and keeps no state of its own
+    between epochs: all that changes lies in the stripes, so that a checkpoint holds it.
+    """
+
+    name: ClassVar[str]  # the value of `BlockSVD`'s `method`
+    defaults: ClassVar[Hyperparameters]
+    early_stopping: ClassVar[EarlyStopping] = EarlyStopping()
+    min_factors: ClassVar[int] = 0
+    centred: ClassVar[bool] = True  # see `Model.centred`
+    needs_times: ClassVar[bool] = False  # whether the blocks must carry the ratings' times
+    needs_cpu_blocks: ClassVar[bool] = True  # whether an epoch uses `TrainingBlocks.on_cpu`
+
+    settings: Hyperparameters
+
+    def __init__(self, settings: Hyperparameters) -> None:
+        self.settings = settings
+
+    @classmethod
+    def configure(cls, parameters: Mapping[str, object]) -> Self:
+        """Make the solver from `BlockSVD`'s parameters. One that is None takes its default."""
+        return cls(cls.defaults.overridden(parameters, cls.min_factors))
+
+    # Before the first epoch
+
+    def training_units(self, distribution: RatingDistribution) -> RatingDistribution:
+        """Choose the units of the blocks, which hold `(rating - centre) / scale`."""
+        return distribution
+
+    def fit_time_bias(
+        self, ratings: RatingsByUser, unit: float, rating_scale: RatingScale
+    ) -> TimeBias | None:
+        """Fit time-dependent biases, if the method has any. The epochs learn what they leave.
+
+        `unit` is `TimeBinning.unit`.
+        """
+        return None
+
+    @property
+    def row_layout(self) -> RowLayout:
+        """What each row of a stripe holds beside its factors and its bias."""
+        return RowLayout(memory.padded_width(self.settings.n_factors))
+
+    def initial_stripe(
+        self, slots: np.ndarray, counts: np.ndarray, axis: int, units: RatingDistribution, seed: int
+    ) -> np.ndarray:
+        """Return a stripe of users (axis 0) or items before training. By default it is all zeros.
+
+        Row n has the slot `slots[n]` and `counts[n]` ratings. Any randomness must depend on the
+        slot and the seed alone, so that every grid starts from the same values.
+        """
+        stripe = memory.new_stripe(len(slots), self.row_layout.floats(axis))
+        memory.scalars(stripe)[:, memory.COUNT] = counts
+        return stripe
+
+    # The epochs
+
+    @abstractmethod
+    def run_epoch(
+        self, blocks: TrainingBlocks, stripes: Stripes, epoch: int, last_error: float
+    ) -> EpochResult:
+        """Train for one epoch, counted from 1. On local threads, `stripes` may change in place.
+
+        `last_error` is the previous epoch's mean squared error, or 1 before the first.
+        """
+
+    def clip_bounds(self, units: RatingDistribution) -> ClipBounds:
+        """The bounds on the error in an update, and on p . q in any prediction."""
+        return ClipBounds(math.inf)
+
+    def fit_shift(self, blocks: Sweeper, stripes: Stripes) -> float:
+        """Return the constant, in training units, that predictions add to the biases and p . q."""
+        return scoring.calibrate_shift(self.scorer(blocks), stripes)
+
+    def scorer(self, blocks: Sweeper) -> scoring.Scorer:
+        """Return what measures this method's predictions of the ratings in `blocks`."""
+        return scoring.Scorer(blocks, self.row_layout, self.clip_bounds(blocks.layout.distribution))
+
+    def divergence_error(self, epoch: int | None = None) -> DivergenceError:
+        """Return the error to raise for a fit whose loss grew without bound."""
+        rate = max(self.settings.learning_rate)
+        when = f" in epoch {epoch}" if epoch else ""
+        return DivergenceError(
+            f"Training diverged{when} with learning_rate={rate:g}. "
+            f"Try learning_rate={min(rate / 10, 0.05):g}, or {self.safe_alternative}."
+        )
+
+    safe_alternative: ClassVar[str] = "leave it unset"
+
+    # After the last epoch
+
+    def check_result(
+        self, blocks: Sweeper, stripes: Stripes, shift: float, epoch: int, error: float
+    ) -> None:
+        """Raise if the kept `epoch`, whose mean squared error was `error`, is no usable model."""
+        return None
+
+    def saved_arrays(self, stripe: np.ndarray, axis: int, scale: float) -> dict[str, np.ndarray]:
+        """Return what the model must keep of a stripe beside its factors and biases.
+
+        Each array has a row for each real row of the stripe. They become `Side.solver_arrays`, and
+        their names go into the model file. `scale` is the rating units in one training unit.
+        """
+        return {}
+
+    def ridge_penalty(self, side: Side, axis: int, scale: float, error: float) -> RidgePenalty:
+        """Return the penalty with which the default `row_solver` should fit rows of this `side`.
+
+        `scale` is the ratings' standard deviation, and `error` the kept epoch's mean squared error.
+        """
+        return RidgePenalty()
+
+    # Fold-in and update
+
+    def row_solver(
+        self, model: Model, axis: int, others: np.ndarray | slice, *, folding_in: bool
+    ) -> RowSolver:
+        """Return what fits rows of the side `axis` of a fitted model.
+
+        The column indices of the ratings that it gets count within the other side's rows `others`.
+        With `folding_in` the rows are new, and the other side has not seen their ratings.
+        """
+        return RidgeRegression.of(model, axis, others, folding_in=folding_in)

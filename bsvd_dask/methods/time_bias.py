@@ -1,0 +1,168 @@
+"""Fitting the time-dependent biases of model/time_bias.py by alternating ridge regressions.
+
+Users and items take turns (backfitting). Each side is a multilevel model that is solved exactly.
+On each side, one level's penalty is lowered if that clearly raises the marginal likelihood
+(empirical Bayes). Sums over ratings are whole numbers, so no partitioning changes a bit.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.blocks.by_user import RatingsByUser
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.distribution import union_of_ranges
+from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.kernels.nested_ridge import (
+    EVIDENCE_SCALE,
+    LevelPenalties,
+    evidence,
+    most_likely_penalties,
+    solve_tree,
+)
+from bsvd_dask.methods.time_trees import TimeTrees
+from bsvd_dask.model.model import RatingScale
+from bsvd_dask.model.time_bias import MINUTES_A_DAY, TimeBias, TimeBinning, no_times_error
+
+_USER_PENALTIES = 2, 40, 50, 18, 25  # of the static bias, period, day, session and minute
+_ITEM_PENALTIES = 2, 80  # of the static bias and the period
+# The share of the squared error that a lower penalty must save. The users' is larger because the
+# ratings of a session also share a taste, which the factors explain better.
+_USER_MARGIN, _ITEM_MARGIN = 0.006, 0.001
+_MAX_PERIODS = 30
+_MAX_ITEM_BINS = 2**23  # a large catalogue gets fewer periods
+_ROUNDS = 3
+_EVIDENCE_SAMPLE = 2**19  # about the most ratings from which the users' penalties are chosen
+_MAX_SPAN = 2**31 * 60  # seconds
+
+
+class _ItemFit(NamedTuple):
+    """The items' side of one round, in standardised units."""
+
+    static: np.ndarray  # (items,)
+    total: np.ndarray  # (items * periods,): the static bias plus the period's
+    counts: np.ndarray  # (items * periods,): the ratings in each bin
+
+
+def _time_range(by_user: CSR) -> tuple[float, float]:
+    times = np.empty(0) if by_user.times is None else by_user.times
+    return np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf)
+
+
+def _choose_binning(ratings: RatingsByUser, unit: float) -> TimeBinning:
+    first, last = map(
+        float, ratings.runner.reduce(_time_range, ratings.parts, merge=union_of_ranges)
+    )
+    if first > last:
+        raise no_times_error()
+    if last - first > _MAX_SPAN:
+        raise ValueError(
+            "The times span over 4,000 years. Write them all in one unit, and leave the cell "
+            "empty where a rating has no time."
+        )
+    start = first // SECONDS_A_DAY * SECONDS_A_DAY
+    days = int((last - start) // SECONDS_A_DAY) + 1
+    n_periods = min(max(_MAX_ITEM_BINS // ratings.shape[1], 2), _MAX_PERIODS)
+    days_per_period = -(-days // n_periods)
+    return TimeBinning(unit, start, last, days_per_period * MINUTES_A_DAY, _USER_PENALTIES)
+
+
+def _sum_of_squares(residuals: np.ndarray) -> float:
+    return float(np.rint(np.square(residuals) * EVIDENCE_SCALE).sum(dtype=np.float64))
+
+
+def _item_sums(
+    trees: TimeTrees, item_bias: np.ndarray, user_penalties: LevelPenalties | None
+) -> np.ndarray:
+    """Return each item bin's sum of residuals, then each one's count, then the sum of squares.
+
+    The residuals are the ratings less the users' biases, or the ratings in the first round.
+    """
+    residuals = trees.ratings
+    if user_penalties is not None:
+        residuals = trees.residuals(item_bias, user_penalties)
+    sums = np.bincount(trees.item_bins, np.rint(residuals * EVIDENCE_SCALE), len(item_bias))
+    counts = np.bincount(trees.item_bins, minlength=len(item_bias))
+    return np.append([sums, counts], _sum_of_squares(residuals))
+
+
+def _fit_items(item_sums: np.ndarray, n_periods: int) -> _ItemFit:
+    """Solve the items' biases from `_item_sums`, added up over all partitions."""
+    sums, counts = item_sums[:-1].reshape(2, -1)
+    leaves = np.stack([sums / EVIDENCE_SCALE, counts], axis=1).astype(np.float32)
+    indptrs = [np.arange(0, len(leaves) + 1, n_periods)]
+    found = evidence(leaves, indptrs, _ITEM_PENALTIES)
+    penalties = most_likely_penalties(
+        _ITEM_PENALTIES, found, item_sums[-1], counts.sum(), _ITEM_MARGIN
+    )
+    static, total = solve_tree(leaves, indptrs, penalties)
+    return _ItemFit(static, total, counts)
+
+
+def _user_evidence(
+    by_user: CSR,
+    users: np.ndarray,
+    stride: int,
+    item_bias: np.ndarray,
+    binning: TimeBinning,
+    rating_scale: RatingScale,
+) -> np.ndarray:
+    """Return `evidence` from every `stride`-th user, and a last row: sum of squares and count."""
+    sample = by_user.take(np.flatnonzero(users % stride == 0))
+    trees = TimeTrees.of(sample, binning, rating_scale)
+    found = evidence(trees.leaves(item_bias), trees.indptrs[:-1], _USER_PENALTIES)
+    residuals = trees.ratings - item_bias[trees.item_bins]
+    return np.vstack([found, [_sum_of_squares(residuals), len(residuals)]])
+
+
+def _choose_user_penalties(
+    ratings: RatingsByUser,
+    n_ratings: float,
+    item_bias: Handle,
+    binning: TimeBinning,
+    rating_scale: RatingScale,
+) -> LevelPenalties:
+    runner, graph = ratings.runner, Graph()
+    users = runner.send(np.arange(ratings.shape[0])[rows] for rows in ratings.users)
+    stride = int(n_ratings // _EVIDENCE_SAMPLE + 1)
+    tasks = graph.each(
+        _user_evidence, [ratings.parts, users], stride, item_bias, binning, rating_scale
+    )
+    found = np.sum(runner.compute(graph, tasks), axis=0)
+    squares, count = found[-1]
+    return most_likely_penalties(_USER_PENALTIES, found[:-1], squares, count, _USER_MARGIN)
+
+
+def _period_bias(items: _ItemFit, scale: float) -> np.ndarray:
+    """Return `TimeBias.item_periods`. A period with no ratings repeats the last that had some."""
+    shape = len(items.static), -1
+    bias = (items.total.reshape(shape) - items.static[:, None]) * np.float32(scale)
+    rated_periods = np.where(items.counts.reshape(shape) > 0, np.arange(bias.shape[1]), 0)
+    return np.take_along_axis(bias, np.maximum.accumulate(rated_periods, axis=1), axis=1)
+
+
+def fit_time_bias(ratings: RatingsByUser, unit: float, rating_scale: RatingScale) -> TimeBias:
+    """Fit the users' and the items' time biases.
+
+    Static biases are fitted beside them and then dropped, since the epochs learn those.
+    """
+    runner, binning = ratings.runner, _choose_binning(ratings, unit)
+    trees = runner.map(TimeTrees.of, ratings.parts, binning, rating_scale)
+    (item_bias,) = runner.send([np.zeros(ratings.shape[1] * binning.n_periods, np.float32)])
+    user_penalties: LevelPenalties | None = None
+    for _ in range(_ROUNDS):
+        item_sums = runner.reduce(_item_sums, trees, item_bias, user_penalties)
+        items = _fit_items(item_sums, binning.n_periods)
+        (item_bias,) = runner.send([items.total])
+        user_penalties = user_penalties or _choose_user_penalties(
+            ratings, items.counts.sum(), item_bias, binning, rating_scale
+        )
+    assert user_penalties is not None
+    bins = runner.map(TimeTrees.user_bins, trees, item_bias, user_penalties, rating_scale.scale)
+    return TimeBias(
+        binning._replace(user_penalties=user_penalties),
+        replace(ratings, parts=bins).gather(),
+        _period_bias(items, rating_scale.scale),
+    )

@@ -1,0 +1,75 @@
+"""The end of a fit: from stripes in slot order and training units to a `Model` in rating units."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from bsvd_dask.engine.graph import Handle
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.kernels import memory
+from bsvd_dask.methods.solver import Solver
+from bsvd_dask.model.model import Model, Side
+from bsvd_dask.training.puresvd import TruncatedSVD
+from bsvd_dask.training.setup import Preliminaries
+from bsvd_dask.training.state import LearntValues
+
+
+def _gather_side(
+    runner: Runner, solver: Solver, preliminaries: Preliminaries, stripes: list[Handle], axis: int
+) -> Side:
+    """Fetch the stripes one at a time, so that this process holds the factors only once."""
+    side, scale = preliminaries.layout.sides[axis], preliminaries.layout.distribution.scale
+    n, k = len(side.ids), solver.settings.n_factors
+    factors, bias = np.empty((n, k), np.float32), np.empty(n, np.float32)
+    solver_arrays: dict[str, np.ndarray] = {}
+    with np.errstate(over="ignore", invalid="ignore"):  # reported below, as divergence
+        for rows, handle in zip(side.cut(side.codes), stripes, strict=True):
+            stripe = np.asarray(runner.gather([handle])[0])
+            factors[rows], bias[rows] = stripe[:-1, :k], memory.scalars(stripe)[:, memory.BIAS]
+            for name, array in solver.saved_arrays(stripe, axis, scale).items():
+                if name not in solver_arrays:
+                    solver_arrays[name] = np.empty((n, *array.shape[1:]), array.dtype)
+                solver_arrays[name][rows] = array
+        factors *= np.float32(scale**0.5)  # each side takes the root, so that p . q takes all
+        bias *= np.float32(scale)
+        for array in (factors, bias, *solver_arrays.values()):
+            if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+                raise solver.divergence_error()
+    baseline_bias, counts = preliminaries.baseline_bias[axis], side.in_id_order(side.counts)
+    return Side(side.ids, factors, bias, baseline_bias, counts, solver_arrays=solver_arrays)
+
+
+def assemble(
+    runner: Runner,
+    solver: Solver,
+    preliminaries: Preliminaries,
+    values: LearntValues,
+    error: float,
+    svd: TruncatedSVD | None,
+) -> Model:
+    """Return the model of the kept epoch, which has these `values` and mean squared `error`."""
+    units, deviation = preliminaries.layout.distribution, preliminaries.rating_deviation
+    users, items = (
+        _gather_side(runner, solver, preliminaries, values.stripes[axis], axis) for axis in range(2)
+    )
+    max_product = solver.clip_bounds(units).max_product
+    model = Model(
+        users=replace(users, svd_vectors=svd and svd.users, rated=preliminaries.kept_ratings),
+        items=replace(items, svd_vectors=svd and svd.items),
+        method=solver.name,
+        offset=units.centre + values.shift * units.scale,
+        mean=units.mean,
+        scale=deviation,
+        bounds=units.bounds,
+        centred=solver.centred,
+        max_product=max_product * units.scale if math.isfinite(max_product) else None,
+        penalties=(
+            solver.ridge_penalty(users, 0, deviation, error),
+            solver.ridge_penalty(items, 1, deviation, error),
+        ),
+        eigenvalues=svd and svd.eigenvalues,
+        clip_bounds=units.clip_bounds,
+    )
+    time_bias = preliminaries.time_bias
+    return model if time_bias is None else model.with_time_bias(time_bias)

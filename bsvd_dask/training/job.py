@@ -1,0 +1,50 @@
+"""What one fit is asked to do, and the choice of its device."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bsvd_dask.blocks.matrix import Blocks
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
+from bsvd_dask.kernels.devices import gpu_problem, has_gpu
+from bsvd_dask.methods.solver import Solver
+from bsvd_dask.model.epochs import EpochReport
+
+logger = logging.getLogger("bsvd_dask")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The input and the settings of one fit."""
+
+    source: Ratings | Blocks
+    solver: Solver
+    validation: Ratings | None = None
+    seed: int = 0
+    n_stripes: int | None = None  # None lets the runner choose
+    device: str = "cpu"  # or "cuda"
+    checkpoint_dir: str | os.PathLike[str] | None = None
+    keep_ratings: bool | str = False
+    on_epoch: Callable[[EpochReport], bool] | None = None  # called once each; True stops the fit
+
+    @property
+    def ratings(self) -> Ratings:
+        """The training ratings, whether or not they were given in blocks."""
+        return self.source.ratings if isinstance(self.source, Blocks) else self.source
+
+
+def choose_device(wanted: str, runner: Runner) -> str:
+    """Resolve the parameter `device` to "cpu" or "cuda". With GPUs, `runner` then uses
+    only them.
+    """
+    chosen = "cuda" if wanted != "cpu" and runner.keep_to_gpus(has_gpu) else "cpu"
+    if wanted == "cuda" and chosen == "cpu":
+        where = "on any worker" if runner.remote else "here"
+        problems = "; ".join(dict.fromkeys(map(str, runner.everywhere(gpu_problem))))
+        message = f'device="cuda" finds no GPU {where}: {problems}. Or pass device="cpu".'
+        raise InputError(message, "device")
+    logger.info("Training on %s.", chosen)
+    return chosen

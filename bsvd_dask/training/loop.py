@@ -1,0 +1,119 @@
+"""The epoch loop, with early stopping and recovery from snapshots.
+
+It runs in the user's process and asks the solver for one epoch at a time.
+"""
+
+import time
+from typing import NamedTuple
+
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.io.archive import exists
+from bsvd_dask.methods.solver import Solver
+from bsvd_dask.model.epochs import EpochReport, best_epoch
+from bsvd_dask.model.model import Model
+from bsvd_dask.training.assemble import assemble
+from bsvd_dask.training.checkpoint import snapshot_path
+from bsvd_dask.training.job import Job
+from bsvd_dask.training.puresvd import fit_puresvd
+from bsvd_dask.training.setup import Setup, set_up
+from bsvd_dask.training.snapshot import SnapshotSchedule, read_snapshot, write_snapshot
+from bsvd_dask.training.state import LearntValues, State
+
+_DIVERGED_ERROR = 25  # as a multiple of the mean squared error of predicting the mean
+
+
+class FitResult(NamedTuple):
+    """A fitted model, and the report of each epoch."""
+
+    model: Model
+    reports: tuple[EpochReport, ...]
+
+
+def _run_epoch(solver: Solver, setup: Setup, state: State) -> State:
+    """Train for one epoch, score the validation ratings, and remember the best values so far."""
+    began, epoch = time.perf_counter(), len(state.reports) + 1
+    training = setup.training.on_device
+    units = training.layout.distribution
+    stripes, error = solver.run_epoch(setup.training, state.stripes, epoch, state.last_error)
+    if error > _DIVERGED_ERROR * units.mean_square:
+        raise solver.divergence_error(epoch)
+
+    validation_rmse, best = None, state.best
+    if setup.validation is not None:
+        shift = solver.fit_shift(training, stripes)
+        validation_error = solver.scorer(setup.validation).mean_squared_error(stripes, shift)
+        validation_rmse = validation_error**0.5 * units.scale
+    seconds = time.perf_counter() - began
+    report = EpochReport(epoch, error**0.5 * units.scale, validation_rmse, seconds)
+    reports = (*state.reports, report)
+    if setup.validation is not None and best_epoch(reports) is report:
+        best = LearntValues(training.preserved(stripes), shift)
+    return State(stripes, reports, error, best)
+
+
+class _Fit:
+    """One fit. If a cluster loses data, `attempt` is called again and resumes from a snapshot."""
+
+    def __init__(self, job: Job, runner: Runner, snapshot: str | None) -> None:
+        self.job, self.solver, self.runner, self.snapshot = job, job.solver, runner, snapshot
+        self.last_reported = 0
+        self.last_epoch = job.solver.settings.n_epochs  # the user's callback may lower it
+
+    def _load_or_initialise(self, setup: Setup) -> State:
+        layout = setup.preliminaries.layout
+        if self.snapshot is not None and exists(self.snapshot):
+            return read_snapshot(self.snapshot, layout, self.runner, setup.fingerprint)
+        start = setup.training.on_cpu.start
+        return State(start(self.solver.initial_stripe, layout.distribution, self.job.seed))
+
+    def _is_finished(self, state: State) -> bool:
+        if len(state.reports) >= self.last_epoch:
+            return True
+        return self.solver.early_stopping.is_finished(state.reports, self.solver.settings)
+
+    def _report(self, report: EpochReport) -> None:
+        """Call the user's callback, unless this epoch is being repeated after a loss."""
+        if report.epoch > self.last_reported:
+            self.last_reported = report.epoch
+            self.runner.made_progress()
+            if self.job.on_epoch is not None and self.job.on_epoch(report):
+                self.last_epoch = report.epoch
+
+    def _run_epochs(self, setup: Setup) -> State:
+        state = self._load_or_initialise(setup)
+        schedule = SnapshotSchedule(bool(setup.fingerprint), setup.preliminaries.layout.n_stripes)
+        while not self._is_finished(state):
+            state = _run_epoch(self.solver, setup, state)
+            self._report(state.reports[-1])
+            if self.snapshot is not None and not self._is_finished(state) and schedule.is_due():
+                began = time.perf_counter()
+                write_snapshot(self.snapshot, state, self.runner, setup.fingerprint)
+                if self.runner.remote:
+                    # Stripes read from the file have no dependencies, so the scheduler can forget
+                    # the tasks of past epochs.
+                    del state
+                    state = self._load_or_initialise(setup)
+                schedule.taken(began)
+        return state
+
+    def attempt(self) -> FitResult:
+        solver, setup = self.solver, set_up(self.job, self.runner)
+        state = self._run_epochs(setup)
+        training, preliminaries, reports = setup.training, setup.preliminaries, state.reports
+        kept = best_epoch(reports)
+        error = (kept.train_rmse / preliminaries.layout.distribution.scale) ** 2
+        values = state.best or LearntValues(
+            state.stripes, solver.fit_shift(training.on_device, state.stripes)
+        )
+        solver.check_result(training.on_device, values.stripes, values.shift, kept.epoch, error)
+        svd = None
+        if solver.settings.ranking:
+            svd = fit_puresvd(training.on_cpu, preliminaries.rating_deviation, self.job.seed)
+        del setup, training, state  # free the blocks before the factors are gathered
+        return FitResult(assemble(self.runner, solver, preliminaries, values, error, svd), reports)
+
+
+def train(job: Job, runner: Runner) -> FitResult:
+    """Fit a model."""
+    with snapshot_path(job.checkpoint_dir, needed=runner.remote) as snapshot:
+        return runner.retrying(_Fit(job, runner, snapshot).attempt)
