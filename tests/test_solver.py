@@ -1,0 +1,116 @@
+"""A method from outside the package, and the default method against plain NumPy."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_same_bits, run_python
+
+from bsvd_dask import BlockSVD, load, read_ratings
+from bsvd_dask.blocks.grid import build_grid
+from bsvd_dask.datasets import make_ratings
+from bsvd_dask.engine.runner import Threads
+from bsvd_dask.methods.registry import SOLVERS
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    """The toy method's estimator. Other tests do not find the method registered."""
+    import toy_method
+
+    SOLVERS.pop("item-means", None)
+    monkeypatch.setitem(SOLVERS, "item-means", toy_method.ItemMeans)
+    return BlockSVD(method="item-means")
+
+
+def assert_damped_item_means(model, ratings):
+    by_item = (ratings.rating.astype(float) - model.global_mean_).groupby(ratings.item)
+    expected = model.global_mean_ + by_item.transform("sum") / (by_item.transform("size") + 5)
+    np.testing.assert_allclose(model.predict(ratings), expected, atol=1e-5)
+
+
+def test_a_toy_method_goes_through_fit_save_load_fold_in_and_update(toy, train, tmp_path):
+    is_new = train.item == train.item.mode()[0]
+    first, later = train[~is_new][100:], train[~is_new][:100]
+    toy.fit(first).save(tmp_path / "m")
+    assert toy.global_mean_ == pytest.approx(first.rating.mean())
+    assert_damped_item_means(toy, first)
+
+    model = load(tmp_path / "m")
+    assert_same_bits(model, toy)
+    saved = model._model.items.solver_arrays["counts_at_fit"]
+    assert saved.tolist() == first.groupby("item").size().tolist()
+    assert_damped_item_means(model.fold_in(train[is_new]), pd.concat([first, train[is_new]]))
+    assert_damped_item_means(model.update(later), train)
+
+
+def test_a_toy_method_runs_on_a_cluster(toy, train, two_workers):
+    expected = BlockSVD(method="item-means", n_blocks=1).fit(train)
+    assert_same_bits(toy.set_params(client=two_workers, n_blocks=4).fit(train), expected)
+
+
+def test_a_model_of_an_unregistered_method_predicts_but_does_not_learn(toy, train, tmp_path):
+    toy.fit(train).save(tmp_path / "m")
+    code = """
+import sys, bsvd_dask
+model = bsvd_dask.load(sys.argv[1])
+print(model.predict([(1, 1)])[0])
+try:
+    model.fold_in([("new", 1, 5)])
+except ValueError as error:
+    print(error)
+"""
+    prediction, message = run_python(code, tmp_path / "m").splitlines()
+    assert float(prediction) == toy.predict([(1, 1)])[0]
+    assert "'item-means', which is not registered" in message
+
+
+def biased_in_numpy(ratings, k, n_epochs=20):
+    """docs/methods.md's update rule in float64. Only the start and the order are the engine's."""
+    with Threads(1) as runner:
+        layout = build_grid(read_ratings(ratings), runner, 1, 0).layout
+    units, solver = layout.distribution, SOLVERS["biased"].configure({"n_factors": k})
+    factors, rows, slots = [], [], []
+    for axis, side in enumerate(layout.sides):
+        stripe = solver.initial_stripe(side.slots, side.counts, axis, units, 0)
+        factors.append(side.in_id_order(stripe[:-1, :k].astype(float)))
+        rows.append(np.searchsorted(side.ids.to_numpy(), ratings.iloc[:, axis]))
+        slots.append(side.in_id_order(side.slots)[rows[axis]])
+    counts = [np.bincount(side) for side in rows]
+    biases = [np.zeros(len(side)) for side in counts]
+    targets = (ratings.rating.to_numpy(float) - units.centre) / units.scale
+
+    errors = [1.0]
+    for epoch in range(n_epochs):
+        rate = 0.09 * (1 / 12) ** (epoch / (n_epochs - 1))
+        noise, squares = np.clip(errors[-1] / 0.3, 0.02, 1), 0
+        for at in np.argsort(slots[0] ^ slots[1], kind="stable"):
+            pair = rows[0][at], rows[1][at]
+            old = [factors[axis][row].copy() for axis, row in enumerate(pair)]
+            e = targets[at] - biases[0][pair[0]] - biases[1][pair[1]] - old[0] @ old[1]
+            squares, e = squares + e * e, np.clip(e, -4, 4)
+            for axis, row in enumerate(pair):
+                n = counts[axis][row]
+                step = rate * np.sqrt(min(1, 100 / n))
+                decay = min(step * 0.025 * noise * (1 + 130 / n), 0.5)
+                bias_decay = min(step / 2 * 0.025 * 130 / n, 0.5)
+                factors[axis][row] += step * e * old[1 - axis] - decay * old[axis]
+                biases[axis][row] += step / 2 * e - bias_decay * biases[axis][row]
+        errors.append(squares / len(targets))
+    factors = [side * units.scale**0.5 for side in factors]
+    return *factors, *(side * units.scale for side in biases), np.sqrt(errors[1:]) * units.scale
+
+
+@pytest.mark.parametrize("noise", [0.05, 1])
+def test_the_default_method_follows_its_equations(noise):
+    """Items have over 100 ratings, users few. Clean ratings switch the regularization down."""
+    ratings, rng = make_ratings(220, 12, 1500), np.random.default_rng(0)
+    tastes = rng.choice([-1, 1], 1000)
+    signal = tastes[ratings.user] * tastes[ratings.item + 500] + ratings.item % 3
+    ratings["rating"] = (signal + rng.normal(0, noise, len(ratings))).astype("f4")
+    model = BlockSVD(5, n_blocks=4).fit(ratings)
+    *arrays, train_rmse = biased_in_numpy(ratings, 5)
+    assert np.abs(arrays[0]).max() > 0.3
+    np.testing.assert_allclose(model.history_.train_rmse, train_rmse, rtol=1e-4)
+    names = "user_factors_", "item_factors_", "user_bias_", "item_bias_"
+    for name, expected in zip(names, arrays, strict=True):
+        np.testing.assert_allclose(getattr(model, name), expected, atol=1e-4, err_msg=name)
