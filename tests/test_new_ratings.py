@@ -36,7 +36,7 @@ def test_the_kept_ratings_are_the_latest_of_each_pair(old, new):
     assert kept(model.update(new)) == as_dict(old, new)
     assert np.isfinite(model.recommend().score).all()
     lists = model._model.users.rated
-    turned = CSR.group(model._model.shape[::-1], (lists.indices, lists.rows, lists.data))
+    turned = CSR.from_coo(model._model.shape[::-1], (lists.indices, lists.rows, lists.data))
     assert lists.transposed(len(turned)).indices.tolist() == turned.indices.tolist()
 
 

@@ -59,7 +59,7 @@ def test_the_search_is_exact_and_breaks_ties_by_row(n_queries, size, k, n, bound
     if bounded:
         products = products.clip(0, 4) + (products - products.clip(0, 4)) * 2.0**-30
     pairs = [column.astype("u4") for column in np.nonzero(seen)]
-    lists = CSR.group(seen.shape, (*pairs, np.zeros(seen.sum(), "f4")))
+    lists = CSR.from_coo(seen.shape, (*pairs, np.zeros(seen.sum(), "f4")))
     index = TopKIndex.build(
         np.split(vectors, [k // 2], 1), offsets, [1, 1], 4.0 if bounded else np.inf
     )

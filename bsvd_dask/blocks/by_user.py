@@ -52,7 +52,7 @@ def _stripe_to_csr(
         rows, columns = block.coords.astype(np.int32, copy=False).view(np.uint32)
         seconds = [to_seconds(times[index], unit)] if times else []
         pieces.append((rows, take(codes, columns), block.data, *seconds))
-    return CSR.group((blocks[0].shape[0], sum(map(len, item_codes))), *pieces)
+    return CSR.from_coo((blocks[0].shape[0], sum(map(len, item_codes))), *pieces)
 
 
 def group_by_user(grid: Grid, runner: Runner, unit: float) -> RatingsByUser:

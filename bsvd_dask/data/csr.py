@@ -25,7 +25,7 @@ class CSR:
         return cls(np.zeros(n_rows + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32))
 
     @classmethod
-    def group(cls, shape: tuple[int, int], *pieces: tuple[np.ndarray, ...]) -> "CSR":
+    def from_coo(cls, shape: tuple[int, int], *pieces: tuple[np.ndarray, ...]) -> "CSR":
         """Lists from pieces of (uint32 row, uint32 other, value[, time])."""
         timed = len(pieces[0]) > 3
         rows, indices, cargo = sort_by_pair(to_records([p[: 3 - timed] for p in pieces]), shape)
@@ -44,7 +44,7 @@ class CSR:
         joined = parts[0]._sized(counts)
         cursors = joined.indptr[:-1].copy()
         for part, at in zip(parts, rows, strict=True):
-            for column, out in zip(part.columns, joined.columns, strict=True):
+            for column, out in zip(part.arrays, joined.arrays, strict=True):
                 copy_segments(column, part.indptr[:-1], out, cursors[at], part.counts)
             cursors[at] += part.counts
         return joined
@@ -53,10 +53,10 @@ class CSR:
         return len(self.indptr) - 1
 
     def __sizeof__(self) -> int:  # how Dask weighs an object
-        return self.indptr.nbytes + sum(column.nbytes for column in self.columns)
+        return self.indptr.nbytes + sum(column.nbytes for column in self.arrays)
 
     @property
-    def columns(self) -> tuple[np.ndarray, ...]:
+    def arrays(self) -> tuple[np.ndarray, ...]:
         return self.indices, self.data, *([] if self.times is None else [self.times])
 
     @property
@@ -70,12 +70,12 @@ class CSR:
 
     def _sized(self, counts: np.ndarray) -> "CSR":
         indptr = indptr_from_counts(counts)
-        return CSR(indptr, *(np.empty((indptr[-1], *c.shape[1:]), c.dtype) for c in self.columns))
+        return CSR(indptr, *(np.empty((indptr[-1], *c.shape[1:]), c.dtype) for c in self.arrays))
 
     def cut(self, start: int, stop: int) -> "CSR":
         """A view of some consecutive rows."""
         indptr = self.indptr[start : stop + 1]
-        return CSR(indptr - indptr[0], *(column[indptr[0] : indptr[-1]] for column in self.columns))
+        return CSR(indptr - indptr[0], *(column[indptr[0] : indptr[-1]] for column in self.arrays))
 
     def split(self, bounds: Sequence[int]) -> list["CSR"]:
         """Views of the rows between each two `bounds`."""
@@ -89,17 +89,15 @@ class CSR:
         counts = np.where(rows >= 0, self.indptr[rows + 1] - starts, 0)
         indptr = indptr_from_counts(counts)
         if indptr[-1] == self.indptr[-1] and ((indptr[:-1] == starts) | (counts == 0)).all():
-            return CSR(indptr, *self.columns)  # only empty lists come or go
+            return CSR(indptr, *self.arrays)  # only empty lists come or go
         taken = self._sized(counts)
-        for column, out in zip(self.columns, taken.columns, strict=True):
+        for column, out in zip(self.arrays, taken.arrays, strict=True):
             copy_segments(column, starts, out, taken.indptr[:-1], counts)
         return taken
 
     def where(self, keep: np.ndarray) -> "CSR":
         """The entries that `keep` marks."""
-        return CSR(
-            indptr_from_counts(keep)[self.indptr], *(column[keep] for column in self.columns)
-        )
+        return CSR(indptr_from_counts(keep)[self.indptr], *(column[keep] for column in self.arrays))
 
     def distinct(self) -> "CSR":
         """The last entry of each pair."""
@@ -124,19 +122,19 @@ class CSR:
             runs[:-1] + np.arange(len(runs) - 1),
             places + indptr_from_counts(~found)[:-1],
         )
-        for old, new, out in zip(self.columns, newer.columns, merged.columns, strict=True):
+        for old, new, out in zip(self.arrays, newer.arrays, merged.arrays, strict=True):
             copy_segments(old, runs[:-1], out, moved, np.diff(runs))
             out[places] = new
         return merged
 
-    def renamed(self, places: np.ndarray) -> "CSR":
+    def remap_columns(self, places: np.ndarray) -> "CSR":
         """The same entries, with `places[other]` for each other."""
         if places[-1] == len(places) - 1 and (np.diff(places) == 1).all():
             return self
-        columns = take(places.astype(np.uint32), self.indices), *self.columns[1:]
+        columns = take(places.astype(np.uint32), self.indices), *self.arrays[1:]
         if (np.diff(places) > 0).all():
             return CSR(self.indptr, *columns)
-        return CSR.group((len(self), places.max() + 1), (self.rows, *columns))
+        return CSR.from_coo((len(self), places.max() + 1), (self.rows, *columns))
 
     def transposed(self, n_others: int, first: int = 0) -> "CSR":
         """The entries by the other side, without times. This side's rows count from `first`."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, encode_source
-from bsvd_dask.data.repeats import drop_repeats
+from bsvd_dask.data.repeats import consume_dropping_repeats
 from bsvd_dask.data.split import Split, split_table
 from bsvd_dask.data.summary import summarise
 from bsvd_dask.engine.resources import Resources
@@ -200,7 +200,7 @@ def as_ratings(source: object, y: object = None, options: Options | None = None)
     opened = open_source(source, options or Options(), y)
 
     def read(runner: Runner) -> EncodedRatings:
-        return drop_repeats(encode_source(opened, runner), runner)
+        return consume_dropping_repeats(encode_source(opened, runner), runner)
 
     return Ratings(opened, read, Resources())
 

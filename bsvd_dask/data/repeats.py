@@ -65,7 +65,7 @@ def _outdated(bucket: Columns, repeats: _Repeats) -> np.ndarray:
     return order[:-1][same]
 
 
-def drop_repeats(table: EncodedRatings, runner: Runner) -> EncodedRatings:
+def consume_dropping_repeats(table: EncodedRatings, runner: Runner) -> EncodedRatings:
     """The table with one rating for each pair, in the same row order. Uses `table` up."""
     n, graph = power_of_two(max(min(2 * len(table.parts), 32), len(table) / _BUCKET)), Graph()
     found = [

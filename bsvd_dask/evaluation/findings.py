@@ -8,7 +8,7 @@ from bsvd_dask.blocks.slots import assign_slots, slot_bits
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.inference.batches import NO_RATINGS
-from bsvd_dask.inference.evaluate import errors, located
+from bsvd_dask.inference.evaluate import errors, model_rows
 from bsvd_dask.model.model import Model, take_or_zero
 from bsvd_dask.recommender import Recommender, ratings_of
 
@@ -63,7 +63,7 @@ def _total(
             table = ratings.encoded(runner)
             sent = (
                 *runner.send([model.without_ratings], once=True),
-                *runner.send([located(table, model), *args]),
+                *runner.send([model_rows(table, model), *args]),
             )
             return runner.reduce(function, table.parts, *sent)
 

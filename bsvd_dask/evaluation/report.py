@@ -44,7 +44,7 @@ def _samples(estimator: Recommender, history: Any, titles: Any, seen: bool) -> l
 
     samples = []
     for row in by_activity[rows]:
-        own = [] if rated is None else list(zip(*rated.cut(row, row + 1).columns[:2], strict=True))
+        own = [] if rated is None else list(zip(*rated.cut(row, row + 1).arrays[:2], strict=True))
         own.sort(key=lambda rating: (-rating[1], -items.counts[rating[0]]))
         samples.append(
             {

@@ -71,12 +71,12 @@ def _by_batch(piece: Columns, size: int) -> np.ndarray:
 
 def _lists(users: slice, n_items: int, *pieces: Columns) -> CSR:
     shifted = [(piece[0] - np.uint32(users.start), *piece[1:]) for piece in pieces]
-    return CSR.group(
+    return CSR.from_coo(
         (users.stop - users.start, n_items), *shifted
     ).distinct()  # 5 and "5.0" are one
 
 
-def list_table(
+def ratings_by_batch(
     table: EncodedRatings,
     places: list[np.ndarray],
     batches: Batches,
@@ -111,14 +111,14 @@ class Selection:
         return len(self.rows)
 
 
-def kept_lists(model: Model, rows: np.ndarray) -> CSR:
+def kept_ratings(model: Model, rows: np.ndarray) -> CSR:
     """What the model keeps of these users' ratings."""
     return CSR.empty(len(rows)) if model.users.rated is None else model.users.rated.take(rows)
 
 
 def _run(task: Callable[..., Any], own: tuple[Any, ...], history: CSR | None, *args: Any) -> Any:
     number, rows, kept = own
-    kept = CSR(kept.edges, kept.others, kept.values)
+    kept = CSR(kept.indptr, kept.indices, kept.data)
     return task(number, rows, kept if history is None else kept.merged(history), *args)
 
 
@@ -139,11 +139,11 @@ class BatchedPass:
         codes, users = table.ids[0].locate(self.selection.ids), np.full(table.shape[0], -1)
         users[codes[codes >= 0]] = np.flatnonzero(codes >= 0)
         places = [users, self.model.items.ids.locate(table.ids[1].values)]
-        return list_table(table, places, self.batches, self.runner)
+        return ratings_by_batch(table, places, self.batches, self.runner)
 
     def _own(self, number: int, users: slice) -> tuple[Any, ...]:
         rows = self.selection.rows[users]
-        return number, rows, kept_lists(self.model, rows if self.exclude_seen else rows * 0 - 1)
+        return number, rows, kept_ratings(self.model, rows if self.exclude_seen else rows * 0 - 1)
 
     def results(
         self, task: Callable[..., Any], args: Callable[[int], Sequence[Any]], start: int = 0

@@ -16,8 +16,8 @@ from bsvd_dask.inference.batches import (
     BatchedPass,
     Batches,
     Selection,
-    list_table,
     need_ratings,
+    ratings_by_batch,
 )
 from bsvd_dask.inference.index import TopKIndex
 from bsvd_dask.inference.metrics import METRICS, measure
@@ -26,7 +26,7 @@ from bsvd_dask.inference.top_n import TopNQuery, best_items
 from bsvd_dask.model.model import Model
 
 
-def located(table: EncodedRatings, model: Model) -> list[np.ndarray]:
+def model_rows(table: EncodedRatings, model: Model) -> list[np.ndarray]:
     """The model's row, or -1, for each of a table's users and items."""
     return [side.ids.locate(ids.values) for side, ids in zip(model.sides, table.ids, strict=True)]
 
@@ -114,7 +114,9 @@ def _rank(
     model, runner = tour.model, tour.runner
     # A new item gets a row beyond the model's, which no list can hold.
     items = np.where(items >= 0, items, model.shape[1] + np.cumsum(items < 0))
-    liked = list_table(table, [np.arange(table.shape[0]), items], tour.batches, runner, least=least)
+    liked = ratings_by_batch(
+        table, [np.arange(table.shape[0]), items], tour.batches, runner, least=least
+    )
     sent = runner.send([query, _most_liked(model, tour.history, least, runner)])
     parts = tour.results(_judge, lambda n: (*sent, liked[n]))
     known, metrics, listed = map(np.concatenate, zip(*parts, strict=True))
@@ -147,7 +149,7 @@ def evaluate(
 
     def attempt() -> dict[str, Any]:
         table = ratings.encoded(runner)
-        rows = located(table, model)
+        rows = model_rows(table, model)
         results = _rate(table, model, rows, runner)
         if query is None:
             return results

@@ -19,7 +19,7 @@ from bsvd_dask.inference.batches import (
     BatchedPass,
     Batches,
     Selection,
-    kept_lists,
+    kept_ratings,
     need_ratings,
 )
 from bsvd_dask.inference.listing import ListColumns, Listing, flatten, recommended, stack
@@ -98,7 +98,7 @@ class Recommendations:
         """All the lists, in memory."""
         model, rows = self.model, self.selection.rows
         if self.batches.count == 1 and self.history is None:
-            seen = kept_lists(model, rows) if self.exclude_seen else CSR.empty(len(rows))
+            seen = kept_ratings(model, rows) if self.exclude_seen else CSR.empty(len(rows))
             return _listing(recommended(model, rows, seen, self.query), self.selection, model)
         parts: list[ListColumns] = []
         self._each(_batch, lambda _: (), lambda _, part: parts.append(part))

@@ -28,7 +28,9 @@ def _grown(model: Model, axis: int, new: pa.Array) -> Model:
     sources[places] = np.arange(len(places))
     model = model.with_side(axis, old.take(sources, ids))
     if axis and model.users.rated is not None:
-        model = model.with_side(0, replace(model.users, rated=model.users.rated.renamed(places)))
+        model = model.with_side(
+            0, replace(model.users, rated=model.users.rated.remap_columns(places))
+        )
     return model
 
 
@@ -48,7 +50,7 @@ def admit(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[M
     if model.time_binning is not None:
         seconds = model.seconds(ratings.times)
         columns.append(np.full(len(ratings.ratings), np.nan) if seconds is None else seconds)
-    return model, CSR.group(model.shape, tuple(columns)).distinct()
+    return model, CSR.from_coo(model.shape, tuple(columns)).distinct()
 
 
 def _with_time_bins(model: Model, rows: np.ndarray, lists: CSR) -> Model:

@@ -39,7 +39,7 @@ class TimeTrees:
         # Sort each user's ratings by minute.
         users, positions = by_user.rows, np.arange(len(minutes), dtype=np.uint32)
         shape = len(by_user), binning.n_periods * binning.period
-        by_time = CSR.group(shape, (users, minutes, positions))
+        by_time = CSR.from_coo(shape, (users, minutes, positions))
         order, minutes = by_time.data.view(np.uint32), by_time.indices
 
         # From the minutes up, a node is a run of children that share a user and a bin. The width 0

@@ -84,7 +84,7 @@ def _as_csr(held_out: Ratings, layout: GridLayout, runner: Runner) -> CSR:
     )
     known = items >= 0
     entries = users[known].astype(np.uint32), items[known].astype(np.uint32), columns.ratings[known]
-    return CSR.group(layout.shape, entries)
+    return CSR.from_coo(layout.shape, entries)
 
 
 def _time_terms(

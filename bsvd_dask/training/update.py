@@ -17,8 +17,8 @@ from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.inference.batches import Batches, kept_lists, list_table, need_ratings
-from bsvd_dask.inference.evaluate import located
+from bsvd_dask.inference.batches import Batches, kept_ratings, need_ratings, ratings_by_batch
+from bsvd_dask.inference.evaluate import model_rows
 from bsvd_dask.kernels.csr import find_entries
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.kernels.spmm import Confidence
@@ -92,8 +92,8 @@ def _list_users(
     past: list[Any] = [None] * batches.count
     if history is not None:
         unit = model.time_binning and model.time_binning.unit
-        past = list_table(history, located(history, model), batches, runner, unit=unit)
-    kept = runner.send(kept_lists(model, np.arange(len(new))).split(batches.bounds))
+        past = ratings_by_batch(history, model_rows(history, model), batches, runner, unit=unit)
+    kept = runner.send(kept_ratings(model, np.arange(len(new))).split(batches.bounds))
     rest = runner.send((new.cut(at.start, at.stop), counts[at]) for at in batches.slices)
     found = graph.each(_overlay, [kept, rest, past])
     done = runner.persist(
@@ -122,7 +122,7 @@ def _check_history(model: Model, counts: np.ndarray, history: EncodedRatings | N
             f"model has learnt from {model.users.counts[short[0]]:,}. Pass all ratings so far, "
             "those of earlier updates too. To forget ratings, fit again."
         )
-    if history is not None and (n := sum((rows < 0).sum() for rows in located(history, model))):
+    if history is not None and (n := sum((rows < 0).sum() for rows in model_rows(history, model))):
         warnings.warn(
             f"history has {n:,} users or items that the model has not learnt, and they are left "
             "out. Pass their ratings as new ones.",
