@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bsvd_dask.evaluation.report import write_report
     from bsvd_dask.evaluation.search import tune
     from bsvd_dask.model.epochs import EpochReport
+    from bsvd_dask.recommender import Recommender
 
 __version__ = "0.2.0"
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Blocks",
     "EpochReport",
     "Ratings",
+    "Recommender",
     "cross_validate",
     "datasets",
     "load",
@@ -36,6 +38,7 @@ _HOMES = {
     "Blocks": "blocks.matrix",
     "EpochReport": "model.epochs",
     "Ratings": "data.ratings",
+    "Recommender": "recommender",
     "cross_validate": "evaluation.folds",
     "load": "estimator",
     "read_ratings": "data.ratings",

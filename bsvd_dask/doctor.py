@@ -1,9 +1,9 @@
-"""What `bsvd doctor` finds out about one process."""
+"""The checks of `bsvd doctor`: library versions, hardware, and a known-answer test of training."""
 
 import hashlib
 import platform
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import llvmlite.binding
 import numpy as np
@@ -16,8 +16,12 @@ from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
 from bsvd_dask.kernels.hashing import random_bits
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.model.model import Model
 from bsvd_dask.training.job import Job
 from bsvd_dask.training.loop import train
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _LIBRARIES = "dask", "distributed", "numba", "numpy", "pandas", "pyarrow", "sparse"
 _GPU_LIBRARIES = "cupy-cuda13x", "cupy-cuda12x", "cupy", "dask-cuda"
@@ -36,48 +40,69 @@ def _versions() -> dict[str, str]:
     return found
 
 
-def _self_test(name: str, size: int, seconds: float) -> tuple[bool, str]:
-    """Train a small model to a known answer, then a larger one for about `seconds`."""
+class _SelfTest(NamedTuple):
+    passed: bool
+    text: str
 
-    def fit(n: int, n_epochs: int, limit: float) -> Any:
-        draws = (random_bits(np.arange(3 * n), 0, 0) >> np.uint64(40)).astype(np.int64)
-        ratings = as_ratings(draws.reshape(n, 3) % [n // 50, n // 100, 5])
-        spent: list[float] = []
 
-        def report(epoch: EpochReport) -> bool:
-            spent.append(epoch.seconds)
-            return sum(spent) > limit
+class _TrialFit(NamedTuple):
+    model: Model
+    updates_per_second: float  # in the fastest epoch
 
-        solver = make_solver({"method": "biased", "n_epochs": n_epochs})
-        job = Job(ratings, solver, device=name, on_epoch=report)
-        with Threads() as runner:
-            runner.keep_to_gpus(lambda: name == "cuda")
-            model = train(job, runner).model
-        return model, model.users.counts.sum() / min(spent)
 
-    answer = hashlib.sha256(fit(2000, 2, np.inf)[0].items.factors).hexdigest()[:16]
+def _trial_fit(device: str, n_ratings: int, n_epochs: int, time_limit: float) -> _TrialFit:
+    """Fit the default method to fixed pseudo-random ratings, on threads in this process."""
+    draws = (random_bits(np.arange(3 * n_ratings), 0, 0) >> np.uint64(40)).astype(np.int64)
+    ratings = as_ratings(draws.reshape(n_ratings, 3) % [n_ratings // 50, n_ratings // 100, 5])
+    epoch_seconds: list[float] = []
+
+    def out_of_time(epoch: EpochReport) -> bool:
+        epoch_seconds.append(epoch.seconds)
+        return sum(epoch_seconds) > time_limit
+
+    solver = make_solver({"method": "biased", "n_epochs": n_epochs})
+    job = Job(ratings, solver, device=device, on_epoch=out_of_time)
+    with Threads() as runner:
+        runner.keep_to_gpus(lambda: device == "cuda")
+        model = train(job, runner).model
+    return _TrialFit(model, model.users.counts.sum() / min(epoch_seconds))
+
+
+def _self_test(device: str, size: int, seconds: float) -> _SelfTest:
+    """Check a small fit against the known answer, then time a fit on `size` ratings."""
+    factors = _trial_fit(device, 2000, 2, np.inf).model.items.factors
+    answer = hashlib.sha256(factors.tobytes()).hexdigest()[:16]
     if answer != _KNOWN_ANSWER:
-        return False, f"FAILED: the factors hash to {answer}, not {_KNOWN_ANSWER}"
-    return (
-        True,
-        f"the known bits; {fit(size, 10_000, seconds)[1] / 1e6:.0f} million updates a second",
-    )
+        return _SelfTest(False, f"FAILED: the factors hash to {answer}, not {_KNOWN_ANSWER}")
+    speed = _trial_fit(device, size, 10_000, seconds).updates_per_second
+    return _SelfTest(True, f"the known bits; {speed / 1e6:.0f} million updates a second")
 
 
-def examine(size: int = 10**6, seconds: float = 1) -> dict[str, Any]:
-    """Versions, hardware, and a self-test on each device."""
-    features, problem = llvmlite.binding.get_host_cpu_features(), gpu_problem()
-    report: dict[str, Any] = {
+def _vector_bits() -> int:
+    """Return the width of this CPU's SIMD registers."""
+    features = llvmlite.binding.get_host_cpu_features()
+    return next((bits for name, bits in _VECTOR_BITS.items() if features.get(name)), 128)
+
+
+def examine(size: int = 10**6, seconds: float = 1) -> dict[str, object]:
+    """Report this process's versions and hardware, and run the self-test on each device."""
+    problem = gpu_problem()
+    report: dict[str, object] = {
         "versions": _versions(),
         "system": platform.platform(),
         "cores": CPU_COUNT,
-        "vector_bits": next(
-            (bits for name, bits in _VECTOR_BITS.items() if features.get(name)), 128
-        ),
+        "vector_bits": _vector_bits(),
         "gpus": f"none: {problem}" if problem else "; ".join(describe_gpus()),
     }
-    tests = {
-        name: _self_test(name, size, seconds) for name in ["cpu", "cuda"][: 1 if problem else 2]
-    }
-    report |= {f"{name}_test": text for name, (_, text) in tests.items()}
-    return report | {"passed": all(passed for passed, _ in tests.values())}
+    devices = ["cpu"] if problem else ["cpu", "cuda"]
+    tests = {device: _self_test(device, size, seconds) for device in devices}
+    report |= {f"{device}_test": test.text for device, test in tests.items()}
+    return report | {"passed": all(test.passed for test in tests.values())}
+
+
+def examine_workers(client: "Client") -> dict[str, dict[str, object]]:
+    """Run `examine` on each worker. No workers, or one with another version, is an error."""
+    from bsvd_dask.engine.workers import Workers
+
+    Workers(client).refresh()
+    return client.run(examine)

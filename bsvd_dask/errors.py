@@ -1,4 +1,4 @@
-"""The exceptions that this package raises."""
+"""The exceptions and warnings of this package."""
 
 
 class InputError(ValueError):
@@ -11,6 +11,25 @@ class InputError(ValueError):
     def __init__(self, message: str, *options: str) -> None:
         super().__init__(message)
         self.options = options
+
+
+class Advice(str):
+    """The text of a warning, with the `options` that it names, as `InputError` has them."""
+
+    options: tuple[str, ...]
+
+    def __new__(cls, message: str, *options: str) -> "Advice":
+        advice = super().__new__(cls, message)
+        advice.options = options
+        return advice
+
+
+class InputWarning(UserWarning):
+    """The input was used, but looks wrong. `options` are as for `InputError`."""
+
+    def __init__(self, message: str, *options: str) -> None:
+        super().__init__(message)
+        self.options = options or getattr(message, "options", ())
 
 
 class DivergenceError(FloatingPointError, InputError):

@@ -1,16 +1,16 @@
 """`BlockSVD`: the recommender as a scikit-learn estimator."""
 
 import copy
-import os
-from typing import Any, Self
+from typing import Self
 
 import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils import estimator_html_repr
+from sklearn.utils import Tags, estimator_html_repr
 
 from bsvd_dask.model.epochs import best_epoch
 from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender
+from bsvd_dask.recommender.arguments import PathLike
 
 
 class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
@@ -77,13 +77,13 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         parameters = self.get_params(deep=False)
         return type(self)(client=parameters.pop("client"), **copy.deepcopy(parameters))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         state = super().__getstate__() | {"client": None}
         state.pop("_lock", None)
         return state
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
-        """In a notebook, facts about the fitted model above scikit-learn's diagram."""
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        """In a notebook, show a summary of the fitted model above scikit-learn's diagram."""
         bundle = super()._repr_mimebundle_(**options)
         return bundle | {"text/html": self._repr_html_()} if hasattr(self, "_model") else bundle
 
@@ -97,13 +97,13 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
             facts["Validation RMSE"] = f"{kept.validation_rmse:.4g}"
         return pd.Series(facts).to_frame().to_html(header=False) + estimator_html_repr(self)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.required = False
         tags.input_tags.sparse = tags.input_tags.string = True
         return tags
 
 
-def load(path: str | os.PathLike[str]) -> BlockSVD:
+def load(path: PathLike) -> BlockSVD:
     """Open a model that `BlockSVD.save` wrote, at a path or an fsspec URL."""
-    return BlockSVD._load(path)
+    return BlockSVD.load(path)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from bsvd_dask import __version__
-from bsvd_dask.cli.options import with_flags
+from bsvd_dask.cli.flags import with_flags
 from bsvd_dask.cli.output import plain
 from bsvd_dask.errors import ClusterError
 
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, MemoryError, ClusterError) as error:
-        print(f"bsvd: error: {with_flags(str(error) or 'out of memory')}", file=sys.stderr)
+        print(f"bsvd: error: {with_flags(error) or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("bsvd: interrupted", file=sys.stderr)
@@ -55,14 +55,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status or 0
 
 
+def _format_warning(message: Warning | str, *_: object, **__: object) -> str:
+    return f"bsvd: warning: {plain(with_flags(message))}\n"
+
+
 def as_process() -> int:
-    """`main` for a process that does nothing else.
+    """Run `main` in a process that does nothing else, as the installed `bsvd` does.
 
     Imports make so many objects that looking for cycles among them would be a third of a short
-    command. So the collector runs rarely, and not at all on the way out.
+    command. So the garbage collector runs rarely, and not at all at exit.
     """
     gc.set_threshold(500_000)
-    warnings.formatwarning = lambda message, *_, **__: f"bsvd: warning: {plain(message)}\n"
+    warnings.formatwarning = _format_warning
     status = main()
     gc.freeze()
     return status

@@ -3,7 +3,7 @@
 import argparse
 
 from bsvd_dask.cli import options
-from bsvd_dask.cli.files import finisher, read
+from bsvd_dask.cli.files import read
 from bsvd_dask.cli.output import aligned, note, records, show
 from bsvd_dask.cli.train import fit
 
@@ -18,24 +18,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask import datasets, read_ratings
-    from bsvd_dask.engine.runner import Threads
-    from bsvd_dask.inference.queries import make_query
-    from bsvd_dask.inference.recommend import Recommendations
-    from bsvd_dask.recommender import Recommender
+    import pyarrow as pa
+
+    from bsvd_dask import Recommender, datasets, read_ratings
 
     if args.ratings is None:
         note("Generating a million synthetic ratings.")
     ratings = read(args.ratings, args) if args.ratings else read_ratings(datasets.make_ratings())
     note(f"Training on four fifths of {len(ratings):,} ratings, and testing on the rest.")
-    (train, test), estimator = ratings.split(0.2), Recommender(keep_ratings=True, verbose=True)
-    results, scores = fit(estimator, train), estimator.evaluate(test, n=10)
+    train, test = ratings.split(0.2)
+    model = Recommender(keep_ratings=True, verbose=True)
+    results = fit(model, train)
+    scores = model.evaluate(test, n=10)
     results |= {name: scores[name] for name in _SCORES}
-    model = estimator._fitted()
-    with Threads() as runner:
-        users, query = model.users.labels[:2], make_query(model, 5, None)
-        lists = Recommendations(model, users, query, True, None, runner).collect()
-    table = finisher(args, model, "item")(lists.to_arrow())
+    pieces: list[pa.Table] = []
+    model.recommend(model.user_ids_[:2], 5, titles=args.titles, out=pieces.append)
+    table = pa.concat_tables(pieces)
     if args.json:
         show(results | {"recommendations": records(table)}, as_json=True)
     else:

@@ -1,9 +1,9 @@
 """Report versions and hardware, and test each device."""
 
 import argparse
-from typing import Any
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.output import plain, show
 
 
@@ -13,17 +13,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from bsvd_dask.doctor import examine
-    from bsvd_dask.engine.workers import Workers
+    from bsvd_dask.doctor import examine, examine_workers
 
-    reports: dict[str, Any] = {"this process": examine()}
-    with options.connected(args) as client:
+    reports = {"this process": examine()}
+    with connected(args) as client:
         if client is not None:
-            Workers(client).refresh()  # no workers, or another version, is an error
-            reports |= client.run(examine)
+            reports |= examine_workers(client)
     if args.json:
         show(reports, as_json=True)
-    for place, report in [] if args.json else reports.items():
-        print(f"== {plain(place)}")
-        show(report, as_json=False)
-    return int(not all(report["passed"] for report in reports.values()))
+    else:
+        for process, report in reports.items():
+            print(f"== {plain(process)}")
+            show(report, as_json=False)
+    return 0 if all(report["passed"] for report in reports.values()) else 1

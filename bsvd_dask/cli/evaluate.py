@@ -3,6 +3,7 @@
 import argparse
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import load, read, read_history
 from bsvd_dask.cli.output import show
 
@@ -21,6 +22,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     model = load(args)
-    with options.connected(args):
+    with connected(args):
         ratings, history = read(args.ratings, args), read_history(args)
         show(model.evaluate(ratings, n=args.n, liked=args.liked, history=history), args.json)

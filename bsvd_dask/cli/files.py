@@ -1,16 +1,17 @@
-"""Opening the files that commands name."""
+"""Opening the ratings and the model that a command names."""
 
 import argparse
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.output import note_columns
 
+if TYPE_CHECKING:
+    from bsvd_dask import Ratings, Recommender
 
-def read(path: str, args: argparse.Namespace) -> Any:
-    """Read ratings with the command's options, and say how."""
+
+def read(path: str, args: argparse.Namespace) -> "Ratings":
+    """Read ratings with the command's options, and print which columns were taken."""
     from bsvd_dask import read_ratings
 
     ratings = read_ratings(path, n_jobs=getattr(args, "jobs", None), **options.reading(args))
@@ -18,25 +19,15 @@ def read(path: str, args: argparse.Namespace) -> Any:
     return ratings
 
 
-def read_history(args: argparse.Namespace) -> Any:
-    """The ratings of `--history`, if any."""
+def read_history(args: argparse.Namespace) -> "Ratings | None":
+    """Return the ratings of `--history`, if it was given."""
     return read(args.history, args) if args.history else None
 
 
-def load(args: argparse.Namespace) -> Any:
-    """The command's model, set to run where the command says."""
-    from bsvd_dask.recommender import Recommender
+def load(args: argparse.Namespace) -> "Recommender":
+    """Return the command's model, set to use the threads of `--jobs`."""
+    from bsvd_dask import Recommender
 
-    model = Recommender._load(args.model)
-    model.n_jobs = args.jobs
+    model = Recommender.load(args.model)
+    model.n_jobs = getattr(args, "jobs", None)
     return model
-
-
-def finisher(args: argparse.Namespace, model: Any, column: str) -> Callable[[Any], Any]:
-    """What adds the `--titles` of the items in `column` to a table, if any are given."""
-    if not args.titles:
-        return lambda table: table
-    from bsvd_dask.io.titles import read_titles, with_titles
-
-    items = model.items.ids
-    return partial(with_titles, column=column, items=items, titles=read_titles(args.titles, items))

@@ -3,6 +3,8 @@
 import argparse
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.connection import connected
+from bsvd_dask.cli.flags import with_flags
 from bsvd_dask.cli.output import plain, show
 
 
@@ -16,9 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from bsvd_dask import read_ratings
 
-    with options.connected(args):
+    with connected(args):
         summary = read_ratings(args.ratings, n_jobs=args.jobs, **options.reading(args)).describe()
     warnings = [] if args.json else summary.pop("warnings")
     show(summary, args.json)
     for warning in warnings:
-        print(f"warning: {plain(options.with_flags(warning))}")
+        print(f"warning: {plain(with_flags(warning))}")

@@ -1,8 +1,10 @@
 """Predict a rating for each pair of user and item."""
 
 import argparse
+from functools import partial
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import load
 from bsvd_dask.cli.output import note, note_columns, print_table
 
@@ -23,21 +25,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.inference.predict import pair_options, predict_source, to_table
     from bsvd_dask.io import writers
-    from bsvd_dask.io.sources import open_source
 
-    model = load(args)._fitted()
+    model = load(args)
     if args.out:
         writers.check_out(args.out, [args.model, args.pairs], writers.WRITERS)
-    source = open_source(args.pairs, pair_options(model, **options.reading(args)))
-    note_columns(source)
-    with options.connected(args), options.runner(args) as runner:
-        parts = list(predict_source(source, model, args.unknown, runner))
-    table = to_table(parts)
-    if unknown := sum(part.unknown for part in parts):
-        note(f"{unknown:,} of {len(table):,} pairs have an id that the model has not seen.")
-    if args.out:
-        writers.write_table(table, args.out)
-    else:
-        print_table(table, args.json)
+    pairs = model.read_pairs(args.pairs, **options.reading(args))
+    note_columns(pairs)
+    with connected(args):
+        out = args.out or partial(print_table, as_json=args.json)
+        n_pairs, n_unknown = model.predict(pairs, unknown=args.unknown, out=out)
+    if n_unknown:
+        note(f"{n_unknown:,} of {n_pairs:,} pairs have an id that the model has not seen.")

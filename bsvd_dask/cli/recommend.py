@@ -1,9 +1,11 @@
 """List the best items for users."""
 
 import argparse
+from functools import partial
 
 from bsvd_dask.cli import options
-from bsvd_dask.cli.files import finisher, load, read_history
+from bsvd_dask.cli.connection import connected
+from bsvd_dask.cli.files import load, read_history
 from bsvd_dask.cli.output import note, print_table, show
 
 
@@ -27,30 +29,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     import pyarrow as pa
 
-    from bsvd_dask.inference.queries import make_query
-    from bsvd_dask.inference.recommend import Recommendations
     from bsvd_dask.io import writers
     from bsvd_dask.io.ids import TEXT, integers_if_plain
 
-    model = load(args)._fitted()
+    model = load(args)
     if args.out and not writers.is_folder(args.out):
         writers.check_out(args.out, [args.model, args.history, args.titles], writers.WRITERS)
-    users = args.users and pa.array(args.users, TEXT)
-    users = integers_if_plain(users) if users and model.users.ids.numeric else users
-    filters = args.items, args.exclude_items, args.min_ratings
-    query, finish = (
-        make_query(model, args.n, args.by, *filters, at=args.at),
-        finisher(args, model, "item"),
-    )
-    with options.connected(args), options.runner(args) as runner:
-        lists = Recommendations(
-            model, users, query, not args.include_seen, read_history(args), runner
+    users = args.users
+    if users and model.user_ids_.dtype.kind in "iu":  # print the ids as the model holds them
+        users = integers_if_plain(pa.array(users, TEXT))
+    if users and (n_unknown := model.count_unknown(users=users)):
+        note(f"The model has not seen {n_unknown:,} of the users. Their rows have known = false.")
+    with connected(args):
+        model.recommend(
+            users,
+            args.n,
+            by=args.by,
+            exclude_seen=not args.include_seen,
+            items=args.items,
+            exclude_items=args.exclude_items,
+            min_ratings=args.min_ratings,
+            history=read_history(args),
+            at=args.at,
+            titles=args.titles,
+            out=args.out or partial(print_table, as_json=args.json),
         )
-        if unknown := int((lists.selection.rows < 0).sum()):
-            note(f"The model has not seen {unknown:,} of the users. Their rows have known = false.")
-        if args.out:
-            lists.write(args.out, finish)
-            if args.json:
-                show({"out": args.out, "users": len(lists.selection)}, as_json=True)
-        else:
-            print_table(finish(lists.collect().to_arrow()), args.json)
+    if args.out and args.json:
+        show({"out": args.out, "users": len(users or model.user_ids_)}, as_json=True)

@@ -3,6 +3,7 @@
 import argparse
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import load, read, read_history
 from bsvd_dask.cli.output import show
 
@@ -20,12 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.evaluation.report import write_report
+    from bsvd_dask import write_report
     from bsvd_dask.io.writers import check_out
 
     check_out(args.out, [args.model, args.ratings, args.history, args.titles], [".html", ".htm"])
     model = load(args)
-    with options.connected(args):
+    with connected(args):
         ratings = read(args.ratings, args) if args.ratings else None
         write_report(model, args.out, ratings, history=read_history(args), titles=args.titles)
     show({"report": args.out}, args.json)

@@ -1,9 +1,11 @@
 """List the items that are most like an item, or the users most like a user."""
 
 import argparse
+from functools import partial
 
 from bsvd_dask.cli import options
-from bsvd_dask.cli.files import finisher, load
+from bsvd_dask.cli.connection import connected
+from bsvd_dask.cli.files import load
 from bsvd_dask.cli.output import print_table
 
 
@@ -20,23 +22,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.inference.queries import make_query
-    from bsvd_dask.inference.recommend import similar
     from bsvd_dask.io import writers
 
     if args.users and (args.titles or args.exclude_items):
         raise ValueError("--titles and --exclude-item are about items. Leave them out with --user.")
-    model, axis = load(args)._fitted(), int(not args.users)
+    model = load(args)
     if args.out:
         writers.check_out(args.out, [args.model, args.titles], writers.WRITERS)
-    filters = None, args.exclude_items, args.min_ratings
-    query, finish = (
-        make_query(model, args.n, args.by, *filters, axis=axis),
-        finisher(args, model, "neighbor"),
-    )
-    with options.connected(args), options.runner(args) as runner:
-        table = finish(similar(model, axis, args.users or args.items, query, runner).to_arrow())
-    if args.out:
-        writers.write_table(table, args.out)
-    else:
-        print_table(table, args.json)
+    out = args.out or partial(print_table, as_json=args.json)
+    with connected(args):
+        if args.users:
+            model.similar_users(
+                args.users, args.n, by=args.by, min_ratings=args.min_ratings, out=out
+            )
+        else:
+            model.similar_items(
+                args.items,
+                args.n,
+                by=args.by,
+                exclude_items=args.exclude_items,
+                min_ratings=args.min_ratings,
+                titles=args.titles,
+                out=out,
+            )

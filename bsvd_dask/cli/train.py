@@ -2,11 +2,15 @@
 
 import argparse
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import read
 from bsvd_dask.cli.output import show
+
+if TYPE_CHECKING:
+    from bsvd_dask import Ratings, Recommender
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    """What to learn, where, and from which columns."""
+    """Add the options that `train` and `tune` share."""
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add(
         "--test-size", type=options.share_or_count, metavar="SHARE", help="hold out and score these"
@@ -43,7 +47,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def parameters(args: argparse.Namespace) -> dict[str, Any]:
-    """The options of `add_settings`, as the estimator takes them."""
+    """Return the options of `add_settings` as keyword arguments for the estimator."""
     same = "method", "momentum", "learning_rate", "regularization", "tol", "ranking"
     return {name: getattr(args, name) for name in (*same, "checkpoint_dir")} | {
         "n_factors": args.factors,
@@ -57,13 +61,17 @@ def parameters(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def hold_out(ratings: Any, test_size: Any, seed: int) -> tuple[Any, Any]:
-    """The training part, and the test part if there is a `test_size`."""
+def hold_out(
+    ratings: "Ratings", test_size: float | None, seed: int
+) -> "tuple[Ratings, Ratings | None]":
+    """Return the training set and the test set, which is None without a `test_size`."""
     return (ratings, None) if test_size is None else ratings.split(test_size, random_state=seed)
 
 
-def fit(model: Any, ratings: Any, validation: Any = None) -> dict[str, Any]:
-    """Fit `model`, and sum up the result."""
+def fit(
+    model: "Recommender", ratings: "Ratings", validation: "Ratings | None" = None
+) -> dict[str, object]:
+    """Fit `model`, and return the figures to print."""
     began = time.perf_counter()
     model.fit(ratings, validation=validation)
     return {
@@ -76,14 +84,15 @@ def fit(model: Any, ratings: Any, validation: Any = None) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
+    from bsvd_dask import Recommender
     from bsvd_dask.io.writers import check_out
-    from bsvd_dask.recommender import Recommender
 
     check_out(args.out, [args.ratings, args.validation])
     model = Recommender(**parameters(args))
-    with options.connected(args):
+    with connected(args):
         ratings, test = hold_out(read(args.ratings, args), args.test_size, args.seed)
         results = fit(model, ratings, read(args.validation, args) if args.validation else None)
-        results |= {} if test is None else model.evaluate(test)
+        if test is not None:
+            results |= model.evaluate(test)
         model.save(args.out)
     show({"model": args.out} | results, args.json, test=True)

@@ -2,7 +2,8 @@
 
 import argparse
 
-from bsvd_dask.cli import options, train
+from bsvd_dask.cli import train
+from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import read
 from bsvd_dask.cli.output import show
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         and writers.identity(args.out) == writers.identity(args.trials_out)
     ):
         raise ValueError("--out and --trials-out name the same file. Give each its own.")
-    with options.connected(args):
+    with connected(args):
         ratings, test = train.hold_out(read(args.ratings, args), args.test_size, args.seed)
         start = BlockSVD(**train.parameters(args))
         model, trials = tune(start, ratings, n_trials=args.trials, timeout=args.timeout)

@@ -5,6 +5,7 @@ import time
 import warnings
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import load, read, read_history
 from bsvd_dask.cli.output import show
 
@@ -28,8 +29,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--fold-in needs no --history. Leave one of them out.")
     check_out(args.out, [args.ratings, args.history])
     model = load(args)
-    before = model._fitted().shape
-    with options.connected(args):
+    users_before, items_before = len(model.user_ids_), len(model.item_ids_)
+    with connected(args):
         ratings, began = read(args.ratings, args), time.perf_counter()
         if args.fold_in:
             with warnings.catch_warnings():
@@ -37,13 +38,12 @@ def run(args: argparse.Namespace) -> None:
                 model.fold_in(ratings)
         else:
             model.update(ratings, history=read_history(args))
-        after = model._fitted().shape
         results = {
             "model": args.out,
             "n_ratings": len(ratings),
             "unused_ratings": model.unused_ratings_ if args.fold_in else 0,
-            "new_users": after[0] - before[0],
-            "new_items": after[1] - before[1],
+            "new_users": len(model.user_ids_) - users_before,
+            "new_items": len(model.item_ids_) - items_before,
             "seconds": round(time.perf_counter() - began, 2),
         }
         model.save(args.out)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from bsvd_dask import __version__, checks
 from bsvd_dask.evaluation import plots
-from bsvd_dask.io.archive import replacing
+from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.titles import read_titles
 from bsvd_dask.io.writers import check_out
 from bsvd_dask.model.overview import overview

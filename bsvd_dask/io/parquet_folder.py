@@ -10,7 +10,7 @@ from typing import Any
 import fsspec
 
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.io.archive import exists
+from bsvd_dask.io.atomic import exists
 
 _OURS = re.compile(r"bsvd-part-\d+\.parquet")
 

@@ -22,6 +22,8 @@ def _is_paths(source: Any) -> bool:
 
 def open_source(source: Any, options: Options, y: Any = None) -> Source:
     """Find a source's columns and parts, without reading its rows. `y` may hold the ratings."""
+    if isinstance(source, Source):  # it is open already
+        return source
     options = options if y is None else replace(options, pairs=True, beside_y=True)
     if is_dask_frame(source):
         return frames.open_dask_frame(source, options, y)

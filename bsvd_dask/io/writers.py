@@ -1,7 +1,7 @@
 """Writing a table of results, piece by piece, as a CSV, Parquet or xlsx file."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, TypeAlias
 
@@ -9,7 +9,7 @@ import fsspec
 import pyarrow as pa
 import pyarrow.csv
 
-from bsvd_dask.io.archive import check_writable, replacing
+from bsvd_dask.io.atomic import PathLike, check_writable, replacing
 from bsvd_dask.io.files import list_files
 
 Write: TypeAlias = Callable[[pa.Table], None]
@@ -107,19 +107,21 @@ def identity(path: str) -> tuple[Any, str]:
     return type(system), os.path.realpath(inner) if "file" in system.protocol else inner
 
 
-def check_out(out: str, inputs: list[Any], endings: Iterable[str] | None = None) -> None:
+def check_out(
+    out: str, inputs: Sequence[PathLike | None], endings: Iterable[str] | None = None
+) -> None:
     """Refuse a file that cannot be written, has the wrong ending, or is one of the `inputs`."""
     if endings is not None and suffix(out) not in endings:
         raise ValueError(f"{out} must end in one of {', '.join(endings)}.")
     check_writable(out)
     system, inner = fsspec.url_to_fs(out)
-    inputs = [os.fspath(path) for path in inputs if path]
-    if not inputs or not system.exists(inner):
+    paths = [os.fspath(path) for path in inputs if path]
+    if not paths or not system.exists(inner):
         return
     read = []
     with suppress(ValueError):  # ratings in memory may outlive their files
-        read = [file.system.unstrip_protocol(file.path) for file in list_files(inputs, None)[0]]
-    for kind, path in map(identity, inputs + read):
+        read = [file.system.unstrip_protocol(file.path) for file in list_files(paths, None)[0]]
+    for kind, path in map(identity, paths + read):
         # `samefile` also sees through a file system that ignores case.
         local = "file" in system.protocol and kind is type(system) and system.exists(path)
         if os.path.samefile(path, inner) if local else (kind, path) == identity(out):  # noqa: PTH121

@@ -20,7 +20,7 @@ from bsvd_dask import checks
 from bsvd_dask.blocks.sweep import Sweeper
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.archive import check_writable, remove
+from bsvd_dask.io.atomic import check_writable, remove
 from bsvd_dask.kernels.hashing import mix
 from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.methods.hyperparameters import PerGroup

@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.io.archive import exists
+from bsvd_dask.io.atomic import exists
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model

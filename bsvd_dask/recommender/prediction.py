@@ -1,0 +1,100 @@
+"""The methods that predict ratings and measure a model: `predict`, `evaluate` and `score`."""
+
+from typing import TYPE_CHECKING, NamedTuple, overload
+
+import numpy as np
+
+from bsvd_dask import checks
+from bsvd_dask.blocks.matrix import Blocks
+from bsvd_dask.inference.evaluate import evaluate
+from bsvd_dask.inference.predict import pair_options, predict, predict_source, to_table
+from bsvd_dask.io.chunk import Source
+from bsvd_dask.io.sources import open_source
+from bsvd_dask.recommender.arguments import Destination, RatingsLike, optional_ratings, ratings_of
+from bsvd_dask.recommender.state import RecommenderState
+from bsvd_dask.recommender.tables import open_destination
+
+if TYPE_CHECKING:
+    from dask.dataframe import Series as DaskSeries
+
+
+class PairCounts(NamedTuple):
+    """How many predictions `predict` wrote to `out`."""
+
+    n_pairs: int
+    n_unknown: int  # pairs with a user or an item that the model has not seen
+
+
+class PredictionMethods(RecommenderState):
+    """The part of `Recommender` that scores given pairs of user and item."""
+
+    def read_pairs(self, source: RatingsLike, **options: object) -> Source:
+        """Open pairs for `predict`, with the options of `read_ratings` such as `user="reader"`.
+
+        No rows are read yet. The result's `roles` say which column was taken for what.
+        """
+        return open_source(source, pair_options(self._fitted(), **options))
+
+    @overload
+    def predict(
+        self, X: RatingsLike, *, unknown: str = ..., out: None = None
+    ) -> "np.ndarray | DaskSeries": ...
+
+    @overload
+    def predict(self, X: RatingsLike, *, unknown: str = ..., out: Destination) -> PairCounts: ...
+
+    def predict(
+        self, X: RatingsLike, *, unknown: str = "baseline", out: Destination | None = None
+    ) -> "np.ndarray | DaskSeries | PairCounts":
+        """Predict a rating for each pair in `X`, in order and clipped to the rating range.
+
+        For a Dask DataFrame, the result is a lazy Series. A "temporal" model also reads a column
+        of times, if there is one.
+
+        Parameters
+        ----------
+        unknown
+            What a pair gets if the model has not seen one of its ids: "baseline" for a prediction
+            from the biases, "nan", or "raise" for an error.
+        out
+            A .csv, .parquet or .xlsx file, or a function that takes Arrow tables. It receives the
+            columns user, item and prediction, and the result is then a `PairCounts`.
+        """
+        model = self._fitted()
+        pairs = X.ratings if isinstance(X, Blocks) else X
+        with self._runner() as runner:
+            if out is None:
+                return predict(pairs, model, unknown, runner)
+            checks.choice("unknown", unknown, ("baseline", "nan", "raise"))
+            source = self.read_pairs(pairs)
+            with open_destination(out, source.paths) as write:
+                parts = list(predict_source(source, model, unknown, runner))
+                write(table := to_table(parts))
+            return PairCounts(len(table), sum(part.unknown for part in parts))
+
+    def evaluate(
+        self,
+        X: RatingsLike,
+        *,
+        n: int | None = None,
+        liked: float | None = None,
+        history: RatingsLike | None = None,
+    ) -> dict[str, float | None]:
+        """Measure the prediction error on the ratings `X` and, with `n`, the top-`n` lists.
+
+        Returns `rmse`, `mae`, the `baseline_rmse` of biases alone, `n_ratings`, and how many
+        distinct `unknown_users` and `unknown_items` the model has not seen. Their ratings count.
+
+        With `n`, also `precision`, `recall`, `ndcg`, `map`, `coverage`, and the `baseline_ndcg` of
+        the most liked items. These are over all unseen items, for the known users who have a rating
+        of `liked` or more in `X`; the default is the training mean. New users are reported apart.
+        """
+        with self._runner() as runner:
+            ratings, earlier = ratings_of(X), optional_ratings(history)
+            return evaluate(ratings, self._fitted(), runner, n, liked, earlier)
+
+    def score(self, X: RatingsLike, y: object = None) -> float:
+        """Return the negative RMSE, since scikit-learn takes a greater score to be better."""
+        rmse = self.evaluate(ratings_of(X, y))["rmse"]
+        assert rmse is not None
+        return -float(rmse)

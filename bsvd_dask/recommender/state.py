@@ -1,0 +1,107 @@
+"""The estimator's parameters and its fitted state."""
+
+import threading
+import warnings
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import pandas as pd
+
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.resources import Resources
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.model.epochs import EpochReport, best_epoch
+from bsvd_dask.model.model import Model
+from bsvd_dask.recommender.arguments import PathLike, RatingsLike, ratings_of
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_SIDES = ("user", "item")
+
+
+@dataclass(eq=False, repr=False)
+class RecommenderState:
+    """The parameters, which `BlockSVD` describes, and the fitted model.
+
+    A `Model` is immutable. A method that learns builds a new one and swaps it in with one
+    assignment. So a failure leaves the old model, and other threads can read in the meantime.
+    """
+
+    n_factors: int | None = None
+    _: KW_ONLY
+    method: str = "biased"
+    n_epochs: int | None = None
+    learning_rate: float | dict[str, float] | None = None
+    regularization: float | dict[str, float] | None = None
+    momentum: float | None = None
+    tol: float | None = None
+    ranking: bool | None = None
+    n_blocks: int | str = "auto"
+    n_jobs: int | None = None
+    device: str = "auto"
+    client: "Client | None" = None
+    checkpoint_dir: PathLike | None = None
+    keep_ratings: bool | str = "auto"
+    random_state: int = 0
+    verbose: bool | str = "auto"
+
+    if TYPE_CHECKING:  # scikit-learn requires that these do not exist before a fit
+        _model: Model = field(init=False)
+        _epochs: tuple[EpochReport, ...] = field(init=False)
+        user_ids_: np.ndarray = field(init=False)
+        item_ids_: np.ndarray = field(init=False)
+        history_: pd.DataFrame = field(init=False)
+
+    def _parameters(self) -> dict[str, object]:
+        return {each.name: getattr(self, each.name) for each in fields(RecommenderState)}
+
+    def _resources(self) -> Resources:
+        return Resources(self.client, self.n_jobs)
+
+    def _runner(self) -> Runner:
+        return self._resources().open()
+
+    def _fitted(self) -> Model:
+        """Return the fitted model, or raise scikit-learn's `NotFittedError`."""
+        if not hasattr(self, "_model"):
+            from sklearn.exceptions import NotFittedError
+
+            raise NotFittedError("This BlockSVD is not fitted. Call fit, or load a saved model.")
+        return self._model
+
+    def _write_lock(self) -> AbstractContextManager[object]:
+        """Return the lock that is held from reading the model to replacing it.
+
+        Without it, two threads that add ratings at once would lose each other's.
+        """
+        return vars(self).setdefault("_lock", threading.Lock())
+
+    def _set_model(self, model: Model, epochs: tuple[EpochReport, ...] | None = None) -> Self:
+        """Swap in `model` and its public attributes. Without `epochs`, the old history stays."""
+        if epochs is None:
+            _warn_if_ids_became_text(self._fitted(), model)
+        state: dict[str, object] = {"_model": model, "global_mean_": model.offset}
+        for name, side in zip(_SIDES, model.sides, strict=True):
+            state[f"{name}_ids_"] = side.labels
+            state[f"{name}_factors_"] = side.factors
+            state[f"{name}_bias_"] = side.bias
+        if epochs is not None:
+            state["_epochs"] = epochs
+            state["history_"] = pd.DataFrame(map(asdict, epochs)).astype({"validation_rmse": float})
+            state["best_epoch_"] = best_epoch(epochs).epoch
+        vars(self).update(state)
+        return self
+
+
+def _warn_if_ids_became_text(old: Model, new: Model) -> None:
+    for name, before, after in zip(_SIDES, old.sides, new.sides, strict=True):
+        if before.ids.numeric and not after.ids.numeric:
+            warnings.warn(f"A new {name} id is text, so all {name} ids now are.", stacklevel=4)
+
+
+def load_for_reuse(model: RecommenderState, source: RatingsLike) -> Ratings:
+    """Return ratings that many fits of `model` can use. Only a lazy source is read for each."""
+    return ratings_of(source).for_reuse(model._resources())

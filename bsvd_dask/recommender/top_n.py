@@ -1,0 +1,166 @@
+"""The methods that return ranked lists: recommendations and nearest neighbours."""
+
+import numpy as np
+import pandas as pd
+
+from bsvd_dask.inference.queries import make_query, select_ids
+from bsvd_dask.inference.recommend import Recommendations, recommend_for, similar
+from bsvd_dask.inference.top_n import TopNQuery
+from bsvd_dask.io import writers
+from bsvd_dask.model.model import Model
+from bsvd_dask.recommender.arguments import (
+    Destination,
+    IdsLike,
+    PathLike,
+    RatingsLike,
+    optional_ratings,
+)
+from bsvd_dask.recommender.state import RecommenderState
+from bsvd_dask.recommender.tables import Titles, open_destination
+
+_USERS, _ITEMS = 0, 1  # the axes of the rating matrix
+
+
+class TopNMethods(RecommenderState):
+    """The part of `Recommender` that searches all items, or all users, for the best `n`."""
+
+    def count_unknown(self, users: IdsLike = (), items: IdsLike = ()) -> int:
+        """Return how many of the given ids the model has not seen."""
+        model = self._fitted()
+        selections = (
+            select_ids(model.users, users, "users"),
+            select_ids(model.items, items, "items"),
+        )
+        return sum(int(np.count_nonzero(selection.rows < 0)) for selection in selections)
+
+    def recommend(
+        self,
+        users: IdsLike | None = None,
+        n: int = 10,
+        *,
+        by: str | None = None,
+        exclude_seen: bool = True,
+        items: IdsLike | None = None,
+        exclude_items: IdsLike | None = None,
+        min_ratings: int | None = None,
+        history: RatingsLike | None = None,
+        at: object = None,
+        titles: PathLike | None = None,
+        out: Destination | None = None,
+    ) -> pd.DataFrame | None:
+        """Return each user's best `n` items: user, item, rank, score, predicted_rating and known.
+
+        The search is exact, and of equal scores the lower id comes first. Filters combine, and a
+        list is shorter where too few items pass them.
+
+        Parameters
+        ----------
+        users
+            An id or several; None is all. An unknown one gets popular, well-liked items.
+        by
+            "blend" combines which items the user tends to rate with the predicted rating. It is
+            the default where it is fitted. "rating" ranks by the predicted rating alone.
+        exclude_seen, history
+            Leave out what the user has rated, in the kept ratings and in the source `history`.
+        items, exclude_items, min_ratings
+            List only these items, none of those, and only items with so many training ratings.
+        at
+            A time, for a "temporal" model.
+        titles
+            A file of item ids and titles. It adds the column `title`.
+        out
+            Stream the rows, and return None: to a .csv, .parquet or .xlsx file, or to a function
+            that takes Arrow tables. Any other name is a folder, which the workers fill with Parquet.
+        """
+        model = self._fitted()
+        query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
+        titled = Titles.read(titles, model.items.ids, "item")
+        if titles is not None and isinstance(out, str) and not writers.is_folder(out):
+            writers.check_out(out, [titles])
+        with self._runner() as runner:
+            earlier = optional_ratings(history)
+            lists = Recommendations(model, users, query, exclude_seen, earlier, runner)
+            if out is None:
+                return titled.add_to_frame(lists.collect().to_pandas())
+            if callable(out):
+                out(titled.add_to_table(lists.collect().to_arrow()))
+            else:
+                lists.write(out, titled.add_to_table)
+            return None
+
+    def recommend_for(
+        self,
+        ratings: object = None,
+        n: int = 10,
+        *,
+        by: str | None = None,
+        exclude_seen: bool = True,
+        items: IdsLike | None = None,
+        exclude_items: IdsLike | None = None,
+        min_ratings: int | None = None,
+        at: object = None,
+        titles: PathLike | None = None,
+    ) -> pd.DataFrame:
+        """Recommend to a visitor who has the ratings `{item: rating}`, or none.
+
+        The other options are those of `recommend`. The model does not change.
+        """
+        model = self._fitted()
+        query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
+        titled = Titles.read(titles, model.items.ids, "item")
+        return titled.add_to_frame(recommend_for(model, ratings, query, exclude_seen))
+
+    def similar_items(
+        self,
+        items: IdsLike | None = None,
+        n: int = 10,
+        *,
+        by: str | None = None,
+        among: IdsLike | None = None,
+        exclude_items: IdsLike | None = None,
+        min_ratings: int | None = None,
+        titles: PathLike | None = None,
+        out: Destination | None = None,
+    ) -> pd.DataFrame | None:
+        """Return the `n` nearest neighbours of `items`, or of all: item, neighbor, rank and score.
+
+        The score is a cosine, times m / (m + 20) for a neighbour with m ratings. `by="rating"`
+        compares factors alone, and "blend" also who rates the items. `among` limits the neighbours.
+        `titles` names them. `out` is a file or a function, as for `recommend`.
+        """
+        model = self._fitted()
+        query = make_query(model, n, by, among, exclude_items, min_ratings, axis=_ITEMS)
+        return self._neighbors(model, _ITEMS, items, query, titles, out)
+
+    def similar_users(
+        self,
+        users: IdsLike | None = None,
+        n: int = 10,
+        *,
+        by: str | None = None,
+        among: IdsLike | None = None,
+        exclude_users: IdsLike | None = None,
+        min_ratings: int | None = None,
+        out: Destination | None = None,
+    ) -> pd.DataFrame | None:
+        """Return the nearest neighbours of `users`, as `similar_items` does for items."""
+        model = self._fitted()
+        query = make_query(model, n, by, among, exclude_users, min_ratings, axis=_USERS)
+        return self._neighbors(model, _USERS, users, query, None, out)
+
+    def _neighbors(
+        self,
+        model: Model,
+        axis: int,
+        ids: IdsLike | None,
+        query: TopNQuery,
+        titles: PathLike | None,
+        out: Destination | None,
+    ) -> pd.DataFrame | None:
+        titled = Titles.read(titles, model.items.ids, "neighbor")
+        with self._runner() as runner:
+            if out is None:
+                return titled.add_to_frame(similar(model, axis, ids, query, runner).to_pandas())
+            with open_destination(out, [titles]) as write:
+                write(titled.add_to_table(similar(model, axis, ids, query, runner).to_arrow()))
+            return None
