@@ -40,7 +40,11 @@ class DivergenceError(FloatingPointError, InputError):
 
 
 class ClusterError(RuntimeError):
-    """The cluster cannot do the work."""
+    """The cluster cannot do the work. `options` are as for `InputError`."""
+
+    def __init__(self, message: str, *options: str) -> None:
+        super().__init__(message)
+        self.options = options
 
 
 class MissingFileError(FileNotFoundError, ValueError):

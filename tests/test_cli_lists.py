@@ -112,3 +112,22 @@ def test_tune_scores_a_test_part_that_it_never_saw(bsvd):
 def test_mistakes(bsvd, train, line, message):
     BlockSVD(2, n_epochs=1, keep_ratings=False).fit(train).save("lean")
     assert message in bsvd(line, 2).err
+
+
+def test_python_has_the_commands_titles_and_files(bsvd, fitted, train):
+    Path("t.csv").write_text("item,title\n" + "".join(f"{i},T{i}\n" for i in fitted.item_ids_))
+    for frame, column in [
+        (fitted.recommend([3, 9999], titles="t.csv"), "item"),
+        (fitted.recommend_for({1: 5}, titles="t.csv"), "item"),
+        (fitted.similar_items(1, titles=Path("t.csv")), "neighbor"),
+    ]:
+        assert frame.title.tolist() == [f"T{item}" for item in frame[column]]
+    assert fitted.count_unknown(users=[3, 9999], items=[1, -5, "x"]) == 3
+    pairs = pd.DataFrame({"user": [3, 9999], "item": [1, 1]})
+    assert fitted.predict(pairs, out="p.parquet") == (2, 1)
+    assert pd.read_parquet("p.parquet").prediction.tolist() == fitted.predict(pairs).tolist()
+    fitted.similar_users(3, out="near.parquet")
+    assert pd.read_parquet("near.parquet").equals(fitted.similar_users(3))
+    fitted.export(Path("a.csv"), side="item")
+    bsvd("export m.bsvd --side item --out b.csv")
+    assert Path("a.csv").read_bytes() == Path("b.csv").read_bytes()

@@ -55,4 +55,5 @@ def run(args: argparse.Namespace) -> None:
             out=args.out or partial(print_table, as_json=args.json),
         )
     if args.out and args.json:
-        show({"out": args.out, "users": len(users or model.user_ids_)}, as_json=True)
+        n_users = len(set(args.users)) if args.users else len(model.user_ids_)
+        show({"out": args.out, "users": n_users}, as_json=True)

@@ -151,7 +151,8 @@ class Cluster(Runner):
                 if self._failures == _ATTEMPTS:
                     raise ClusterError(
                         f"The cluster lost work {_ATTEMPTS} times in a row: {error} If workers run "
-                        "out of memory, give them more or raise n_blocks; their logs will say."
+                        "out of memory, give them more or raise n_blocks; their logs will say.",
+                        "n_blocks",
                     ) from error
                 logger.warning("Data was lost on the cluster; going on from the last snapshot.")
 

@@ -58,7 +58,8 @@ class Workers:
         except OSError as error:
             raise ClusterError(
                 f"The scheduler cannot be reached: {error}. Check that it runs, and connect a new "
-                "Client. A fit with checkpoint_dir resumes when it is started again."
+                "Client. A fit with checkpoint_dir resumes when it is started again.",
+                "checkpoint_dir",
             ) from error
         return {address: known[address] for address in threads if address in known}
 

@@ -42,6 +42,7 @@ def _samples(estimator: Recommender, history: Any, titles: Any, seen: bool) -> l
         found = map(items.ids.position, listed.item.tolist())
         return list(zip(map(name, found), listed.predicted_rating, strict=True))
 
+    assert lists is not None
     samples = []
     for row in by_activity[rows]:
         own = [] if rated is None else list(zip(*rated.cut(row, row + 1).arrays[:2], strict=True))

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.ids import TEXT
 from bsvd_dask.kernels.sorting import bincount, take
 
@@ -85,15 +86,17 @@ def _parse_numbers(column: pa.Array, where: Where) -> np.ndarray:
         try:
             return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         except pa.ArrowException:
-            raise ValueError(
+            raise InputError(
                 f"{where(0)}: the ratings are of type {column.type}, not numbers. "
-                "Name the right column with rating=."
+                "Name the right column with rating=.",
+                "rating",
             ) from None
     text = pc.replace_substring(clean_text(column), "\N{MINUS SIGN}", "-")
     if (row := first_true(pc.invert(pc.match_substring_regex(text, NUMBER)))) is not None:
-        raise ValueError(
+        raise InputError(
             f"{where(row)}: the rating {text[row].as_py()[:40]!r} is not a finite number. Correct "
-            "it, leave the cell empty to skip the row, or name another column with rating=."
+            "it, leave the cell empty to skip the row, or name another column with rating=.",
+            "rating",
         )
     # 1,250 is one and a quarter only beside a cell such as 3,5 that shows the comma to be decimal.
     doubtful = pc.match_substring_regex(text, _THOUSANDS)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, first_true, is_text, to_ratings
 from bsvd_dask.io.ids import TEXT, Column, encode
 from bsvd_dask.io.options import Options
@@ -96,9 +97,10 @@ def make_chunk(
     """
     for role, column in columns.items():
         if pa.types.is_nested(column.type):
-            raise ValueError(
+            raise InputError(
                 f"{where(0)}: the {role} is a list or an object. Flatten it, or name another "
-                f"column with {role}=."
+                f"column with {role}=.",
+                role,
             )
     ratings, skipped = None, 0
     if "rating" in columns:

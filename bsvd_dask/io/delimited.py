@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where
 from bsvd_dask.io.chunk import Chunk, make_chunk
 from bsvd_dask.io.cut import CODED, Columns, cut_carefully, cut_quickly, open_quote
@@ -33,9 +34,10 @@ class Delimited:
         self.roles = find_roles(dialect.names, dialect.width, self.options, self.text.file.name)
         self.taken = describe_roles(self.roles, dialect.names)
         if self.options.user is None and starts_with_column_numbers(dialect):
-            raise ValueError(
+            raise InputError(
                 f"{self.text.file.name}: its first row could be a rating, or the header that "
-                "pandas gives unnamed columns. Remove it if it is a header; if not, pass user=0."
+                "pandas gives unnamed columns. Remove it if it is a header; if not, pass user=0.",
+                "user",
             )
         self.wanted = dict.fromkeys(self.roles.values(), CODED)
         for role, n in self.roles.items():

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.chunk import Chunk, Reader, Source
 from bsvd_dask.io.delimited import LAYOUTS, Delimited, Jester
 from bsvd_dask.io.dialect import sniff
@@ -39,9 +40,10 @@ def open_file(file: File, options: Options, first: Opened | None = None) -> Open
             raise ValueError(f"{file.name} starts with thousands of blank lines. Remove them.")
         return None
     if b"\0" in start:
-        raise ValueError(
+        raise InputError(
             f"{file.name} is not text, Parquet or xlsx. Save it as one of these, give an archive "
-            "its usual ending such as .gz, or name the encoding with encoding=."
+            "its usual ending such as .gz, or name the encoding with encoding=.",
+            "encoding",
         )
     if start.lower().startswith(b"%%matrixmarket"):
         return MatrixMarket(text, options)

@@ -9,6 +9,7 @@ from typing import IO
 
 from bs4.dammit import UnicodeDammit
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.files import File
 
 BLOCK = LONGEST_LINE = 2**24
@@ -30,9 +31,10 @@ class Text:
     def undecodable(self, line: int | None = None) -> ValueError:
         """The error for bytes that do not fit the encoding."""
         place = self.file.name + (f", line {line}" if line else "")
-        return ValueError(
+        return InputError(
             f"{place}: this is not {self.encoding} text. Name the file's encoding with "
-            "encoding=, such as 'cp1252', or save it as UTF-8."
+            "encoding=, such as 'cp1252', or save it as UTF-8.",
+            "encoding",
         )
 
     @contextmanager

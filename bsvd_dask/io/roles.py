@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.options import Options
 
 Roles: TypeAlias = dict[str, int]  # a position for each role that is present
@@ -58,18 +59,21 @@ def _position(role: str, wanted: Any, names: Sequence[Any] | None, width: int, w
     if isinstance(wanted, Integral) and not isinstance(wanted, bool):
         if 0 <= int(wanted) < width:
             return int(wanted)
-        raise ValueError(
-            f"{where} has {width} columns, counted from 0, so {role}={wanted} is none."
+        raise InputError(
+            f"{where} has {width} columns, counted from 0, so {role}={wanted} is none.", role
         )
     if names is None:
-        raise ValueError(f"{where} has no header, so give {role}= as a position, not {wanted!r}.")
+        raise InputError(
+            f"{where} has no header, so give {role}= as a position, not {wanted!r}.", role
+        )
     for same in (str, _key):
         found = [n for n, name in enumerate(names) if same(name) == same(wanted)]
         if len(found) == 1:
             return found[0]
-    raise ValueError(
+    raise InputError(
         f"{where} has {'several columns' if found else 'no column'} for {role}={wanted!r}. "
-        f"Its columns are {_listed(names)}."
+        f"Its columns are {_listed(names)}.",
+        role,
     )
 
 
@@ -82,9 +86,10 @@ def _by_name(role: str, names: Sequence[Any], taken: Roles, where: str) -> int |
     for usual in (_NAMES[role], _FALLBACKS[role]):
         found = [n for n in free if _key(names[n]) in usual]
         if len(found) > 1:
-            raise ValueError(
+            raise InputError(
                 f"{where} has more than one column that could be the {role}: "
-                f"{_listed([names[n] for n in found])}. Choose one with {role}=."
+                f"{_listed([names[n] for n in found])}. Choose one with {role}=.",
+                role,
             )
         if found:
             return found[0]
@@ -98,8 +103,8 @@ def find_roles(names: Sequence[Any] | None, width: int, options: Options, where:
     given = {r: value for r, value in _given(options).items() if r in wanted + ROLES[3:] * timed}
     roles = {role: _position(role, value, names, width, where) for role, value in given.items()}
     if len(set(roles.values())) < len(roles):
-        raise ValueError(
-            f"{where}: {' and '.join(f'{r}=' for r in roles)} must name different columns."
+        raise InputError(
+            f"{where}: {' and '.join(f'{r}=' for r in roles)} must name different columns.", *roles
         )
 
     if names is None:
@@ -108,9 +113,10 @@ def find_roles(names: Sequence[Any] | None, width: int, options: Options, where:
             roles |= zip([role for role in wanted if role not in roles], free, strict=False)
         if options.timed and timed and "timestamp" not in roles and width > 2:
             if width != len(ROLES) or 3 in roles.values():
-                raise ValueError(
+                raise InputError(
                     f"{where} has no header, so its times cannot be told from ratings. Name the "
-                    "columns user, item and timestamp, or give timestamp= a position."
+                    "columns user, item and timestamp, or give timestamp= a position.",
+                    "timestamp",
                 )
             roles["timestamp"] = 3
     else:
@@ -124,9 +130,11 @@ def find_roles(names: Sequence[Any] | None, width: int, options: Options, where:
     if absent := [role for role in wanted[:3] if role not in roles]:
         shown = f"the columns {_listed(names)}" if names else f"{width} column(s) and no header"
         grid = ' For a table with a column per item, pass layout="wide".' * (width > len(ROLES))
-        raise ValueError(
+        raise InputError(
             f"{where} has {shown}, and no {' or '.join(absent)} column stands out. "
-            f"Give {', '.join(f'{role}=' for role in absent)} a name or a position from 0.{grid}"
+            f"Give {', '.join(f'{role}=' for role in absent)} a name or a position from 0.{grid}",
+            *absent,
+            *(["layout"] if grid else []),
         )
     return {role: roles[role] for role in ROLES if role in roles}
 

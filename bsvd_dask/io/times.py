@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, clean_text, convert_distinct, is_text
 from bsvd_dask.io.ids import cast_or_none
 
@@ -61,7 +62,9 @@ def _parse(column: pa.Array, where: Where) -> Readings:
     if fitting := {order: readings[order] for order in _ORDERS if not failures[order].any()}:
         return fitting
     row = int(np.argmax(min(failures.values(), key=np.sum)))
-    raise ValueError(f"{where(row)}: the time {cells[row][:40]!r} cannot be read. {_CURE}")
+    raise InputError(
+        f"{where(row)}: the time {cells[row][:40]!r} cannot be read. {_CURE}", "timestamp=False"
+    )
 
 
 def to_times(column: pa.Array, where: Where) -> Readings:
@@ -76,7 +79,9 @@ def to_times(column: pa.Array, where: Where) -> Readings:
     times = column.to_numpy(zero_copy_only=False)
     kinds = {"i": "int64", "u": "int64", "f": "float64", "M": _INSTANT}
     if times.dtype.kind not in kinds:
-        raise ValueError(f"{where(0)}: times of type {column.type} cannot be used. {_CURE}")
+        raise InputError(
+            f"{where(0)}: times of type {column.type} cannot be used. {_CURE}", "timestamp=False"
+        )
     return dict.fromkeys(_ORDERS, times.astype(kinds[times.dtype.kind], copy=False))
 
 
@@ -95,12 +100,17 @@ def agree(
     orders, differences, kinds = zip(*surveys, strict=True)
     fitting = frozenset.intersection(*orders)
     if len(fitting) != 1 and (not fitting or any(differences)):
-        raise ValueError(f"{name}: its dates do not show if the day or the month is first. {_CURE}")
+        raise InputError(
+            f"{name}: its dates do not show if the day or the month is first. {_CURE}",
+            "timestamp=False",
+        )
     types = {np.dtype(kind) for kind in kinds if kind is not None}
     if not types:
         return None
     if len({kind.kind == "M" for kind in types}) > 1:
-        raise ValueError(f"{name}: some times are dates and some are numbers. {_CURE}")
+        raise InputError(
+            f"{name}: some times are dates and some are numbers. {_CURE}", "timestamp=False"
+        )
     kind = np.result_type(*types)
     return min(fitting), np.dtype(np.float64) if kind.kind == "i" and None in kinds else kind
 

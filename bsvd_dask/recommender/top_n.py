@@ -70,7 +70,7 @@ class TopNMethods(RecommenderState):
             A file of item ids and titles. It adds the column `title`.
         out
             Stream the rows, and return None: to a .csv, .parquet or .xlsx file, or to a function
-            that takes Arrow tables. Any other name is a folder, which the workers fill with Parquet.
+            that takes Arrow tables. Any other name is a folder, which workers fill with Parquet.
         """
         model = self._fitted()
         query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
