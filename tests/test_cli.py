@@ -88,7 +88,7 @@ def test_inspect_points_out_zeros(bsvd, train):
 
 @pytest.mark.parametrize("ending", ["csv", "parquet", "xlsx"])
 def test_split(bsvd, train, ending):
-    timed = train[:200].assign(date=pd.date_range("2020-01-01", period_bias=200, freq="7h"))
+    timed = train[:200].assign(date=pd.date_range("2020-01-01", periods=200, freq="7h"))
     timed.to_csv("t.csv", index=False)
     bsvd(f"split t.csv --by time --test-size 0.25 --train a.{ending} --test b.{ending}")
     assert triples(read_ratings(f"a.{ending}")) == triples(timed[:150])
