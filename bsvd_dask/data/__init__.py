@@ -1,1 +1,1 @@
-"""Files, frames and matrices to `Ratings`: columns, ids, repeats and splits."""
+"""The data set `Ratings`: encoded ids, duplicate pairs, splits, statistics and CSR matrices."""

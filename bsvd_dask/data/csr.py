@@ -1,9 +1,12 @@
-"""Ratings as a list for each user, or for each item."""
+"""A sparse matrix in compressed sparse row (CSR) form, with the field names of SciPy's `csr_array`.
+
+It usually holds ratings, with a row per user and a column per item, or the transpose. Unlike
+SciPy's, it can carry a time for each entry, and it does not store its number of columns.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -13,130 +16,158 @@ from bsvd_dask.kernels.sorting import bincount, sort_by_pair, take, to_records
 
 @dataclass(frozen=True)
 class CSR:
-    """Row n has the entries from `edges[n]` to `edges[n + 1]`, in ascending order of `indices`."""
+    """Row r has the entries `indptr[r]:indptr[r + 1]`, in ascending order of their column.
 
-    indptr: np.ndarray  # int64, from 0
-    indices: np.ndarray  # uint32: rows of the other side
-    data: np.ndarray  # float32
-    times: np.ndarray | None = None  # float64 seconds
+    No method changes a matrix. A result may share memory with the matrix that it came from.
+    """
+
+    indptr: np.ndarray  # int64 (n_rows + 1,), starting at 0
+    indices: np.ndarray  # uint32 (nnz,): each entry's column
+    data: np.ndarray  # float32 (nnz,), or (nnz, m) for several values per entry
+    times: np.ndarray | None = None  # float64 (nnz,), in seconds
 
     @classmethod
     def empty(cls, n_rows: int) -> "CSR":
+        """Return a matrix with `n_rows` rows and no entries."""
         return cls(np.zeros(n_rows + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32))
 
     @classmethod
-    def from_coo(cls, shape: tuple[int, int], *pieces: tuple[np.ndarray, ...]) -> "CSR":
-        """Lists from pieces of (uint32 row, uint32 other, value[, time])."""
-        timed = len(pieces[0]) > 3
-        rows, indices, cargo = sort_by_pair(to_records([p[: 3 - timed] for p in pieces]), shape)
-        if timed:  # the cargo is each entry's old position
-            columns = [np.concatenate([piece[n] for piece in pieces])[cargo] for n in (2, 3)]
+    def from_coo(cls, shape: tuple[int, int], *parts: tuple[np.ndarray, ...]) -> "CSR":
+        """Build a matrix from entries in coordinate (COO) form, by a stable sort.
+
+        Each part is the arrays (uint32 rows, uint32 columns, float32 values) and, optionally,
+        times. Entries with the same row and column all stay, in their order; see `distinct`.
+        """
+        has_times = len(parts[0]) > 3
+        # The sort carries one 32-bit payload per entry. That is the value itself or, if times
+        # must follow too, the entry's position before the sort.
+        n_sorted = 2 if has_times else 3
+        rows, indices, payload = sort_by_pair(to_records([p[:n_sorted] for p in parts]), shape)
+        if has_times:
+            data = np.concatenate([part[2] for part in parts])[payload]
+            times = np.concatenate([part[3] for part in parts])[payload]
         else:
-            columns = [cargo.view(np.float32).copy()]
-        return cls(indptr_from_counts(bincount(rows, shape[0])), indices.copy(), *columns)
+            data, times = payload.view(np.float32).copy(), None
+        return cls(indptr_from_counts(bincount(rows, shape[0])), indices.copy(), data, times)
 
     @classmethod
-    def join(cls, n_rows: int, parts: Sequence["CSR"], rows: Sequence[Any]) -> "CSR":
-        """Put the lists of each part in its `rows`, an index or a slice, after what is there."""
+    def join(cls, n_rows: int, parts: Sequence["CSR"], rows: Sequence[np.ndarray | slice]) -> "CSR":
+        """Combine matrices into one of `n_rows` rows. The rows of `parts[n]` go to `rows[n]`.
+
+        Where several parts go to the same row, their entries follow one another unsorted. A later
+        part must therefore have the higher columns.
+        """
         counts = np.zeros(n_rows, np.int64)
-        for part, at in zip(parts, rows, strict=True):
-            counts[at] += part.counts
-        joined = parts[0]._sized(counts)
-        cursors = joined.indptr[:-1].copy()
-        for part, at in zip(parts, rows, strict=True):
-            for column, out in zip(part.arrays, joined.arrays, strict=True):
-                copy_segments(column, part.indptr[:-1], out, cursors[at], part.counts)
-            cursors[at] += part.counts
+        for part, targets in zip(parts, rows, strict=True):
+            counts[targets] += part.counts
+        joined = parts[0]._allocate(counts)
+        cursors = joined.indptr[:-1].copy()  # where each row's next entry goes
+        for part, targets in zip(parts, rows, strict=True):
+            for array, out in zip(part.arrays, joined.arrays, strict=True):
+                copy_segments(array, part.indptr[:-1], out, cursors[targets], part.counts)
+            cursors[targets] += part.counts
         return joined
 
     def __len__(self) -> int:
+        """The number of rows."""
         return len(self.indptr) - 1
 
-    def __sizeof__(self) -> int:  # how Dask weighs an object
-        return self.indptr.nbytes + sum(column.nbytes for column in self.arrays)
+    def __sizeof__(self) -> int:  # Dask schedules by this size
+        return self.indptr.nbytes + sum(array.nbytes for array in self.arrays)
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        return self.indices, self.data, *([] if self.times is None else [self.times])
+        """The arrays with an element per entry: `indices`, `data` and any `times`."""
+        if self.times is None:
+            return self.indices, self.data
+        return self.indices, self.data, self.times
 
     @property
     def counts(self) -> np.ndarray:
+        """The number of entries in each row: int64 (n_rows,)."""
         return self.indptr[1:] - self.indptr[:-1]
 
     @property
     def rows(self) -> np.ndarray:
-        """The row of each entry."""
+        """The row of each entry, as in COO form: uint32 (nnz,)."""
         return np.repeat(np.arange(len(self), dtype=np.uint32), self.counts)
 
-    def _sized(self, counts: np.ndarray) -> "CSR":
+    def _allocate(self, counts: np.ndarray) -> "CSR":
+        """Return an uninitialised matrix of this one's types, with `counts[r]` entries in row r."""
         indptr = indptr_from_counts(counts)
-        return CSR(indptr, *(np.empty((indptr[-1], *c.shape[1:]), c.dtype) for c in self.arrays))
+        return CSR(indptr, *(np.empty((indptr[-1], *a.shape[1:]), a.dtype) for a in self.arrays))
 
     def cut(self, start: int, stop: int) -> "CSR":
-        """A view of some consecutive rows."""
+        """Return the rows `start:stop`, without copying their entries."""
         indptr = self.indptr[start : stop + 1]
-        return CSR(indptr - indptr[0], *(column[indptr[0] : indptr[-1]] for column in self.arrays))
+        return CSR(indptr - indptr[0], *(array[indptr[0] : indptr[-1]] for array in self.arrays))
 
     def split(self, bounds: Sequence[int]) -> list["CSR"]:
-        """Views of the rows between each two `bounds`."""
+        """Return the rows `bounds[n]:bounds[n + 1]` for each n, without copying their entries."""
         return [self.cut(start, stop) for start, stop in pairwise(bounds)]
 
     def take(self, rows: np.ndarray) -> "CSR":
-        """The lists of `rows`. That of -1 is empty."""
+        """Return a matrix whose row n is this one's `rows[n]`. Row -1 gives an empty row."""
         if len(rows) and rows[0] >= 0 and (rows[1:] - rows[:-1] == 1).all():
             return self.cut(rows[0], rows[-1] + 1)
         starts = self.indptr[rows]
         counts = np.where(rows >= 0, self.indptr[rows + 1] - starts, 0)
         indptr = indptr_from_counts(counts)
         if indptr[-1] == self.indptr[-1] and ((indptr[:-1] == starts) | (counts == 0)).all():
-            return CSR(indptr, *self.arrays)  # only empty lists come or go
-        taken = self._sized(counts)
-        for column, out in zip(self.arrays, taken.arrays, strict=True):
-            copy_segments(column, starts, out, taken.indptr[:-1], counts)
+            return CSR(indptr, *self.arrays)  # only empty rows come or go, so no entry moves
+        taken = self._allocate(counts)
+        for array, out in zip(self.arrays, taken.arrays, strict=True):
+            copy_segments(array, starts, out, taken.indptr[:-1], counts)
         return taken
 
     def where(self, keep: np.ndarray) -> "CSR":
-        """The entries that `keep` marks."""
-        return CSR(indptr_from_counts(keep)[self.indptr], *(column[keep] for column in self.arrays))
+        """Return the same rows with only the entries where the mask `keep` (nnz,) is true."""
+        kept_before = indptr_from_counts(keep)
+        return CSR(kept_before[self.indptr], *(array[keep] for array in self.arrays))
 
     def distinct(self) -> "CSR":
-        """The last entry of each pair."""
-        last = np.ones(len(self.indices), bool)
-        last[:-1] = self.indices[1:] != self.indices[:-1]
-        last[self.indptr[1:][self.counts > 0] - 1] = True
-        return self if last.all() else self.where(last)
+        """Drop duplicates: of the entries with the same row and column, keep the last."""
+        is_last = np.ones(len(self.indices), bool)
+        is_last[:-1] = self.indices[1:] != self.indices[:-1]
+        is_last[self.indptr[1:][self.counts > 0] - 1] = True  # the last entry of each row
+        return self if is_last.all() else self.where(is_last)
 
-    def holds(self, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        """Whether there is an entry for each pair."""
-        return find_entries(self.indptr, self.indices, rows, indices)[1]
+    def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return whether there is an entry at (`rows[n]`, `columns[n]`), for each n."""
+        _, found = find_entries(self.indptr, self.indices, rows, columns)
+        return found
 
     def merged(self, newer: "CSR") -> "CSR":
-        """Both sets of entries. Where both have a pair, that of `newer` stands."""
+        """Return the union of two matrices with as many rows. `newer` wins where they overlap."""
         if not len(self.indices) or not len(newer.indices):
             return self if len(self.indices) else newer
-        places, found = find_entries(self.indptr, self.indices, rows := newer.rows, newer.indices)
-        merged = self._sized(self.counts + bincount(rows[~found], len(self)))
-        # The old entries move in runs, from one added entry to the next.
-        runs = np.concatenate([[0], places[~found], [len(self.indices)]])
-        moved, places = (
-            runs[:-1] + np.arange(len(runs) - 1),
-            places + indptr_from_counts(~found)[:-1],
-        )
+        rows = newer.rows
+        positions, found = find_entries(self.indptr, self.indices, rows, newer.indices)
+        inserted = ~found
+        merged = self._allocate(self.counts + bincount(rows[inserted], len(self)))
+        # The insertions cut the old entries into runs. Run n moves n positions to the right.
+        run_bounds = np.concatenate([[0], positions[inserted], [len(self.indices)]])
+        run_targets = run_bounds[:-1] + np.arange(len(run_bounds) - 1)
+        positions = positions + indptr_from_counts(inserted)[:-1]
         for old, new, out in zip(self.arrays, newer.arrays, merged.arrays, strict=True):
-            copy_segments(old, runs[:-1], out, moved, np.diff(runs))
-            out[places] = new
+            copy_segments(old, run_bounds[:-1], out, run_targets, np.diff(run_bounds))
+            out[positions] = new
         return merged
 
-    def remap_columns(self, places: np.ndarray) -> "CSR":
-        """The same entries, with `places[other]` for each other."""
-        if places[-1] == len(places) - 1 and (np.diff(places) == 1).all():
+    def remap_columns(self, new_columns: np.ndarray) -> "CSR":
+        """Move the entries of each column c to the column `new_columns[c]`."""
+        steps = np.diff(new_columns)
+        if new_columns[-1] == len(new_columns) - 1 and (steps == 1).all():
             return self
-        columns = take(places.astype(np.uint32), self.indices), *self.arrays[1:]
-        if (np.diff(places) > 0).all():
-            return CSR(self.indptr, *columns)
-        return CSR.from_coo((len(self), places.max() + 1), (self.rows, *columns))
+        arrays = take(new_columns.astype(np.uint32), self.indices), *self.arrays[1:]
+        if (steps > 0).all():  # the columns keep their order, so the rows are still sorted
+            return CSR(self.indptr, *arrays)
+        return CSR.from_coo((len(self), new_columns.max() + 1), (self.rows, *arrays))
 
-    def transposed(self, n_others: int, first: int = 0) -> "CSR":
-        """The entries by the other side, without times. This side's rows count from `first`."""
-        indptr = indptr_from_counts(bincount(self.indices, n_others))
-        return CSR(indptr, *transpose(self.indptr, self.indices, self.data, first, indptr))
+    def transposed(self, n_columns: int, first_row: int = 0) -> "CSR":
+        """Return the transpose, without times. It has `n_columns` rows.
+
+        Row r becomes column `first_row + r`, which suits a matrix that was cut from a larger one.
+        """
+        indptr = indptr_from_counts(bincount(self.indices, n_columns))
+        return CSR(indptr, *transpose(self.indptr, self.indices, self.data, first_row, indptr))

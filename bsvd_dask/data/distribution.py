@@ -1,8 +1,18 @@
-"""The centre, scale and range of the ratings, found so that a few strays cannot move them."""
+"""Robust standardisation of the ratings, by winsorising (Dixon 1960).
+
+Training works on (rating - centre) / scale. A few outliers, such as a 999 among stars, must not
+move either number. So both are measured on the *winsorised* ratings, which are the ratings clipped
+to their 0.1% and 99.9% quantiles, `low` and `high`.
+
+A rating is *far out* if it lies more than `high - low` beyond those quantiles. On a side with a
+long tail, as play counts have, such ratings are real: training clips them, but predictions may
+reach them. On any other side they are *outliers*, and both stop at the last ordinary rating.
+"""
 
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,39 +22,49 @@ from bsvd_dask.engine.order_statistics import float32_of, order_statistics, sort
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.fixed_point import power_sums
 
-_TAIL = 1000  # one rating in this many, at each end, lies outside the core
-_LIGHT_TAIL = 4  # a core that ends within this many deviations of its mean has no long tail
-_SKEWED = 0.75
-_RAW_FLOOR = 0.1  # an error that the noise in the first factors may cause, even on equal ratings
+_WINSORISE_ONE_IN = 1000  # at each end
+_LONG_TAIL_DEVIATIONS = 4  # a side has a long tail if its quantile is this far from the centre
+_HIGH_SKEWNESS = 0.75
+_MIN_RAW_RMSE = 0.1  # random initial factors may cause this error, even if all ratings are equal
 
 
 @dataclass(frozen=True)
 class RatingDistribution:
-    """How the ratings are distributed.
+    """Statistics of the training ratings. The module's docstring defines the terms."""
 
-    The *core* is the ratings clipped to their 0.1% and 99.9% points, and the *fences* lie one
-    core's width beyond it. Past a fence, a rating is part of a long tail if the core has one on
-    that side, as with play counts. Otherwise it is a *stray*, such as 999 among stars.
-    """
-
-    centre: float  # the core's mean
-    scale: float  # the core's standard deviation, or 1 if all ratings are equal
-    clip_bounds: tuple[float, float]  # training pulls ratings in to these
-    bounds: tuple[float, float]  # the lowest and the highest rating that is no stray
-    extremes: tuple[float, float]  # the lowest and the highest rating
-    mean: float  # with strays pulled in to `bounds`
-    mean_square: float  # the error of predicting the mean, in what training sees; never 0
-    skewed: bool  # skewed enough that clipping errors or predictions moves their mean
-    plain: tuple[float, float]  # the mean and the deviation of the ratings as they are
+    centre: float  # the winsorised mean
+    scale: float  # the winsorised standard deviation, or 1 if all ratings are equal
+    clip_bounds: tuple[float, float]  # training clips the ratings to this range
+    bounds: tuple[float, float]  # the range of the ratings without outliers, and of predictions
+    extremes: tuple[float, float]  # the range of all ratings
+    mean: float  # of the ratings clipped to `bounds`
+    mean_square: float  # the MSE of predicting the mean, in training's units; never 0
+    skewed: bool  # whether clipping errors or predictions would move their mean
+    plain: tuple[float, float]  # the mean and the standard deviation of the unclipped ratings
 
     def raw(self, centre: float) -> "RatingDistribution":
-        """The same ratings for a method that takes them as they are, less `centre`."""
-        ends, (mean, deviation) = self.extremes, self.plain
-        square = max(deviation**2, _RAW_FLOOR**2)
-        return RatingDistribution(centre, 1.0, ends, ends, ends, mean, square, False, self.plain)
+        """Return the statistics for a method that subtracts `centre`, and never scales or clips."""
+        mean, deviation = self.plain
+        return RatingDistribution(
+            centre=centre,
+            scale=1.0,
+            clip_bounds=self.extremes,
+            bounds=self.extremes,
+            extremes=self.extremes,
+            mean=mean,
+            mean_square=max(deviation**2, _MIN_RAW_RMSE**2),
+            skewed=False,
+            plain=self.plain,
+        )
 
 
-def _keys(part: RatingColumns) -> np.ndarray:
+class _Moments(NamedTuple):
+    mean: float
+    deviation: float
+    skewness: float
+
+
+def _sort_keys(part: RatingColumns) -> np.ndarray:
     return sortable(part.ratings)
 
 
@@ -52,62 +72,66 @@ def _power_sums(part: RatingColumns, low: float, high: float) -> np.ndarray:
     return power_sums(part.ratings, low, high)
 
 
-def moments(
-    table: EncodedRatings, runner: Runner, low: float, high: float
-) -> tuple[float, float, float]:
-    """The mean, deviation and skewness of the ratings clipped to [low, high]."""
+def _clipped_moments(ratings: EncodedRatings, runner: Runner, low: float, high: float) -> _Moments:
+    """Return the moments of the ratings clipped to [low, high]."""
     if low == high:
-        return low, 0.0, 0.0
-    sums = runner.reduce(_power_sums, table.parts, low, high)
-    first, second, third = (Fraction(int(total), len(table) << 32) for total in sums)
+        return _Moments(low, 0.0, 0.0)
+    # The sums of x, x^2 and x^3 for x = (rating - low) / (high - low), in units of 2^-32.
+    sums = runner.reduce(_power_sums, ratings.parts, low, high)
+    first, second, third = (Fraction(int(total), len(ratings) << 32) for total in sums)
     deviation = max(float(second - first**2), 2.0**-64) ** 0.5
     skewness = float(third - 3 * first * second + 2 * first**3) / deviation**3
-    return low + float(first) * (high - low), deviation * (high - low), skewness
+    return _Moments(low + float(first) * (high - low), deviation * (high - low), skewness)
 
 
-def _extremes(part: RatingColumns, low: float, high: float) -> tuple[float, float]:
+def _range_within(part: RatingColumns, low: float, high: float) -> tuple[float, float]:
+    """Return the lowest and the highest of the ratings that lie in [low, high]."""
     inside = part.ratings[(part.ratings >= np.float64(low)) & (part.ratings <= np.float64(high))]
     return float(inside.min(initial=np.inf)), float(inside.max(initial=-np.inf))
 
 
 def union_of_ranges(*ranges: tuple[float, float]) -> tuple[float, float]:
-    """The range that covers all of `ranges`."""
+    """Return the smallest range (low, high) that covers all of `ranges`."""
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
-def ratings_at(table: EncodedRatings, runner: Runner, ranks: list[int]) -> list[float]:
-    """The ratings at `ranks` (from 0) in ascending order."""
-    return [float32_of(key) for key in order_statistics(runner, table.parts, ranks, 32, _keys)]
+def ratings_at(ratings: EncodedRatings, runner: Runner, ranks: list[int]) -> list[float]:
+    """Return order statistics: the values that sorted ratings would have at `ranks`, from 0."""
+    keys = order_statistics(runner, ratings.parts, ranks, 32, _sort_keys)
+    return [float32_of(key) for key in keys]
 
 
-def measure_distribution(table: EncodedRatings, runner: Runner) -> RatingDistribution:
-    """Measure a table. Every sum is exact, so neither row order nor partitions change a bit."""
-    n = len(table)
-    cut = min(-(-n // _TAIL), (n - 1) // 2)
-    least, low, high, most = ratings_at(table, runner, [0, cut, n - 1 - cut, n - 1])
-    if low == high or n < 10:  # the few other ratings are all the signal there is
-        low, high = least, most
-    measure = cache(partial(moments, table, runner))
-    centre, deviation, skewness = measure(low, high)
+def measure_distribution(ratings: EncodedRatings, runner: Runner) -> RatingDistribution:
+    """Compute the statistics. The sums are exact, so row order and partitioning change no bit."""
+    n = len(ratings)
+    n_clipped = min(-(-n // _WINSORISE_ONE_IN), (n - 1) // 2)  # at each end
+    ranks = [0, n_clipped, n - 1 - n_clipped, n - 1]
+    lowest, low, high, highest = ratings_at(ratings, runner, ranks)
+    if low == high or n < 10:  # winsorising would remove all the signal that there is
+        low, high = lowest, highest
+    moments = cache(partial(_clipped_moments, ratings, runner))
+    centre, deviation, skewness = moments(low, high)
 
-    clip_bounds = [max(2 * low - high, least), min(2 * high - low, most)]
-    long_tails = [abs(end - centre) > _LIGHT_TAIL * deviation for end in (low, high)]
-    bounds = [least, most]
-    if clip_bounds != bounds:
-        inside = runner.reduce(_extremes, table.parts, *clip_bounds, merge=union_of_ranges)
+    # Each of these lists is [lower side, upper side].
+    clip_bounds = [max(2 * low - high, lowest), min(2 * high - low, highest)]
+    long_tails = [abs(end - centre) > _LONG_TAIL_DEVIATIONS * deviation for end in (low, high)]
+    bounds = [lowest, highest]
+    if clip_bounds != bounds:  # some ratings are far out
+        ordinary = runner.reduce(_range_within, ratings.parts, *clip_bounds, merge=union_of_ranges)
         for side in range(2):
             if not long_tails[side]:
-                clip_bounds[side] = bounds[side] = inside[side]
-    mean = measure(*bounds)[0]
-    seen = measure(*clip_bounds)[1]
+                clip_bounds[side] = bounds[side] = ordinary[side]
+
+    clipped_deviation = moments(*clip_bounds).deviation
+    unclipped = moments(lowest, highest)
     return RatingDistribution(
-        float(np.float32(centre)),
-        float(np.float32(deviation)) or 1.0,
-        (clip_bounds[0], clip_bounds[1]),
-        (bounds[0], bounds[1]),
-        (least, most),
-        mean,
-        max(seen / deviation, 1) ** 2 if deviation else 1.0,
-        any(long_tails) or abs(skewness) > _SKEWED,
-        measure(least, most)[:2],
+        centre=float(np.float32(centre)),
+        scale=float(np.float32(deviation)) or 1.0,
+        clip_bounds=(clip_bounds[0], clip_bounds[1]),
+        bounds=(bounds[0], bounds[1]),
+        extremes=(lowest, highest),
+        mean=moments(*bounds).mean,
+        mean_square=max(clipped_deviation / deviation, 1) ** 2 if deviation else 1.0,
+        skewed=any(long_tails) or abs(skewness) > _HIGH_SKEWNESS,
+        plain=(unclipped.mean, unclipped.deviation),
     )

@@ -1,8 +1,13 @@
-"""Ratings with their ids replaced by codes: the form that splitting and blocking work on."""
+"""Dictionary encoding of user and item ids, over partitions.
+
+A reader returns chunks, each of which numbers its own ids. `encode_source` takes the sorted union
+of all chunks' ids, and replaces each id by its position there, its *code*. Everything later, from
+splitting to training, works on codes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +19,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io import times
 from bsvd_dask.io.chunk import Chunk, Reader, Source
 from bsvd_dask.io.frames import partition_size
-from bsvd_dask.io.ids import Ids, join, union
+from bsvd_dask.io.ids import Column, Ids, join, union
 from bsvd_dask.kernels.sorting import bincount, take
 
 MAX_IDS = 2**31 - 1
@@ -22,54 +27,66 @@ MAX_IDS = 2**31 - 1
 
 @dataclass(frozen=True)
 class EncodedRatings:
-    """Partitions of (user code, item code, rating[, time]). Every id has a rating."""
+    """Ratings in partitions, with codes in place of ids. Every id has at least one rating."""
 
     ids: tuple[Ids, Ids]  # of users and of items; a code is a position there
-    parts: list[Handle]
-    sizes: list[int]
-    timed: bool
-    skipped: int = 0  # rows without a rating
-    repeats: int = 0  # earlier ratings of a pair, dropped
+    parts: list[Handle]  # a `RatingColumns` each
+    sizes: list[int]  # the number of ratings in each partition
+    timed: bool  # whether the partitions have times
+    skipped: int = 0  # how many rows of the source had no rating
+    repeats: int = 0  # how many rows were dropped because their pair has a later rating
 
     def __len__(self) -> int:
         return sum(self.sizes)
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of users and of items."""
         return len(self.ids[0]), len(self.ids[1])
 
-    def filter(self, runner: Runner, marks: list[Handle], wanted: bool) -> "EncodedRatings":
-        """The rows whose mark is `wanted`. Empties this table's list of parts."""
+    def consume_filtering(
+        self, runner: Runner, masks: list[Handle], *, keep: bool
+    ) -> "EncodedRatings":
+        """Return the rows whose mask equals `keep`. There is a boolean mask for each partition.
+
+        This empties `self.parts`, so that each old partition is freed as soon as it is filtered.
+        The ids stay as they are; if some lose all their ratings, call `drop_unused_ids`.
+        """
         graph = Graph()
-        tasks = [graph.add(_filter, *pair, wanted) for pair in zip(self.parts, marks, strict=True)]
+        tasks = [graph.add(_filter, *pair, keep) for pair in zip(self.parts, masks, strict=True)]
         self.parts.clear()
         parts = runner.persist(graph, tasks)
         return replace(self, parts=parts, sizes=runner.gather(runner.map(_size, parts)))
 
     def counts(self, runner: Runner, axis: int) -> np.ndarray:
-        """The number of ratings of each user (axis 0) or item (axis 1)."""
-        return runner.reduce(_tally, self.parts, axis, self.shape[axis])
+        """Return the number of ratings of each user (axis 0) or item (axis 1)."""
+        return runner.reduce(_count_codes, self.parts, axis, self.shape[axis])
 
 
-def _filter(part: RatingColumns, marks: np.ndarray, wanted: bool) -> RatingColumns:
-    return part.take(np.flatnonzero(marks == wanted))
+def _filter(part: RatingColumns, mask: np.ndarray, keep: bool) -> RatingColumns:
+    return part.take(np.flatnonzero(mask == keep))
 
 
 def _size(part: RatingColumns) -> int:
-    return len(part.users)
+    return part.size
 
 
-def _tally(part: RatingColumns, axis: int, size: int) -> np.ndarray:
-    return bincount(part.codes(axis), size)
+def _count_codes(part: RatingColumns, axis: int, n_codes: int) -> np.ndarray:
+    return bincount(part.codes(axis), n_codes)
 
 
-class _Survey(NamedTuple):
-    """What the driver needs to know of a chunk."""
+class _ChunkInfo(NamedTuple):
+    """What the client must know about a chunk to plan the encoding."""
 
-    size: int
-    skipped: int
-    maybe_numbers: tuple[bool, bool]
-    times: Any
+    size: int  # the number of ratings
+    skipped: int  # the number of rows without a rating
+    maybe_numbers: tuple[bool, bool]  # see `Chunk`
+    time_formats: tuple[frozenset[str], bool, str | None]  # see `times.survey`
+
+
+class _ChunkAddress(NamedTuple):
+    part: int  # of the source
+    position: int  # among that part's chunks
 
 
 def _read(reader: Reader) -> list[Chunk]:
@@ -77,105 +94,131 @@ def _read(reader: Reader) -> list[Chunk]:
 
 
 def read_chunks(source: Source, runner: Runner) -> list[Handle]:
-    """Read every part of a source, into a list of chunks each."""
+    """Read a source. Return a handle to a `list[Chunk]` for each of its parts."""
     if source.parts and isinstance(source.parts[0], Delayed):
         return runner.adopt(source.parts)
     return runner.map(_read, source.parts)
 
 
-def _survey(chunks: list[Chunk]) -> list[_Survey]:
-    none: times.Readings = times.to_times(pa.nulls(1, pa.float64()), str)
+def _describe_chunks(chunks: list[Chunk]) -> list[_ChunkInfo]:
+    no_times: times.Readings = times.to_times(pa.nulls(1, pa.float64()), str)
     return [
-        _Survey(len(c.users.codes), c.skipped, c.maybe_numbers, times.survey(c.times or none))
-        for c in chunks
+        _ChunkInfo(
+            size=len(chunk.users.codes),
+            skipped=chunk.skipped,
+            maybe_numbers=chunk.maybe_numbers,
+            time_formats=times.survey(chunk.times or no_times),
+        )
+        for chunk in chunks
     ]
 
 
-def _distinct(chunks: list[Chunk], axis: int) -> pa.Array:
-    return join(*[(chunk.users, chunk.items)[axis].ids for chunk in chunks])
+def _id_column(chunk: Chunk, axis: int) -> Column:
+    return chunk.items if axis else chunk.users
+
+
+def _chunk_ids(chunks: list[Chunk], axis: int) -> pa.Array:
+    """Return each chunk's distinct users (axis 0) or items, end to end."""
+    return join(*[_id_column(chunk, axis).ids for chunk in chunks])
+
+
+def _global_codes(chunks: list[Chunk], axis: int, ids: Ids) -> np.ndarray:
+    """Return the position in `ids` of each row's user (axis 0) or item, as one uint32 array."""
+    columns = [_id_column(chunk, axis) for chunk in chunks]
+    positions = ids.locate(_chunk_ids(chunks, axis)).astype(np.uint32)
+    lookups = np.split(positions, np.cumsum([len(column.ids) for column in columns])[:-1])
+    row_stops = np.cumsum([len(column.codes) for column in columns])
+    codes = np.empty(row_stops[-1], np.uint32)
+    for column, lookup, out in zip(columns, lookups, np.split(codes, row_stops[:-1]), strict=True):
+        take(lookup, column.codes, out)
+    return codes
+
+
+def _concatenate(arrays: list[np.ndarray]) -> np.ndarray:
+    """Like `np.concatenate`, but a single array is not copied."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def _encode(
-    ids: tuple[Ids, Ids], timing: Any, picks: Sequence[int], *lists: list[Chunk]
+    ids: tuple[Ids, Ids],
+    time_format: tuple[str, np.dtype] | None,
+    positions: Sequence[int],
+    *source_parts: list[Chunk],
 ) -> RatingColumns:
-    """One partition from the chunks `lists[n][picks[n]]`."""
-    chunks = [chunks[pick] for chunks, pick in zip(lists, picks, strict=True)]
-    edges = np.cumsum([len(chunk.users.codes) for chunk in chunks])
-    columns = []
-    for axis, known in enumerate(ids):
-        sides = [(chunk.users, chunk.items)[axis] for chunk in chunks]
-        found = known.locate(_distinct(chunks, axis)).astype(np.uint32)
-        tables = np.split(found, np.cumsum([len(side.ids) for side in sides])[:-1])
-        columns.append(np.empty(edges[-1], np.uint32))
-        for side, table, out in zip(sides, tables, np.split(columns[-1], edges[:-1]), strict=True):
-            take(table, side.codes, out)
-    rest: list[list[Any]] = [[chunk.ratings for chunk in chunks]]
-    if timing:
-        rest.append([times.conform(c.times, len(c.users.codes), *timing) for c in chunks])
-    return RatingColumns(
-        *columns, *(arrays[0] if len(arrays) == 1 else np.concatenate(arrays) for arrays in rest)
+    """Make one partition from the chunks `source_parts[n][positions[n]]`, for each n."""
+    chunks = [part[position] for part, position in zip(source_parts, positions, strict=True)]
+    encoded = RatingColumns(
+        users=_global_codes(chunks, 0, ids[0]),
+        items=_global_codes(chunks, 1, ids[1]),
+        ratings=_concatenate([chunk.ratings for chunk in chunks if chunk.ratings is not None]),
     )
+    if time_format is None:
+        return encoded
+    conformed = [times.conform(c.times, len(c.users.codes), *time_format) for c in chunks]
+    return encoded._replace(times=_concatenate(conformed))
 
 
-def _group(surveys: list[list[_Survey]]) -> list[list[tuple[int, int]]]:
-    """The (part, chunk) positions of each partition. Small chunks share one."""
-    enough = partition_size(sum(s.size for part in surveys for s in part)) * 3 // 4
-    groups: list[list[tuple[int, int]]] = []
-    size = enough
-    for part, chunks in enumerate(surveys):
-        for chunk, survey in enumerate(chunks):
-            if survey.size:
-                if size >= enough:
-                    groups.append([])
+def _plan_partitions(infos: list[list[_ChunkInfo]]) -> list[list[_ChunkAddress]]:
+    """Return the chunks that make up each partition. Consecutive small chunks share one."""
+    min_size = partition_size(sum(info.size for part in infos for info in part)) * 3 // 4
+    partitions: list[list[_ChunkAddress]] = []
+    size = min_size  # so that the first chunk starts a partition
+    for part, part_infos in enumerate(infos):
+        for position, info in enumerate(part_infos):
+            if info.size:
+                if size >= min_size:
+                    partitions.append([])
                     size = 0
-                groups[-1].append((part, chunk))
-                size += survey.size
-    return groups
+                partitions[-1].append(_ChunkAddress(part, position))
+                size += info.size
+    return partitions
 
 
 def encode_source(source: Source, runner: Runner) -> EncodedRatings:
-    """Read a source and give its ids their codes. Repeated pairs are still there."""
-    lists = read_chunks(source, runner)
-    surveys: list[list[_Survey]] = runner.gather(runner.map(_survey, lists))
-    skipped = sum(survey.skipped for part in surveys for survey in part)
-    filled = [survey for part in surveys for survey in part if survey.size]
-    if not filled:
+    """Read a source and replace its ids by codes. Row order and repeated pairs are kept."""
+    source_parts = read_chunks(source, runner)
+    infos: list[list[_ChunkInfo]] = runner.gather(runner.map(_describe_chunks, source_parts))
+    skipped = sum(info.skipped for part in infos for info in part)
+    nonempty = [info for part in infos for info in part if info.size]
+    if not nonempty:
         why = f"all {skipped:,} of its rows lack one" if skipped else "it is empty"
         raise ValueError(f"{source.name} has no ratings: {why}. Check the source and its columns.")
 
     users, items = (
         Ids.sort(
-            runner.reduce(_distinct, lists, axis, merge=union),
-            maybe_numbers=all(survey.maybe_numbers[axis] for survey in filled),
+            runner.reduce(_chunk_ids, source_parts, axis, merge=union),
+            maybe_numbers=all(info.maybe_numbers[axis] for info in nonempty),
         )
         for axis in range(2)
     )
     if max(len(users), len(items)) > MAX_IDS:
         raise ValueError(f"{source.name} has more than {MAX_IDS:,} users or items, the limit.")
-    timing = times.agree([survey.times for survey in filled], source.name)
+    time_format = times.agree([info.time_formats for info in nonempty], source.name)
 
-    graph, groups = Graph(), _group(surveys)
+    graph = Graph()
     (ids,) = runner.send([(users, items)])
-    parts = [
-        graph.add(_encode, ids, timing, [c for _, c in group], *[lists[p] for p, _ in group])
-        for group in groups
-    ]
-    del lists
-    sizes = [sum(surveys[p][c].size for p, c in group) for group in groups]
-    parts = runner.persist(graph, parts)
+    tasks, sizes = [], []
+    for addresses in _plan_partitions(infos):
+        positions = [address.position for address in addresses]
+        inputs = (source_parts[address.part] for address in addresses)
+        tasks.append(graph.add(_encode, ids, time_format, positions, *inputs))
+        sizes.append(sum(infos[part][position].size for part, position in addresses))
+    del source_parts  # now only the graph holds the chunks, and frees each once it is encoded
+    parts = runner.persist(graph, tasks)
     pa.default_memory_pool().release_unused()  # NumPy, which comes next, cannot reuse it
-    return EncodedRatings((users, items), parts, sizes, bool(timing), skipped)
+    return EncodedRatings((users, items), parts, sizes, time_format is not None, skipped)
 
 
-def _recode(part: RatingColumns, tables: list[np.ndarray]) -> RatingColumns:
-    return part._replace(users=take(tables[0], part.users), items=take(tables[1], part.items))
+def _recode(part: RatingColumns, lookups: list[np.ndarray]) -> RatingColumns:
+    return part._replace(users=take(lookups[0], part.users), items=take(lookups[1], part.items))
 
 
-def drop_unused_ids(table: EncodedRatings, runner: Runner) -> EncodedRatings:
-    """Restore the rule that every id has a rating, after rows were taken out."""
-    ids, tables = [], []
-    for axis, old in enumerate(table.ids):
-        ids.append(old.subset(np.flatnonzero(table.counts(runner, axis))))
-        tables.append(ids[-1].locate(old.values).astype(np.uint32))
-    parts = runner.map(_recode, table.parts, *runner.send([tables]))
-    return replace(table, ids=(ids[0], ids[1]), parts=parts)
+def drop_unused_ids(ratings: EncodedRatings, runner: Runner) -> EncodedRatings:
+    """Return the same ratings without the ids that have none, and so with new codes."""
+    ids, lookups = [], []
+    for axis, old_ids in enumerate(ratings.ids):
+        used_ids = old_ids.subset(np.flatnonzero(ratings.counts(runner, axis)))
+        ids.append(used_ids)
+        lookups.append(used_ids.locate(old_ids.values).astype(np.uint32))
+    parts = runner.map(_recode, ratings.parts, *runner.send([lookups]))
+    return replace(ratings, ids=(ids[0], ids[1]), parts=parts)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, encode_source
 from bsvd_dask.data.repeats import consume_dropping_repeats
-from bsvd_dask.data.split import Split, split_table
+from bsvd_dask.data.split import Split, train_test_split
 from bsvd_dask.data.summary import summarise
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
@@ -166,7 +166,7 @@ class Ratings:
 
             def part(index: int) -> Ratings:
                 def read(runner: Runner) -> EncodedRatings:
-                    return split_table(self.encoded(runner), split, runner)[index]
+                    return train_test_split(self.encoded(runner), split, runner)[index]
 
                 return Ratings(self.origin, read, self._resources)
 
@@ -180,7 +180,7 @@ class Ratings:
     def split_on(self, runner: Runner, split: Split) -> tuple["Ratings", "Ratings"]:
         """Compute both parts of a split at once, for use on this `runner` alone."""
         origin = replace(self.origin, lazy=True, reachable=None)
-        train, test = split_table(self.encoded(runner), split, runner)
+        train, test = train_test_split(self.encoded(runner), split, runner)
         return (
             Ratings(origin, lambda _: train, self._resources),
             Ratings(origin, lambda _: test, self._resources),

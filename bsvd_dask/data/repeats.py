@@ -1,4 +1,10 @@
-"""Of a pair that was rated more than once, the latest rating stands."""
+"""Deduplication over partitions: of a (user, item) pair's ratings, keep only the latest.
+
+It takes up to two hash shuffles. The first moves only the pairs, and sorts each bucket to find
+those that repeat. Most data has none, and is then done. Otherwise the repeated pairs' hashes act as
+a filter, like a Bloom filter with one hash function. The second shuffle moves only the rows that
+pass it, with their times, to decide which to drop.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,67 +19,89 @@ from bsvd_dask.engine.shuffle import Columns, mark_rows, shuffle
 from bsvd_dask.io.times import comparable
 from bsvd_dask.kernels.sorting import sort_by_pair, to_records
 
-_BUCKET = 2**22
-_HASHES = 2**24
+_MAX_BUCKET_ROWS = 2**22  # on average
+_FILTER_SIZE = 2**24  # the number of different hashes
 
 
 class _Repeats(NamedTuple):
-    """What the pairs alone show."""
+    """The result of the first shuffle."""
 
-    total: int
-    hashes: np.ndarray  # of the repeated pairs
-    shape: tuple[int, int]
-
-
-def _by_pair(piece: Columns, n_buckets: int) -> np.ndarray:
-    # Both codes count, so that one very busy user or item does not fill one bucket.
-    mixed = piece[0] * np.uint32(0x9E3779B1)
-    mixed += piece[1]
-    mixed *= np.uint32(0x85EBCA6B)
-    mixed >>= np.uint32(33 - n_buckets.bit_length())
-    return mixed
+    total: int  # the number of rows to drop
+    hashes: np.ndarray  # of the repeated pairs, each below `_FILTER_SIZE`
+    shape: tuple[int, int]  # the number of users and of items
 
 
-def _sorted_pairs(shape: tuple[int, int], *pieces: Columns) -> tuple[np.ndarray, np.ndarray]:
-    """Records that put equal pairs side by side, and which of them equal the next."""
-    users, items, _ = records = sort_by_pair(to_records([piece[:2] for piece in pieces]), shape)
+def _hash_pairs(columns: Columns, n_buckets: int) -> np.ndarray:
+    """Return each row's bucket, by multiplicative hashing. `n_buckets` is a power of two."""
+    users, items = columns[:2]
+    # Both codes count, so that one very active user or popular item does not fill a bucket.
+    hashes = users * np.uint32(0x9E3779B1)
+    hashes += items
+    hashes *= np.uint32(0x85EBCA6B)
+    hashes >>= np.uint32(33 - n_buckets.bit_length())
+    return hashes
+
+
+def _sort_pairs(shape: tuple[int, int], *parts: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """Sort n rows stably by (user, item).
+
+    Returns the users, items and former positions as an array (3, n), and a mask (n - 1,) of the
+    rows that have the same pair as the next.
+    """
+    records = sort_by_pair(to_records([part[:2] for part in parts]), shape)
+    users, items, _ = records
     return records, (users[1:] == users[:-1]) & (items[1:] == items[:-1])
 
 
-def _find_repeats(shape: tuple[int, int], *pieces: Columns) -> _Repeats:
-    records, same = _sorted_pairs(shape, *pieces)
-    repeated = records[:2, np.flatnonzero(same)]
-    return _Repeats(repeated.shape[1], np.unique(_by_pair(tuple(repeated), _HASHES)), shape)
+def _find_repeats(shape: tuple[int, int], *bucket_parts: Columns) -> _Repeats:
+    """Find the repeated pairs in one bucket."""
+    records, same_as_next = _sort_pairs(shape, *bucket_parts)
+    users, items = records[:2, np.flatnonzero(same_as_next)]
+    return _Repeats(len(users), np.unique(_hash_pairs((users, items), _FILTER_SIZE)), shape)
 
 
-def _merge(*found: _Repeats) -> _Repeats:
+def _merge_repeats(*found: _Repeats) -> _Repeats:
     hashes = np.unique(np.concatenate([repeats.hashes for repeats in found]))
     return _Repeats(sum(repeats.total for repeats in found), hashes, found[0].shape)
 
 
-def _suspects(part: RatingColumns, repeats: _Repeats) -> Columns:
-    """The pairs, times and positions of the rows that may be repeated."""
-    rows = np.flatnonzero(np.isin(_by_pair(part.arrays, _HASHES), repeats.hashes, kind="table"))
-    return *(column[rows] for column in (part.users, part.items, *part.arrays[3:])), rows
+def _candidates(part: RatingColumns, repeats: _Repeats) -> Columns:
+    """Return the users, items, times (if any) and positions of the rows that pass the filter."""
+    hashes = _hash_pairs((part.users, part.items), _FILTER_SIZE)
+    rows = np.flatnonzero(np.isin(hashes, repeats.hashes, kind="table"))
+    if part.times is None:
+        return part.users[rows], part.items[rows], rows
+    return part.users[rows], part.items[rows], part.times[rows], rows
 
 
-def _outdated(bucket: Columns, repeats: _Repeats) -> np.ndarray:
-    """The rows that a later rating replaces. Sorting is stable, so position breaks ties."""
-    (*_, order), same = _sorted_pairs(repeats.shape, bucket)
-    if len(bucket) > 2 and same.any():
-        order = order[np.lexsort((comparable(bucket[2][order]), np.append(0, np.cumsum(~same))))]
-    return order[:-1][same]
+def _superseded(bucket: Columns, repeats: _Repeats) -> np.ndarray:
+    """Return the positions, in a bucket of candidates, of all rows but each pair's latest."""
+    records, same_as_next = _sort_pairs(repeats.shape, bucket)
+    order = records[2]
+    has_times = len(bucket) > 2
+    if has_times and same_as_next.any():
+        pair_numbers = np.append(0, np.cumsum(~same_as_next))
+        # Both sorts are stable, so of equal times the later row in the source comes last.
+        order = order[np.lexsort((comparable(bucket[2][order]), pair_numbers))]
+    return order[:-1][same_as_next]
 
 
-def consume_dropping_repeats(table: EncodedRatings, runner: Runner) -> EncodedRatings:
-    """The table with one rating for each pair, in the same row order. Uses `table` up."""
-    n, graph = power_of_two(max(min(2 * len(table.parts), 32), len(table) / _BUCKET)), Graph()
+def consume_dropping_repeats(ratings: EncodedRatings, runner: Runner) -> EncodedRatings:
+    """Return one rating for each pair, in the same row order. This may empty `ratings.parts`.
+
+    The latest rating is kept: by time if there are times, and otherwise by position in the source.
+    """
+    n_buckets = power_of_two(max(min(2 * len(ratings.parts), 32), len(ratings) / _MAX_BUCKET_ROWS))
+    graph = Graph()
     found = [
-        graph.add(_find_repeats, table.shape, *pieces)
-        for pieces in shuffle(runner, list(table.parts), n, _by_pair, n, columns=2)
+        graph.add(_find_repeats, ratings.shape, *bucket_parts)
+        for bucket_parts in shuffle(
+            runner, list(ratings.parts), n_buckets, _hash_pairs, n_buckets, columns=2
+        )
     ]
-    (repeats,) = runner.persist(graph, [graph.merge(_merge, found)])
-    if not (total := runner.gather([repeats])[0].total):
-        return table
-    outdated = mark_rows(runner, table.parts, _suspects, _by_pair, _outdated, repeats)
-    return replace(table.filter(runner, outdated, False), repeats=total)
+    (repeats,) = runner.persist(graph, [graph.merge(_merge_repeats, found)])
+    n_repeats = runner.gather([repeats])[0].total
+    if not n_repeats:
+        return ratings
+    superseded = mark_rows(runner, ratings.parts, _candidates, _hash_pairs, _superseded, repeats)
+    return replace(ratings.consume_filtering(runner, superseded, keep=False), repeats=n_repeats)

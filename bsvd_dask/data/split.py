@@ -1,34 +1,40 @@
-"""Holding ratings out for a test."""
+"""Train/test splits: random holdout, a temporal cut, leave-k-out per user, and k-fold.
+
+Each rating gets a 64-bit key, which is its time or a seeded hash of its (user, item) pair. The
+test part is the ratings with the highest keys, overall or for each user. A fold of a k-fold split
+is a range of keys. No key depends on row order or partitioning, so no split does.
+"""
 
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
 from bsvd_dask import checks
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, drop_unused_ids
+from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.order_statistics import order_statistics, sortable
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.engine.shuffle import Columns, mark_rows
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.times import comparable
 from bsvd_dask.kernels.hashing import Stream, random_bits
 
 
-class NoUserToSplitError(ValueError):
-    """A split per user would hold out nothing."""
+class NoUserToSplitError(InputError):
+    """A split per user would hold out nothing, because no user has enough ratings."""
 
 
 @dataclass(frozen=True)
 class Split:
-    """The arguments of `Ratings.split`."""
+    """Which ratings to hold out. `Ratings.split` describes the fields, which are checked here."""
 
-    test_size: Any
+    test_size: float  # a share or, as an integer, a count
     by: str
     per_user: int | None
     seed: int
-    fold: tuple[int, int] | None = None  # hold out this one of so many, instead of `test_size`
+    fold: tuple[int, int] | None = None  # (n, k): hold out fold n of k, instead of `test_size`
 
     def __post_init__(self) -> None:
         checks.choice("by", self.by, ("random", "time"))
@@ -38,87 +44,107 @@ class Split:
         elif isinstance(self.test_size, Integral):
             checks.whole("test_size", self.test_size, 1)
         elif not (isinstance(self.test_size, Real) and 0 < float(self.test_size) < 1):
-            raise ValueError(
-                f"test_size must be a share between 0 and 1, or a count, not {self.test_size!r}."
+            raise InputError(
+                f"test_size must be a share between 0 and 1, or a count, not {self.test_size!r}.",
+                "test_size",
             )
 
 
-def _lots(part: RatingColumns, seed: int) -> np.ndarray:
-    """A distinct random number for each pair, whatever its place in the source."""
-    return random_bits(
-        part.users.astype(np.uint64) << np.uint64(32) | part.items, seed, Stream.SPLIT
-    )
+def _random_keys(part: RatingColumns, seed: int) -> np.ndarray:
+    """Return a seeded uint64 hash of each row's pair. Different pairs never share one."""
+    pairs = part.users.astype(np.uint64) << np.uint64(32) | part.items
+    return random_bits(pairs, seed, Stream.SPLIT)
 
 
-def _keys(part: RatingColumns, split: Split) -> np.ndarray:
-    """The ratings with the highest keys are held out."""
+def _split_keys(part: RatingColumns, split: Split) -> np.ndarray:
+    """Return each row's uint64 key. The rows with the highest keys are held out."""
     if split.by == "time":
         assert part.times is not None
         return sortable(comparable(part.times))
-    return _lots(part, split.seed)
+    return _random_keys(part, split.seed)
 
 
-def _mark(keys: np.ndarray, first: int, last: int = 2**64 - 1) -> np.ndarray:
-    return (keys >= np.uint64(first)) & (keys <= np.uint64(last))
+def _in_range(keys: np.ndarray, lowest: int, highest: int = 2**64 - 1) -> np.ndarray:
+    return (keys >= np.uint64(lowest)) & (keys <= np.uint64(highest))
 
 
-def _mark_by_cut(table: EncodedRatings, split: Split, runner: Runner) -> list[Any]:
-    n, size = len(table), split.test_size
-    held = int(size) if isinstance(size, Integral) else round(n * size)
-    ranks = [n - held]
+def _test_masks_overall(ratings: EncodedRatings, split: Split, runner: Runner) -> list[Handle]:
+    """Return a mask of the test rows for each partition, from one range of keys for all users."""
+    n, test_size = len(ratings), split.test_size
     if split.fold is not None:
-        number, count = split.fold
-        if n < count:
-            raise ValueError(f"{n} ratings are too few for {count} folds. Pass more ratings.")
-        ranks = [n * number // count, n * (number + 1) // count - 1]
-    elif not 0 < held < n:
-        raise ValueError(
-            f"test_size={size} of {n:,} ratings leaves the {'training' if held else 'test'} part "
-            "empty. Choose another test_size."
-        )
-    keys = runner.map(_keys, table.parts, split)
-    return runner.map(_mark, keys, *order_statistics(runner, keys, ranks, 64, np.asarray))
+        fold, n_folds = split.fold
+        if n < n_folds:
+            raise ValueError(f"{n} ratings are too few for {n_folds} folds. Pass more ratings.")
+        ranks = [n * fold // n_folds, n * (fold + 1) // n_folds - 1]  # of its first and last key
+    else:
+        n_test = int(test_size) if isinstance(test_size, Integral) else round(n * test_size)
+        if not 0 < n_test < n:
+            raise InputError(
+                f"test_size={test_size} of {n:,} ratings leaves the "
+                f"{'training' if n_test else 'test'} part empty. Choose another test_size.",
+                "test_size",
+            )
+        ranks = [n - n_test]  # of the lowest key in the test part
+    keys = runner.map(_split_keys, ratings.parts, split)
+    key_range = order_statistics(runner, keys, ranks, 64, np.asarray)
+    return runner.map(_in_range, keys, *key_range)
 
 
-def _ranked(part: RatingColumns, split: Split) -> Columns:
-    return part.users, _lots(part, split.seed), _keys(part, split), np.arange(len(part.users))
+def _keys_by_user(part: RatingColumns, split: Split) -> Columns:
+    """Return each row's user, a random key that breaks ties, its split key, and its position."""
+    tie_breakers = _random_keys(part, split.seed)
+    return part.users, tie_breakers, _split_keys(part, split), np.arange(part.size)
 
 
-def _by_user(piece: Columns, n_buckets: int) -> np.ndarray:
-    return piece[0] & np.uint32(n_buckets - 1)
+def _bucket_of_user(columns: Columns, n_buckets: int) -> np.ndarray:
+    return columns[0] & np.uint32(n_buckets - 1)
 
 
 def _last_of_each_user(bucket: Columns, split: Split) -> np.ndarray:
-    """The rows of each user's last `per_user` ratings. A user with no more keeps them all."""
-    count, order = split.per_user or 0, np.lexsort((*bucket[1:], bucket[0]))
-    users = bucket[0][order]
-    starts, stops = np.searchsorted(users, users), np.searchsorted(users, users, "right")
-    return order[(stops - starts > count) & (stops - np.arange(len(order)) <= count)]
+    """Return the positions of the `per_user` highest keys of each user who has more than that."""
+    users, tie_breakers, keys = bucket
+    n_test = split.per_user or 0
+    order = np.lexsort((tie_breakers, keys, users))
+    users = users[order]
+    starts = np.searchsorted(users, users, "left")
+    stops = np.searchsorted(users, users, "right")
+    has_enough = stops - starts > n_test
+    among_last = stops - np.arange(len(order)) <= n_test
+    return order[has_enough & among_last]
 
 
-def _mark_per_user(table: EncodedRatings, split: Split, runner: Runner) -> list[Any]:
-    return mark_rows(runner, table.parts, _ranked, _by_user, _last_of_each_user, split)
+def _test_masks_per_user(ratings: EncodedRatings, split: Split, runner: Runner) -> list[Handle]:
+    """Return a mask of the test rows for each partition, for a leave-k-out split."""
+    parts = ratings.parts
+    return mark_rows(runner, parts, _keys_by_user, _bucket_of_user, _last_of_each_user, split)
 
 
-def split_table(
-    table: EncodedRatings, split: Split, runner: Runner
+def train_test_split(
+    ratings: EncodedRatings, split: Split, runner: Runner
 ) -> tuple[EncodedRatings, EncodedRatings]:
-    """The training part and the test part."""
-    if split.by == "time" and not table.timed:
-        raise ValueError(
-            'These ratings have no times. Name them with timestamp=, or use by="random".'
+    """Return the training part and the test part, each with its own ids and codes."""
+    if split.by == "time" and not ratings.timed:
+        raise InputError(
+            'These ratings have no times. Name them with timestamp=, or use by="random".',
+            "timestamp",
+            "by",
         )
-    marks = (_mark_per_user if split.per_user else _mark_by_cut)(table, split, runner)
-    sides = []
-    for held_out in (False, True):
-        side = replace(table, parts=list(table.parts)).filter(runner, marks, held_out)
-        if not len(side) and split.per_user:
+    find_test_rows = _test_masks_per_user if split.per_user else _test_masks_overall
+    test_masks = find_test_rows(ratings, split, runner)
+
+    def select(*, test: bool) -> EncodedRatings:
+        spare = replace(ratings, parts=list(ratings.parts))
+        selected = spare.consume_filtering(runner, test_masks, keep=test)
+        if not len(selected) and split.per_user:
             raise NoUserToSplitError(
-                f"No user has more than per_user={split.per_user} ratings. Hold out fewer."
+                f"No user has more than per_user={split.per_user} ratings. Hold out fewer.",
+                "per_user",
             )
-        if not len(side):
-            raise ValueError(
-                "Too many ratings share the earliest time to cut there. Lower test_size."
+        if not len(selected):
+            raise InputError(
+                "Too many ratings share the earliest time to cut there. Lower test_size.",
+                "test_size",
             )
-        sides.append(replace(drop_unused_ids(side, runner), skipped=0, repeats=0))
-    return sides[0], sides[1]
+        return replace(drop_unused_ids(selected, runner), skipped=0, repeats=0)
+
+    return select(test=False), select(test=True)
