@@ -14,7 +14,7 @@ from bsvd_dask.data.distribution import RatingDistribution, measure_distribution
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Columns, consume_targets, shuffle
+from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
 from bsvd_dask.kernels.sorting import sort_by_pair, take, to_records
 
 MOST_STRIPES = 256
@@ -131,7 +131,9 @@ def build_grid(
     layout = GridLayout((users, items), len(table), measure_distribution(table, runner))
     times = times and table.timed
     (places,) = runner.send([[users.places(), items.places()]])
-    targets = shuffle(runner, table.parts, n * n, by_block, places, n, columns=3 + times)
+    targets = consume_and_shuffle(
+        runner, table.parts, n * n, by_block, places, n, columns=3 + times
+    )
     sizes = users.sizes, items.sizes
 
     def sort(function: Any, graph: Graph, number: int, pieces: list[Handle]) -> Handle:

@@ -12,7 +12,7 @@ from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.engine.shuffle import Columns, consume_targets, shuffle
+from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
 from bsvd_dask.kernels.memory import TiledBlock
 
 
@@ -87,7 +87,7 @@ def tile_validation(
     if time_terms is not None:
         parts = runner.map(_with_time_terms, parts, *runner.send([found]), time_terms)
     (places,) = runner.send([list(map(_places, layout.sides, found))])
-    targets = shuffle(
+    targets = consume_and_shuffle(
         runner, parts, n * n, by_block, places, n, columns=3 + (time_terms is not None)
     )
 

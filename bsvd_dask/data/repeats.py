@@ -15,7 +15,7 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Columns, mark_rows, shuffle
+from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, mark_rows
 from bsvd_dask.io.times import comparable
 from bsvd_dask.kernels.sorting import sort_by_pair, to_records
 
@@ -95,7 +95,7 @@ def consume_dropping_repeats(ratings: EncodedRatings, runner: Runner) -> Encoded
     graph = Graph()
     found = [
         graph.add(_find_repeats, ratings.shape, *bucket_parts)
-        for bucket_parts in shuffle(
+        for bucket_parts in consume_and_shuffle(
             runner, list(ratings.parts), n_buckets, _hash_pairs, n_buckets, columns=2
         )
     ]

@@ -1,1 +1,1 @@
-"""Task graphs, and the two places where they run: local threads or a Dask cluster."""
+"""Task graphs, and the runners that execute them on local threads or on a Dask cluster."""

@@ -1,11 +1,16 @@
-"""Running graphs on `distributed`, and surviving the loss of what they keep there."""
+"""The `Runner` for `distributed`.
+
+Dask recomputes a lost result from its task, but it cannot recover scattered data. Such a loss
+raises `_LostError` here, and `retrying` then starts the caller's work again.
+"""
 
 import logging
+import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from dask.delayed import Delayed
@@ -16,22 +21,28 @@ from distributed import Client, Future, KilledWorker
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Result, Runner, Threads, power_of_two, stripes_for_blocks_of
 from bsvd_dask.engine.workers import Workers
-from bsvd_dask.errors import ClusterError
+from bsvd_dask.errors import ClusterError, InputError
 
 logger = logging.getLogger("bsvd_dask")
 
 _ATTEMPTS = 8  # in a row, without getting further
-_POLL = 1.0  # seconds between looks at the workers while tasks run
-_LARGEST_BLOCK = 2**25
+_POLL = 1.0  # seconds between checks of the workers while tasks run
+_LARGEST_BLOCK = 2**25  # ratings
 _BYTES_PER_RATING = 160  # of a worker thread's memory, for each rating of a block: 5x a task's need
 
 
 class _LostError(Exception):
-    """Something that we kept on the workers is gone, and Dask cannot compute it again."""
+    """Data on the workers is gone, and Dask cannot compute it again."""
+
+
+class _Scattered(NamedTuple):
+    value: object  # held so that its `id` is not reused
+    future: Future
 
 
 @contextmanager
-def _losses(*also: type[Exception]) -> Iterator[None]:
+def _detecting_loss(*also: type[Exception]) -> Iterator[None]:
+    """Turn the exceptions by which Dask reports lost data into `_LostError`."""
     signs: tuple[type[Exception], ...] = CancelledError, KilledWorker, *also
     try:
         yield
@@ -40,22 +51,25 @@ def _losses(*also: type[Exception]) -> Iterator[None]:
 
 
 class Cluster(Runner):
-    """A client's workers. A handle is a future."""
+    """Runs graphs on a client's workers. A handle is a future."""
 
+    client: Client
     remote = True
 
     def __init__(self, client: Client, local: Threads) -> None:
         if not isinstance(client, Client) or client.asynchronous:
-            raise ValueError(f"client must be a synchronous distributed.Client, not {client!r}.")
+            raise InputError(
+                f"client must be a synchronous distributed.Client, not {client!r}.", "client"
+            )
         self.client, self.local = client, local
         self.workers = Workers(client)
-        self._futures: WeakSet[Future] = WeakSet()
-        self._sent_once: dict[int, tuple[Any, Future]] = {}
+        self._futures: WeakSet[Future] = WeakSet()  # to be released on closing
+        self._sent_once: dict[int, _Scattered] = {}  # by the `id` of the value
         self._failures = 0
 
-    def _finish(self, futures: list[Future]) -> list[Future]:
+    def _wait(self, futures: list[Future]) -> list[Future]:
         """Wait for every future. `distributed.wait` would need ours to be the default client."""
-        with _losses():
+        with _detecting_loss():
             for future in futures:
                 while future.status in ("pending", "lost"):
                     try:
@@ -66,19 +80,19 @@ class Cluster(Runner):
                     future.result()
         return futures
 
-    def _own(self, futures: list[Future]) -> list[Future]:
+    def _track_and_wait(self, futures: list[Future]) -> list[Future]:
         self._futures.update(futures)
-        return self._finish(futures)
+        return self._wait(futures)
 
     def _submit(self, graph: Graph, wanted: Sequence[Handle]) -> list[Future]:
         tasks = {key: Task(key, function, *args) for key, (function, args) in graph.calls.items()}
-        graph.calls.clear()
+        graph.calls.clear()  # see `Graph`
         placements = {
             key: [self.workers.placement(number)] for key, number in graph.placements.items()
         }
-        # A strict pin would wait for ever for a worker that has gone.
-        pins = {"workers": placements.get, "allow_other_workers": True}
-        layers = {graph.token: MaterializedLayer(tasks, annotations=pins)}
+        # A strict worker restriction would wait for ever for a worker that has gone.
+        annotations = {"workers": placements.get, "allow_other_workers": True}
+        layers = {graph.token: MaterializedLayer(tasks, annotations=annotations)}
         keys = [handle.key for handle in wanted]
         return list(self.client.get(HighLevelGraph(layers, {graph.token: set()}), keys, sync=False))
 
@@ -86,18 +100,18 @@ class Cluster(Runner):
         self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
     ) -> list[Handle]:
         self.workers.refresh()
-        with _losses():
-            return self._own(self._submit(graph, wanted)) if wanted else []
+        with _detecting_loss():
+            return self._track_and_wait(self._submit(graph, wanted)) if wanted else []
 
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
         # `Client.gather` would wait with no limit for a result that has to be computed again.
-        self._finish(list(handles))
-        with _losses(OSError):
+        self._wait(list(handles))
+        with _detecting_loss(OSError):
             return self.client.gather(list(handles))
 
-    def _scatter(self, value: Any, placement: int) -> Future:
+    def _scatter(self, value: object, placement: int) -> Future:
         key = f"bsvd-sent-{uuid.uuid4().hex}"
-        with _losses(OSError, KeyError):  # the worker has gone, or is paused
+        with _detecting_loss(OSError, KeyError):  # the worker has gone, or is paused
             try:
                 return self.client.scatter(
                     {key: value}, [self.workers.placement(placement)], timeout=0.2
@@ -109,34 +123,37 @@ class Cluster(Runner):
         self.workers.refresh()
         futures = []
         for n, value in enumerate(values):
-            future = self._sent_once.get(id(value), (None, None))[1]
-            if future is None or future.status != "finished":
-                future = self._scatter(value, n)
-                if once:
-                    self._sent_once[id(value)] = value, future
-                else:
-                    self._futures.add(future)
+            earlier = self._sent_once.get(id(value))
+            if earlier is not None and earlier.future.status == "finished":
+                futures.append(earlier.future)
+                continue
+            future = self._scatter(value, n)
+            if once:
+                self._sent_once[id(value)] = _Scattered(value, future)
+            else:
+                self._futures.add(future)
             futures.append(future)
         return futures
 
     def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
         self.workers.refresh()
-        with _losses():
-            return self._own(self.client.compute(list(parts)))
+        with _detecting_loss():
+            return self._track_and_wait(self.client.compute(list(parts)))
 
     def stripes(self, n_ratings: int) -> int:
         workers = self.workers.refresh()
         count = len(workers)
-        # With a stripe each, no worker waits. Uneven counts need spare blocks to even out.
+        # With a stripe each, no worker waits. Other counts need spare blocks to balance.
         spare = 2 if count > 64 else 1 if count == power_of_two(count) else 4 / 3
-        worth_a_hop = max(stripes_for_blocks_of(n_ratings, 2**21), 2)
-        room = [w.memory // (w.threads * _BYTES_PER_RATING) for w in workers if w.memory]
-        fitting = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *room]))
-        return max(min(power_of_two(count * spare), worth_a_hop), fitting)
+        worth_the_overhead = max(stripes_for_blocks_of(n_ratings, 2**21), 2)
+        block_limits = [w.memory // (w.threads * _BYTES_PER_RATING) for w in workers if w.memory]
+        within_memory = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *block_limits]))
+        return max(min(power_of_two(count * spare), worth_the_overhead), within_memory)
 
     def block_threads(self, n_stripes: int) -> int:
         workers = self.workers.refresh()
-        return max(min(worker.threads for worker in workers) // -(-n_stripes // len(workers)), 1)
+        stripes_per_worker = math.ceil(n_stripes / len(workers))
+        return max(min(worker.threads for worker in workers) // stripes_per_worker, 1)
 
     def threads(self) -> int:
         return sum(worker.threads for worker in self.workers.refresh())
@@ -181,7 +198,7 @@ class Cluster(Runner):
         self._futures.clear()
 
     def close(self) -> None:
-        self._futures.update(future for _, future in self._sent_once.values())
+        self._futures.update(sent.future for sent in self._sent_once.values())
         self._sent_once.clear()
         self._release()
         self.local.close()

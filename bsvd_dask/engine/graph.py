@@ -1,49 +1,62 @@
-"""A Dask graph, built one task at a time."""
+"""A Dask task graph, built one task at a time."""
 
 import uuid
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from dask.task_spec import TaskRef
 
-# A value that tasks can take as an argument: the value itself on local threads, a future on a
-# cluster, or a reference to another task of the same graph.
+# A reference to a value that tasks can take as an argument. On local threads it is the value
+# itself, on a cluster it is a future, and within a graph it is a `TaskRef` to another task.
 Handle: TypeAlias = Any
+TaskFunction: TypeAlias = Callable[..., object]
+
+_SPLIT_EVERY = 8  # results that one task of a tree reduction combines
+
+
+class Call(NamedTuple):
+    """The task `function(*args)`."""
+
+    function: TaskFunction
+    args: tuple[Handle, ...]
 
 
 class Graph:
-    """Calls, and the stripe beside which each would best run.
+    """Tasks, and the worker on which each would best run.
 
-    Running a graph uses it up. An argument that nothing else holds is thus freed as soon as its
-    last task is done, and one form of the ratings can turn into the next in little more room.
+    A graph runs once: a runner removes the tasks as it starts them. An argument that nothing else
+    refers to is therefore freed as soon as its last task is done. That lets one form of the
+    ratings turn into the next without both being in memory.
     """
 
     def __init__(self) -> None:
-        self.calls: dict[Any, tuple[Callable[..., Any], tuple[Handle, ...]]] = {}
-        self.placements: dict[Any, int] = {}
-        self.token = uuid.uuid4().hex  # Dask merges equal keys, also across fits
+        self.calls: dict[Hashable, Call] = {}
+        self.placements: dict[Hashable, int] = {}
+        self.token = uuid.uuid4().hex  # Dask would merge equal keys, even those of two fits
 
-    def add(
-        self, function: Callable[..., Any], *args: Handle, placement: int | None = None
-    ) -> Handle:
-        """Add the task `function(*args)`. Tasks with the same `placement` run on the same
-        worker.
+    def add(self, function: TaskFunction, *args: Handle, placement: int | None = None) -> Handle:
+        """Add the task `function(*args)`, and return a reference to its result.
+
+        On a cluster, a task with the `placement` n prefers worker n modulo the number of workers.
         """
         name = getattr(function, "__name__", "task").strip("_").replace("_", "-")
         key = (f"bsvd-{name}-{self.token}", len(self.calls))
-        self.calls[key] = function, args
+        self.calls[key] = Call(function, args)
         if placement is not None:
             self.placements[key] = placement
         return TaskRef(key)
 
-    def each(self, function: Callable[..., Any], lists: Sequence[Any], *args: Any) -> list[Handle]:
-        """Add `function(*row, *args)` for each row across `lists`. Row n has the home n."""
+    def each(
+        self, function: TaskFunction, lists: Sequence[Sequence[Handle]], *args: Handle
+    ) -> list[Handle]:
+        """Add `function(lists[0][n], lists[1][n], ..., *args)` with the placement n, for each n."""
         rows = enumerate(zip(*lists, strict=True))
-        return [self.add(function, *row, *args, placement=placement) for placement, row in rows]
+        return [self.add(function, *row, *args, placement=n) for n, row in rows]
 
-    def merge(self, function: Callable[..., Any], handles: list[Handle]) -> Handle:
-        """Reduce `handles` with `function(*values)`, as a tree so that no task holds them all."""
+    def merge(self, function: TaskFunction, handles: list[Handle]) -> Handle:
+        """Add a tree reduction of `handles` by `function(*values)`, and return its root."""
         while True:
-            handles = [self.add(function, *handles[n : n + 8]) for n in range(0, len(handles), 8)]
+            starts = range(0, len(handles), _SPLIT_EVERY)
+            handles = [self.add(function, *handles[n : n + _SPLIT_EVERY]) for n in starts]
             if len(handles) == 1:
                 return handles[0]

@@ -1,7 +1,9 @@
-"""Exact order statistics over partitions, without sorting or moving them."""
+"""Exact order statistics of partitioned data, by most-significant-digit radix selection.
+
+The partitions are neither sorted nor moved. Only histograms travel.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,27 +11,30 @@ from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.sorting import count_digits
 
-_DIGIT = 16
+_DIGIT_BITS = 16
 
 
 def sortable(values: np.ndarray) -> np.ndarray:
-    """Unsigned integers in the order of signed integers, floats or times of the same size."""
+    """Map signed integers, floats or times to unsigned integers of the same size and order."""
     bits = values.view(f"i{values.itemsize}")
-    sign = np.iinfo(bits.dtype).min
-    flips = bits >> 8 * values.itemsize - 1 | sign if values.dtype.kind == "f" else sign
+    flips = np.iinfo(bits.dtype).min  # the sign bit
+    if values.dtype.kind == "f":  # a negative float grows as its other bits shrink, so flip all
+        flips = (bits >> (8 * values.itemsize - 1)) | flips
     return (bits ^ flips).view(f"u{values.itemsize}")
 
 
 def float32_of(key: int) -> float:
-    """The inverse of `sortable` for a float32."""
-    return float(np.uint32(key ^ (1 << 31 if key >> 31 else 2**32 - 1)).view(np.float32))
+    """Return the float32 that `sortable` maps to `key`."""
+    flips = 1 << 31 if key >> 31 else 2**32 - 1
+    return float(np.uint32(key ^ flips).view(np.float32))
 
 
-def _count(
-    part: Any, prefixes: list[int], shift: int, keys_of: Callable[..., np.ndarray], *args: Any
+def _histograms(
+    part: object, prefixes: list[int], shift: int, keys_of: Callable[..., np.ndarray], *args: object
 ) -> np.ndarray:
+    """For each prefix, count the values of the next digit among the keys that start with it."""
     keys = keys_of(part, *args)
-    return np.stack([count_digits(keys, prefix, shift, _DIGIT) for prefix in prefixes])
+    return np.stack([count_digits(keys, prefix, shift, _DIGIT_BITS) for prefix in prefixes])
 
 
 def order_statistics(
@@ -38,18 +43,21 @@ def order_statistics(
     ranks: Sequence[int],
     bits: int,
     keys_of: Callable[..., np.ndarray],
-    *args: Any,
+    *args: object,
 ) -> list[int]:
-    """The keys at `ranks` (from 0) among all `keys_of(part, *args)`, unsigned and `bits` wide.
+    """Return the keys that would be at the positions `ranks` if all keys were sorted.
 
-    Each pass counts the next 16 bits of the keys that agree with what is known so far.
+    `keys_of(part, *args)` gives a partition's keys, as unsigned integers of `bits` bits. Each pass
+    over the partitions determines 16 more bits of every answer.
     """
-    found, left = [0] * len(ranks), list(ranks)
-    for shift in range(bits - _DIGIT, -1, -_DIGIT):
-        prefixes = sorted(set(found))
-        counts = runner.reduce(_count, parts, prefixes, shift, keys_of, *args)
-        for n, prefix in enumerate(found):
-            below = np.append(0, counts[prefixes.index(prefix)].cumsum())
-            digit = int(np.searchsorted(below, left[n], side="right")) - 1
-            found[n], left[n] = prefix << _DIGIT | digit, left[n] - int(below[digit])
-    return found
+    prefixes = [0] * len(ranks)  # the leading digits of each answer
+    ranks_within = list(ranks)  # each answer's rank among the keys that share its prefix
+    for shift in range(bits - _DIGIT_BITS, -1, -_DIGIT_BITS):
+        distinct = sorted(set(prefixes))
+        counts = runner.reduce(_histograms, parts, distinct, shift, keys_of, *args)
+        for n, prefix in enumerate(prefixes):
+            below = np.append(0, counts[distinct.index(prefix)].cumsum())
+            digit = int(np.searchsorted(below, ranks_within[n], side="right")) - 1
+            prefixes[n] = (prefix << _DIGIT_BITS) | digit
+            ranks_within[n] -= int(below[digit])
+    return prefixes

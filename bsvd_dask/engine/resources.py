@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def _active_client() -> "Client | None":
-    """The current `distributed.Client`, if there is one and we are not inside one of its tasks."""
+    """Return the current `distributed.Client`, unless there is none or this is one of its tasks."""
     if "distributed" not in sys.modules:
         return None
     from distributed import Client, get_worker

@@ -1,9 +1,14 @@
-"""What set-up and training ask of the place where they run, and how local threads provide it."""
+"""`Runner`, the interface through which task graphs run, and `Threads`, its local implementation.
 
+`engine.cluster.Cluster` implements it on `distributed`. The verbs follow Dask's: `persist` computes
+results and leaves them where they are, and `gather` brings them into this process.
+"""
+
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import dask
 import dask.threaded
@@ -11,7 +16,10 @@ from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
-from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.graph import Call, Graph, Handle, TaskFunction
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 Result = TypeVar("Result")
 
@@ -20,7 +28,7 @@ _MOST_LOCAL_STRIPES = 8  # further cores go to threads inside each task
 
 
 def power_of_two(at_least: float) -> int:
-    """The smallest power of two that is no less than `at_least`."""
+    """Return the smallest power of two that is no less than `at_least`."""
     size = 1
     while size < at_least:
         size *= 2
@@ -28,12 +36,12 @@ def power_of_two(at_least: float) -> int:
 
 
 def stripes_for_blocks_of(n_ratings: int, size: float) -> int:
-    """The smallest grid whose blocks hold no more than `size` ratings on average."""
+    """Return the fewest stripes per side for which the mean block has at most `size` ratings."""
     return power_of_two((n_ratings / size) ** 0.5)
 
 
 def add_up(*values: Any) -> Any:
-    """The sum of several tasks' results."""
+    """Return the sum of several tasks' results."""
     return sum(values[1:], values[0])
 
 
@@ -45,52 +53,53 @@ class Readable(Protocol):
 
 
 class Runner(ABC):
-    """Runs graphs. Used as a context manager, which leaves nothing behind."""
+    """Runs task graphs. Use it as a context manager: on exit it frees its threads and futures."""
 
     remote: bool  # whether tasks run in other processes, and may run twice
     local: "Threads"  # for work on what this process holds
-    client: Any = None
+    client: "Client | None" = None
     on_gpus = False
 
     @abstractmethod
     def persist(
         self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
     ) -> list[Handle]:
-        """Compute the `wanted` tasks, each of which uses `block_threads` threads, and keep
-        the results.
+        """Run `graph`, wait for the `wanted` tasks, and return handles to their results.
+
+        The graph is left empty. `block_threads` is how many threads each task uses by itself.
         """
 
     @abstractmethod
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
-        """The values behind `handles`, in this process."""
+        """Bring the values behind `handles` into this process."""
 
     @abstractmethod
     def send(self, values: Iterable[Any], *, once: bool = False) -> list[Handle]:
-        """Make this process's values available to tasks.
+        """Scatter values from this process, and return handles that tasks can take.
 
-        Value n goes to home n. With `once`, a value that is still there from an
-        earlier call is not sent again.
+        Value n gets the placement n. With `once`, a value that an earlier call sent, and that
+        the workers still hold, is not sent again.
         """
 
     @abstractmethod
     def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
-        """Compute parts of the user's own Dask collection, and keep the results."""
+        """Persist partitions of the user's own Dask collection, and return handles to them."""
 
     @abstractmethod
     def stripes(self, n_ratings: int) -> int:
-        """The stripes per side that suit this place."""
+        """Return the number of stripes per side that suits these threads or workers."""
 
     @abstractmethod
     def block_threads(self, n_stripes: int) -> int:
-        """How many threads each block task should use."""
+        """Return how many threads the task for one block should use."""
 
     @abstractmethod
     def threads(self) -> int:
-        """How many tasks can run at once."""
+        """Return how many tasks can run at once."""
 
     @abstractmethod
     def close(self) -> None:
-        """Stop what is still running."""
+        """Cancel the tasks that have not run, and release all results."""
 
     def for_job(self, *sources: Readable | None, n_scores: int = 0) -> "Runner":
         """Decide where a job runs: on this runner, or on threads in this process.
@@ -109,22 +118,22 @@ class Runner(ABC):
         return attempt()
 
     def made_progress(self) -> None:  # noqa: B027
-        """Note that an attempt got further than those before it."""
+        """Reset `retrying`'s count of failures, because this attempt got further than the last."""
 
     def everywhere(self, function: Callable[[], Result]) -> list[Result]:
-        """Call `function` once in each process that runs tasks."""
+        """Call `function` once in each process that runs tasks, and return the results."""
         return [function()]
 
     def keep_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
-        """Say whether any process has a GPU and, if so, use only those from now on."""
+        """Return whether any process has a GPU. If so, tasks run only on those from now on."""
         self.on_gpus = any(self.everywhere(has_gpu))
         return self.on_gpus
 
     def leave(self, handles: Sequence[Handle]) -> None:  # noqa: B027
-        """Let `handles` outlive this runner."""
+        """Keep the results behind `handles` when this runner closes."""
 
     def holds(self, handles: Sequence[Handle]) -> bool:
-        """Whether futures that an earlier runner left can be used here."""
+        """Return whether futures that an earlier runner kept with `leave` can be used here."""
         return False
 
     def __enter__(self) -> Self:
@@ -134,24 +143,22 @@ class Runner(ABC):
         self.close()
 
     def compute(self, graph: Graph, wanted: Sequence[Handle]) -> list[Any]:
-        """The results of the `wanted` tasks, in this process."""
+        """Run `graph`, and bring the results of the `wanted` tasks into this process."""
         return self.gather(self.persist(graph, wanted))
 
-    def map(
-        self, function: Callable[..., Any], parts: Sequence[Handle], *args: Any
-    ) -> list[Handle]:
-        """Keep `function(part, *args)` for each part."""
+    def map(self, function: TaskFunction, parts: Sequence[Handle], *args: Handle) -> list[Handle]:
+        """Persist `function(part, *args)` for each partition."""
         graph = Graph()
         return self.persist(graph, [graph.add(function, part, *args) for part in parts])
 
     def reduce(
         self,
-        function: Callable[..., Any],
+        function: TaskFunction,
         parts: Sequence[Handle],
-        *args: Any,
-        merge: Callable[..., Any] = add_up,
+        *args: Handle,
+        merge: TaskFunction = add_up,
     ) -> Any:
-        """`merge` over `function(part, *args)` of every part, in this process."""
+        """Map `function(part, *args)` over the partitions, and reduce with `merge(*results)`."""
         if len(parts) == 1 and not self.remote:
             return merge(function(parts[0], *args))
         graph = Graph()
@@ -159,14 +166,19 @@ class Runner(ABC):
         return self.compute(graph, [total])[0]
 
 
-def _call(box: list[Any], *results: Any) -> Any:
-    (function, args), filled = box.pop(), iter(results)
-    return function(*[next(filled) if isinstance(arg, TaskRef) else arg for arg in args])
+def _run_once(holder: list[Call], *dependencies: object) -> object:
+    """Take the call out of `holder` and make it, with `dependencies` in place of its `TaskRef`s."""
+    function, args = holder.pop()
+    results = iter(dependencies)
+    return function(*[next(results) if isinstance(arg, TaskRef) else arg for arg in args])
 
 
-def _once(key: Any, call: Any) -> Task:
-    """A task that lets go of its arguments. Local threads never run one twice."""
-    return Task(key, _call, [call], *[arg for arg in call[1] if isinstance(arg, TaskRef)])
+def _single_use_task(key: Hashable, call: Call) -> Task:
+    """Return a task that drops its arguments when it has run, which a plain `Task` does not.
+
+    This is safe because the threaded scheduler never runs a task twice.
+    """
+    return Task(key, _run_once, [call], *[arg for arg in call.args if isinstance(arg, TaskRef)])
 
 
 class Threads(Runner):
@@ -183,7 +195,8 @@ class Threads(Runner):
         return self
 
     def _pool(self, n_tasks: int, block_threads: int = 1) -> ThreadPoolExecutor:
-        # Each running task has scratch memory, so only a share of them run at once.
+        """Return a thread pool for a graph of `n_tasks`."""
+        # Each running task needs scratch memory, so only a share of them run at once.
         size = min(
             max(self.n_jobs // block_threads, 1),
             max(power_of_two(n_tasks / 8), _MOST_LOCAL_STRIPES),
@@ -198,7 +211,7 @@ class Threads(Runner):
         if len(graph.calls) == 1:  # a lone task should not wait for a thread
             function, args = graph.calls.popitem()[1]
             return [function(*args)] * len(wanted)
-        tasks = {key: _once(key, graph.calls.pop(key)) for key in list(graph.calls)}
+        tasks = {key: _single_use_task(key, graph.calls.pop(key)) for key in list(graph.calls)}
         keys = [handle.key for handle in wanted]
         return list(dask.threaded.get(tasks, keys, pool=self._pool(len(tasks), block_threads)))
 
@@ -212,17 +225,20 @@ class Threads(Runner):
         return list(dask.compute(*parts, scheduler="threads", pool=self._pool(len(parts))))
 
     def stripes(self, n_ratings: int) -> int:
-        if self.on_gpus:  # one GPU takes blocks one by one, and each waits for its busiest row
+        if self.on_gpus:  # one GPU takes blocks one by one, and each is bound by its longest row
             return stripes_for_blocks_of(n_ratings, 2**27)
         # Twice the threads leaves a ready block for whichever thread finishes first.
-        busy = min(power_of_two(2 * self.n_jobs), _MOST_LOCAL_STRIPES) if self.n_jobs > 1 else 1
-        worth_a_task = stripes_for_blocks_of(n_ratings, 2**19)
+        to_fill_threads = (
+            min(power_of_two(2 * self.n_jobs), _MOST_LOCAL_STRIPES) if self.n_jobs > 1 else 1
+        )
+        worth_the_overhead = stripes_for_blocks_of(n_ratings, 2**19)
         # Small blocks keep the sort's scratch memory low and Ctrl-C prompt.
         small = min(stripes_for_blocks_of(n_ratings, 2**21), _MOST_LOCAL_STRIPES)
-        return max(min(busy, worth_a_task), small, stripes_for_blocks_of(n_ratings, 2**24))
+        within_size_limit = stripes_for_blocks_of(n_ratings, 2**24)
+        return max(min(to_fill_threads, worth_the_overhead), small, within_size_limit)
 
     def block_threads(self, n_stripes: int) -> int:
-        return -(-self.n_jobs // n_stripes)
+        return math.ceil(self.n_jobs / n_stripes)
 
     def threads(self) -> int:
         return self.n_jobs

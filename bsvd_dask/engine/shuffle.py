@@ -1,8 +1,11 @@
-"""Moving rows between partitions."""
+"""A task-based shuffle: moving rows between partitions by a key.
+
+On a cluster, a large shuffle runs in stages, as Dask's own does, to limit the number of tasks.
+"""
 
 from collections.abc import Callable, Sequence
 from operator import getitem
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,121 +13,158 @@ from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.kernels.sorting import partition
 
-Columns: TypeAlias = tuple[np.ndarray, ...]  # columns of equal length
-Route: TypeAlias = Callable[..., np.ndarray]
+Columns: TypeAlias = tuple[np.ndarray, ...]  # a table, as arrays of equal length
+Route: TypeAlias = Callable[..., np.ndarray]  # gives each row's output partition, as a uint32
 
-_MOST_PIECES = 4096  # in one round; beyond that, rows travel in several rounds
-_FAN_OUT = 16
+_MOST_PIECES = 4096  # that one stage may create; beyond that, there are several stages
+_FAN_OUT = 16  # of a stage that is not the last
 
 
 def concatenate(*pieces: Columns) -> Columns:
-    """One piece with the rows of all."""
+    """Return one table with the rows of all the `pieces`."""
     return tuple(np.concatenate(columns) for columns in zip(*pieces, strict=True))
 
 
-class _Cut(NamedTuple):
-    """One round's share of the targets: `runs` runs of `stride`, starting at `first`."""
+class _Split(NamedTuple):
+    """How a stage splits a table: into `n_ranges` consecutive ranges of output partitions."""
 
-    first: int
-    stride: int
-    runs: int
-    columns: int | None
+    first: int  # the first output partition of the first range
+    range_size: int
+    n_ranges: int
+    n_columns: int | None  # only so many leading columns are kept
 
 
-def _deal(piece: Columns, cut: _Cut, route: Route, *args: Any) -> list[Columns]:
+def _split(piece: Columns, split: _Split, route: Route, *args: object) -> list[Columns]:
     targets = route(piece, *args)
-    if cut.first or cut.stride > 1:
-        targets = (targets - np.uint32(cut.first)) // np.uint32(cut.stride)
-    return partition(piece[: cut.columns], targets, cut.runs)
+    if split.first or split.range_size > 1:
+        targets = (targets - np.uint32(split.first)) // np.uint32(split.range_size)
+    return partition(piece[: split.n_columns], targets, split.n_ranges)
 
 
-def shuffle(
+def _concatenate_some(graph: Graph, pieces: list[Handle]) -> list[Handle]:
+    """Join small pieces between stages, so that their number does not grow."""
+    starts = range(0, len(pieces), _FAN_OUT)
+    return [graph.add(concatenate, *pieces[n : n + _FAN_OUT]) for n in starts]
+
+
+def consume_and_shuffle(
     runner: Runner,
     parts: list[Handle],
     n_targets: int,
     route: Route,
-    *args: Any,
+    *args: object,
     columns: int | None = None,
 ) -> list[list[Handle]]:
-    """Send each row to the target that `route(piece, *args)` gives for it, as a uint32.
+    """Move each row of `parts` to the output partition that `route(part, *args)` gives for it.
 
-    Returns the pieces of each target, in the order of `parts`, and empties that list so that
-    their memory can go. `n_targets` is a power of two. Only the first `columns` travel.
+    Returns, for each of the `n_targets` outputs, its pieces in the order of `parts`. `n_targets`
+    is a power of two. With `columns`, only so many leading columns are moved.
+
+    The list `parts` is emptied, so that each partition is freed as soon as it has been split.
     """
-    groups, span = [parts], n_targets
+    # Group n holds the rows for the n-th range of `range_size` outputs. Each stage narrows these.
+    groups, range_size = [parts], n_targets
     while True:
-        last = span <= _FAN_OUT or len(groups[0]) * span <= _MOST_PIECES or not runner.remote
-        runs = span if last else _FAN_OUT
-        span //= runs
-        graph, dealt = Graph(), []
+        few_pieces = len(groups[0]) * range_size <= _MOST_PIECES
+        is_last = range_size <= _FAN_OUT or few_pieces or not runner.remote
+        n_ranges = range_size if is_last else _FAN_OUT
+        range_size //= n_ranges
+        graph = Graph()
+        splits = []
         for n, group in enumerate(groups):
-            cut = _Cut(n * runs * span, span, runs, columns)
-            dealt.append([graph.add(_deal, piece, cut, route, *args) for piece in group])
+            split = _Split(n * n_ranges * range_size, range_size, n_ranges, columns)
+            splits.append([graph.add(_split, piece, split, route, *args) for piece in group])
             group.clear()
-        if not runner.remote:  # here the pieces need no task each to be told apart
-            return [list(pieces) for pieces in zip(*runner.persist(graph, dealt[0]), strict=True)]
-        groups = [[graph.add(getitem, d, t) for d in group] for group in dealt for t in range(runs)]
-        if not last:
-            starts = range(0, len(groups[0]), _FAN_OUT)
-            groups = [
-                [graph.add(concatenate, *g[n : n + _FAN_OUT]) for n in starts] for g in groups
-            ]
-        kept = runner.persist(graph, [piece for group in groups for piece in group])[::-1]
-        groups = [[kept.pop() for _ in group] for group in groups]
-        if last:
+        if not runner.remote:  # handles are values here, so they can be indexed without tasks
+            return [list(pieces) for pieces in zip(*runner.persist(graph, splits[0]), strict=True)]
+        groups = [
+            [graph.add(getitem, pieces, n) for pieces in group]
+            for group in splits
+            for n in range(n_ranges)
+        ]
+        if not is_last:
+            groups = [_concatenate_some(graph, group) for group in groups]
+        # Popping leaves `groups` with the only reference to each future.
+        futures = runner.persist(graph, [piece for group in groups for piece in group])[::-1]
+        groups = [[futures.pop() for _ in group] for group in groups]
+        if is_last:
             return groups
 
 
 def consume_targets(
     runner: Runner, targets: list[list[Handle]], add: Callable[[Graph, int, list[Handle]], Handle]
 ) -> list[Handle]:
-    """Keep the task that `add(graph, number, pieces)` adds for each target. Empties `targets`."""
+    """Persist one task for each output partition of a shuffle, and empty the list `targets`.
+
+    `add(graph, number, pieces)` adds that task.
+    """
     graph = Graph()
     tasks = [add(graph, number, pieces) for number, pieces in enumerate(targets)]
     targets.clear()
     return runner.persist(graph, tasks)
 
 
-def _with_places(part: Columns, number: int, show: Callable[..., Columns], *args: Any) -> Columns:
-    *columns, rows = show(part, *args)
-    return *columns, np.full(len(rows), number, np.uint32), rows.astype(np.uint32)
+def _with_origin(
+    part: Columns, number: int, project: Callable[..., Columns], argument: object
+) -> Columns:
+    """Return the projected columns, followed by each row's partition number and position."""
+    *columns, positions = project(part, argument)
+    return *columns, np.full(len(positions), number, np.uint32), positions.astype(np.uint32)
 
 
-def _choose(choose: Callable[..., np.ndarray], argument: Any, *pieces: Columns) -> Columns:
+def _chosen_origins(
+    choose: Callable[..., np.ndarray], argument: object, *pieces: Columns
+) -> Columns:
     *bucket, numbers, positions = concatenate(*pieces)
     rows = choose(tuple(bucket), argument)
     return numbers[rows], positions[rows]
 
 
-def _by_number(places: Columns) -> np.ndarray:
-    return places[0]
+def _partition_number(origins: Columns) -> np.ndarray:
+    return origins[0]
 
 
-def _marks(part: Columns, *places: Columns) -> np.ndarray:
-    marks = np.zeros(len(part[0]), bool)
-    marks[concatenate(*places)[1]] = True
-    return marks
+def _mask(part: Columns, *origins: Columns) -> np.ndarray:
+    _, positions = concatenate(*origins)
+    mask = np.zeros(len(part[0]), bool)
+    mask[positions] = True
+    return mask
 
 
 def mark_rows(
     runner: Runner,
     parts: Sequence[Handle],
-    show: Callable[..., Columns],
+    project: Callable[..., Columns],
     route: Route,
     choose: Callable[..., np.ndarray],
-    argument: Any,
+    argument: object,
 ) -> list[Handle]:
-    """A mask for each part, of rows that can be chosen only in view of rows in other parts.
+    """Select rows by comparing them across partitions, and return a boolean mask per partition.
 
-    `show(part, argument)` gives the columns that the choice needs, and last the positions of the
-    rows that they are for. `route(piece, n_buckets)` brings rivals together, in the order of
-    `parts`, and `choose(bucket, argument)` returns the positions of the chosen in their bucket.
+    This is a group-by whose result is sent back to the rows, such as "each user's latest rating".
+
+    Parameters
+    ----------
+    project
+        `project(part, argument)` returns the columns that the choice needs, for some or all rows,
+        and as a last column those rows' positions in `part`.
+    route
+        `route(piece, n_buckets)` sends rows that must be compared to the same bucket. They arrive
+        in the order of `parts`.
+    choose
+        `choose(bucket, argument)` returns the positions of the selected rows in their bucket.
     """
-    n, graph = power_of_two(len(parts)), Graph()
-    shown = [graph.add(_with_places, part, m, show, argument) for m, part in enumerate(parts)]
-    buckets = shuffle(runner, runner.persist(graph, shown), n, route, n)
-    chosen = consume_targets(
-        runner, buckets, lambda g, _, ps: g.add(_choose, choose, argument, *ps)
-    )
-    places = shuffle(runner, chosen, n, _by_number)[: len(parts)]
-    return consume_targets(runner, places, lambda g, m, pieces: g.add(_marks, parts[m], *pieces))
+    n_buckets = power_of_two(len(parts))
+
+    def add_choice(graph: Graph, _: int, pieces: list[Handle]) -> Handle:
+        return graph.add(_chosen_origins, choose, argument, *pieces)
+
+    def add_mask(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+        return graph.add(_mask, parts[number], *pieces)
+
+    graph = Graph()
+    tasks = [graph.add(_with_origin, part, n, project, argument) for n, part in enumerate(parts)]
+    buckets = consume_and_shuffle(runner, runner.persist(graph, tasks), n_buckets, route, n_buckets)
+    chosen = consume_targets(runner, buckets, add_choice)
+    origins = consume_and_shuffle(runner, chosen, n_buckets, _partition_number)[: len(parts)]
+    return consume_targets(runner, origins, add_mask)

@@ -1,8 +1,8 @@
-"""A cluster's workers: who is there, and whether they can run our tasks."""
+"""The list of a cluster's workers, and the checks that they can run this package's tasks."""
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import dask
 from dask.utils import parse_timedelta
@@ -13,7 +13,7 @@ from bsvd_dask.errors import ClusterError
 
 
 class Worker(NamedTuple):
-    """What placement needs to know of a worker."""
+    """A worker's address and resources."""
 
     address: str
     threads: int
@@ -41,7 +41,7 @@ def _check_version(who: str, found: str) -> None:
 
 
 class Workers:
-    """The workers that tasks may use, in a steady order."""
+    """The workers that tasks may use, in an order that stays the same as others join or leave."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -49,7 +49,8 @@ class Workers:
         self._usable: dict[str, bool] = {}  # for each worker that has been checked
         self._condition: Callable[[], bool] | None = None
 
-    def _ask(self) -> dict[str, Any]:
+    def _connected(self) -> dict[str, Worker]:
+        """Ask the scheduler for its workers, by address."""
         try:
             if self.client.status != "running":
                 raise OSError(f"the client is {self.client.status}")
@@ -61,14 +62,19 @@ class Workers:
                 "Client. A fit with checkpoint_dir resumes when it is started again.",
                 "checkpoint_dir",
             ) from error
-        return {address: known[address] for address in threads if address in known}
+        return {
+            address: Worker(address, info["nthreads"], info["memory_limit"] or 0)
+            for address, info in known.items()
+            if address in threads
+        }
 
     def require(self, condition: Callable[[], bool]) -> None:
         """From now on, count only the workers on which `condition()` holds."""
         self._condition, self._usable = condition, {}
 
-    def _usable_now(self) -> dict[str, Any]:
-        present = self._ask()
+    def _usable_now(self) -> dict[str, Worker]:
+        """Return the workers that meet the condition. Each is checked when it is first seen."""
+        present = self._connected()
         if present and not self._usable:
             _check_version("The scheduler", self.client.run_on_scheduler(_version_probe()))
         if new := sorted(present.keys() - self._usable.keys()):
@@ -81,27 +87,27 @@ class Workers:
                 self._usable |= self.client.run(
                     self._condition, workers=list(versions), on_error="ignore"
                 )
-        return {address: facts for address, facts in present.items() if self._usable.get(address)}
+        return {address: worker for address, worker in present.items() if self._usable.get(address)}
 
     def refresh(self) -> list[Worker]:
-        """Look again. If there is no worker, wait a while for one."""
-        patience = parse_timedelta(dask.config.get("bsvd.worker-timeout", "30s"))
-        deadline = time.monotonic() + patience
+        """Update the list from the scheduler, and return it. If it is empty, wait for a worker."""
+        timeout = parse_timedelta(dask.config.get("bsvd.worker-timeout", "30s"))
+        deadline = time.monotonic() + timeout
         while not (present := self._usable_now()):
             if time.monotonic() > deadline:
                 raise ClusterError(
                     f"The cluster has had no workers{' with a GPU' * bool(self._condition)} for "
-                    f"{patience:g} s. Start some, or wait for queued ones with "
+                    f"{timeout:g} s. Start some, or wait for queued ones with "
                     "client.wait_for_workers() first."
                 )
             time.sleep(0.1)
         order = {worker.address: n for n, worker in enumerate(self.workers)}
-        self.workers = [
-            Worker(address, present[address]["nthreads"], present[address]["memory_limit"] or 0)
-            for address in sorted(present, key=lambda a: (order.get(a, len(order)), a))
-        ]
+        self.workers = sorted(
+            present.values(),
+            key=lambda worker: (order.get(worker.address, len(order)), worker.address),
+        )
         return self.workers
 
     def placement(self, number: int) -> str:
-        """The address of the worker that keeps stripe `number`."""
+        """Return the address of the worker for the placement `number`."""
         return self.workers[number % len(self.workers)].address

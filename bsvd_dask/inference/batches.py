@@ -15,7 +15,7 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Columns, consume_targets, shuffle
+from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
 from bsvd_dask.model.model import Model
 
 _ENTRIES = 2**21  # about the most ratings or results in a batch
@@ -91,7 +91,7 @@ def ratings_by_batch(
     they have a `unit`.
     """
     parts = runner.map(_located, table.parts, *runner.send([places]), least, unit)
-    targets = shuffle(runner, parts, batches.count, _by_batch, batches.size)
+    targets = consume_and_shuffle(runner, parts, batches.count, _by_batch, batches.size)
     slices, n_items = batches.slices, int(places[1].max()) + 1
     return consume_targets(
         runner,

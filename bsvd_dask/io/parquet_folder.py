@@ -5,7 +5,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import fsspec
 
@@ -16,19 +15,19 @@ _OURS = re.compile(r"bsvd-part-\d+\.parquet")
 
 
 def part_path(folder: str, number: int) -> str:
-    """The file for one batch. Names sort in the order of batches."""
+    """Return the path of one batch's file. Names sort in the order of batches."""
     return f"{folder}/bsvd-part-{number:05}.parquet"
 
 
-def _visible(system: Any, folder: str) -> list[str]:
-    """The names in a folder, but for those that readers of Parquet pass over."""
+def _visible(system: fsspec.AbstractFileSystem, folder: str) -> list[str]:
+    """Return the names in a folder, except the hidden ones that Parquet readers ignore."""
     names = (path.rpartition("/")[2] for path in system.ls(folder, detail=False))
     return [name for name in names if not name.startswith(("_", "."))]
 
 
 @contextmanager
 def replacing_folder(out: str, runner: Runner) -> Iterator[str]:
-    """A folder beside `out` to write parts in. They then take the place of any older ones."""
+    """Yield a temporary folder for the parts, which replace those in `out` when the block ends."""
     system, inner = fsspec.url_to_fs(out)
     parent, _, name = inner.rstrip("/").rpartition("/")
     inner, scratch = f"{parent}/{name}", f"{parent}/.{name[:100]}.{uuid.uuid4().hex[:8]}.tmp"

@@ -1,25 +1,34 @@
-"""Writing a table of results, piece by piece, as a CSV, Parquet or xlsx file."""
+"""Streaming writers of Arrow tables as CSV, Parquet or xlsx, and the checks of an output path."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import IO, Any, TypeAlias
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
 
 import fsspec
 import pyarrow as pa
 import pyarrow.csv
 
-from bsvd_dask.io.atomic import PathLike, check_writable, replacing
+from bsvd_dask.errors import InputError
+from bsvd_dask.io.atomic import PathLike, check_writable, locate, replacing
 from bsvd_dask.io.files import list_files
 
-Write: TypeAlias = Callable[[pa.Table], None]
+if TYPE_CHECKING:
+    from xlsxwriter.worksheet import Worksheet
 
-_SHEET_ROWS, _CELL_CHARACTERS, _EXACT_DIGITS = 2**20, 32_767, 15
+Write: TypeAlias = Callable[[pa.Table], None]  # appends a table's rows to a file
+
+# Excel's limits.
+_SHEET_ROWS = 2**20
+_CELL_CHARACTERS = 32_767
+_EXACT_DIGITS = 15
 
 
 @contextmanager
 def csv_writer(stream: IO[bytes], schema: pa.Schema) -> Iterator[Write]:
-    """Write a header, and then each table that is given."""
+    """Write a header line, and yield a function that appends rows."""
     stream.write(",".join(schema.names).encode() + b"\n")
     options = pyarrow.csv.WriteOptions(include_header=False)
     yield lambda table: pyarrow.csv.write_csv(table, stream, options)
@@ -29,13 +38,13 @@ def csv_writer(stream: IO[bytes], schema: pa.Schema) -> Iterator[Write]:
 def _parquet_writer(stream: IO[bytes], schema: pa.Schema) -> Iterator[Write]:
     from pyarrow.parquet import ParquetWriter
 
-    # Scores and factors hardly repeat, and trying a dictionary on them is most of the work.
+    # Scores and factors hardly repeat, and dictionary encoding would only slow them down.
     repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
     with ParquetWriter(stream, schema, use_dictionary=repeating) as writer:
         yield writer.write_table
 
 
-def _write_cell(sheet: Any, row: int, column: int, cell: Any) -> None:
+def _write_cell(sheet: "Worksheet", row: int, column: int, cell: object) -> None:
     if isinstance(cell, int) and abs(cell) >= 10**_EXACT_DIGITS:
         cell = str(cell)
     if not isinstance(cell, str):
@@ -43,7 +52,7 @@ def _write_cell(sheet: Any, row: int, column: int, cell: Any) -> None:
     elif len(cell) <= _CELL_CHARACTERS:
         sheet.write_string(row, column, cell)  # never a formula or a link
     else:
-        raise ValueError("An id is too long for a cell. Write .csv or .parquet instead.")
+        raise InputError("An id is too long for a cell. Write .csv or .parquet instead.")
 
 
 @contextmanager
@@ -54,9 +63,14 @@ def _xlsx_writer(stream: IO[bytes], schema: pa.Schema) -> Iterator[Write]:
         "constant_memory": True,
         "nan_inf_to_errors": True,
         "default_date_format": "yyyy-mm-dd hh:mm:ss",
+        "use_zip64": True,  # takes effect only past the sizes that plain zip allows
     }
-    with xlsxwriter.Workbook(stream, options) as book:
-        sheet, written = book.add_worksheet(), 1
+    with (
+        tempfile.TemporaryDirectory(prefix="bsvd-") as scratch,
+        xlsxwriter.Workbook(stream, options | {"tmpdir": scratch}) as book,
+    ):
+        sheet = book.add_worksheet()
+        written = 1  # rows, counting the header
         sheet.write_row(0, 0, schema.names)
 
         def write(table: pa.Table) -> None:
@@ -70,8 +84,8 @@ def _xlsx_writer(stream: IO[bytes], schema: pa.Schema) -> Iterator[Write]:
         yield write
 
 
-def rows_of(table: pa.Table) -> Iterable[tuple[Any, ...]]:
-    """Python values, with a float32 as the short decimal that it stands for."""
+def rows_of(table: pa.Table) -> Iterable[tuple[object, ...]]:
+    """Yield each row as Python values. A float32 becomes its shortest decimal, such as 0.1."""
     for batch in table.to_batches(2**14):
         columns = [
             c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch
@@ -85,64 +99,81 @@ WRITERS = {".csv": csv_writer, ".parquet": _parquet_writer, ".xlsx": _xlsx_write
 def check_room(out: str, n_rows: int) -> None:
     """Refuse more rows than the file's format holds."""
     if suffix(out) == ".xlsx" and n_rows >= _SHEET_ROWS:
-        raise ValueError(
+        raise InputError(
             f"A sheet holds under {_SHEET_ROWS:,} rows. Write .csv or .parquet instead."
         )
 
 
 def suffix(path: str) -> str:
-    """A path's ending, in lower case."""
+    """Return a path's ending, such as ".csv", in lower case."""
     return "." + path.rpartition(".")[2].lower()
 
 
 def is_folder(out: str) -> bool:
-    """Whether `out` names a folder: one that is there, or a name without an ending."""
+    """Return whether `out` names a folder: one that exists, or a name without an ending."""
     system, inner = fsspec.url_to_fs(out)
     return out.endswith("/") or "." not in inner.rpartition("/")[2] or bool(system.isdir(inner))
 
 
-def identity(path: str) -> tuple[Any, str]:
-    """What two spellings of one file have in common."""
-    system, inner = fsspec.url_to_fs(path.rpartition("::")[2] if "://" in path else path)
-    return type(system), os.path.realpath(inner) if "file" in system.protocol else inner
+class FileIdentity(NamedTuple):
+    """A value that is equal for two spellings of the same file."""
+
+    file_system: type
+    path: str
+
+
+def identity(path: str) -> FileIdentity:
+    """Return the identity of a file. For a member of an archive, it is that of the archive."""
+    outermost = path.rpartition("::")[2] if "://" in path else path  # of fsspec's chained URLs
+    location = locate(outermost)
+    return FileIdentity(type(location.fs), location.path)
 
 
 def check_out(
     out: str, inputs: Sequence[PathLike | None], endings: Iterable[str] | None = None
 ) -> None:
-    """Refuse a file that cannot be written, has the wrong ending, or is one of the `inputs`."""
+    """Refuse a file that cannot be written, has the wrong ending, or is one of the `inputs`.
+
+    An input may be a folder or a glob, and then stands for its files.
+    """
     if endings is not None and suffix(out) not in endings:
-        raise ValueError(f"{out} must end in one of {', '.join(endings)}.")
+        raise InputError(f"{out} must end in one of {', '.join(endings)}.")
     check_writable(out)
-    system, inner = fsspec.url_to_fs(out)
+    fs, target, is_local = locate(out)
     paths = [os.fspath(path) for path in inputs if path]
-    if not paths or not system.exists(inner):
+    if not paths or not fs.exists(target):
         return
-    read = []
     with suppress(ValueError):  # ratings in memory may outlive their files
-        read = [file.system.unstrip_protocol(file.path) for file in list_files(paths, None)[0]]
-    for kind, path in map(identity, paths + read):
-        # `samefile` also sees through a file system that ignores case.
-        local = "file" in system.protocol and kind is type(system) and system.exists(path)
-        if os.path.samefile(path, inner) if local else (kind, path) == identity(out):  # noqa: PTH121
-            raise ValueError(f"{out} is an input of this call. Choose another file to write.")
+        paths += [file.system.unstrip_protocol(file.path) for file in list_files(paths, None)[0]]
+    written = identity(out)
+    for other in map(identity, paths):
+        if is_local and other.file_system is written.file_system and fs.exists(other.path):
+            same = Path(other.path).samefile(target)  # right also where names ignore case
+        else:
+            same = other == written
+        if same:
+            raise InputError(f"{out} is an input of this call. Choose another file to write.")
 
 
 @contextmanager
 def table_writer(out: str, *, durable: bool = True) -> Iterator[Write]:
-    """Write a file whole, from one or more tables of the same columns, or leave the old one."""
+    """Yield a function that appends tables with the same columns to the file `out`.
+
+    The ending of `out` selects the format. The file is replaced atomically when the block ends.
+    """
     with replacing(out, durable=durable) as stream, ExitStack() as stack:
-        opened: list[Write] = []
+        append: Write | None = None
 
         def write(table: pa.Table) -> None:
-            if not opened:
-                opened.append(stack.enter_context(WRITERS[suffix(out)](stream, table.schema)))
-            opened[0](table)
+            nonlocal append
+            if append is None:  # the first table gives the schema
+                append = stack.enter_context(WRITERS[suffix(out)](stream, table.schema))
+            append(table)
 
         yield write
 
 
 def write_table(table: pa.Table, out: str) -> None:
-    """Write a file whole, or leave the old one."""
+    """Replace the file `out` with one table, atomically."""
     with table_writer(out) as write:
         write(table)
