@@ -32,6 +32,10 @@ class InputWarning(UserWarning):
         self.options = options or getattr(message, "options", ())
 
 
+class NoRatingsError(InputError):
+    """A source is empty, or every one of its rows was skipped."""
+
+
 class DivergenceError(FloatingPointError, InputError):
     """The training error grew without bound, because the learning rate is too high."""
 

@@ -72,7 +72,7 @@ def test_ids_stay_text_in_every_file(bsvd):
     assert [(row[0].value, row[0].data_type) for row in rows] == [(text, "s") for text in ids]
     assert rows[0][1].value == str(2**60 + 1)
     bsvd("predict m.bsvd p.csv --out o.csv")
-    assert pd.read_csv("o.csv", dtype=str, na_filter=False).user.tolist() == ids
+    assert pd.read_csv("o.csv", dtype=str, na_filter=False).user.tolist() == ["'=1+1", *ids[1:]]
 
 
 def test_inspect_points_out_zeros(bsvd, train):

@@ -101,7 +101,7 @@ def test_a_pivot_table_and_a_series():
         ([(1, 1, np.nan)], "no ratings"),
         ([(1, 1, 1), (1, 2, np.inf)], "row 1: the rating inf"),
         ([(1, 1, 1), (1, 2, 1e39)], "row 1"),
-        ([(1, 1, 1), (None, 2, 1)], "row 1: the user id is empty"),
+        ([(None, 1, 1), (1, " ", 1)], "no ratings"),
         ([(1, 1, "good")], "'good' is not a finite number"),
         (pd.DataFrame({"a": [1], "b": [1], "c": [1]}), "user=, item=, rating="),
         (

@@ -16,6 +16,7 @@ from dask.delayed import Delayed
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import NoRatingsError
 from bsvd_dask.io import times
 from bsvd_dask.io.chunk import Chunk, Reader, Source
 from bsvd_dask.io.frames import partition_size
@@ -33,7 +34,7 @@ class EncodedRatings:
     parts: list[Handle]  # a `RatingColumns` each
     sizes: list[int]  # the number of ratings in each partition
     timed: bool  # whether the partitions have times
-    skipped: int = 0  # how many rows of the source had no rating
+    skipped: int = 0  # how many rows of the source lacked a user, an item or a rating
     repeats: int = 0  # how many rows were dropped because their pair has a later rating
 
     def __len__(self) -> int:
@@ -79,9 +80,9 @@ class _ChunkInfo(NamedTuple):
     """What the client must know about a chunk to plan the encoding."""
 
     size: int  # the number of ratings
-    skipped: int  # the number of rows without a rating
+    skipped: int  # the number of rows without a user, an item or a rating
     maybe_numbers: tuple[bool, bool]  # see `Chunk`
-    time_formats: tuple[frozenset[str], bool, str | None]  # see `times.survey`
+    time_formats: times.TimeSurvey
 
 
 class _ChunkAddress(NamedTuple):
@@ -101,7 +102,7 @@ def read_chunks(source: Source, runner: Runner) -> list[Handle]:
 
 
 def _describe_chunks(chunks: list[Chunk]) -> list[_ChunkInfo]:
-    no_times: times.Readings = times.to_times(pa.nulls(1, pa.float64()), str)
+    no_times: times.ParsedTimes = times.to_times(pa.nulls(1, pa.float64()), str)
     return [
         _ChunkInfo(
             size=len(chunk.users.codes),
@@ -141,7 +142,7 @@ def _concatenate(arrays: list[np.ndarray]) -> np.ndarray:
 
 def _encode(
     ids: tuple[Ids, Ids],
-    time_format: tuple[str, np.dtype] | None,
+    time_format: times.TimeFormat | None,
     positions: Sequence[int],
     *source_parts: list[Chunk],
 ) -> RatingColumns:
@@ -181,11 +182,11 @@ def encode_source(source: Source, runner: Runner) -> EncodedRatings:
     skipped = sum(info.skipped for part in infos for info in part)
     nonempty = [info for part in infos for info in part if info.size]
     if not nonempty:
-        why = f"all {skipped:,} of its rows lack one" if skipped else "it is empty"
-        raise ValueError(f"{source.name} has no ratings: {why}. Check the source and its columns.")
+        why = f"all {skipped:,} rows lack a user, an item or a rating" if skipped else "it is empty"
+        raise NoRatingsError(f"{source.name} has no ratings: {why}. Check it and its columns.")
 
     users, items = (
-        Ids.sort(
+        Ids.from_source(
             runner.reduce(_chunk_ids, source_parts, axis, merge=union),
             maybe_numbers=all(info.maybe_numbers[axis] for info in nonempty),
         )

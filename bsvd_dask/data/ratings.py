@@ -1,7 +1,7 @@
 """`Ratings`: the data set, in the one form in which the rest of the package meets its input."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -18,8 +18,7 @@ from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.ids import Ids
-from bsvd_dask.io.options import Options
-from bsvd_dask.io.roles import ROLES
+from bsvd_dask.io.options import ROLES, Options
 from bsvd_dask.io.sources import open_source
 
 if TYPE_CHECKING:
@@ -213,8 +212,9 @@ def read_ratings(
     rating: str | int | None = None,
     timestamp: str | int | None = None,
     layout: str = "auto",
-    missing: float | None = None,
+    missing: float | str | Iterable[float | str] | None = None,
     encoding: str | None = None,
+    skip_rows: int | None = None,
     storage_options: dict[str, object] | None = None,
     n_jobs: int | None = None,
     client: "Client | None" = None,
@@ -224,17 +224,19 @@ def read_ratings(
     Parameters
     ----------
     source
-        A path, folder, glob or fsspec URL; a pandas, Polars, Arrow or Dask table; an array of
-        rows; a sparse matrix, or a Dask array of sparse blocks.
+        A path, folder, glob, fsspec URL or open file; a pandas, Polars, Arrow or Dask table; an
+        array of rows; a sparse matrix, or a Dask array of sparse blocks.
     user, item, rating, timestamp
         A column's name or its position from 0, where the usual names do not find it.
         `timestamp=False` leaves times out.
     layout
         "wide" for a table with a row per user and a column per item.
     missing
-        A value that stands for no rating, such as 0.
+        A number or a word that stands for no rating, such as 0, or a list of them.
     encoding
         The encoding of text files.
+    skip_rows
+        The number of lines above the table in a text file or a sheet.
     storage_options
         Passed to fsspec.
     n_jobs, client
@@ -245,5 +247,7 @@ def read_ratings(
     ValueError
         For input that cannot be read without a guess. A lazy source raises when first used.
     """
-    options = Options(user, item, rating, timestamp, layout, missing, encoding, storage_options)
+    options = Options(
+        user, item, rating, timestamp, layout, missing, encoding, storage_options, skip_rows
+    )
     return as_ratings(source, options=options).for_reuse(Resources(client, n_jobs))

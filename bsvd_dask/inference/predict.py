@@ -13,7 +13,8 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io import times
 from bsvd_dask.io.chunk import Chunk, Reader, Source
-from bsvd_dask.io.frames import dask_columns, few_pairs
+from bsvd_dask.io.dask_frames import dask_columns
+from bsvd_dask.io.frames import few_pairs
 from bsvd_dask.io.ids import FEW, Column, Ids, join
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.sources import is_dask_frame, open_source

@@ -1,8 +1,11 @@
-"""Columns of any origin as Arrow arrays, and their cells as ratings."""
+"""Converting a column of any library to an Arrow array, and its cells to ratings."""
 
-from collections.abc import Callable
+import re
+import sys
+from collections.abc import Callable, Iterable
+from datetime import datetime
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,42 +13,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.ids import TEXT
+from bsvd_dask.io.options import MissingValues
+from bsvd_dask.io.spelling import TEXT, as_ids, as_text
 from bsvd_dask.kernels.sorting import bincount, take
 
-Where: TypeAlias = Callable[[int], str]  # a row's place in words, for an error
+ArrayLike: TypeAlias = Any  # a column of NumPy, pandas, Polars or Arrow, or a list
+Where: TypeAlias = Callable[[int], str]  # a row's place for an error, such as "a.csv, line 7"
 
 LARGEST_RATING = 1e30  # leaves float32 room for sums and products
-NOTHING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", r"\n"], TEXT)
-NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
+# What tools and people write for "no value", in lower case.
+NULL_WORDS = frozenset(
+    ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", r"\n", "?", ".", "-", "--"]
+) | {"\N{EN DASH}", "\N{EM DASH}"}
+_NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 
 
-def to_arrow(column: Any) -> pa.Array:
-    """One Arrow array, without a copy where the types allow."""
-    if not isinstance(column, pa.Array | pa.ChunkedArray):
-        try:
-            column = pa.array(column)
-        except (pa.ArrowException, OverflowError, TypeError):  # mixed types, huge integers
-            whole = all(isinstance(cell, Integral) and abs(int(cell)) < 10**76 for cell in column)
-            column = pa.array([_as_text(cell) for cell in column], TEXT)
-            column = column.cast(pa.decimal256(76)) if whole else column
-    if isinstance(column.type, pa.BaseExtensionType):  # such as UUIDs
-        return pa.array([_as_text(cell) for cell in column.to_pylist()], TEXT)
-    if isinstance(column, pa.ChunkedArray):
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if pa.types.is_dictionary(column.type) and pa.types.is_string_view(column.type.value_type):
-        return pa.DictionaryArray.from_arrays(column.indices, column.dictionary.cast(TEXT))
-    if pa.types.is_float16(column.type):
-        return column.cast(pa.float32())
-    unhandy = pa.types.is_string_view(column.type) or pa.types.is_null(column.type)
-    return column.cast(TEXT) if unhandy else column
+def is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance` for the class `module.name`, without importing a module that is not in use."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _as_text(cell: Any) -> str | None:
-    if pd.api.types.is_scalar(cell) and pd.isna(cell):
-        return None
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+def is_number(cell: str) -> bool:
+    """Whether text is a number, with a decimal point or a decimal comma."""
+    return re.match(_NUMBER, cell) is not None
 
 
 def is_text(column: pa.Array) -> bool:
@@ -55,81 +46,130 @@ def is_text(column: pa.Array) -> bool:
 
 
 def first_true(flags: pa.Array) -> int | None:
-    """The first position at which `flags` holds."""
+    """The position of the first true flag, if there is one."""
     row = pc.index(flags, True).as_py()
     return None if row < 0 else int(row)
 
 
-def clean_text(column: pa.Array) -> pa.Array:
-    """Text without surrounding spaces, with null for the words that stand for nothing."""
-    text = pc.utf8_trim_whitespace(column.cast(TEXT))
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), NOTHING), None, text)
+def _cell_as_text(cell: object) -> str | None:
+    if pd.api.types.is_scalar(cell) and pd.isna(cell):
+        return None
+    if isinstance(cell, datetime | np.datetime64):
+        return str(as_ids(pa.array(pd.DatetimeIndex([cell])))[0])
+    return as_text(cell.item() if isinstance(cell, np.generic) else cell)
 
 
-def convert_distinct(
-    column: pa.Array, convert: Callable[[pa.Array, Where], Any], where: Where
-) -> Any:
-    """Run `convert` on each distinct cell once. Returns its result and each row's index there."""
-    coded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
-    codes = coded.indices
-    distinct = coded.dictionary
-    if codes.null_count:
-        codes = codes.cast(pa.int64()).fill_null(len(distinct))
-        distinct = pa.concat_arrays([distinct, pa.nulls(1, distinct.type)])
-    rows = codes.cast(pa.int32()).to_numpy().view(np.uint32)
-    used = pc.if_else(bincount(rows, len(distinct)) > 0, distinct, None)
-    return convert(used, lambda n: where(int(np.argmax(rows == n)))), rows
+def _from_python(cells: ArrayLike) -> pa.Array:
+    """Values of mixed types as text, or integers past 64 bits as decimals."""
+    text = pa.array(map(_cell_as_text, cells), TEXT)
+    whole = all(c is None or (isinstance(c, Integral) and abs(int(c)) < 10**76) for c in cells)
+    return text.cast(pa.decimal256(76)) if whole else text
 
 
-def _parse_numbers(column: pa.Array, where: Where) -> np.ndarray:
-    if not is_text(column):
+def to_arrow(column: ArrayLike) -> pa.Array:
+    """One Arrow array of a type that Arrow's compute functions take, without a copy if possible."""
+    if is_a(column, "polars", "Series"):  # Arrow has no 128-bit integers and no objects
+        exotic = str(column.dtype) in ("Int128", "UInt128", "Object")
+        column = column.to_list() if exotic else pa.chunked_array(column)
+    if not isinstance(column, pa.Array | pa.ChunkedArray):
         try:
-            return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+            column = pa.array(column)
+        except (pa.ArrowException, OverflowError, TypeError):
+            return _from_python(column)
+    kind = column.type
+    if isinstance(kind, pa.BaseExtensionType):  # such as UUIDs
+        return _from_python(column.to_pylist())
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
+        return pa.DictionaryArray.from_arrays(column.indices, column.dictionary.cast(TEXT))
+    if pa.types.is_float16(kind):
+        return column.cast(pa.float32())
+    if pa.types.is_binary_view(kind):
+        return column.cast(pa.large_binary())
+    return column.cast(TEXT) if pa.types.is_string_view(kind) or pa.types.is_null(kind) else column
+
+
+def clean_text(column: pa.Array, null_words: Iterable[str] = NULL_WORDS) -> pa.Array:
+    """Text without surrounding spaces, and with null for `null_words`, in any letter case."""
+    text = pc.utf8_trim_whitespace(column.cast(TEXT))
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(list(null_words), TEXT)), None, text)
+
+
+class Factorized(NamedTuple):
+    """A column as its distinct cells, to parse each once. Row r is `distinct[codes[r]]`."""
+
+    distinct: pa.Array
+    codes: np.ndarray  # uint32
+    where: Where  # the place of the first row that holds `distinct[n]`
+
+
+def factorize(column: pa.Array, where: Where) -> Factorized:
+    """Dictionary-encode a column. Entries that no row uses are replaced by the first row's."""
+    encoded = column if pa.types.is_dictionary(column.type) else column.dictionary_encode()
+    indices, distinct = encoded.indices, encoded.dictionary
+    if indices.null_count:
+        indices = indices.cast(pa.int64()).fill_null(len(distinct))
+        distinct = pa.concat_arrays([distinct, pa.nulls(1, distinct.type)])
+    codes = indices.cast(pa.int32()).to_numpy().view(np.uint32)
+    is_used = bincount(codes, len(distinct)) > 0
+    used = pc.if_else(is_used, distinct, distinct[int(codes[0])] if len(codes) else None)
+    return Factorized(used, codes, lambda n: where(int(np.argmax(codes == n))))
+
+
+def _parse_numbers(column: pa.Array, missing: MissingValues, where: Where) -> pa.Array:
+    """Text as float64, with null where there is no rating."""
+    words = NULL_WORDS | {value.lower() for value in missing if isinstance(value, str)}
+    text = pc.replace_substring(clean_text(column, words), "\N{MINUS SIGN}", "-")
+    if (row := first_true(pc.invert(pc.match_substring_regex(text, _NUMBER)))) is not None:
+        raise InputError(
+            f"{where(row)}: the rating {text[row].as_py()[:40]!r} is not a finite number. Correct "
+            "it, pass it as missing= if it means 'not rated', or name another column with rating=.",
+            "missing",
+            "rating",
+        )
+    # 1,250 is one and a quarter only beside a cell such as 3,5 that shows the comma to be decimal.
+    ambiguous = pc.match_substring_regex(text, _THOUSANDS)
+    decimal_comma = pc.any(pc.and_not(pc.match_substring(text, ","), ambiguous)).as_py()
+    if not decimal_comma and (row := first_true(ambiguous)) is not None:
+        raise InputError(
+            f"{where(row)}: the comma in the rating {text[row].as_py()!r} could mark thousands or "
+            "decimals. Save the ratings with a decimal point and no thousands separator."
+        )
+    return pc.replace_substring(text, ",", ".").cast(pa.float64())
+
+
+def _to_float32(column: pa.Array, missing: MissingValues, where: Where) -> np.ndarray:
+    if is_text(column):
+        column = _parse_numbers(column, missing, where)
+    elif not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
+        try:
+            column = column.cast(pa.float64(), safe=False)
         except pa.ArrowException:
             raise InputError(
                 f"{where(0)}: the ratings are of type {column.type}, not numbers. "
                 "Name the right column with rating=.",
                 "rating",
             ) from None
-    text = pc.replace_substring(clean_text(column), "\N{MINUS SIGN}", "-")
-    if (row := first_true(pc.invert(pc.match_substring_regex(text, NUMBER)))) is not None:
-        raise InputError(
-            f"{where(row)}: the rating {text[row].as_py()[:40]!r} is not a finite number. Correct "
-            "it, leave the cell empty to skip the row, or name another column with rating=.",
-            "rating",
-        )
-    # 1,250 is one and a quarter only beside a cell such as 3,5 that shows the comma to be decimal.
-    doubtful = pc.match_substring_regex(text, _THOUSANDS)
-    decimal = pc.any(pc.and_not(pc.match_substring(text, ","), doubtful)).as_py()
-    if not decimal and (row := first_true(doubtful)) is not None:
-        raise ValueError(
-            f"{where(row)}: the comma in the rating {text[row].as_py()!r} could mark thousands or "
-            "decimals. Save the ratings with a decimal point and no thousands separator."
-        )
-    return pc.replace_substring(text, ",", ".").cast(pa.float64()).to_numpy(zero_copy_only=False)
-
-
-def to_ratings(column: pa.Array, missing: float | None, where: Where) -> np.ndarray:
-    """The cells as float32, with NaN where there is no rating."""
-    if is_text(column) or pa.types.is_dictionary(column.type):
-        distinct, rows = convert_distinct(
-            column, lambda cells, at: _checked(_parse_numbers(cells, at), missing, at), where
-        )
-        return take(distinct.view(np.uint32), rows).view(np.float32)
-    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-        return _checked(column.to_numpy(zero_copy_only=False), missing, where)
-    return _checked(_parse_numbers(column, where), missing, where)
-
-
-def _checked(numbers: np.ndarray, missing: float | None, where: Where) -> np.ndarray:
+    numbers = column.to_numpy(zero_copy_only=False)
     with np.errstate(over="ignore"):
         ratings = np.add(numbers, np.float32(0), dtype=np.float32)  # a copy, in which -0 is 0
-        if missing is not None:
-            ratings[ratings == np.float32(missing)] = np.nan
-    if (wild := np.abs(ratings) > LARGEST_RATING).any():
-        row = int(np.argmax(wild))
-        raise ValueError(
+        for value in missing:
+            if not isinstance(value, str):
+                ratings[ratings == np.float32(value)] = np.nan
+    if (too_large := np.abs(ratings) > LARGEST_RATING).any():
+        row = int(np.argmax(too_large))
+        raise InputError(
             f"{where(row)}: the rating {numbers[row]} is infinite or beyond {LARGEST_RATING:g}. "
             "Correct it, or remove the row."
         )
     return ratings
+
+
+def to_ratings(column: pa.Array, missing: MissingValues | None, where: Where) -> np.ndarray:
+    """The cells as float32, with NaN for a null, a null word or one of the `missing` values."""
+    if not is_text(column) and not pa.types.is_dictionary(column.type):
+        return _to_float32(column, missing or (), where)
+    cells = factorize(column, where)
+    ratings = _to_float32(cells.distinct, missing or (), cells.where)
+    return take(ratings.view(np.uint32), cells.codes).view(np.float32)

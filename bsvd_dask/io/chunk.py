@@ -1,4 +1,4 @@
-"""What every reader produces, and the rules for ids and values that they all share."""
+"""The two records that every reader produces, `Source` and `Chunk`, and the rules for a row."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,25 +7,28 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from dask.delayed import Delayed
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, first_true, is_text, to_ratings
-from bsvd_dask.io.ids import TEXT, Column, encode
-from bsvd_dask.io.options import Options
-from bsvd_dask.io.times import Readings, to_times
-from bsvd_dask.io.written import as_meant, counting_numbers
+from bsvd_dask.io.ids import Column, encode
+from bsvd_dask.io.options import Options, Reading
+from bsvd_dask.io.roles import Finding, Roles
+from bsvd_dask.io.spelling import TEXT, cast_or_none
+from bsvd_dask.io.spreadsheets import repair_ids
+from bsvd_dask.io.times import ParsedTimes, to_times
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows of a source, with ids that are not yet matched to other chunks'."""
+    """Consecutive rows of a source. Their id codes are local to the chunk."""
 
     users: Column
     items: Column
-    maybe_numbers: tuple[bool, bool]  # for each side: whether ids held as text may be numbers
-    ratings: np.ndarray | None = None  # float32; None where only pairs are wanted
-    times: Readings | None = None
-    skipped: int = 0  # rows without a rating
+    maybe_numbers: tuple[bool, bool]  # for users and items: whether text ids may be integers
+    ratings: np.ndarray | None = None  # float32; None where no ratings are read
+    times: ParsedTimes | None = None
+    skipped: int = 0  # rows that were left out, because they lack a user, an item or a rating
 
 
 Reader: TypeAlias = Callable[[], list[Chunk]]
@@ -33,16 +36,26 @@ Reader: TypeAlias = Callable[[], list[Chunk]]
 
 @dataclass(frozen=True)
 class Source:
-    """Something opened for reading, and cut into parts that can be read side by side."""
+    """An input whose columns are known, cut into parts that tasks can read in parallel."""
 
     name: str
-    parts: Sequence[Any]  # a `Reader` each or, for a Dask collection, a delayed list of chunks
-    roles: dict[str, str] = field(default_factory=dict)  # what was taken for each role
-    kind: str = "table"
+    parts: Sequence[Any]  # a `Reader` each or, for a Dask collection, a `Delayed` list of chunks
+    roles: Mapping[str, str] = field(default_factory=dict)  # each role's column, in words
+    kind: str = "table"  # the format, in words
     lazy: bool = False  # whether a cluster's workers read it themselves
     small: bool = False  # whether, with no cluster, it may as well be read at once
-    reachable: Callable[[], bool] | None = None  # whether the calling process can read it
+    reachable: Callable[[], bool] | None = None  # says if the process that calls it can read it
     paths: tuple[str, ...] = ()  # as they were given, so that no result is written over them
+    reading: Reading = field(default_factory=Reading)  # what a model is to remember of it
+    findings: tuple[Finding, ...] = ()  # the guesses that were made about its columns
+
+    @classmethod
+    def of(
+        cls, name: str, parts: Sequence[Reader | Delayed], kind: str, roles: Roles, options: Options
+    ) -> "Source":
+        """A source in this process's memory, whose `roles` were found under `options`."""
+        reading = roles.to_reading(options)
+        return cls(name, parts, roles.labels, kind, reading=reading, findings=roles.findings)
 
     def readable_on(self, runner: Runner) -> bool:
         """Whether `runner`'s tasks should read this source themselves."""
@@ -51,49 +64,77 @@ class Source:
         return self.lazy and (self.reachable is None or all(runner.everywhere(self.reachable)))
 
 
-def _first_missing(values: pa.Array) -> int | None:
+def empty_cells(values: pa.Array) -> np.ndarray | None:
+    """For each id, whether it is null, NaN or blank. None stands for all False."""
     if pa.types.is_dictionary(values.type):
-        inner = values.dictionary
-        if inner.null_count or pa.types.is_floating(inner.type):
-            values = values.dictionary_decode()
-    if values.null_count or pa.types.is_floating(values.type):
-        return first_true(pc.is_null(values, nan_is_null=True))
-    return None
+        entries = empty_cells(values.dictionary)
+        empty = None if entries is None else pa.array(entries).take(values.indices).fill_null(True)
+        empty = values.indices.is_null() if empty is None and values.null_count else empty
+    elif is_text(values):
+        empty = pc.or_(pc.equal(values, ""), pc.utf8_is_space(values)).fill_null(True)
+    elif values.null_count or pa.types.is_floating(values.type):
+        empty = pc.is_null(values, nan_is_null=True)
+    else:
+        empty = None
+    if empty is None or not pc.any(empty).as_py():
+        return None
+    return empty.to_numpy(zero_copy_only=False)
 
 
-def _refuse_inexact(values: pa.Array, role: str, where: Where) -> None:
-    """Floats hold whole numbers exactly only so far; past that, neighbouring ids have merged."""
-    exact = 2 ** (53 if values.type == pa.float64() else 24)
-    if (row := first_true(pc.greater_equal(pc.abs(values), float(exact)))) is not None:
-        raise ValueError(
-            f"{where(row)}: the {role} id is a float, which cannot tell whole numbers from "
-            f"{exact:,} on apart. Hold the ids as integers or text, in a table."
-        )
+def _digits_as_integers(cells: pa.Array) -> pa.Array:
+    """Cells of plain digits as int64, which encodes faster than text. Others stay as they are."""
+    if cells.type != pa.string() or not len(cells):
+        return cells
+    if (numbers := cast_or_none(cells, pa.int64())) is None:
+        return cells
+    # Arrow also parses 007, 0x7, +7 and -0. All of those start with a byte up to "0".
+    _, offset_buffer, text = cells.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int32)[cells.offset :][: len(cells) + 1]
+    suspects = np.flatnonzero(np.frombuffer(text, np.uint8)[offsets[:-1]] <= ord("0"))
+    return numbers if (offsets[suspects + 1] - offsets[suspects] == 1).all() else cells
 
 
-def to_column(values: pa.Array, role: str, written: bool, where: Where) -> Column:
-    """Check and encode the ids of one `role`."""
+def _prepare_ids(values: pa.Array, from_text: bool) -> pa.Array:
+    """Ids as integers or as a dictionary, so that later checks see each distinct text once."""
+    values = _digits_as_integers(values) if from_text else values
+    return values.dictionary_encode() if is_text(values) else values
+
+
+def _encode_ids(values: pa.Array, role: str, from_text: bool, where: Where) -> Column:
     if pa.types.is_floating(values.type):
-        _refuse_inexact(values, role, where)
-    row = _first_missing(values)
-    if row is None:
-        codes, ids = encode(counting_numbers(values) if written and len(values) else values)
-        if written and ids.type == TEXT:
-            ids = as_meant(Column(codes, ids), role, where)
-        blank = first_true(pc.equal(ids, "")) if ids.type == TEXT else None
-        if blank is None:
-            return Column(codes, ids)
-        row = int(np.argmax(codes == blank))
-    raise ValueError(f"{where(row)}: the {role} id is empty. Fill it in, or remove the row.")
+        limit = 2 ** (53 if values.type == pa.float64() else 24)
+        if (row := first_true(pc.greater_equal(pc.abs(values), float(limit)))) is not None:
+            raise InputError(
+                f"{where(row)}: the {role} id is a float, which cannot tell whole numbers from "
+                f"{limit:,} on apart. Hold the ids as integers or text, in a table."
+            )
+    column = encode(values)
+    if from_text and column.ids.type == TEXT:
+        return Column(column.codes, repair_ids(column, role, where))
+    return column
+
+
+def to_column(values: pa.Array, role: str, from_text: bool, where: Where) -> Column:
+    """Check and dictionary-encode the ids of one `role`. An empty id is an error."""
+    values = _prepare_ids(values, from_text)
+    if (empty := empty_cells(values)) is not None:
+        place = where(int(np.argmax(empty)))
+        raise InputError(f"{place}: the {role} id is empty. Fill it in, or remove the row.")
+    return _encode_ids(values, role, from_text, where)
+
+
+def rows_of(where: Where, rows: np.ndarray) -> Where:
+    """`where` for a table that was made by taking these `rows`."""
+    return lambda row: where(int(rows[row]))
 
 
 def make_chunk(
-    columns: Mapping[str, pa.Array], options: Options, where: Where, *, written: bool = False
+    columns: Mapping[str, pa.Array], options: Options, where: Where, *, from_text: bool = False
 ) -> Chunk:
-    """Check and convert a column for each role.
+    """Check and convert a column for each role, and skip the rows that lack an id or a rating.
 
-    `written` says that the cells come from text or a sheet, where numbers look like any other
-    id and spaces around a cell mean nothing.
+    `from_text` says that the cells come from delimited text or a sheet. There, nothing tells the
+    number 7 from the text "7", and a spreadsheet may have changed the ids.
     """
     for role, column in columns.items():
         if pa.types.is_nested(column.type):
@@ -102,23 +143,30 @@ def make_chunk(
                 f"column with {role}=.",
                 role,
             )
-    ratings, skipped = None, 0
+    users, items, times = columns["user"], columns["item"], columns.get("timestamp")
+    maybe_numbers = (from_text or not is_text(users), from_text or not is_text(items))
+    ratings, skipped, convert = None, 0, to_column
     if "rating" in columns:
-        ratings = to_ratings(columns["rating"], options.missing, where)
-        if (absent := np.isnan(ratings)).any():
-            kept, place = np.flatnonzero(~absent), where
-            columns = {role: column.take(kept) for role, column in columns.items()}
-            ratings, skipped = ratings[kept], len(ratings) - len(kept)
-
-            def where(row: int) -> str:
-                return place(int(kept[row]))
-
-    user, item = columns["user"], columns["item"]
+        ratings = to_ratings(columns["rating"], options.missing_values, where)
+    if not options.keeps_every_row:
+        users, items = _prepare_ids(users, from_text), _prepare_ids(items, from_text)
+        convert = _encode_ids
+        gaps = [
+            empty_cells(users),
+            empty_cells(items),
+            None if ratings is None else np.isnan(ratings),
+        ]
+        if masks := [mask for mask in gaps if mask is not None and mask.any()]:
+            kept = np.flatnonzero(~np.logical_or.reduce(masks))
+            skipped, where = len(users) - len(kept), rows_of(where, kept)
+            users, items = users.take(kept), items.take(kept)
+            ratings = None if ratings is None else ratings[kept]
+            times = None if times is None else times.take(kept)
     return Chunk(
-        to_column(user, "user", written, where),
-        to_column(item, "item", written, where),
-        (written or not is_text(user), written or not is_text(item)),
+        convert(users, "user", from_text, where),
+        convert(items, "item", from_text, where),
+        maybe_numbers,
         ratings,
-        to_times(columns["timestamp"], where) if "timestamp" in columns else None,
+        None if times is None else to_times(times, where),
         skipped,
     )

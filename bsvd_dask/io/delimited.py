@@ -1,180 +1,200 @@
-"""Delimited text in its four layouts: a rating per line, wide, Jester's and Netflix's."""
+"""Readers for delimited text in its four layouts: long, wide, Jester's and the Netflix Prize's."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.cells import Where
-from bsvd_dask.io.chunk import Chunk, make_chunk
-from bsvd_dask.io.cut import CODED, Columns, cut_carefully, cut_quickly, open_quote
-from bsvd_dask.io.dialect import SEPARATORS, Dialect, is_number, starts_with_column_numbers
-from bsvd_dask.io.ids import TEXT
-from bsvd_dask.io.lines import Text
+from bsvd_dask.io.cells import Where, is_number, to_ratings
+from bsvd_dask.io.chunk import Chunk, empty_cells, make_chunk, rows_of
+from bsvd_dask.io.csv_blocks import DICTIONARY, parse_with_arrow, parse_with_python, unclosed_quote
+from bsvd_dask.io.dialect import Dialect
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.roles import count_known_names, describe_roles, find_roles
-from bsvd_dask.io.wide import wide_chunk
+from bsvd_dask.io.role_checks import check_guessed_roles
+from bsvd_dask.io.roles import Roles, Schema, find_roles
+from bsvd_dask.io.spelling import TEXT
+from bsvd_dask.io.wide import JESTER_MISSING, find_wide_roles, item_positions, melt, to_grid
+
+Columns = Mapping[int, pa.Array]  # by position
+Convert = Callable[[Columns, Where], Chunk]
+
+
+def _has_blank_row(columns: Columns) -> bool:
+    masks = []
+    for column in columns.values():
+        if (mask := empty_cells(column)) is None:
+            return False
+        masks.append(mask)
+    return bool(np.logical_and.reduce(masks).any())
 
 
 class Delimited:
-    """A rating on each line. The other layouts change how columns become a chunk."""
+    """The long layout, with a rating on each line. Subclasses give the other layouts."""
 
-    def __init__(self, text: Text, dialect: Dialect, options: Options) -> None:
-        self.text, self.dialect, self.options = text, dialect, options
-        self.kind = f"text separated by {SEPARATORS.get(dialect.separator, dialect.separator)}"
-        self.splittable = False
-        self.plan()
+    kind: str  # the format, in words
+    roles: Roles
+    types: dict[int, pa.DataType]  # the positions of the columns to parse, and their types
+    splittable = False  # whether tasks can read separate byte ranges
 
-    def plan(self) -> None:
-        """Set the `wanted` columns and their types, and what was `taken` for each role."""
-        dialect = self.dialect
-        self.roles = find_roles(dialect.names, dialect.width, self.options, self.text.file.name)
-        self.taken = describe_roles(self.roles, dialect.names)
-        if self.options.user is None and starts_with_column_numbers(dialect):
-            raise InputError(
-                f"{self.text.file.name}: its first row could be a rating, or the header that "
-                "pandas gives unnamed columns. Remove it if it is a header; if not, pass user=0.",
-                "user",
-            )
-        self.wanted = dict.fromkeys(self.roles.values(), CODED)
-        for role, n in self.roles.items():
-            if role != "rating" and all(
-                row[n].isdecimal() for row in dialect.sample if len(row) > n
-            ):
-                self.wanted[n] = pa.int64() if role == "timestamp" else pa.string()
+    def __init__(self, dialect: Dialect, options: Options) -> None:
+        self.dialect, self.options = dialect, options
+        self.schema = Schema(dialect.text.name, dialect.width, dialect.names, is_text_file=True)
+        self.kind = f"text separated by {dialect.separator_name}"
+        self._find_columns()
+
+    def _find_columns(self) -> None:
+        """Set `roles` and `types`."""
+        roles, sample = find_roles(self.schema, self.options), self.dialect.sample_columns()
+        check_guessed_roles(roles, sample)
+        self.roles = replace(roles, skipped_data_row=self.dialect.skipped_data_row())
+        self.types = dict.fromkeys(roles.positions.values(), DICTIONARY)
+        for role, n in roles.positions.items():
+            if role != "rating" and all(map(str.isdecimal, sample[n])):
+                # Ids are parsed as text first, so that 007 does not become 7.
+                self.types[n] = pa.int64() if role == "timestamp" else pa.string()
         # Free text may hold line breaks, and then only a reader that starts at the top knows
         # where a record begins.
-        self.splittable = self.text.splittable and all(
-            is_number(cell) or (n in self.wanted and "\n" not in cell)
-            for row in dialect.sample
-            for n, cell in enumerate(row[: dialect.width])
+        self.splittable = self.dialect.text.splittable and all(
+            "\n" not in cell if n in self.types else is_number(cell)
+            for n, column in enumerate(sample)
+            for cell in column
         )
 
-    def prepare(self, block: bytes) -> bytes:
-        """Make a block regular, without changing its number of lines."""
-        return block
+    def _regularise(self, data: bytes) -> bytes:
+        """Give every line the table's width, without changing the number of lines."""
+        return data
 
-    def chunk(
-        self, cells: dict[int, pa.Array], where: Where, carried: object
-    ) -> tuple[Chunk, object]:
-        """The chunk in a block's columns, and what the next block needs to know."""
-        columns = {role: cells[n] for role, n in self.roles.items()}
-        return make_chunk(columns, self.options, where, written=True), None
+    def _converter(self) -> Convert:
+        """A function that turns the columns of one block after another into chunks."""
 
-    def _quickly(self, block: bytes, carried: object) -> tuple[Chunk, object]:
-        cells = cut_quickly(block, self.dialect, self.wanted).cells
-        first = next(iter(cells.values()))
-        first = pc.utf8_trim_whitespace(first.dictionary) if first.type == CODED else first
-        if pc.any(pc.equal(first, "")).as_py():
-            raise ValueError("a row may be blank")
-        return self.chunk(cells, str, carried)
+        def convert(columns: Columns, where: Where) -> Chunk:
+            by_role = {role: columns[n] for role, n in self.roles.positions.items()}
+            return make_chunk(by_role, self.options, where, from_text=True)
 
-    def _where(self, offset: int, columns: Columns) -> Where:
-        return lambda row: (
-            f"{self.text.file.name}, line {self.text.line_at(offset) + columns.lines[row]}"
-        )
+        return convert
 
-    def _chunks(self, start: int, stop: int | None) -> Iterator[Chunk]:
-        rest, carried, end = b"", None, 0
-        for offset, block in self.text.blocks(start, stop):
-            skip, end = max(self.dialect.start - offset, 0), offset + len(block)
-            offset, block, rest = offset + skip - len(rest), self.prepare(rest + block[skip:]), b""
-            try:
-                chunk, carried = self._quickly(block, carried)
-            except ValueError:
-                chunk = None
-            if chunk is None:
-                columns = cut_carefully(block, self.dialect, self.wanted, self.text, offset)
-                rest = columns.rest
-                if not columns.lines:
-                    continue
-                chunk, carried = self.chunk(columns.cells, self._where(offset, columns), carried)
-            yield chunk
-        if rest:
-            raise open_quote(self.text, end - len(rest))
+    def _where(self, offset: int, lines_before: int, lines: list[int]) -> Where:
+        text = self.dialect.text
+        return lambda row: f"{text.name}, line {text.line_at(offset) - lines_before + lines[row]}"
 
     def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
-        """The lines that begin in a range of bytes."""
-        return list(self._chunks(start, stop))
+        """Read the lines that begin in a range of bytes."""
+        text, convert, chunks, unfinished = self.dialect.text, self._converter(), [], b""
+        for offset, block in text.blocks(start, stop):
+            data, lines_before = self._regularise(unfinished + block), unfinished.count(b"\n")
+            unfinished = b""
+            with suppress(ValueError):  # the slow parser then finds the line, or copes
+                columns = parse_with_arrow(data, self.dialect, self.types)
+                if not _has_blank_row(columns):
+                    chunks.append(convert(columns, str))
+                    continue
+            columns, lines, unfinished = parse_with_python(
+                data, self.dialect, self.types, offset, lines_before
+            )
+            if lines:
+                chunks.append(convert(columns, self._where(offset, lines_before, lines)))
+        if unfinished:
+            line = text.line_at(offset) + block.count(b"\n") - unfinished.count(b"\n")
+            raise unclosed_quote(text.name, line)
+        return chunks
 
 
 class Wide(Delimited):
     """A user on each line, under a header of items."""
 
-    def plan(self) -> None:
-        self.kind, self.taken = "wide " + self.kind, {"user": "column 0", "item": "header"}
-        self.wanted = dict.fromkeys(range(self.dialect.width), CODED)
-        names = (self.dialect.names or [])[1:]
-        if count_known_names(names[:1], self.options) and not (self.dialect.names or [""])[0]:
-            raise ValueError(
-                f"{self.text.file.name}: the first column seems to be a row number, and "
-                f"{names[0]!r} the user. Save the table without its index."
-            )
-        if len(set(names)) < len(names) or not all(names):
-            raise ValueError(
-                f"{self.text.file.name}: the header has an empty or repeated item. "
-                "Give each column its own."
-            )
+    def _find_columns(self) -> None:
+        self.kind = f"wide {self.kind}"
+        self.roles = find_wide_roles(self.schema, self.options)
+        self.types = dict.fromkeys(range(self.dialect.width), DICTIONARY)
 
-    def chunk(
-        self, cells: dict[int, pa.Array], where: Where, carried: object
-    ) -> tuple[Chunk, object]:
-        users, *grid = cells.values()
-        items = pa.array((self.dialect.names or [])[1:], TEXT)
-        return wide_chunk(users, items, grid, self.options, where, written=True), None
+    def _converter(self) -> Convert:
+        names, positions = self.dialect.names or [], item_positions(self.roles)
+        items = pa.array([names[n] for n in positions], TEXT)
+
+        def convert(columns: Columns, where: Where) -> Chunk:
+            users = columns[self.roles.positions["user"]]
+            grid = to_grid([columns[n] for n in positions], len(users), self.options, where)
+            return melt(users, items, grid, self.options, where, from_text=True)
+
+        return convert
 
 
-class Jester(Wide):
-    """A user on each line: a count, then a cell for each item. Both are numbered from 1."""
+class Jester(Delimited):
+    """The Jester data set: a line for each user, with a count and then a cell for each item.
 
-    def plan(self) -> None:
-        super().plan()
-        self.kind, self.taken = "Jester's table", {"user": "row number", "item": "column number"}
+    Users and items are numbered from 1, and 99 stands for no rating.
+    """
 
-    def chunk(
-        self, cells: dict[int, pa.Array], where: Where, carried: object
-    ) -> tuple[Chunk, object]:
-        counts, *grid = cells.values()
-        before = carried if isinstance(carried, int) else 0
-        users, items = pa.array(np.arange(len(counts)) + before + 1), pa.array(list(cells)[1:])
-        chunk = wide_chunk(users, items, grid, self.options, where, counts=counts)
-        return chunk, before + len(counts)
+    def _find_columns(self) -> None:
+        self.kind = "Jester's table"
+        self.roles = Roles({"user": "row number", "item": "column number"})
+        self.types = dict.fromkeys(range(self.dialect.width), DICTIONARY)
+
+    def _converter(self) -> Convert:
+        next_user = 1
+
+        def convert(columns: Columns, where: Where) -> Chunk:
+            nonlocal next_user
+            counts, *cells = columns.values()
+            grid = to_grid(cells, len(counts), self.options, where)
+            grid[grid == JESTER_MISSING] = np.nan
+            claimed, found = to_ratings(counts, None, where), (~np.isnan(grid)).sum(axis=1)
+            counts_apply = set(self.options.missing_values) <= {JESTER_MISSING}
+            if counts_apply and (wrong := claimed != found).any():
+                row = int(np.argmax(wrong))
+                raise InputError(
+                    f"{where(row)}: the first cell counts {claimed[row]:g} ratings, but the row "
+                    f"has {found[row]}. Correct the row."
+                )
+            users, items = np.arange(len(grid)) + next_user, np.arange(len(cells)) + 1
+            chunk = melt(pa.array(users), pa.array(items), grid, self.options, where)
+            next_user += len(grid)
+            return chunk
+
+        return convert
 
 
 class Netflix(Delimited):
-    """Lines of user, rating and date, under headings such as `12:` that name the item."""
+    """The Netflix Prize's text: lines of user, rating and date, under item headings like `12:`."""
 
-    def plan(self) -> None:
-        wanted = ["user", "rating", "timestamp"][: 3 - (self.options.timestamp is False)]
+    def _find_columns(self) -> None:
         if not self.options.pairs and self.dialect.width < 2:
-            raise ValueError(
-                f"{self.text.file.name} has no ratings, only pairs. Pass another file."
-            )
-        used = wanted[: 1 if self.options.pairs else self.dialect.width]
-        self.roles = {role: n for n, role in enumerate(used)}
-        self.kind = "Netflix Prize text"
-        self.taken = describe_roles(self.roles, None) | {"item": "headings"}
-        self.wanted = dict.fromkeys(self.roles.values(), CODED)
+            raise InputError(f"{self.schema.source} has no ratings, only pairs. Pass another file.")
+        present = ["user"] if self.options.pairs else ["user", "rating", "timestamp"]
+        positions = {role: n for n, role in enumerate(present[: self.dialect.width])}
+        if not self.options.reads_times:
+            positions.pop("timestamp", None)
+        labels = {role: f"column {n}" for role, n in positions.items()} | {"item": "headings"}
+        self.kind, self.roles = "Netflix Prize text", Roles(labels, positions)
+        self.types = dict.fromkeys(positions.values(), DICTIONARY)
 
-    def prepare(self, block: bytes) -> bytes:
-        return re.sub(rb":[ \t]*(?=[\r\n]|\Z)", b":" + b"," * (self.dialect.width - 1), block)
+    def _regularise(self, data: bytes) -> bytes:
+        return re.sub(rb":[ \t]*(?=[\r\n]|\Z)", b":" + b"," * (self.dialect.width - 1), data)
 
-    def chunk(
-        self, cells: dict[int, pa.Array], where: Where, carried: object
-    ) -> tuple[Chunk, object]:
-        first = cells[0].dictionary_encode()
-        heading = pc.ends_with(first.dictionary, ":").take(first.indices)
-        titles = pc.utf8_rtrim(first.filter(heading).cast(TEXT), ":")
-        items = pa.concat_arrays([pa.array([carried or ""], TEXT), titles])
-        flags = heading.to_numpy(zero_copy_only=False)
-        rows = np.flatnonzero(~flags)
-        columns = {role: cells[n].take(rows) for role, n in self.roles.items()}
-        columns["item"] = pa.DictionaryArray.from_arrays(flags.cumsum(dtype=np.int32)[rows], items)
-        chunk = make_chunk(columns, self.options, lambda row: where(int(rows[row])), written=True)
-        return chunk, items[-1].as_py()
+    def _converter(self) -> Convert:
+        current_item = ""  # the last heading of the block before
+
+        def convert(columns: Columns, where: Where) -> Chunk:
+            nonlocal current_item
+            first = columns[0].dictionary_encode()
+            is_heading = pc.ends_with(first.dictionary, ":").take(first.indices)
+            headings = pc.utf8_rtrim(first.filter(is_heading).cast(TEXT), ":")
+            items = pa.concat_arrays([pa.array([current_item], TEXT), headings])
+            flags = is_heading.to_numpy(zero_copy_only=False)
+            rows = np.flatnonzero(~flags)
+            by_role = {role: columns[n].take(rows) for role, n in self.roles.positions.items()}
+            item_codes = flags.cumsum(dtype=np.int32)[rows]
+            by_role["item"] = pa.DictionaryArray.from_arrays(item_codes, items)
+            chunk = make_chunk(by_role, self.options, rows_of(where, rows), from_text=True)
+            current_item = items[-1].as_py()
+            return chunk
+
+        return convert
 
 
 LAYOUTS = {"long": Delimited, "wide": Wide, "jester": Jester, "netflix": Netflix}

@@ -1,19 +1,25 @@
-"""What the first lines of delimited text show: the separator, the header and the layout."""
+"""Sniffing delimited text: its separator, the lines above the table, its header and its layout."""
 
-import csv
+import importlib.util
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
-from bsvd_dask.io.cells import NOTHING, NUMBER
-from bsvd_dask.io.lines import LONGEST_LINE
-from bsvd_dask.io.options import Options
-from bsvd_dask.io.roles import ROLES, count_known_names
+from bsvd_dask.errors import InputError
+from bsvd_dask.io.cells import NULL_WORDS, is_number
+from bsvd_dask.io.options import ROLES, Options
+from bsvd_dask.io.role_checks import SAMPLE_ROWS
+from bsvd_dask.io.roles import are_placeholders, count_known_names
+from bsvd_dask.io.text import LONGEST_LINE, TextFile
 from bsvd_dask.io.wide import JESTER_MISSING
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 SEPARATORS = {
     "::": "'::'",
@@ -23,10 +29,24 @@ SEPARATORS = {
     ",": "commas",
     " ": "spaces",
 }
-_NOTHING = set(NOTHING.to_pylist())
-_RECORDS = 200
+_HEAD_LINES = 4096
+_WORD = re.compile(r"[^\W\d_]+")
 
-csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+Row = list[str]
+
+
+def _private_csv_module() -> ModuleType:
+    """A second instance of Python's CSV parser, so that its limit on a cell is ours alone."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(LONGEST_LINE)
+    return module
+
+
+csv = _private_csv_module()
 
 
 @dataclass(frozen=True)
@@ -35,145 +55,248 @@ class Dialect:
 
     separator: str
     layout: str  # long, wide, jester or netflix
-    start: int  # the offset of the first line of data
-    names: list[str] | None
-    width: int  # columns, not counting empty ones that only a trailing separator makes
-    sample: list[list[str]]  # the first rows of data
+    text: TextFile  # which starts at the first row of data
+    names: Sequence[str] | None  # the header
+    width: int  # the number of columns, without empty ones that a trailing separator makes
+    sample: list[Row]  # the first rows of data
+
+    @property
+    def separator_name(self) -> str:
+        return SEPARATORS.get(self.separator, self.separator)
+
+    def sample_columns(self) -> list[list[str]]:
+        """The sample's cells, column by column."""
+        return [[row[n] for row in self.sample if len(row) > n] for n in range(self.width)]
+
+    def skipped_data_row(self) -> bool:
+        """Whether the last line that `skip_rows` left out has the form of the rows below it."""
+        rows = [record.cells for record in _records([self.text.last_skipped], self.separator)]
+        shapes = [list(map(is_number, row[2:])) for row in rows + self.sample[:1]]
+        return len(shapes) == 2 and shapes[0] == shapes[1] and self.names is None
 
 
-def split_lines(lines: Iterable[str], separator: str, *, strict: bool = True) -> Any:
+class _Record(NamedTuple):
+    """A row that is not blank. A quoted line break makes it span several lines."""
+
+    first_line: int
+    next_line: int
+    cells: Row
+
+
+def split_lines(lines: Iterable[str], separator: str, *, strict: bool = True) -> "Reader":
     """A `csv.reader` for any of the separators."""
-    options: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True, "strict": strict}
+    quotechar: str | None = '"'
     if separator == "::":
         lines = (line.replace("::", "\x1f") for line in lines)
-        options |= {"delimiter": "\x1f", "quoting": csv.QUOTE_NONE}
+        separator, quotechar = "\x1f", None
     elif separator == " ":
         lines = (line.replace("\t", " ").strip() for line in lines)
-    return csv.reader(lines, **options)
-
-
-def _records(lines: list[str], separator: str) -> Iterator[tuple[int, int, list[str]]]:
-    """The lines at which each record that is not blank starts and stops, and its cells."""
-    reader, start = split_lines(lines, separator, strict=False), 0
-    with suppress(csv.Error):
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield start, reader.line_num, cells
-            start = reader.line_num
-
-
-def is_number(cell: str) -> bool:
-    """Whether a cell is a number as people write them."""
-    return re.match(NUMBER, cell) is not None
-
-
-def _filled(cells: list[str]) -> int:
-    """How many cells there are, up to the last that is not empty."""
-    return max(n for n, cell in enumerate(cells, 1) if cell)
-
-
-def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
-    """The commonest width above one, and how many rows have it."""
-    widths = Counter(len(cells) for cells in reversed(rows) if len(cells) > 1)
-    return widths.most_common(1)[0] if widths else (1, 0)
-
-
-def _choose_separator(lines: list[str], options: Options) -> str:
-    def merit(separator: str) -> tuple[bool, bool, float]:
-        rows = [cells for *_, cells in islice(_records(lines, separator), _RECORDS)]
-        width, count = _usual_width(rows)
-        named = any(count_known_names(cells, options) > 1 for cells in rows if len(cells) == width)
-        usual = width >= (2 if options.pairs else 3) and 4 * count >= len(rows)
-        # Titles, names and dates hold spaces too, so these need to fit far better.
-        return usual, named and count > 1, count / 2 if separator == " " else count
-
-    return max(SEPARATORS, key=merit)
-
-
-def _is_title(cells: list[str], width: int) -> bool:
-    """Whether a row above a table that has no usual header is surely no part of it."""
-    filled = [cell for cell in cells if cell]
-    if cells[0] in ("#", "%"):
-        return True
-    if cells[0].startswith(("# ", "%")):
-        return _filled(cells) != width
-    wordy = re.search(r"[^\W\d_]", filled[0]) is not None
-    if len(filled) == 1:
-        return wordy and width > 1
-    return wordy and _filled(cells) < min(width, 3) and any(" " in c or ":" in c for c in filled)
-
-
-def _is_header(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether a row has no number, and has a word where the rows below have numbers."""
-    if any(map(is_number, cells)):
-        return False
-    return any(
-        cell.lower() not in _NOTHING
-        and (n > 1 or not re.search(r"\d", cell))  # B00X above 1234 is an id, not a name
-        and (column := [row[n] for row in below if len(row) > n and row[n]])
-        and all(is_number(value) or value.lower() in _NOTHING for value in column)
-        and any(map(is_number, column))
-        for n, cell in enumerate(cells)
+    return csv.reader(
+        lines, delimiter=separator, quotechar=quotechar, skipinitialspace=True, strict=strict
     )
 
 
-def _find_header(rows: list[list[str]], width: int, options: Options) -> tuple[int, bool]:
-    """The position of the table's first row, and whether that is a header."""
+def _records(lines: Sequence[str], separator: str) -> Iterator[_Record]:
+    reader, first_line = split_lines(lines, separator, strict=False), 0
+    with suppress(csv.Error):
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield _Record(first_line, reader.line_num, cells)
+            first_line = reader.line_num
+
+
+def _sample(lines: Sequence[str], separator: str) -> list[_Record]:
+    return list(islice(_records(lines, separator), SAMPLE_ROWS))
+
+
+def _trimmed(row: Row) -> Row:
+    """A row without the empty cells at its end."""
+    return row[: max(n for n, cell in enumerate(row, 1) if cell)]
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    """The commonest number of cells above one. Of equally common ones, that of the lowest row."""
+    widths = Counter(len(row) for row in reversed(rows) if len(row) > 1)
+    return widths.most_common(1)[0][0] if widths else 1
+
+
+def _choose_separator(lines: Sequence[str], options: Options) -> str:
+    """The separator that gives a table wide enough, then a known header, then the most rows."""
+
+    def score(separator: str) -> tuple[bool, bool, float]:
+        rows = [record.cells for record in _sample(lines, separator)]
+        width = _usual_width(rows)
+        regular = [row for row in rows if len(row) == width > 1]
+        is_table = width >= len(options.required_roles) and 4 * len(regular) >= len(rows)
+        has_header = len(regular) > 1 and any(count_known_names(r, options) > 1 for r in regular)
+        # Titles, names and dates hold spaces too, so spaces need to fit far better.
+        return is_table, has_header, len(regular) / (2 if separator == " " else 1)
+
+    sampled = "".join(lines)
+    return max([s for s in SEPARATORS if s in sampled] or ["\t"], key=score)
+
+
+def _is_preamble(row: Row, width: int, separator: str) -> bool:
+    """Whether a row above a table of `width` columns is surely a title, a comment or a count."""
+    filled = [cell for cell in row if cell]
+    if row[0] in ("#", "%"):
+        return True
+    if len(_trimmed(row)) == width:
+        return False
+    if row[0].startswith(("# ", "%")):
+        return True
+    if len(filled) == 1:
+        return not is_number(filled[0]) or (width > 2 and len(_trimmed(row)) == 1)
+    if separator == " ":
+        return len(row) > width + 1 and 2 * sum(map(is_number, row)) < len(row) - 2
+    is_label = len(_trimmed(row)) < min(width, 3) and any(" " in c or ":" in c for c in filled)
+    is_sentence = any(len(_WORD.findall(cell)) > 3 for cell in row) and not is_number(filled[-1])
+    return _WORD.search(filled[0]) is not None and (is_label or (is_sentence and len(row) != width))
+
+
+def _numeric_column(rows: Sequence[Row], n: int) -> list[float] | None:
+    """Column `n` of the rows as numbers, or None if it holds anything but numbers and nulls."""
+    cells = [row[n] for row in rows if len(row) > n and row[n].lower() not in NULL_WORDS]
+    return [float(c.replace(",", ".")) for c in cells] if all(map(is_number, cells)) else None
+
+
+def _is_header(row: Row, below: Sequence[Row]) -> bool:
+    """Whether a row has no number, and has a word above a column of numbers."""
+    return not any(map(is_number, row)) and any(
+        cell.lower() not in NULL_WORDS
+        and (n > 1 or not re.search(r"\d", cell))  # B00X above 1234 is an id, not a name
+        and _numeric_column(below, n)
+        for n, cell in enumerate(row)
+    )
+
+
+def _is_header_of_numbers(row: Row, below: Sequence[Row], options: Options) -> bool:
+    """Whether a row such as 0,1,2 or user,101,102,103 names columns."""
+    if len(row) > 2 and (count_known_names(row[:1], options) or not row[0]):
+        columns = [_numeric_column(below, n) for n in range(1, len(row))]
+        if all(column is not None and max(column, default=0) <= 100 for column in columns):
+            return True  # of a wide table
+    if not are_placeholders(row) or not below:
+        return False
+    if not row[0].isdecimal():
+        return True
+    # User 0 may also have given item 1 the rating 2. Then more ratings of user 0 would follow.
+    following = below[0]
+    continues = following[0] == "0" and all(cell.isdecimal() for cell in following[1:3])
+    is_rating = continues and len(row) < len(ROLES) and following[1:2] not in (["0"], ["1"])
+    return row[0] == "0" and not is_rating
+
+
+def _find_table(rows: Sequence[Row], separator: str, options: Options) -> tuple[int, bool]:
+    """The position of the table's first row, and whether that row is a header."""
+    width = _usual_width(rows)
     if options.layout != "wide":
-        best, most = None, 1
-        for n, cells in enumerate(rows):
-            if len(cells) >= width > 2 and any(map(is_number, cells[2:4])):
+        best, most_known = None, 1
+        for n, row in enumerate(rows):
+            if len(row) >= width > 2 and any(map(is_number, row[2:4])):
                 break
-            if (known := count_known_names(cells, options)) > most:
-                best, most = n, known
+            if (known := count_known_names(row, options)) > most_known:
+                best, most_known = n, known
         if best is not None:
             return best, True
-    first = next((n for n, cells in enumerate(rows) if not _is_title(cells, width)), 0)
-    return first, _is_header(rows[first], rows[first + 1 :])
+    first = next((n for n, row in enumerate(rows) if not _is_preamble(row, width, separator)), 0)
+    row, below = rows[first], rows[first + 1 :]
+    if options.skip_rows == 0 and all(map(is_number, row)):  # the caller vouches for the row
+        return first, False
+    numbered = separator not in (" ", "::") and _is_header_of_numbers(row, below, options)
+    return first, numbered or _is_header(row, below)
 
 
-def _is_jester(rows: list[list[str]]) -> bool:
-    def counted(cells: list[str]) -> bool:
-        if not all(map(is_number, cells := cells[: _filled(cells)])):
+def _is_jester(rows: Sequence[Row]) -> bool:
+    """Whether most rows start with the number of their ratings, as the Jester data set's do."""
+
+    def starts_with_count(row: Row) -> bool:
+        if not all(map(is_number, row)):
             return False
-        count, *values = (float(cell.replace(",", ".")) for cell in cells)
+        count, *values = (float(cell.replace(",", ".")) for cell in row)
         return count == sum(value != JESTER_MISSING for value in values)
 
-    return 2 * sum(map(counted, rows)) > len(rows)
+    wide_enough = len(_trimmed(rows[0])) > len(ROLES) + 2
+    return wide_enough and 2 * sum(starts_with_count(_trimmed(row)) for row in rows) > len(rows)
 
 
-def sniff(head: list[bytes], options: Options) -> Dialect | None:
-    """The dialect of a file that begins with the lines `head`, or None if they are all blank."""
-    lines = [line.decode(errors="replace").lstrip("\ufeff") for line in head]
-    if stated := re.match(r'"?sep=(.)"?\s*$', lines[0], re.IGNORECASE):
+def _has_row_names(dialect: Dialect, first_line: str) -> bool:
+    """Whether rows start with a name that has no header cell, as R's write.table gives them."""
+    rows = dialect.sample
+    if (
+        not rows
+        or any(len(row) != dialect.width + 1 for row in rows)
+        or not any(r[-1] for r in rows)
+    ):
+        return False
+    labels = [row[0] for row in rows]
+    is_numbered = len(rows) > 1 and labels == [str(n) for n in range(1, len(rows) + 1)]
+    is_quoted = first_line.startswith('"') and len(set(labels)) == len(labels)
+    return is_numbered or is_quoted or dialect.layout == "wide"
+
+
+def _is_count_line(first: Row, below: Sequence[Row]) -> bool:
+    """Whether a row may give the table's size as "users items ratings"."""
+    ratings = _numeric_column(below, 2) or []
+    is_scale = len(ratings) >= 10 and max(ratings) <= 10
+    if not is_scale or len(first) != 3 or not all(map(str.isdecimal, first)):
+        return False
+    return int(first[2]) > max(2 * max(ratings), len(below) - 1)
+
+
+def _refuse_unclear_first_row(dialect: Dialect) -> None:
+    """Refuse a first row that may be a count or a sentence above a table with no header."""
+    first, *below = dialect.sample
+    lower_half = below[len(below) // 2 :]
+    is_prose = len(lower_half) > 1 and any(
+        " " in cell and _WORD.search(cell) and _numeric_column(lower_half, n)
+        for n, cell in enumerate(first)
+    )
+    if is_prose or len(first) < dialect.width or _is_count_line(first, below):
+        line = dialect.text.line_at(dialect.text.start)
+        raise InputError(
+            f"{dialect.text.name}, line {line}: {' '.join(first)[:60]!r} is not like the rows "
+            f"below it. Give the number of lines above the table: skip_rows={line} if this is the "
+            f"last of them, or skip_rows={line - 1} if it is a rating.",
+            "skip_rows",
+        )
+
+
+def sniff(text: TextFile, options: Options) -> Dialect:
+    """Find the dialect from the first lines of a file that is not blank."""
+    head = text.head(_HEAD_LINES)
+    lines = [line.data.decode(errors="replace") for line in head]
+    if stated := re.match(r'"?sep=(.)"?\s*$', lines[0], re.IGNORECASE):  # Excel's convention
         lines[0] = "\n"
     if re.match(r"\s*\d+:[ \t]*[\r\n]", "".join(lines[:20])):
-        rows = [cells for *_, cells in islice(_records(lines, ","), _RECORDS)]
-        return Dialect(",", "netflix", 0, None, _usual_width(rows)[0], rows)
+        rows = [record.cells for record in _sample(lines, ",")]
+        return Dialect(",", "netflix", text, None, _usual_width(rows), rows)
 
     separator = stated[1] if stated else _choose_separator(lines, options)
-    if not (records := list(islice(_records(lines, separator), _RECORDS))):
-        return None
-    rows = [cells for *_, cells in records]
-    first, headed = _find_header(rows, _usual_width(rows)[0], options)
-    jester = not headed and _filled(rows[first]) > len(ROLES) + 2 and _is_jester(rows[first:])
-    layout = "jester" if jester and options.layout != "long" else "long"
-    if options.layout == "wide" and not jester:
-        layout, headed = "wide", True
-    sample = rows[first + headed :]
-    if headed and separator == " " and rows[first][0] in ("#", "%"):  # a header as a comment
-        rows[first] = rows[first][1:]
-    width = _filled(rows[first]) if headed else _usual_width(sample)[0]
-    while not headed and width > 3 and not any(row[width - 1 : width] > [""] for row in sample):
-        width -= 1
-    top, below, _ = records[first]
-    start = sum(map(len, head[: below if headed else top]))
-    return Dialect(separator, layout, start, rows[first][:width] if headed else None, width, sample)
+    if not (records := _sample(lines, separator)):
+        raise InputError(f"{text.name} is empty at its start: no row has a cell. Check the file.")
+    rows = [record.cells for record in records]
+    first, has_header = _find_table(rows, separator, options)
+    layout = "wide" if options.layout == "wide" else "long"
+    if not has_header and options.layout != "long" and _is_jester(rows[first:]):
+        layout = "jester"
 
+    if not has_header and layout != "wide":
+        sample, width = rows[first:], _usual_width(rows[first:])
+        while width > 3 and not any(len(row) >= width and row[width - 1] for row in sample):
+            width -= 1
+        body = replace(text, start=head[records[first].first_line].offset)
+        dialect = Dialect(separator, layout, body, None, width, sample)
+        if options.skip_rows is None:
+            _refuse_unclear_first_row(dialect)
+        return dialect
 
-def starts_with_column_numbers(dialect: Dialect) -> bool:
-    """Whether the first row is 0,1,2 and neither that user nor that item turns up below."""
-    first, *below = dialect.sample or [[]]
-    numbered = first == [str(n) for n in range(dialect.width)] and dialect.names is None
-    strangers = all(row[0] != "0" and row[1:2] != ["1"] for row in below)
-    return numbered and dialect.separator == "," and bool(below) and strangers
+    names = _trimmed(rows[first])
+    if separator == " " and names[0] in ("#", "%"):  # a header that is written as a comment
+        names = names[1:]
+    below = records[first].next_line
+    body = replace(text, start=head[below].offset if below < len(head) else 2**63)
+    dialect = Dialect(separator, layout, body, names, len(names), rows[first + 1 :])
+    if _has_row_names(dialect, "".join(lines[below : below + 1])):
+        return replace(dialect, names=["", *names], width=len(names) + 1)
+    return dialect

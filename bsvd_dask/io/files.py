@@ -1,177 +1,232 @@
-"""Finding the files behind a path, and opening them through their archives."""
+"""Listing the files behind a path or URL with fsspec, and opening them through their archives."""
 
 import io
-import lzma
 import os
 import posixpath
+import re
 import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from typing import IO, Any
+from dataclasses import dataclass, field, replace
+from typing import IO, TypeAlias
+from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from bsvd_dask.errors import MissingFileError
+from bsvd_dask.errors import InputError, MissingFileError
+from bsvd_dask.io.other_formats import refuse_database
+
+PathLike: TypeAlias = str | os.PathLike[str]
 
 # An archive may unpack to the larger of these two. Real ratings shrink 3 to 20 times.
 FREE_BYTES, MOST_RATIO = 2**28, 200
-_DAMAGE = (EOFError, OSError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, NotImplementedError)
+_READ_AHEAD = 2**22  # bytes per request to an object store; s3fs would fetch 50 MiB for a header
 
 
 def check_unpacked(name: str, unpacked: int, packed: int) -> None:
-    """Refuse an archive that grows far more than ratings do."""
+    """Refuse a decompression bomb: an archive that grows far more than ratings do."""
     if unpacked > max(FREE_BYTES, MOST_RATIO * packed):
-        raise ValueError(
+        raise InputError(
             f"{name} unpacks to over {FREE_BYTES >> 20} MiB and over {MOST_RATIO} times its size, "
             "which is the limit. If it really holds ratings, unpack it first."
         )
 
 
-class _Metered(io.RawIOBase):
-    """A decompressing stream that stops once it has grown past the limit."""
+class _BoundedReader(io.RawIOBase):
+    """A decompressing stream that applies `check_unpacked` as it is read."""
 
-    def __init__(self, unpacked: IO[bytes], packed: IO[bytes], name: str) -> None:
+    def __init__(self, unpacked: io.BufferedIOBase, packed: IO[bytes], name: str) -> None:
         self._unpacked, self._packed, self._name, self._count = unpacked, packed, name, 0
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        size = self._unpacked.readinto(buffer)  # type: ignore[attr-defined]
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        size = self._unpacked.readinto(buffer)
         self._count += size
         check_unpacked(self._name, self._count, self._packed.tell())
-        return int(size)
+        return size
 
 
 @dataclass(frozen=True)
 class File:
     """One file, as it was when it was listed."""
 
-    system: Any  # an fsspec file system
+    system: fsspec.AbstractFileSystem
     path: str
     name: str  # for messages
-    size: int
-    member: str | None = None  # the table inside a zip
-    content: bytes | None = None  # what to read instead: a sheet, as text
+    size: int  # in bytes as stored; 0 if a web server does not say
+    member: str | None = None  # the table's name inside a zip
+    content: bytes | None = None  # the stored bytes, if they are already in memory
+    partitions: Mapping[str, str] = field(default_factory=dict)  # from folders named key=value
+
+    @classmethod
+    def from_bytes(cls, content: bytes, name: str) -> "File":
+        """A file that exists only in memory."""
+        return cls(fsspec.filesystem("memory"), "", name, len(content), content=content)
+
+    @property
+    def _file_name(self) -> str:
+        return urlsplit(self.path).path if _is_http(self.system) else self.path
 
     @property
     def compression(self) -> str | None:
-        return infer_compression(self.path)
+        """fsspec's name for the compression that the file's ending stands for."""
+        return infer_compression(self._file_name)
 
     @property
     def suffix(self) -> str:
-        inner = posixpath.splitext(self.path)[0] if self.compression else self.path
-        return posixpath.splitext(self.member or inner)[1].lower()
+        """The ending of the unpacked file, in lower case: ".csv" for ratings.CSV.gz."""
+        name = posixpath.splitext(self._file_name)[0] if self.compression else self._file_name
+        return posixpath.splitext(self.member or name)[1].lower()
 
     @property
     def seekable(self) -> bool:
-        return self.compression is None and self.content is None
+        """Whether tasks can read separate byte ranges. Not every web server offers those."""
+        return self.compression is None and self.content is None and not _is_http(self.system)
 
     def is_unchanged(self) -> bool:
-        """Whether this process sees the file as it was listed."""
+        """Whether this process can see the file, with the size that it was listed with."""
         try:
-            return bool(self.system.size(self.path) == self.size)
+            return self.content is not None or (self.system.size(self.path) or 0) == self.size
         except OSError:
             return False
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """The file's bytes, unpacked."""
-        if self.content is not None:
-            yield io.BytesIO(self.content)
-            return
-        if not self.is_unchanged():
-            raise ValueError(f"{self.name} has changed or gone since it was listed. Read it again.")
-        with _explained(self.name), ExitStack() as stack:
-            stream = packed = stack.enter_context(self.system.open(self.path, "rb"))
-            if self.member is not None:
-                stream = stack.enter_context(zipfile.ZipFile(packed).open(self.member))
-            elif self.compression is not None:
-                unpacked = stack.enter_context(compr[self.compression](packed, mode="rb"))
-                stream = io.BufferedReader(_Metered(unpacked, packed, self.name), 2**16)
+    def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
+        """A buffered stream of the file's bytes."""
+        with _explain_errors(self.name), ExitStack() as stack:
+            if not self.is_unchanged():
+                raise InputError(
+                    f"{self.name} has changed or gone since it was listed. Read it again."
+                )
+            stream: IO[bytes] = io.BytesIO(self.content or b"")
+            if self.content is None:
+                block_size = 0 if _is_http(self.system) else _READ_AHEAD  # 0: no range requests
+                stored = self.system.open(self.path, "rb", block_size=block_size)
+                stream = io.BufferedReader(stack.enter_context(stored))
+            if unpack and self.member is not None:
+                stream = stack.enter_context(zipfile.ZipFile(stream).open(self.member))
+            elif unpack and self.compression is not None:
+                unpacked = stack.enter_context(compr[self.compression](stream, mode="rb"))
+                stream = io.BufferedReader(_BoundedReader(unpacked, stream, self.name), 2**16)
             yield stream
 
-    def read(self) -> io.BytesIO:
-        """All of the file's bytes, unpacked."""
-        with self.open() as stream:
-            return io.BytesIO(stream.read())
+    def read(self, size: int = -1, *, unpack: bool = True) -> bytes:
+        """The first `size` bytes of the file, or all of them."""
+        with self.open(unpack=unpack) as stream:
+            return stream.read(size)
+
+
+def _is_http(system: fsspec.AbstractFileSystem) -> bool:
+    return "http" in system.protocol
+
+
+def display_name(path: PathLike) -> str:
+    """A path for messages. A URL loses its password, and its query, which may be a signature."""
+    name = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", os.fspath(path))
+    return re.sub(r"(https?://[^?]*)\?.*", r"\1", name)
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_errors(name: str) -> Iterator[None]:
+    """Name the file in errors of stores and decompressors, which share no base class."""
     try:
         yield
-    except MissingFileError:
+    except (InputError, MissingFileError, MemoryError, UnicodeError):
         raise
-    except _DAMAGE as error:
-        raise ValueError(
-            f"{name} cannot be read: {error}. If it is cut short or damaged, get it again."
+    except Exception as error:
+        cause = display_name(str(error)).rstrip(".") or type(error).__name__
+        raise InputError(
+            f"{name} cannot be read: {cause}. Check that it can be reached and read from here, "
+            "and that it is not cut short or damaged."
         ) from error
 
 
-def _hidden(relative: str) -> bool:
-    return any(part.startswith(("_", ".")) and "=" not in part for part in relative.split("/"))
+def _is_hidden(relative_path: str) -> bool:
+    """Whether a path has a part such as _SUCCESS or .crc, which Spark and Arrow also skip."""
+    return any(part.startswith(("_", ".")) and "=" not in part for part in relative_path.split("/"))
 
 
 def _table_in_zip(file: File) -> File:
-    with _explained(file.name), file.system.open(file.path, "rb") as stream:
+    """The one member of a zip that holds the ratings."""
+    if _is_http(file.system):  # a zip is read from its end
+        content = file.read(unpack=False)
+        file = replace(file, content=content, size=len(content))
+    with file.open(unpack=False) as stream:
         members = zipfile.ZipFile(stream).infolist()
-    named = {
+    names = {
         member: posixpath.basename(member.filename).lower()
         for member in members
-        if not member.is_dir() and not _hidden(member.filename)
+        if not member.is_dir() and not _is_hidden(member.filename)
     }
-    tables = [m for m, name in named.items() if not name.startswith(("readme", "licen"))]
-    if len(tables) > 1:
-        usual = [m for m in tables if named[m].startswith("ratings.") or named[m] == "u.data"]
-        tables = usual if len(usual) == 1 else tables
+    tables = [member for member, name in names.items() if not name.startswith(("readme", "licen"))]
+    usual = [m for m in tables if names[m].startswith("ratings.") or names[m] == "u.data"]
+    tables = usual if len(usual) == 1 else tables
     if not tables:
-        raise ValueError(f"{file.name} is empty: it holds no table. Pass a file of ratings.")
+        raise InputError(f"{file.name} is empty: it holds no table. Pass a file of ratings.")
     if len(tables) > 1:
-        raise ValueError(
+        raise InputError(
             f"{file.name} holds several tables: {', '.join(m.filename for m in tables[:20])}. "
             f"Unpack the one with the ratings, or pass zip://NAME::{file.name}."
         )
-    if tables[0].flag_bits & 1:
-        raise ValueError(f"{file.name} needs a password. Unpack it first.")
-    check_unpacked(file.name, tables[0].file_size, file.size)
-    return replace(file, member=tables[0].filename, name=f"{file.name} ({tables[0].filename})")
+    (table,) = tables
+    if table.flag_bits & 1:
+        raise InputError(f"{file.name} needs a password. Unpack it first.")
+    check_unpacked(file.name, table.file_size, file.size)
+    return replace(file, member=table.filename, name=f"{file.name} ({table.filename})")
 
 
-def _list(source: str, storage_options: dict[str, Any]) -> tuple[list[File], bool]:
+def _files_below(
+    system: fsspec.AbstractFileSystem, root: str, entries: Mapping[str, Mapping[str, int | str]]
+) -> list[File]:
+    """The visible files among fsspec's `entries` below `root`, sorted, without empty ones."""
+    files = []
+    for path, entry in sorted(entries.items()):
+        relative = path[len(root) :].lstrip("/")
+        if entry["type"] == "directory" or _is_hidden(relative):
+            continue
+        size = system.size(path) if entry.get("islink") or entry["size"] is None else entry["size"]
+        folders = re.findall(r"([^/=]+)=([^/]*)/", relative)
+        partitions = {key: unquote(value) for key, value in folders}
+        if size != 0:
+            files.append(File(system, path, path, int(size or 0), partitions=partitions))
+    return files
+
+
+def _list(source: str, storage_options: Mapping[str, object]) -> list[File]:
+    name = display_name(source)
+    refuse_database(name)
+    # A cached listing would miss the files that a folder has gained since it was last read.
+    settings: dict[str, object] = {"use_listings_cache": False}
+    if source.startswith(("http://", "https://")):
+        # aiohttp would normalise the percent escapes of a presigned URL, and void its signature.
+        source, settings["encoded"] = quote(source, safe="%/:=&?#+!$,;'@()*[]"), True
+    system, path = fsspec.url_to_fs(source, **settings | dict(storage_options))
     try:
-        system, path = fsspec.url_to_fs(source, **storage_options)
-    except ImportError as error:
-        raise ValueError(f"{source} cannot be opened: {error}") from error
-    local = "file" in system.protocol
-    # A name that exists is taken as it stands, even with [ or * in it.
-    if system.isfile(path):
-        return [File(system, path, source, system.size(path))], local
-    if system.isdir(path):
-        found, root = system.find(path, detail=True), path.rstrip("/")
-    elif found := system.glob(path, detail=True):
-        root = posixpath.dirname(path[: min(path.index(c) for c in "*?[" if c in path) + 1])
-        for folder in [name for name, entry in found.items() if entry["type"] == "directory"]:
-            found |= system.find(folder, detail=True)
-    else:
-        raise MissingFileError(f"{source} does not exist. Check the path.")
-    files = [
-        File(system, name, name, system.size(name) if entry.get("islink") else entry["size"])
-        for name, entry in sorted(found.items())
-        if entry["type"] != "directory" and not _hidden(name[len(root) :].lstrip("/"))
-    ]
-    return [file for file in files if file.size], False
+        entry = system.info(path)
+    except FileNotFoundError as error:
+        # A name that exists is taken as it stands, even with [ or * in it.
+        wildcard = re.search(r"[*?\[]", name) and re.search(r"[*?\[]", path)
+        if not wildcard or not (matches := system.glob(path, detail=True)):
+            reply = f" ({display_name(str(error.__cause__))})" if _is_http(system) else ""
+            raise MissingFileError(f"{name} does not exist{reply}. Check the path.") from None
+        for folder in [match for match, entry in matches.items() if entry["type"] == "directory"]:
+            matches |= system.find(folder, detail=True)
+        return _files_below(system, posixpath.dirname(path[: wildcard.end()]), matches)
+    if system.isdir(path) if entry.get("islink") else entry["type"] == "directory":
+        return _files_below(system, path.rstrip("/"), system.find(path, detail=True))
+    return [File(system, path, name, entry["size"] or 0)]
 
 
-def list_files(paths: list[Any], storage_options: dict[str, Any] | None) -> tuple[list[File], bool]:
-    """The files behind paths, folders, globs or URLs, and whether that is one local file."""
+def list_files(
+    paths: Iterable[PathLike], storage_options: Mapping[str, object] | None
+) -> list[File]:
+    """The files behind paths, folders, globs or URLs. A zip stands for the table inside it."""
     files: list[File] = []
-    for path in map(os.fspath, paths):
-        with _explained(path):
-            listed, single = _list(path, storage_options or {})
-        files += [_table_in_zip(f) if f.compression == "zip" else f for f in listed]
-    return files, single and len(paths) == 1
+    for path in paths:
+        with _explain_errors(display_name(path)):
+            files += _list(os.fspath(path), storage_options or {})
+    return [_table_in_zip(file) if file.compression == "zip" else file for file in files]

@@ -1,116 +1,190 @@
-"""Which reader a file needs, and how a set of files is cut into parts."""
+"""Choosing the reader for a file by its first bytes, and cutting a set of files into parts."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import NamedTuple, Protocol
 
-from bsvd_dask.errors import InputError
+from bsvd_dask.errors import InputError, NoRatingsError
 from bsvd_dask.io.chunk import Chunk, Reader, Source
 from bsvd_dask.io.delimited import LAYOUTS, Delimited, Jester
 from bsvd_dask.io.dialect import sniff
-from bsvd_dask.io.files import File, list_files
-from bsvd_dask.io.jsonl import JsonLines
-from bsvd_dask.io.lines import BLOCK, open_text
-from bsvd_dask.io.market import MatrixMarket
+from bsvd_dask.io.files import File, PathLike, display_name, list_files
+from bsvd_dask.io.json_records import open_json
+from bsvd_dask.io.matrix_market import MatrixMarket
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.parquet import Parquet
-from bsvd_dask.io.sheets import sheet_as_text
+from bsvd_dask.io.other_formats import refuse_other_format
+from bsvd_dask.io.parquet import Parquet, WideParquet
+from bsvd_dask.io.roles import Roles, are_recommendations, list_names, name_key
+from bsvd_dask.io.text import HEAD_BYTES, TextFile, open_text
+from bsvd_dask.io.xlsx import sheet_as_text
 
-Opened: TypeAlias = Delimited | JsonLines | MatrixMarket | Parquet
-_FILLER = b" \t\r\n,;|"
-LARGE = 2**29  # bytes on disk from which a source is not read until it is needed
+PARQUET_MAGIC, ZIP_MAGIC = b"PAR1", b"PK\x03\x04"
+PART_BYTES = 2**24  # about how much of a file one task reads
+LAZY_BYTES = 2**29  # files of this size in all are not read until they are needed
+_FILLER = b" \t\r\n,;|"  # a file that holds only these is blank
 
 
-def open_file(file: File, options: Options, first: Opened | None = None) -> Opened | None:
-    """The reader for a file, or None if it is blank. `first` is that of its folder's first file."""
-    with file.open() as stream:
-        magic = stream.read(4)
-    if magic == b"PAR1":
-        return Parquet(file, options)
-    workbook = magic == b"PK\x03\x04"
-    text = open_text(
-        *((sheet_as_text(file, options), "utf-8") if workbook else (file, options.encoding))
-    )
-    head = text.head()
-    start = b"".join(head).removeprefix(b"\xef\xbb\xbf").lstrip()
+class FileReader(Protocol):
+    """A file whose format and columns are known."""
+
+    kind: str  # the format, in words
+    roles: Roles
+    splittable: bool  # whether `read` takes a range of bytes
+
+    def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
+        """Read a range of the file, or all of it."""
+
+
+class _First(NamedTuple):
+    """What the later files of a source must know of its first."""
+
+    roles: Roles
+    is_delimited: bool
+
+
+def as_text(file: File, first_bytes: bytes, options: Options) -> TextFile:
+    """A text file or a workbook as text."""
+    refuse_other_format(file.name, first_bytes)
+    if first_bytes.startswith(ZIP_MAGIC):
+        return open_text(sheet_as_text(file, options), b"", "utf-8", options.skip_rows)
+    return open_text(file, first_bytes, options.encoding, options.skip_rows)
+
+
+def _open(file: File, options: Options, first: _First | None) -> FileReader | None:
+    first_bytes = file.read(HEAD_BYTES)
+    if first_bytes.startswith(PARQUET_MAGIC):
+        return WideParquet(file, options) if options.layout == "wide" else Parquet(file, options)
+    text = as_text(file, first_bytes, options)
+    start = text.peek().lstrip()
     if not start.strip(_FILLER):
-        if any(block.strip(_FILLER) for _, block in text.blocks()):
-            raise ValueError(f"{file.name} starts with thousands of blank lines. Remove them.")
+        if any(block.data.strip(_FILLER) for block in text.blocks()):
+            raise InputError(f"{file.name} starts with thousands of blank lines. Remove them.")
         return None
     if b"\0" in start:
         raise InputError(
-            f"{file.name} is not text, Parquet or xlsx. Save it as one of these, give an archive "
-            "its usual ending such as .gz, or name the encoding with encoding=.",
+            f"{file.name} is not text, Parquet or xlsx: it has NUL bytes. Save it as one of these, "
+            "give an archive its usual ending such as .gz, or name the encoding with encoding=.",
             "encoding",
         )
     if start.lower().startswith(b"%%matrixmarket"):
         return MatrixMarket(text, options)
-    if start.startswith((b'{"', b"[{", b"{ ", b"{\n", b"{\r")) or file.suffix in (
+    if re.match(rb'\{\s*"|\[\s*(\{|\[|\]\s*$)', start) or file.suffix in (
         ".json",
         ".jsonl",
         ".ndjson",
     ):
-        return JsonLines(text, head, options)
-    if (dialect := sniff(head, options)) is None:
-        raise ValueError(f"{file.name} is empty at its start: no row has a cell. Check the file.")
-    if isinstance(first, Delimited) and not dialect.names and dialect.width == first.dialect.width:
-        dialect = replace(dialect, names=first.dialect.names)  # a file that was cut into parts
-    opened = LAYOUTS[dialect.layout](text, dialect, options)
-    if workbook:
-        opened.kind = "workbook"
-    if isinstance(opened, Jester) and first is not None:
-        raise ValueError(f"{file.name} numbers its users from 1, like the file before. Join them.")
-    return opened
+        return open_json(text, start, options)
+    dialect = sniff(text, options)
+    if (
+        first
+        and first.is_delimited
+        and not dialect.names
+        and dialect.width == first.roles.schema.width
+    ):
+        # In a file that was cut into parts, only the first part has the header.
+        dialect = replace(dialect, names=first.roles.schema.names)
+    reader = LAYOUTS[dialect.layout](dialect, options)
+    if first_bytes.startswith(ZIP_MAGIC):
+        reader.kind = "workbook"
+    return reader
 
 
-def _read_files(files: list[File], options: Options, first: Opened) -> list[Chunk]:
-    opened = (open_file(file, options, first) for file in files)
-    return [chunk for reader in opened if reader is not None for chunk in reader.read()]
+def _open_as_remembered(
+    file: File, options: Options, first: _First | None
+) -> tuple[FileReader | None, Options]:
+    """Open a file in the format that the model remembers if its columns then fit, else afresh."""
+    if options.remembered and (remembered := options.with_remembered_format()) != options:
+        with suppress(InputError):
+            reader = _open(file, remembered, first)
+            if reader and reader.roles.as_remembered:
+                loses_data = (
+                    reader.roles.skipped_data_row and not options.remembered.skipped_data_row
+                )
+                if not loses_data:
+                    return reader, remembered
+    return _open(file, options, first), options
 
 
-def _readers(opened: Opened | None, file: File) -> list[Reader]:
-    if opened is None:
+def _open_later(file: File, options: Options, first: _First) -> FileReader | None:
+    """Open a file that is not the source's first, and check that it holds the same kind of rows."""
+    reader, _ = _open_as_remembered(file, options, first)
+    if reader is None:
+        return None
+    if isinstance(reader, Jester):
+        raise InputError(f"{file.name} numbers its users from 1, like the file before. Join them.")
+    schemas = first.roles.schema, reader.roles.schema
+    if schemas[0].names and schemas[1].names:
+        keys = [
+            [name_key(roles.labels.get(role)) for role in options.required_roles]
+            + [str(are_recommendations(roles.schema.names))]
+            for roles in (first.roles, reader.roles)
+        ]
+        if keys[0] != keys[1]:
+            raise InputError(
+                f"{file.name} has the columns {list_names(schemas[1].names)}, but "
+                f"{schemas[0].source} has {list_names(schemas[0].names)}. Keep other tables apart "
+                "from the ratings, or give the columns the same names."
+            )
+    return reader
+
+
+def _read_files(files: Sequence[File], options: Options, first: _First) -> list[Chunk]:
+    readers = (_open_later(file, options, first) for file in files)
+    return [chunk for reader in readers if reader is not None for chunk in reader.read()]
+
+
+def _split(reader: FileReader | None, size: int) -> list[Reader]:
+    """The parts of one file of `size` bytes."""
+    if reader is None:
         return []
-    if isinstance(opened, Parquet):
-        return opened.readers()
-    if not opened.splittable:
-        return [opened.read]
-    count = -(-file.size // BLOCK)
-    size = -(-file.size // (count + count % 2 if file.size > BLOCK // 4 else 1))
-    return [partial(opened.read, start, start + size) for start in range(0, file.size, size)]
+    if isinstance(reader, Parquet):
+        return reader.readers()
+    if not reader.splittable or size <= PART_BYTES // 4:
+        return [reader.read]
+    n_parts = 2 * -(-size // (2 * PART_BYTES))  # an even number keeps two cores busy to the end
+    step = -(-size // n_parts)
+    return [partial(reader.read, start, start + step) for start in range(0, size, step)]
 
 
-def _parts(files: list[File], options: Options, first: Opened) -> Iterator[Reader]:
-    """Large files are cut up. Small ones share a part, and are first opened there."""
+def _later_parts(files: Sequence[File], options: Options, first: _First) -> Iterator[Reader]:
+    """Large files are cut up. Small ones share a part, and are not opened until it is read."""
     batch: list[File] = []
-    size = 0
+    batch_size = 0
     for file in files:
-        if batch and size + file.size > BLOCK // 2:
+        if batch and batch_size + file.size > PART_BYTES // 2:
             yield partial(_read_files, batch, options, first)
-            batch, size = [], 0
-        if file.size > 2 * BLOCK:
-            yield from _readers(open_file(file, options, first), file)
+            batch, batch_size = [], 0
+        if file.size > 2 * PART_BYTES:
+            yield from _split(_open_later(file, options, first), file.size)
         else:
             batch.append(file)
-            size += file.size
+            batch_size += file.size
     if batch:
         yield partial(_read_files, batch, options, first)
 
 
-def open_files(source: Any, options: Options) -> Source:
-    """Open a path, folder, glob or URL, or a list of them."""
-    paths = list(source) if isinstance(source, list | tuple) else [source]
-    files, one_local_file = list_files(paths, options.storage_options)
-    name = os.fspath(paths[0]) + (" and the other paths" if len(paths) > 1 else "")
+def open_listed(files: Sequence[File], name: str, options: Options) -> Source:
+    """Open files as one source. The first that is not blank decides what the columns are."""
     for n, file in enumerate(files):
-        if (first := open_file(file, options)) is not None:
-            parts = [*_readers(first, file), *_parts(files[n + 1 :], options, first)]
-            large = sum(file.size for file in files) >= LARGE
-            lazy = large or not one_local_file
-            given = tuple(map(os.fspath, paths))
-            return Source(
-                name, parts, first.taken, first.kind, lazy, not large, file.is_unchanged, given
-            )
-    raise ValueError(f"{name} is empty: it has no ratings. Check the path.")
+        reader, used = _open_as_remembered(file, options, None)
+        if reader is not None:
+            first = _First(reader.roles, isinstance(reader, Delimited))
+            parts = [*_split(reader, file.size), *_later_parts(files[n + 1 :], options, first)]
+            source = Source.of(name, parts, reader.kind, reader.roles, used)
+            return replace(source, reachable=file.is_unchanged if file.content is None else None)
+    raise NoRatingsError(f"{name} is empty: it has no ratings. Check the path.")
+
+
+def open_files(paths: Sequence[PathLike], options: Options) -> Source:
+    """Open paths, folders, globs or URLs as one source."""
+    files = list_files(paths, options.storage_options)
+    name = display_name(paths[0]) + (" and the other paths" if len(paths) > 1 else "")
+    source = open_listed(files, name, options)
+    large = sum(file.size for file in files) >= LAZY_BYTES
+    one_local_file = len(paths) == 1 and "::" not in name and os.path.isfile(name)  # noqa: PTH113
+    given = tuple(os.fspath(path) for path in paths)
+    return replace(source, lazy=large or not one_local_file, small=not large, paths=given)

@@ -1,6 +1,6 @@
-"""Users' own ids: how they are told apart, put in order and looked up.
+"""User and item ids: dictionary encoding, their sorted order, and look-up.
 
-Inside, ids are an Arrow array of int64 or of text. Integers past int64 are held as text.
+Ids are held as an Arrow array of int64 or of text. Integers past int64 are held as text.
 """
 
 import re
@@ -8,118 +8,78 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bsvd_dask.io.spelling import INTEGER, as_ids, canonical, match_key
+from bsvd_dask.io.spelling import TEXT as TEXT
+from bsvd_dask.io.spelling import integers_if_plain as integers_if_plain
 from bsvd_dask.kernels.sorting import bincount, take
 
-TEXT = pa.large_string()
-_PLAIN = r"^(0|-?[1-9][0-9]*)$"  # so 007 is not 7
-_WHOLE = r"^(0|-?[1-9][0-9]*)(\.0+)?$"
+FEW = 16  # up to this many ids are quicker to look up one by one than as an array
 
 
-def _all_match(text: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(text, pattern), min_count=0).as_py())
-
-
-def _without_decimals(text: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(text, _WHOLE, r"\1")
-
-
-def cast_or_none(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
-    """`text` as another type, if every cell is one."""
-    try:
-        text[:16].cast(kind)  # Arrow goes on after a failure, and words a message for each
-        return text.cast(kind)
-    except pa.ArrowInvalid:
-        return None
-
-
-def integers_if_plain(text: pa.Array) -> pa.Array:
-    """`text` as int64 if that loses nothing, else as it is."""
-    numbers = cast_or_none(text, pa.int64())
-    return numbers if numbers is not None and numbers.cast(TEXT).equals(text) else text
-
-
-FEW = 16  # ids that are best looked up one by one
-
-
-def is_plain(id_: Any) -> bool:
-    """Whether a Python value is an id as it stands."""
-    return isinstance(id_, int | np.integer | str) and not isinstance(id_, bool) and id_ != ""
+def is_plain(value: object) -> bool:
+    """Whether a Python value is an integer or non-empty text, which needs no conversion."""
+    if isinstance(value, str):
+        return bool(value.strip())
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def is_whole(text: str) -> bool:
-    """Whether text is an integer as Python writes it."""
-    return re.fullmatch(_PLAIN, text) is not None
+    """Whether text is an integer as Python writes it: 7, but not 007 or +7."""
+    return re.fullmatch(INTEGER, text) is not None
 
 
-def _is_dense(low: int, high: int, n: int) -> bool:
-    """Whether a table over the whole range of `n` integers costs no more than hashing them."""
-    return high - low < min(4 * n + 2**16, 2**32)
+def _all_whole(text: pa.Array) -> bool:
+    return all(
+        pc.all(pc.match_substring_regex(part, f"^({INTEGER})$"), min_count=0).as_py()
+        for part in (text[:FEW], text)  # most text ids fail in the first few
+    )
 
 
 class Column(NamedTuple):
-    """One partition's users or items: `ids[codes]`, where every one of `ids` is used."""
+    """A dictionary-encoded column of ids: row r holds `ids[codes[r]]`, and every id is used."""
 
     codes: np.ndarray  # uint32
     ids: pa.Array
 
 
-def _compact(codes: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The codes renumbered without gaps, and the old code of each new one."""
-    used = np.flatnonzero(bincount(codes, size))
-    if len(used) == size:
+def _drop_unused(codes: np.ndarray, n_codes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Renumber codes without gaps. Returns the new codes, and the old code of each new one."""
+    used = np.flatnonzero(bincount(codes, n_codes))
+    if len(used) == n_codes:
         return codes, used
-    renumbered = np.empty(size, np.uint32)
+    renumbered = np.empty(n_codes, np.uint32)
     renumbered[used] = np.arange(len(used), dtype=np.uint32)
     return take(renumbered, codes), used
 
 
-def _held(values: pa.Array) -> pa.Array:
-    """Distinct ids of any Arrow type, in one of the two types used inside."""
-    kind = values.type
-    if pa.types.is_floating(kind):
-        numbers = values.cast(pa.float64()).to_pylist()
-        return integers_if_plain(
-            pa.array([str(int(x) if x.is_integer() else x) for x in numbers], TEXT)
-        )
-    if pa.types.is_boolean(kind):
-        return values.cast(pa.int64())
-    if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
-        return integers_if_plain(_without_decimals(values.cast(TEXT)))
-    try:
-        return values.cast(TEXT)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # raw bytes
-        return pa.array([str(value) for value in values.to_pylist()], TEXT)
-
-
 def encode(values: pa.Array) -> Column:
-    """A column from ids without nulls."""
+    """Dictionary-encode ids of any Arrow type. There must be no nulls."""
     if pa.types.is_integer(values.type) and len(values):
         numbers = values.to_numpy()
         low, high = int(numbers.min()), int(numbers.max())
-        if high < 2**63 and _is_dense(low, high, len(numbers)):
+        # For integers in a narrow range, a table over that range is quicker than hashing.
+        if high < 2**63 and high - low < min(4 * len(numbers) + 2**16, 2**32):
             # Unsigned arithmetic wraps round, so the low 32 bits of the difference are right.
             offsets = numbers.astype(np.uint32)
             offsets -= np.uint32(low % 2**32)
-            codes, used = _compact(offsets, high - low + 1)
+            codes, used = _drop_unused(offsets, high - low + 1)
             return Column(codes, pa.array(used + low))
     if not pa.types.is_dictionary(values.type):
         values = values.dictionary_encode()
-    codes, used = _compact(values.indices.to_numpy().astype(np.uint32), len(values.dictionary))
-    ids = values.dictionary.take(used)
-    fits = pa.types.is_signed_integer(ids.type)
-    return Column(codes, ids.cast(pa.int64()) if fits else _held(ids))
+    codes, used = _drop_unused(values.indices.to_numpy().astype(np.uint32), len(values.dictionary))
+    return Column(codes, as_ids(values.dictionary.take(used)))
 
 
 def join(*ids: pa.Array) -> pa.Array:
-    """The arrays end to end, as text if any of them is."""
-    text = any(array.type == TEXT and len(array) for array in ids)
-    kind = TEXT if text else pa.int64()
+    """Concatenate arrays of ids. The result is text if any of them is."""
+    any_text = any(array.type == TEXT and len(array) for array in ids)
+    kind = TEXT if any_text else pa.int64()
     return pa.concat_arrays([pa.array([], kind), *(array.cast(kind) for array in ids)])
 
 
@@ -129,27 +89,49 @@ def union(*ids: pa.Array) -> pa.Array:
     return pc.unique(joined) if joined.type == TEXT else encode(joined).ids
 
 
+class _Aliases(NamedTuple):
+    """The ids that differ from their `match_key`, such as a stored "2.0"."""
+
+    keys: pa.Array
+    positions: np.ndarray
+
+
 @dataclass(frozen=True)
 class Ids:
-    """Distinct ids in their one order: as integers if all are plain integers, else as UTF-8."""
+    """Distinct ids, sorted: by value if all are integers, and otherwise by their UTF-8 bytes."""
 
     values: pa.Array
-    numeric: bool  # whether they go back to the user as integers
+    numeric: bool  # whether users get them back as integers
 
     @classmethod
     def sort(cls, distinct: pa.Array, *, maybe_numbers: bool) -> "Ids":
-        """Order `distinct`. With `maybe_numbers`, text that is all whole numbers is numbers."""
+        """Sort ids as they are spelled. With `maybe_numbers`, all-integer text becomes numbers."""
         if distinct.type != TEXT:
             return cls(pa.array(np.sort(distinct.to_numpy())), True)
-        numeric = maybe_numbers and _all_match(distinct, _WHOLE)
-        if numeric:
-            distinct = pc.unique(_without_decimals(distinct))
-        if not _all_match(distinct, _PLAIN):
+        if not _all_whole(distinct):
             return cls(distinct.sort(), False)
         numbers = integers_if_plain(distinct)
         if numbers.type == TEXT:
-            return cls(pa.array(sorted(distinct.to_pylist(), key=int), TEXT), numeric)
-        return cls(numbers.sort() if numeric else numbers.sort().cast(TEXT), numeric)
+            return cls(pa.array(sorted(distinct.to_pylist(), key=Decimal), TEXT), maybe_numbers)
+        return cls(numbers.sort() if maybe_numbers else numbers.sort().cast(TEXT), maybe_numbers)
+
+    @classmethod
+    def from_source(
+        cls, distinct: pa.Array, *, maybe_numbers: bool, stored: "Ids | None" = None
+    ) -> "Ids":
+        """Give the ids of a source their canonical spelling, merge equal ones, and sort them.
+
+        An id that a model holds among its `stored` ids takes the spelling that it has there.
+        """
+        if distinct.type == TEXT:
+            spelled = canonical(distinct) if stored is None else stored.spelled(distinct)
+            spelled = spelled if spelled.equals(distinct) else pc.unique(spelled)
+            if stored is None and not (keys := match_key(spelled)).equals(spelled):
+                # Of an id that occurs in two Unicode forms, the usual one stays.
+                is_variant = pc.and_(pc.not_equal(keys, spelled), pc.is_in(keys, spelled))
+                spelled = spelled.filter(pc.invert(is_variant))
+            distinct = spelled
+        return cls.sort(distinct, maybe_numbers=maybe_numbers)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -157,56 +139,90 @@ class Ids:
     def __sizeof__(self) -> int:  # how Dask weighs an object
         return int(self.values.nbytes)
 
-    def subset(self, used: np.ndarray) -> "Ids":
-        """The ids at the positions `used`, in their own order."""
-        return Ids.sort(self.values.take(used), maybe_numbers=self.numeric)
+    def __getstate__(self) -> dict[str, object]:  # without the cached properties
+        return {"values": self.values, "numeric": self.numeric}
+
+    def subset(self, positions: np.ndarray) -> "Ids":
+        """The ids at `positions`, sorted again: if only integers are left, they sort by value."""
+        return Ids.sort(self.values.take(positions), maybe_numbers=self.numeric)
 
     def to_numpy(self) -> np.ndarray:
         """The ids as users see them: int64, uint64, or objects."""
         if self.values.type == TEXT and self.numeric:
-            numbers: list[Any] = [int(text) for text in self.values.to_pylist()]
-            return np.array(
-                numbers, np.uint64 if 0 <= numbers[0] <= numbers[-1] < 2**64 else object
-            )
+            numbers = [int(text) for text in self.values.to_pylist()]
+            fits = 0 <= numbers[0] <= numbers[-1] < 2**64
+            return np.array(numbers, np.uint64 if fits else object)
         return self.values.to_numpy(zero_copy_only=False)
 
     @cached_property
-    def _search(self) -> tuple[Any, bool]:
-        """The ids, and whether they are in the order of numbers."""
-        if self.values.type != TEXT:
-            return memoryview(self.values.to_numpy()), True
-        return self.values, _all_match(self.values[:16], _PLAIN) and _all_match(self.values, _PLAIN)
+    def _sorted_by_value(self) -> bool:
+        return self.values.type != TEXT or _all_whole(self.values)
 
-    def position(self, id_: int | str) -> int:
-        """One id's position, or -1, without a pass over all ids."""
-        (values, by_number), text = self._search, str(id_)
-        if self.numeric and (whole := re.fullmatch(_WHOLE, text)):
-            text = whole[1]
-        if by_number and not is_whole(text):
+    @cached_property
+    def _sequence(self) -> "memoryview | pa.Array":
+        """The ids in the form that Python indexes fastest."""
+        return self.values if self.values.type == TEXT else memoryview(self.values.to_numpy())
+
+    @cached_property
+    def _aliases(self) -> _Aliases:
+        text = pa.array([], TEXT) if self._sorted_by_value else self.values
+        keys = match_key(text)
+        positions = np.flatnonzero(pc.not_equal(keys, text).to_numpy(zero_copy_only=False))
+        return _Aliases(keys.take(positions), positions)
+
+    def _bisect(self, text: str) -> int:
+        """The position of exactly this spelling, or -1, by binary search."""
+        values = self._sequence
+        if not self._sorted_by_value:
+            found = bisect_left(values, text, key=str)
+        elif is_whole(text):  # compared as Decimal, because `int` refuses thousands of digits
+            found = bisect_left(values, Decimal(text), key=lambda value: Decimal(str(value)))
+        else:
             return -1
-        key = _plain_order if by_number else str
-        found = bisect_left(values, key(text), key=key)
         return found if found < len(values) and str(values[found]) == text else -1
 
-    def spelled(self, query: pa.Array) -> pa.Array:
-        """Ids as these would spell them: among numbers, "5.0" is 5."""
-        return _without_decimals(query) if self.numeric and query.type == TEXT else query
+    def _locate_exactly(self, text: pa.Array) -> np.ndarray:
+        if len(text) < 8 + len(self) // 256:  # too few to repay a hash table of all ids
+            return np.array([self._bisect(each) for each in text.to_pylist()], np.int64)
+        return _index_in(text, self.values.cast(TEXT))
+
+    def position(self, id_: int | str) -> int:
+        """`locate` for one id."""
+        text = str(id_)
+        found = self._bisect(text)
+        if found >= 0 or (self._sorted_by_value and is_whole(text)):
+            return found
+        return int(self.locate(pa.array([text], TEXT))[0])
 
     def locate(self, query: pa.Array) -> np.ndarray:
-        """Each id's position, or -1. `196` and `"196"` are the same id."""
+        """The position of each id in `query`, or -1.
+
+        An exact match wins. Failing that, any spelling of the id matches: 196, "196", " 196.0".
+        """
         if query.type != TEXT and self.values.type != TEXT:
             return _locate_integers(self.values.to_numpy(), query.to_numpy())
-        if len(query) < 8 + len(self) // 256:
-            return np.array([self.position(id_) for id_ in query.to_pylist()], np.int64)
-        found = pc.index_in(self.spelled(query.cast(TEXT)), value_set=self.values.cast(TEXT))
-        return found.fill_null(-1).to_numpy().astype(np.int64)
+        query = query.cast(TEXT)
+        found = self._locate_exactly(query)
+        if len(missed := np.flatnonzero(found < 0)):
+            keys = match_key(spelled := query.take(missed))
+            again = found[missed] if keys.equals(spelled) else self._locate_exactly(keys)
+            as_alias = np.append(self._aliases.positions, -1)[_index_in(keys, self._aliases.keys)]
+            found[missed] = np.where(again >= 0, again, as_alias)
+        return found
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"values": self.values, "numeric": self.numeric}
+    def spelled(self, query: pa.Array) -> pa.Array:
+        """Each id of `query` as it is spelled here or, if it is unknown, canonically."""
+        if query.type != TEXT and self._sorted_by_value:
+            return query
+        query = query.cast(TEXT)
+        if self._sorted_by_value:  # integers are always held in their canonical spelling
+            return canonical(query)
+        found = self.locate(query)
+        return pc.coalesce(self.values.take(pa.array(found, mask=found < 0)), canonical(query))
 
 
-def _plain_order(id_: Any) -> Decimal:
-    return Decimal(str(id_))  # `int` refuses thousands of digits
+def _index_in(query: pa.Array, known: pa.Array) -> np.ndarray:
+    return pc.index_in(query, value_set=known).fill_null(-1).to_numpy().astype(np.int64)
 
 
 def _locate_integers(known: np.ndarray, query: np.ndarray) -> np.ndarray:

@@ -1,101 +1,108 @@
-"""Parquet files, with the columns that Hive-style folders such as `date=2024-01-31/` add."""
+"""The reader for Parquet files, with the columns that Hive partitions (`day=2024-01-31/`) add."""
 
-import re
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
-from urllib.parse import unquote
+from itertools import islice, pairwise
 
 import pyarrow as pa
 import pyarrow.parquet
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.chunk import Chunk, Reader, make_chunk
 from bsvd_dask.io.files import File
-from bsvd_dask.io.frames import open_table, rows_of
-from bsvd_dask.io.ids import TEXT, integers_if_plain
+from bsvd_dask.io.frames import check_columns, in_rows, open_wide, to_table
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.roles import describe_roles, find_roles
+from bsvd_dask.io.role_checks import SAMPLE_ROWS
+from bsvd_dask.io.roles import Roles, Schema, find_roles
+from bsvd_dask.io.spelling import TEXT, integers_if_plain
 
-_BATCH = 2**21
+_BATCH_ROWS = 2**21
+
+
+@contextmanager
+def open_parquet(file: File) -> Iterator[pyarrow.parquet.ParquetFile]:
+    """Arrow's view of a Parquet file. One that cannot be read in ranges is read into memory."""
+    with file.open() as stream:
+        yield pyarrow.parquet.ParquetFile(stream if file.seekable else io.BytesIO(stream.read()))
 
 
 class Parquet:
-    """One Parquet file."""
+    """A file with a rating in each row."""
 
-    kind = "Parquet"
+    kind, splittable = "Parquet", False  # it is split by row group, in `readers`
 
     def __init__(self, file: File, options: Options) -> None:
         self.file, self.options = file, options
-        with self._open() as parquet:
-            stored, metadata = parquet.schema_arrow.names, parquet.metadata
+        with open_parquet(file) as parquet:
+            self.stored, metadata = parquet.schema_arrow.names, parquet.metadata
             indexes = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-        # pandas stores an index of evenly spaced integers as a description, not as a column.
-        self.ranges = {
-            index["name"]: range(index["start"], index["stop"], index["step"])
-            for index in indexes
-            if isinstance(index, dict) and index["name"] not in (None, *stored)
-        }
-        stored = [*stored, *self.ranges]
-        self.sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
-        folders = dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", file.path))
-        self.constants = {k: unquote(v) for k, v in folders.items() if k not in stored}
-        if options.layout == "wide":
-            self.taken = {"user": "rows", "item": "columns"}
-            return
-        # A folder's name counts only for a role that no stored column fills.
-        usable = [*stored, *self.constants]
+            self.sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+            # pandas stores an index of evenly spaced integers as a description, not as a column.
+            self.ranges = {
+                index["name"]: range(index["start"], index["stop"], index["step"])
+                for index in indexes
+                if isinstance(index, dict) and index["name"] not in (None, *self.stored)
+            }
+            self.roles = self._find_roles([*self.stored, *self.ranges])
+            if "rating" in self.roles.guessed:
+                for batch in islice(parquet.iter_batches(SAMPLE_ROWS), 1):
+                    check_columns(self.roles, batch.columns)
+
+    def _find_roles(self, names: list[str]) -> Roles:
+        """A partition's key counts as a column, unless that leaves two candidates for a role."""
+        with_keys = names + [key for key in self.file.partitions if key not in names]
         try:
-            roles = find_roles(usable, len(usable), options, file.name)
-        except ValueError:
-            roles = find_roles(stored, len(stored), options, file.name)
-        self.taken = describe_roles(roles, usable)
+            return find_roles(Schema(self.file.name, len(with_keys), with_keys), self.options)
+        except InputError:
+            return find_roles(Schema(self.file.name, len(names), names), self.options)
 
-    @contextmanager
-    def _open(self) -> Iterator[pyarrow.parquet.ParquetFile]:
-        with self.file.open() as stream:
-            try:
-                yield pyarrow.parquet.ParquetFile(
-                    stream if self.file.seekable else self.file.read()
-                )
-            except pa.ArrowInvalid as error:
-                raise OSError(str(error).rstrip(".")) from error
-
-    def _column(self, batch: pa.RecordBatch, name: str, first: int) -> pa.Array:
-        if name in self.ranges:
-            return pa.array(self.ranges[name][first : first + len(batch)], pa.int64())
-        if name not in self.constants:
+    def _column(self, batch: pa.RecordBatch, name: str, first_row: int) -> pa.Array:
+        if name in self.stored:
             return to_arrow(batch[name])
-        value = (
-            None if self.constants[name] == "__HIVE_DEFAULT_PARTITION__" else self.constants[name]
-        )
-        return pa.repeat(integers_if_plain(pa.array([value], TEXT))[0], len(batch))
+        if name in self.ranges:
+            return pa.array(self.ranges[name][first_row : first_row + len(batch)], pa.int64())
+        value = self.file.partitions[name]
+        cell = pa.array([None if value == "__HIVE_DEFAULT_PARTITION__" else value], TEXT)
+        return pa.repeat(integers_if_plain(cell)[0], len(batch))
 
     def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
-        """A range of row groups."""
-        chunks, first = [], sum(self.sizes[:start])
+        """Read a range of row groups."""
+        chunks, first_row, names = [], sum(self.sizes[:start]), self.roles.labels
         groups = range(len(self.sizes))[start:stop]
-        stored = [name for name in self.taken.values() if name not in self.constants | self.ranges]
-        with self._open() as parquet:
-            if self.options.layout == "wide":
-                table = parquet.read_row_groups(groups, use_pandas_metadata=True).to_pandas()
-                return open_table(table, self.options).parts[0]()
-            for batch in parquet.iter_batches(_BATCH, groups, stored, use_threads=False):
-                columns = {
-                    role: self._column(batch, name, first) for role, name in self.taken.items()
-                }
-                chunks.append(make_chunk(columns, self.options, rows_of(self.file.name, first)))
-                first += len(batch)
+        stored = [name for name in names.values() if name in self.stored]
+        with open_parquet(self.file) as parquet:
+            for batch in parquet.iter_batches(_BATCH_ROWS, groups, stored, use_threads=False):
+                columns = {role: self._column(batch, n, first_row) for role, n in names.items()}
+                chunks.append(make_chunk(columns, self.options, in_rows(self.file.name, first_row)))
+                first_row += len(batch)
         return chunks
 
     def readers(self) -> list[Reader]:
-        """Runs of row groups, each worth a task."""
-        if self.options.layout == "wide" or not self.file.seekable:
+        """A reader for each run of row groups that is large enough to be worth a task."""
+        if not self.file.seekable:
             return [self.read]
-        edges, rows = [0], 0
+        bounds, n_rows = [0], 0
         for n, size in enumerate(self.sizes, 1):
-            rows += size
-            if rows >= _BATCH // 4 or n == len(self.sizes):
-                edges, rows = [*edges, n], 0
-        return [partial(self.read, *run) for run in pairwise(edges)]
+            n_rows += size
+            if n_rows >= _BATCH_ROWS // 4 or n == len(self.sizes):
+                bounds.append(n)
+                n_rows = 0
+        return [partial(self.read, start, stop) for start, stop in pairwise(bounds)]
+
+
+class WideParquet:
+    """A file with a row per user and a column per item. It is read whole when it is opened."""
+
+    kind, splittable = "wide Parquet", False
+
+    def __init__(self, file: File, options: Options) -> None:
+        with open_parquet(file) as parquet:
+            frame = parquet.read(use_pandas_metadata=True).to_pandas()
+        self.roles, self._read = open_wide(to_table(frame, file.name, options), options)
+
+    def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
+        """Read all rows."""
+        return self._read()

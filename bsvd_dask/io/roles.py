@@ -1,25 +1,29 @@
-"""Which column holds the user, the item, the rating and the time."""
+"""Finding the column for each role: the user, the item, the rating and the time.
+
+In order of precedence, a role's column is the one that an option names, the one that the model
+remembers, the one with a usual name, or the one in the usual position.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.options import Options
-
-Roles: TypeAlias = dict[str, int]  # a position for each role that is present
-ROLES = ("user", "item", "rating", "timestamp")
+from bsvd_dask.io.options import ROLES, ColumnChoice, Options, Reading
 
 
-def _ids(nouns: str) -> set[str]:
+def _id_names(nouns: str) -> set[str]:
     return {noun + end for noun in nouns.split() for end in ("", "s", "id", "ids", "idx", "no")}
 
 
-_NAMES = {
-    "user": _ids("user customer cust reviewer member client rater visitor person account")
+# All names are in the form that `name_key` gives.
+USUAL_NAMES = {
+    "user": _id_names("user customer cust reviewer member client rater visitor person account")
     | {"uid"},
-    "item": _ids("item movie product book business film anime game song track article recipe joke")
+    "item": _id_names("item movie product book business film anime game song track article")
+    | _id_names("recipe joke")
     | {"iid", "isbn", "asin", "parentasin", "sku", "gmapid", "beerid"},
     "rating": {
         *("rating", "ratings", "overall", "stars", "star", "score", "starrating", "rate"),
@@ -30,65 +34,143 @@ _NAMES = {
         *("ratedat", "createdat", "ratingdate", "reviewdate", "ratingtimestamp"),
     },
 }
-# Names that count only when no usual name is present.
-_FALLBACKS = {
+COUNT_NAMES = {"plays", "playcount", "count"}
+# These count only if no column has a usual name for the role.
+_WEAKER_NAMES = {
     "user": {"username", "u"},
     "item": {"title", "itemname", "productname", "movietitle", "booktitle", "i"},
-    "rating": {"value", "r", "plays", "playcount", "count"},
+    "rating": {"value", "r"} | COUNT_NAMES,
     "timestamp": {"reviewtime"},
 }
+_ALL_USUAL_NAMES = set().union(*USUAL_NAMES.values())
+# What pandas, Polars, Spark and R call columns that have no name, and a saved row index.
+_PLACEHOLDER = re.compile(r"(?:_c|column_?|[VXf])?(\d+)")
+_INDEX_NAME = re.compile(r"|Unnamed: 0|__index_level_0__")
 
 
-def _key(name: Any) -> str:
-    """A name without its case, its punctuation or a RecBole type."""
+class Finding(NamedTuple):
+    """Something about the input that its owner should know. It is shown as a warning."""
+
+    kind: str  # a fixed word, by which a caller can leave out what does not apply to it
+    message: str
+    options: tuple[str, ...] = ()  # the options that the message names
+
+
+class Schema(NamedTuple):
+    """The columns that a source has."""
+
+    source: str  # its name, for messages
+    width: int
+    names: Sequence[str] | None = None  # None if there is no header
+    is_text_file: bool = False
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that were taken for the roles."""
+
+    labels: Mapping[str, str]  # in words, such as "userId" or "column 0"
+    positions: Mapping[str, int] = field(default_factory=dict)
+    schema: Schema = field(default=Schema("", 0))
+    guessed: frozenset[str] = frozenset()  # the roles that only their position speaks for
+    as_remembered: bool = False  # whether the columns fit `Options.remembered`
+    findings: tuple[Finding, ...] = ()
+    skipped_data_row: bool = False  # see `Reading`
+
+    def to_reading(self, options: Options) -> Reading:
+        """What a model should remember of a source that was read so, under `options`."""
+        _, width, names, is_text_file = self.schema
+        columns: dict[str, ColumnChoice] = {
+            role: position if names is None else names[position]
+            for role, position in self.positions.items()
+            if role not in self.guessed and (names is not None or is_text_file)
+        }
+        return Reading(
+            columns=columns | ({"timestamp": False} if options.timestamp is False else {}),
+            width=width if names is None and is_text_file else None,
+            layout="wide" if options.layout == "wide" else "auto",
+            missing=options.missing_values,
+            encoding=options.encoding,
+            skip_rows=options.skip_rows,
+            skipped_data_row=self.skipped_data_row,
+        )
+
+
+MATRIX_ROLES = Roles({"user": "row index", "item": "column index", "rating": "stored value"})
+
+
+def name_key(name: object) -> str:
+    """A column's name without its case, its punctuation or a RecBole type such as ":token"."""
     return re.sub(r"[\W_]", "", re.sub(r":(token|float)$", "", str(name).strip().lower()))
 
 
-def _given(options: Options) -> dict[str, Any]:
-    return {role: value for role in ROLES if (value := getattr(options, role)) is not None}
+def is_index_name(name: str) -> bool:
+    """Whether a column of this name is a row index that pandas or R saved with the table."""
+    return _INDEX_NAME.fullmatch(name) is not None
 
 
-def count_known_names(cells: Sequence[str], options: Options) -> int:
-    """How many of `cells` name a role, by option or by custom."""
-    usual = {_key(name) for name in _given(options).values() if isinstance(name, str)}
-    usual = usual.union(*_NAMES.values())
-    return sum(_key(cell) in usual for cell in cells)
+def count_known_names(cells: Sequence[object], options: Options) -> int:
+    """How many of `cells` name a role: by custom, by option, or as the model remembers."""
+    remembered = options.remembered.columns.values() if options.remembered else ()
+    chosen = {name_key(c) for c in (*options.columns.values(), *remembered) if isinstance(c, str)}
+    keys = filter(None, map(name_key, cells))
+    return sum(key in _ALL_USUAL_NAMES or key in chosen for key in keys)
 
 
-def _position(role: str, wanted: Any, names: Sequence[Any] | None, width: int, where: str) -> int:
-    if isinstance(wanted, Integral) and not isinstance(wanted, bool):
-        if 0 <= int(wanted) < width:
-            return int(wanted)
-        raise InputError(
-            f"{where} has {width} columns, counted from 0, so {role}={wanted} is none.", role
-        )
-    if names is None:
-        raise InputError(
-            f"{where} has no header, so give {role}= as a position, not {wanted!r}.", role
-        )
-    for same in (str, _key):
-        found = [n for n, name in enumerate(names) if same(name) == same(wanted)]
-        if len(found) == 1:
-            return found[0]
-    raise InputError(
-        f"{where} has {'several columns' if found else 'no column'} for {role}={wanted!r}. "
-        f"Its columns are {_listed(names)}.",
-        role,
-    )
+def list_names(names: Sequence[str]) -> str:
+    """Column names for a message."""
+    return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
 
 
-def _listed(names: Sequence[Any]) -> str:
-    return ", ".join(repr(str(name)[:40]) for name in names[:20]) + ", ..." * (len(names) > 20)
+def _matches(name: str, names: Sequence[str]) -> list[int]:
+    """The positions of `name`: its exact matches if there are any, else those by `name_key`."""
+    exact = [n for n, other in enumerate(names) if other == name]
+    return exact or [n for n, other in enumerate(names) if name_key(other) == name_key(name)]
 
 
-def _by_name(role: str, names: Sequence[Any], taken: Roles, where: str) -> int | None:
-    free = [n for n in range(len(names)) if n not in taken.values()]
-    for usual in (_NAMES[role], _FALLBACKS[role]):
-        found = [n for n in free if _key(names[n]) in usual]
+def position_of(role: str, choice: ColumnChoice, schema: Schema) -> int:
+    """The position of the column that the option `role` chooses."""
+    source, width, names, _ = schema
+    if isinstance(choice, Integral) and not isinstance(choice, bool):
+        if 0 <= int(choice) < width:
+            return int(choice)
+        problem = f"has {width} columns, counted from 0, so {role}={choice} is none"
+    elif names is None:
+        problem = f"has no header, so give {role}= as a position, not {choice!r}"
+    elif len(found := _matches(str(choice), names)) == 1:
+        return found[0]
+    else:
+        how_many = "several columns" if found else "no column"
+        problem = f"has {how_many} for {role}={choice!r}. Its columns are {list_names(names)}"
+    raise InputError(f"{source} {problem}.", role)
+
+
+def _remembered_positions(schema: Schema, options: Options) -> dict[str, int] | None:
+    """The positions of the remembered columns, or None if the schema does not fit them."""
+    if (before := options.remembered) is None or before.layout == "wide":
+        return None
+    columns = {role: column for role, column in before.columns.items() if column is not False}
+    if before.width is not None:
+        # Rows in memory are always user, item, rating, whatever order the training file had.
+        fits = schema.is_text_file and schema.names is None and schema.width == before.width
+        return {role: int(position) for role, position in columns.items()} if fits else None
+    if schema.names is None:
+        return None
+    found = {role: _matches(str(name), schema.names) for role, name in columns.items()}
+    needed = [role for role in options.required_roles if role not in options.columns]
+    if any(len(found[role]) != 1 for role in needed if role in found):
+        return None
+    return {role: positions[0] for role, positions in found.items() if len(positions) == 1}
+
+
+def _by_usual_name(role: str, schema: Schema, free: Sequence[int]) -> int | None:
+    names = schema.names or ()
+    for candidates in (USUAL_NAMES[role], _WEAKER_NAMES[role]):
+        found = [n for n in free if name_key(names[n]) in candidates]
         if len(found) > 1:
             raise InputError(
-                f"{where} has more than one column that could be the {role}: "
-                f"{_listed([names[n] for n in found])}. Choose one with {role}=.",
+                f"{schema.source} has more than one column that could be the {role}: "
+                f"{list_names([names[n] for n in found])}. Choose one with {role}=.",
                 role,
             )
         if found:
@@ -96,63 +178,120 @@ def _by_name(role: str, names: Sequence[Any], taken: Roles, where: str) -> int |
     return None
 
 
-def find_roles(names: Sequence[Any] | None, width: int, options: Options, where: str) -> Roles:
-    """Give each role its column among `width`, whose `names` are None if there is no header."""
-    wanted = ROLES[:2] if options.pairs else ROLES[: 3 if options.timestamp is False else 4]
-    timed = (options.timed or options.beside_y) and options.timestamp is not False
-    given = {r: value for r, value in _given(options).items() if r in wanted + ROLES[3:] * timed}
-    roles = {role: _position(role, value, names, width, where) for role, value in given.items()}
-    if len(set(roles.values())) < len(roles):
-        raise InputError(
-            f"{where}: {' and '.join(f'{r}=' for r in roles)} must name different columns.", *roles
-        )
+def are_placeholders(names: Sequence[str]) -> bool:
+    """Whether the names only number the columns, as 0, 1, 2 or V1, V2, V3 do."""
+    matches = [_PLACEHOLDER.fullmatch(name) for name in names if not is_index_name(name)]
+    numbers = [int(match[1]) if match else -1 for match in matches]
+    return len(numbers) > 1 and numbers in (
+        list(range(len(numbers))),
+        list(range(1, len(numbers) + 1)),
+    )
 
-    if names is None:
-        if width <= len(ROLES):
-            free = [n for n in range(width) if n not in roles.values()]
-            roles |= zip([role for role in wanted if role not in roles], free, strict=False)
-        if options.timed and timed and "timestamp" not in roles and width > 2:
-            if width != len(ROLES) or 3 in roles.values():
-                raise InputError(
-                    f"{where} has no header, so its times cannot be told from ratings. Name the "
-                    "columns user, item and timestamp, or give timestamp= a position.",
-                    "timestamp",
-                )
-            roles["timestamp"] = 3
+
+def are_recommendations(names: Sequence[str] | None) -> bool:
+    """Whether these are the columns of a file that `recommend` wrote."""
+    return list(names or ())[:4] == ["user", "item", "rank", "score"]
+
+
+def _missing_roles(absent: Sequence[str], schema: Schema) -> InputError:
+    source, width, names, is_text_file = schema
+    shown = f"the columns {list_names(names)}" if names else f"{width} column(s) and no header"
+    message = (
+        f"{source} has {shown}, and no {' or '.join(absent)} column stands out. "
+        f"Give {', '.join(f'{role}=' for role in absent)} a name or a position from 0."
+    )
+    options = list(absent)
+    if width > 2 and list(absent) != ["rating"]:
+        message += ' For a table with a column per item, pass layout="wide".'
+        options.append("layout")
+    if names and is_text_file and len(absent) == len(ROLES) - 1:
+        message += " If that line is not the header, leave it out with skip_rows=."
+        options.append("skip_rows")
+    return InputError(message, *options)
+
+
+def _by_position(
+    wanted: Sequence[str], taken: Mapping[str, int], free: Sequence[int], options: Options
+) -> dict[str, int]:
+    """Hand out the free columns of a table of up to four, in the order of `ROLES`."""
+    if len(taken) + len(free) > len(ROLES):
+        return {}
+    # A third column beside pairs is most likely a rating, even though it is not read.
+    order = [role for role in ROLES if role not in taken and (role in wanted or options.pairs)]
+    guessed = {role: n for role, n in zip(order, free, strict=False) if role in wanted}
+    if not options.timed and options.pairs:
+        guessed.pop("timestamp", None)
+    return guessed
+
+
+def find_roles(schema: Schema, options: Options) -> Roles:
+    """Give each role its column, or say which option is needed."""
+    names = schema.names
+    wanted = [*options.required_roles, *(["timestamp"] if options.reads_times else [])]
+    chosen = {role: column for role, column in options.columns.items() if role in wanted}
+    taken = {role: position_of(role, column, schema) for role, column in chosen.items()}
+    if len(set(taken.values())) < len(taken):
+        listed = " and ".join(f"{role}=" for role in taken)
+        raise InputError(f"{schema.source}: {listed} must name different columns.", *taken)
+
+    if (remembered := _remembered_positions(schema, options)) is not None:
+        for role, position in remembered.items():
+            if role in wanted and position not in taken.values():
+                taken.setdefault(role, position)
+        without_times = options.remembered and options.remembered.columns.get("timestamp") is False
+        if without_times and "timestamp" not in taken:
+            wanted = list(options.required_roles)
+
+    def free_columns() -> list[int]:
+        free = [n for n in range(schema.width) if n not in taken.values()]
+        return [n for n in free if names is None or not is_index_name(names[n])]
+
+    guessed: dict[str, int] = {}
+    findings = []
+    if names is None or are_placeholders(names):
+        guessed = _by_position(wanted, taken, free_columns(), options)
+        if options.timed and "timestamp" in wanted and schema.width > 2:
+            _require_time(schema, taken | guessed)
     else:
-        for role in wanted + ROLES[3:] * timed:
-            if role not in roles and (found := _by_name(role, names, roles, where)) is not None:
-                roles[role] = found
-        if options.pairs and width == 2 and "timestamp" not in roles:
-            free = [n for n in range(2) if n not in roles.values()]
-            roles |= zip([role for role in wanted if role not in roles], free, strict=True)
+        if are_recommendations(names) and "rating" in wanted and "rating" not in chosen:
+            raise InputError(
+                f"{schema.source} holds recommendations, not ratings. Move it away from the "
+                "ratings or, to learn from its scores, pass rating='score'.",
+                "rating",
+            )
+        for role in wanted:
+            if (
+                role not in taken
+                and (n := _by_usual_name(role, schema, free_columns())) is not None
+            ):
+                taken[role] = n
+        absent = [role for role in options.required_roles if role not in taken]
+        others = [n for n in free_columns() if name_key(names[n]) not in _ALL_USUAL_NAMES]
+        if options.pairs and schema.width == 2 and "timestamp" not in taken:
+            guessed = dict(zip(absent, free_columns(), strict=False))
+        elif absent in (["user"], ["item"]) and len(others) == 1:
+            role = absent[0]
+            taken[role] = others[0]
+            message = (
+                f"The column {names[others[0]]!r} was taken for the {role}, as the only one left. "
+                f"Confirm or change that with {role}=."
+            )
+            findings.append(Finding("last column", message, (role,)))
 
-    if absent := [role for role in wanted[:3] if role not in roles]:
-        shown = f"the columns {_listed(names)}" if names else f"{width} column(s) and no header"
-        grid = ' For a table with a column per item, pass layout="wide".' * (width > len(ROLES))
+    taken |= guessed
+    if absent := [role for role in options.required_roles if role not in taken]:
+        raise _missing_roles(absent, schema)
+    positions = {role: taken[role] for role in ROLES if role in taken}
+    labels = {role: names[n] if names else f"column {n}" for role, n in positions.items()}
+    return Roles(
+        labels, positions, schema, frozenset(guessed), remembered is not None, tuple(findings)
+    )
+
+
+def _require_time(schema: Schema, taken: Mapping[str, int]) -> None:
+    if "timestamp" not in taken:
         raise InputError(
-            f"{where} has {shown}, and no {' or '.join(absent)} column stands out. "
-            f"Give {', '.join(f'{role}=' for role in absent)} a name or a position from 0.{grid}",
-            *absent,
-            *(["layout"] if grid else []),
+            f"{schema.source} has no header, so its times cannot be told from ratings. Name the "
+            "columns user, item and timestamp, or give timestamp= a position.",
+            "timestamp",
         )
-    return {role: roles[role] for role in ROLES if role in roles}
-
-
-def describe_roles(roles: Roles, names: Sequence[Any] | None) -> dict[str, str]:
-    """What was taken for each role, in words."""
-    return {role: str(names[n]) if names else f"column {n}" for role, n in roles.items()}
-
-
-def find_title_columns(names: Sequence[Any], width: int, where: str) -> tuple[int, int]:
-    """The columns of an item's id and of its title: by their names, or else the first two."""
-    if width < 2:
-        raise ValueError(f"{where} has one column. It needs an item's id and its title.")
-    keys = [_key(name) for name in names]
-    ids = [n for n, key in enumerate(keys) if key in _NAMES["item"] | {"id"}]
-    first = min(ids, key=lambda n: (not keys[n].endswith("id"), keys[n] == "id"), default=0)
-    others = [n for n in range(width) if n != first]
-    named = [n for end in ("title", "name") for n in others if keys[n].endswith(end)]
-    exact = [n for n in named if keys[n] in ("title", "name")]
-    # Without a header, `names` are the first row, and a number there is rather a year.
-    return first, (exact + named + [n for n in others if not keys[n].isdecimal()] + others)[0]

@@ -1,64 +1,86 @@
-"""The names of items, from a table of ids and titles."""
+"""Reading the titles of items from a table of ids and titles, to show them beside lists."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import to_arrow
-from bsvd_dask.io.cut import cut_carefully, open_quote
+from bsvd_dask.io.csv_blocks import parse_with_python, unclosed_quote
 from bsvd_dask.io.dialect import sniff
 from bsvd_dask.io.files import File, list_files
-from bsvd_dask.io.ids import TEXT, Ids, encode
-from bsvd_dask.io.lines import open_text
+from bsvd_dask.io.formats import PARQUET_MAGIC, as_text
+from bsvd_dask.io.frames import Table, to_table
+from bsvd_dask.io.ids import Ids, encode
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.roles import find_title_columns
-from bsvd_dask.io.sheets import sheet_as_text
+from bsvd_dask.io.parquet import open_parquet
+from bsvd_dask.io.roles import USUAL_NAMES, name_key
+from bsvd_dask.io.spelling import TEXT
+from bsvd_dask.io.spreadsheets import unescape_formulas
+from bsvd_dask.io.text import HEAD_BYTES
 
 
-def _columns(file: File, options: Options) -> list[pa.Array]:
-    with file.open() as stream:
-        magic = stream.read(4)
-    if magic == b"PAR1":
-        frame = pyarrow.parquet.read_table(file.read()).to_pandas()
-        frame = frame.reset_index() if any(frame.index.names) else frame
-        wanted = find_title_columns(list(frame), frame.shape[1], file.name)
-        return [to_arrow(frame.iloc[:, n]) for n in wanted]
-    workbook = magic == b"PK\x03\x04"
-    text = open_text(*((sheet_as_text(file, options), "utf-8") if workbook else (file, None)))
-    head = text.head()
-    if (dialect := sniff(head, options) if head else None) is None:
-        raise ValueError(f"{file.name} is empty. It should have an id and a title on each line.")
-    if dialect.separator == " " or head[0].lstrip().startswith((b"{", b"[")):
-        raise ValueError(
-            f"{file.name} is not a table whose titles can be told apart. Save it as CSV."
+def read_whole_table(file: File) -> Table:
+    """Every column of a small Parquet file, workbook or delimited text file.
+
+    Columns of text are trimmed, and no number is parsed. Without a header, the labels are None.
+    """
+    options, first_bytes = Options(pairs=True), file.read(HEAD_BYTES)
+    if first_bytes.startswith(PARQUET_MAGIC):
+        with open_parquet(file) as parquet:
+            return to_table(parquet.read().to_pandas(), file.name, options)
+    text = as_text(file, first_bytes, options)
+    if not (start := text.peek().strip()):
+        raise InputError(f"{file.name} is empty. It should have an id and a title on each line.")
+    if start.startswith((b"{", b"[")) or (dialect := sniff(text, options)).separator == " ":
+        raise InputError(
+            f"{file.name} is not a table whose cells can be told apart. Save it as CSV."
         )
-    # A header that was taken for a row only adds an id that nobody asks for.
-    names = dialect.names or next(iter(dialect.sample), [])[: dialect.width]
-    wanted = find_title_columns(names, dialect.width, file.name)
-    blocks = list(text.blocks())
-    body = b"".join(block for _, block in blocks)[max(dialect.start - blocks[0][0], 0) :]
-    columns = cut_carefully(body, dialect, dict.fromkeys(wanted, TEXT), text, dialect.start)
-    if columns.rest:
-        raise open_quote(text, dialect.start + len(body) - len(columns.rest))
-    return [pc.utf8_trim_whitespace(columns.cells[n]) for n in wanted]
+    text, data = dialect.text, dialect.text.read()
+    parsed = parse_with_python(data, dialect, range(dialect.width), text.start)
+    if parsed.unfinished:
+        lines_above = data.count(b"\n") - parsed.unfinished.count(b"\n")
+        raise unclosed_quote(file.name, text.line_at(text.start) + lines_above)
+    columns = [unescape_formulas(pc.utf8_trim_whitespace(c)) for c in parsed.columns.values()]
+    return Table(file.name, dialect.names, columns)
+
+
+def _find_id_and_title(names: Sequence[object]) -> tuple[int, int]:
+    """The positions of the item's id and of its title: by their names, or else the first two."""
+    keys = [name_key(name) for name in names]
+    ids = [n for n, key in enumerate(keys) if key in USUAL_NAMES["item"] | {"id"}]
+    # "movieId" is a likelier id than "id", and "id" a likelier one than "movie".
+    id_column = min(ids, key=lambda n: (not keys[n].endswith("id"), keys[n] == "id"), default=0)
+    others = [n for n in range(len(keys)) if n != id_column]
+    named = [n for end in ("title", "name") for n in others if keys[n].endswith(end)]
+    exact = [n for n in named if keys[n] in ("title", "name")]
+    not_years = [n for n in others if not keys[n].isdecimal()]
+    return id_column, (exact + named + not_years + others)[0]
 
 
 def read_titles(path: str, items: Ids) -> pa.Array:
-    """The title of each of `items`, or null. Of an id that is there twice, the later stands."""
-    files = list_files([path], None)[0]
+    """The title of each of `items`, or null. Of an id that occurs twice, the later title counts."""
+    files = list_files([path], None)
     if len(files) != 1:
-        raise ValueError(f"{path} must be one file, with an id and a title on each line.")
-    ids, titles = _columns(files[0], Options(pairs=True))
+        raise InputError(f"{path} must be one file, with an id and a title on each line.")
+    name, labels, columns = read_whole_table(files[0])
+    if len(columns) < 2:
+        raise InputError(f"{name} has one column. It needs an item's id and its title.")
+    # A header of unknown names above text is taken for a row, so the first row may hold names.
+    names = labels or [next(iter(column), "") for column in columns]
+    ids, titles = (to_arrow(columns[n]) for n in _find_id_and_title(names))
     titles, (codes, ids) = titles.filter(ids.is_valid()), encode(ids.drop_null())
-    lines = np.full(len(items) + 1, -1)
-    np.maximum.at(lines, items.locate(ids)[codes], np.arange(len(codes)))
-    if (missing := lines[:-1] < 0).all():
-        raise ValueError(
+
+    rows = np.full(len(items) + 1, -1)  # the last entry collects the ids that the model lacks
+    np.maximum.at(rows, items.locate(ids)[codes], np.arange(len(codes)))
+    if (untitled := rows[:-1] < 0).all():
+        raise InputError(
             f"{path} names none of the model's items. Put their ids in its first column, and their "
             "titles in the second."
         )
-    return titles.cast(TEXT).take(pa.array(lines[:-1], mask=missing))
+    return titles.cast(TEXT).take(pa.array(rows[:-1], mask=untitled))
 
 
 def with_titles(table: pa.Table, column: str, items: Ids, titles: pa.Array) -> pa.Table:

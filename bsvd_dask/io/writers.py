@@ -14,6 +14,7 @@ import pyarrow.csv
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.atomic import PathLike, check_writable, locate, replacing
 from bsvd_dask.io.files import list_files
+from bsvd_dask.io.spreadsheets import escape_formulas
 
 if TYPE_CHECKING:
     from xlsxwriter.worksheet import Worksheet
@@ -28,10 +29,15 @@ _EXACT_DIGITS = 15
 
 @contextmanager
 def csv_writer(stream: IO[bytes], schema: pa.Schema) -> Iterator[Write]:
-    """Write a header line, and yield a function that appends rows."""
+    """Write a header line, and yield a function that appends rows, with formulas escaped."""
     stream.write(",".join(schema.names).encode() + b"\n")
     options = pyarrow.csv.WriteOptions(include_header=False)
-    yield lambda table: pyarrow.csv.write_csv(table, stream, options)
+
+    def write(table: pa.Table) -> None:
+        escaped = pa.table([escape_formulas(column) for column in table.columns], schema.names)
+        pyarrow.csv.write_csv(escaped, stream, options)
+
+    yield write
 
 
 @contextmanager
@@ -144,7 +150,7 @@ def check_out(
     if not paths or not fs.exists(target):
         return
     with suppress(ValueError):  # ratings in memory may outlive their files
-        paths += [file.system.unstrip_protocol(file.path) for file in list_files(paths, None)[0]]
+        paths += [file.system.unstrip_protocol(file.path) for file in list_files(paths, None)]
     written = identity(out)
     for other in map(identity, paths):
         if is_local and other.file_system is written.file_system and fs.exists(other.path):

@@ -1,0 +1,155 @@
+"""Readers for JSON Lines, and for one JSON document that holds all records."""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.json
+
+from bsvd_dask.errors import InputError
+from bsvd_dask.io.cells import to_arrow
+from bsvd_dask.io.chunk import Chunk, make_chunk
+from bsvd_dask.io.frames import pick_columns, to_table
+from bsvd_dask.io.options import Options
+from bsvd_dask.io.roles import Schema, find_roles
+from bsvd_dask.io.text import Block, TextFile
+
+Record = dict[str, object]
+_SAMPLE_LINES = 1000
+
+
+def _examples(records: Iterable[Record]) -> Record:
+    """Every key that occurs, each with a value that is not null if there is one."""
+    examples: Record = {}
+    for record in records:
+        examples |= {k: v for k, v in record.items() if v is not None or k not in examples}
+    return examples
+
+
+def _arrow_type(role: str, example: object) -> pa.DataType:
+    if isinstance(example, str):
+        return pa.string()
+    is_float = role == "rating" or (role == "timestamp" and not isinstance(example, int))
+    return pa.float64() if is_float else pa.int64()  # an id must not be rounded to a float
+
+
+class JsonLines:
+    """An object on each line.
+
+    Arrow parses the blocks whose types are those of the first lines. Python's `json` parses any
+    other, and knows line numbers.
+    """
+
+    kind = "JSON Lines"
+
+    def __init__(self, text: TextFile, options: Options) -> None:
+        self.text, self.options, self.splittable = text, options, text.splittable
+        head = b"".join(line.data for line in text.head(_SAMPLE_LINES))
+        examples = _examples(self._parse_with_python(Block(text.start, head)).values())
+        self.roles = find_roles(Schema(text.name, len(examples), list(examples)), options)
+        keys = self.roles.labels
+        self.types = pa.schema({k: _arrow_type(role, examples[k]) for role, k in keys.items()})
+
+    def _parse_with_python(self, block: Block) -> dict[int, Record]:
+        """The records by their line within the block, from 0."""
+        records = {}
+        for n, line in enumerate(block.data.splitlines()):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except UnicodeError:
+                raise self.text.wrong_encoding(self.text.line_at(block.offset) + n) from None
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise InputError(
+                    f"{self.text.name}, line {self.text.line_at(block.offset) + n} is not a whole "
+                    f"JSON object: {line.decode(errors='replace')[:60]!r}. Save the ratings as "
+                    "JSON Lines, one object to a line, or as one array of objects."
+                )
+            records[n] = record
+        return records
+
+    def _parse_with_arrow(self, data: bytes) -> pa.Table:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(self.types, unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)  # Arrow's JSON reader does not check UTF-8
+        return table
+
+    def _to_chunk(self, block: Block) -> Chunk:
+        keys = self.roles.labels
+        with suppress(ValueError):
+            table = self._parse_with_arrow(block.data)
+            return make_chunk(
+                {role: to_arrow(table[k]) for role, k in keys.items()}, self.options, str
+            )
+        records = self._parse_with_python(block)
+        lines = list(records)
+        return make_chunk(
+            {role: to_arrow([r.get(key) for r in records.values()]) for role, key in keys.items()},
+            self.options,
+            lambda row: f"{self.text.name}, line {self.text.line_at(block.offset) + lines[row]}",
+        )
+
+    def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
+        """Read the lines that begin in a range of bytes."""
+        return [self._to_chunk(block) for block in self.text.blocks(start, stop)]
+
+
+def _load_records(text: TextFile) -> list[Record] | list[list[object]]:
+    """The rows of a document: an array of objects or of arrays, or an object around one."""
+    try:
+        document = json.loads(text.read())
+    except json.JSONDecodeError as error:
+        line = text.line_at(text.start) + error.lineno - 1
+        raise InputError(
+            f"{text.name}, line {line} is not valid JSON: {error.msg}, at "
+            f"{error.doc[error.pos :][:30]!r}. Save the ratings as one array of objects, or as "
+            "JSON Lines."
+        ) from None
+    except (UnicodeError, RecursionError):
+        raise text.wrong_encoding() from None
+    if isinstance(document, dict):
+        arrays = [value for value in document.values() if isinstance(value, list)]
+        document = arrays[0] if len(arrays) == 1 else None
+    if not isinstance(document, list) or set(map(type, document)) not in ({dict}, {list}, set()):
+        raise InputError(
+            f"{text.name} is not an array of records. Save it as one, as pandas does with "
+            "to_json(orient='records'), or read it with pandas.read_json and pass the DataFrame."
+        )
+    return document
+
+
+class JsonDocument:
+    """One JSON document, which is parsed whole when it is opened."""
+
+    kind, splittable = "JSON", False
+
+    def __init__(
+        self, text: TextFile, records: list[Record] | list[list[object]], options: Options
+    ) -> None:
+        self.name, self.options = text.name, options
+        self.roles, columns = pick_columns(to_table(records, text.name, options), options)
+        self.columns = {role: to_arrow(column) for role, column in columns.items()}
+
+    def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
+        """Read all records."""
+        return [make_chunk(self.columns, self.options, lambda n: f"{self.name}, record {n + 1}")]
+
+
+def open_json(text: TextFile, start: bytes, options: Options) -> JsonLines | JsonDocument | None:
+    """The reader for JSON that begins with the bytes `start`, or None for an empty array."""
+    # An array, an indented object, or a one-line object whose first array holds objects.
+    is_document = re.match(rb"\[|\{\s*[\r\n]", start) or (
+        b"\n" not in start.rstrip() and re.match(rb'\{\s*"\w+":\s*(\[\s*\{|\{"0":)', start)
+    )
+    if not is_document:
+        return JsonLines(text, options)
+    records = _load_records(text)
+    return JsonDocument(text, records, options) if records else None

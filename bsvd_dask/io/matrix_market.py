@@ -1,0 +1,68 @@
+"""The reader for MatrixMarket coordinate files. Ids are the file's own indices, from 1."""
+
+import io
+import re
+
+import pyarrow as pa
+
+from bsvd_dask.errors import InputError
+from bsvd_dask.io.chunk import Chunk, make_chunk
+from bsvd_dask.io.options import Options
+from bsvd_dask.io.roles import MATRIX_ROLES
+from bsvd_dask.io.text import TextFile
+
+_SHORTEST_ENTRY = len("1 1\n")
+_HEADER = re.compile(rb"(?:[ \t]*(?:%.*|\r)?\n)*.*\n")  # comments, then the line of sizes
+_ENTRY = re.compile(rb"\s*(\d+\s+\d+(\s+([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf|nan))?(\s.*)?)?")
+
+
+class MatrixMarket:
+    """One file, parsed by SciPy."""
+
+    kind, splittable = "MatrixMarket", False
+    roles = MATRIX_ROLES
+
+    def __init__(self, text: TextFile, options: Options) -> None:
+        self.text, self.options = text, options
+
+    def _normalise(self, data: bytes) -> bytes:
+        """Make up for SciPy's parser, which stops at the first character that it does not expect.
+
+        It would read Fortran's 0.45D+01 as 0.45, 4,5 as 4, and 4.5 in an "integer" file as 4.
+        """
+        size = match.end() if (match := _HEADER.match(data)) else len(data)
+        header = data[:size].lower().replace(b" integer ", b" real ", 1)
+        entries = data[size:].translate(bytes.maketrans(b"DdE", b"eee"))
+        if entries.translate(None, b"0123456789.e+- \t\r\n"):
+            for number, line in enumerate(entries.lower().splitlines(), header.count(b"\n") + 1):
+                if not _ENTRY.fullmatch(line):
+                    raise ValueError(f"line {number} is not a row, a column and a number")
+        return b"%%MatrixMarket" + header.removeprefix(b"%%matrixmarket") + entries
+
+    def _parse(self, data: bytes) -> dict[str, pa.Array]:
+        import scipy.io
+
+        _, _, n_entries, form, field, _ = scipy.io.mminfo(io.BytesIO(data))
+        if form != "coordinate" or (field != "real" and "rating" in self.options.required_roles):
+            raise ValueError(f"its type is '{form} {field}', and ratings need 'coordinate real'")
+        if n_entries * _SHORTEST_ENTRY > len(data):  # SciPy would set that much memory aside
+            raise ValueError(f"its header claims {n_entries:,} entries, more than it can hold")
+        matrix = scipy.io.mmread(io.BytesIO(data), spmatrix=False)
+        columns = {"user": matrix.row + 1, "item": matrix.col + 1, "rating": matrix.data}
+        return {role: pa.array(columns[role]) for role in self.options.required_roles}
+
+    def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
+        """Read the whole file."""
+        name, data = self.text.name, self.text.read() + b"\n"
+
+        def where(row: int) -> str:
+            lines = enumerate(data.splitlines(), 1)
+            numbers = [n for n, line in lines if line.strip() and not line.startswith(b"%")]
+            return f"{name}, line {numbers[min(row + 1, len(numbers) - 1)]}"
+
+        try:
+            columns = self._parse(self._normalise(data))
+        except (ValueError, OverflowError) as error:
+            cause = str(error).replace("Line", "line").rstrip(".")
+            raise InputError(f"{name}: {cause}. Correct the file, or write it again.") from None
+        return [make_chunk(columns, self.options, where)]
