@@ -23,6 +23,7 @@ from helpers import (
 from sklearn.base import clone
 
 from bsvd_dask import BlockSVD, to_blocks
+from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import runner
 from bsvd_dask.engine.cluster import Cluster
@@ -156,7 +157,7 @@ def test_only_lost_pieces_are_sent_again_and_the_replay_is_bounded(
     victim, pieces, scatter, epochs = pids(cluster)[0], [], Cluster._scatter, []
 
     def counting(self, value, placement):
-        if isinstance(value, tuple) and len(value) == 3:
+        if isinstance(value, RatingColumns):
             pieces.append(id(value))
         return scatter(self, value, placement)
 
