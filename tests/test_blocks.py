@@ -50,21 +50,21 @@ def test_waves_hold_every_rating_once_and_share_no_stripe(ratings, n_blocks):
 
 
 @given(small_ratings(), grids, st.integers(0, 6), st.integers(0, 6))
-def test_each_row_meets_all_its_ratings_by_ascending_wave(ratings, n_blocks, levels, cell_levels):
+def test_tiles_keep_each_rows_ratings_in_wave_order(ratings, n_blocks, levels, parallel_levels):
     with Threads(1) as runner:
         grid = build_grid(as_ratings(ratings), runner, 1 << (n_blocks - 1).bit_length(), seed=1)
         layout, bits = grid.layout, Tiling.for_cpu(grid.layout, 1).bits
-        tiling = Tiling(bits, min(levels, bits), min(cell_levels, levels, bits))
+        tiling = Tiling(bits, min(levels, bits), min(parallel_levels, levels, bits))
         tiles = dict(
             zip(layout.coordinates, consume_grid_into_tiles(grid, runner, tiling), strict=True)
         )
     visits, (users, items) = [], layout.sides
     for a, b in sorted(tiles, key=lambda at: at[0] ^ at[1]):
-        for start, stop in tiles[a, b].cells.reshape(-1, 2):
+        for start, stop in tiles[a, b].sub_blocks.reshape(-1, 2):
             rows, columns = tiles[a, b].records[:2, start:stop]
             visits += zip(
-                users.slots[rows + users.edges[a]],
-                items.slots[columns + items.edges[b]],
+                users.slots[rows + users.boundaries[a]],
+                items.slots[columns + items.boundaries[b]],
                 strict=True,
             )
     assert len(visits) == len(set(visits)) == len(ratings)
@@ -73,7 +73,7 @@ def test_each_row_meets_all_its_ratings_by_ascending_wave(ratings, n_blocks, lev
         assert order.groupby(side).wave.is_monotonic_increasing.all()
 
 
-def test_times_travel_beside_the_data(train):
+def test_times_stay_aligned_with_their_ratings(train):
     timed = train.assign(timestamp=train.user.astype("i8") * 1000 + train.item)
     found = entries(to_blocks(timed, 4))
     assert (found.timestamp == found.user * 1000 + found.item).all()

@@ -57,10 +57,10 @@ def emulator(emulated_modules, monkeypatch):
 @pytest.fixture(
     params=[pytest.param("emulated", marks=needs_compiler), pytest.param("real", marks=needs_gpu)]
 )
-def ratings_for_gpu(query):
-    if query.param == "real":
+def ratings_for_gpu(request):
+    if request.param == "real":
         return make_ratings(20_000, 5000, 2_000_000)
-    query.getfixturevalue("emulator")
+    request.getfixturevalue("emulator")
     return SMALL
 
 
@@ -94,7 +94,7 @@ def nvrtc_output(row_layout, arch):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize(
-    "form",
+    "row_layout",
     [
         RowLayout(0),
         RowLayout(64),
@@ -115,18 +115,18 @@ def test_nvrtc_compiles_the_kernel_with_cupys_options(row_layout, arch):
 
 
 @pytest.mark.parametrize(("n_factors", "n_blocks"), [(0, 1), (1, 2), (16, 4), (20, 1), (64, 2)])
-def test_the_cpus_bits_for_any_k_and_grid(ratings_for_gpu, n_factors, n_blocks):
+def test_gpu_matches_cpu_bits_for_any_rank_and_grid(ratings_for_gpu, n_factors, n_blocks):
     assert_cpu_bits(ratings_for_gpu, n_factors=n_factors, n_blocks=n_blocks)
 
 
 @pytest.mark.parametrize("method", [name for name in SOLVERS if name != "biased"])
-def test_every_method(ratings_for_gpu, method):
+def test_gpu_matches_cpu_bits_for_every_method(ratings_for_gpu, method):
     assert_cpu_bits(
         for_method(method, ratings_for_gpu), method=method, learning_rate=1e-5, n_blocks=2
     )
 
 
-def test_more_items_than_users_and_lopsided_ratings(ratings_for_gpu):
+def test_more_items_than_users_and_skewed_ratings(ratings_for_gpu):
     swapped = ratings_for_gpu.rename(columns={"user": "item", "item": "user"})
     assert_cpu_bits(swapped.assign(rating=swapped.rating**6))
 
@@ -140,26 +140,26 @@ def test_subnormal_factors(ratings_for_gpu):
 
 @needs_compiler
 @pytest.mark.parametrize("order", range(6))
-def test_lanes_and_groups_in_any_order(emulator, order):
+def test_any_scheduling_of_gpu_threads_gives_the_same_bits(emulator, order):
     emulator.order = order
     assert_cpu_bits(SMALL)
     assert emulator.launches
 
 
 @needs_compiler
-def test_fewer_groups_than_stripes(emulator, emulated_modules, monkeypatch):
+def test_fewer_thread_blocks_than_stripes(emulator, emulated_modules, monkeypatch):
     monkeypatch.setattr(emulated_modules["bsvd_dask.kernels.cuda"], "_GROUPS_PER_PROCESSOR", 3)
     emulator.order = 7
     assert_cpu_bits(SMALL)
 
 
 @needs_compiler
-@pytest.mark.parametrize("wait", ["wait_for(waves_done + passing, wave);", "__syncwarp(GROUP);"])
+@pytest.mark.parametrize("wait", ["wait_for(waves_done + shared, wave);", "__syncwarp(GROUP);"])
 def test_the_emulator_notices_a_missing_wait(emulator, emulated_modules, monkeypatch, wait):
     launcher, source = emulated_modules["bsvd_dask.kernels.cuda"], cuda_source.source()
     assert source.count(wait) == 1
     monkeypatch.setattr(cuda_source, "source", lambda: source.replace(wait, ""))
-    for name in ("_module", "_kernel"):  # round their caches
+    for name in ("_module", "_kernel"):  # give them empty caches
         monkeypatch.setattr(launcher, name, cache(getattr(launcher, name).__wrapped__))
 
     def try_many_orders():

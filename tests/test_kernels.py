@@ -18,7 +18,7 @@ seeds = st.integers(0, 2**32)
 
 
 @given(seeds, st.sampled_from([0, 1, 16, 20, 64]))
-def test_kernel_agrees_with_a_plain_serial_loop(seed, k):
+def test_sgd_kernel_agrees_with_a_plain_serial_loop(seed, k):
     rng = np.random.default_rng(seed)
     stripes = [memory.new_stripe(n, memory.padded_width(k)) for n in (9, 5)]
     for stripe in stripes:
@@ -71,16 +71,16 @@ def test_sorting_by_keys_is_stable(seed, bits):
 
 
 @given(seeds)
-def test_dealing_keeps_the_order_of_rows(seed):
+def test_partition_is_stable(seed):
     rng = np.random.default_rng(seed)
     targets, columns = rng.integers(0, 7, 99, dtype="u4"), (rng.random(99), rng.random(99, "f4"))
     for target, piece in enumerate(partition(columns, targets, 8)):
-        for dealt, column in zip(piece, columns, strict=True):
-            np.testing.assert_array_equal(dealt, column[targets == target])
+        for part, column in zip(piece, columns, strict=True):
+            np.testing.assert_array_equal(part, column[targets == target])
 
 
 @given(st.lists(st.floats(allow_nan=False, width=32), min_size=1, max_size=30))
-def test_select_finds_order_statistics(values):
+def test_order_statistics_match_a_full_sort(values):
     values, ranks = np.array(values, "f4"), [0, len(values) // 2, len(values) - 1]
     with Threads(2) as runner:
         found = order_statistics(runner, np.array_split(values, 3), ranks, 32, sortable)

@@ -1,9 +1,12 @@
-"""Ratings dealt into a grid of sparse blocks."""
+"""Two-dimensional partitioning: shuffling the ratings into a square grid of sparse COO blocks.
+
+Block (a, b) holds the ratings that the users of stripe a gave to the items of stripe b (slots.py).
+Every list of blocks is in row-major order, so that block has the number `a * n_stripes + b`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import sparse
@@ -17,61 +20,62 @@ from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
 from bsvd_dask.kernels.sorting import sort_by_pair, take, to_records
 
-MOST_STRIPES = 256
+MAX_STRIPES = 256
 
 
 @dataclass(frozen=True)
 class GridLayout:
-    """What is known of a grid, apart from the ratings in its blocks."""
+    """A grid's metadata: everything but the ratings in its blocks."""
 
-    sides: tuple[SideLayout, SideLayout]
+    sides: tuple[SideLayout, SideLayout]  # the users (axis 0) and the items (axis 1)
     n_ratings: int
     distribution: RatingDistribution
 
     @property
     def n_stripes(self) -> int:
-        return len(self.sides[0].edges) - 1
+        """The number of stripes on each side, a power of two."""
+        return len(self.sides[0].boundaries) - 1
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The numbers of users and of items."""
         return len(self.sides[0].ids), len(self.sides[1].ids)
 
     @property
     def resident(self) -> int:
-        """The axis of the longer side, whose stripes stay with their blocks."""
+        """The axis of the longer side. On a cluster, its stripes stay on their blocks' workers."""
         return int(self.shape[1] > self.shape[0])
 
     def placement(self, block: int) -> int:
-        """The resident stripe of the block at this position in `coordinates`."""
+        """Return the `Graph.add` placement for a block's number: its resident stripe."""
         return divmod(block, self.n_stripes)[self.resident]
 
     @property
     def coordinates(self) -> list[tuple[int, int]]:
-        """(user stripe, item stripe) of each block, in the order of every list of blocks."""
+        """The (user stripe, item stripe) of each block."""
         return [(a, b) for a in range(self.n_stripes) for b in range(self.n_stripes)]
 
     def each_block(
         self,
         graph: Graph,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         blocks: Sequence[Handle],
         stripes: Sequence[Sequence[Handle]],
-        *args: Any,
-        beside: Sequence[Handle] | None = None,
+        *args: object,
+        per_block: Sequence[Handle] | None = None,
     ) -> list[Handle]:
-        """Add `function(block, its two stripes, *args)` for each block, and last its `beside`."""
-        return [
-            graph.add(
-                function,
-                blocks[n],
-                stripes[0][a],
-                stripes[1][b],
-                *args,
-                *([beside[n]] if beside else []),
-                placement=self.placement(n),
-            )
-            for n, (a, b) in enumerate(self.coordinates)
-        ]
+        """Add a task to `graph` for each block n = (a, b), and return the tasks.
+
+        The task is `function(blocks[n], stripes[0][a], stripes[1][b], *args)`. If `per_block` is
+        given, `per_block[n]` is one more argument at the end.
+        """
+        tasks = []
+        for n, (a, b) in enumerate(self.coordinates):
+            arguments = [blocks[n], stripes[0][a], stripes[1][b], *args]
+            if per_block:
+                arguments.append(per_block[n])
+            tasks.append(graph.add(function, *arguments, placement=self.placement(n)))
+        return tasks
 
 
 @dataclass
@@ -79,72 +83,87 @@ class Grid:
     """A layout and its blocks."""
 
     layout: GridLayout
-    blocks: list[Handle]  # canonical `sparse.COO`
-    times: list[Handle] | None = None  # beside each block's `data`
+    blocks: list[Handle]  # a `sparse.COO` each, sorted and without duplicates
+    times: list[Handle] | None = None  # for each block, the time of each entry of its `data`
 
 
-def check_stripes(n_blocks: Any) -> int | None:
-    """The parameter `n_blocks` as a power of two, or None for "auto"."""
+def check_stripes(n_blocks: object) -> int | None:
+    """Validate `n_blocks`. Return it rounded up to a power of two, or None for "auto"."""
     if isinstance(n_blocks, str) and n_blocks == "auto":
         return None
-    return power_of_two(checks.whole("n_blocks, unless it is 'auto',", n_blocks, 1, MOST_STRIPES))
+    return power_of_two(checks.whole("n_blocks, unless it is 'auto',", n_blocks, 1, MAX_STRIPES))
 
 
-def by_block(piece: Columns, places: list[np.ndarray], n_stripes: int) -> np.ndarray:
-    """The route of each rating to its block."""
-    targets = take(places[0][0], piece[0])
-    targets *= np.uint32(n_stripes)
-    targets += take(places[1][0], piece[1])
-    return targets
+def block_numbers(piece: Columns, locations: list[np.ndarray], n_stripes: int) -> np.ndarray:
+    """Return the number of each rating's block, which is its target in the shuffle.
+
+    `piece` begins with user codes and item codes. `locations` has both `SideLayout.locations`.
+    """
+    user_stripes, item_stripes = locations[0][0], locations[1][0]
+    numbers = take(user_stripes, piece[0])
+    numbers *= np.uint32(n_stripes)
+    numbers += take(item_stripes, piece[1])
+    return numbers
 
 
-def local_records(places: list[np.ndarray], *pieces: Columns) -> np.ndarray:
-    """A block's pieces as records, with rows and columns counted within the block."""
+def local_records(locations: list[np.ndarray], *pieces: Columns) -> np.ndarray:
+    """Join a block's pieces into records (kernels/sorting.py), with rows local to its stripes."""
     records = to_records(pieces)
-    for axis in range(2):
-        take(places[axis][1], records[axis], records[axis])
+    for axis, (_, local_rows) in enumerate(locations):
+        take(local_rows, records[axis], out=records[axis])
     return records
 
 
-def _sorted_block(places: list[np.ndarray], shape: tuple[int, int], *pieces: Columns) -> sparse.COO:
-    records = sort_by_pair(local_records(places, *[piece[:3] for piece in pieces]), shape)
+def _sorted_block(
+    locations: list[np.ndarray], shape: tuple[int, int], *pieces: Columns
+) -> sparse.COO:
+    """Join the pieces that the shuffle sent to one block."""
+    records = sort_by_pair(local_records(locations, *[piece[:3] for piece in pieces]), shape)
     coords, data = records[:2].view(np.int32), records[2].view(np.float32)
     return sparse.COO(coords, data, shape, has_duplicates=False, sorted=True)
 
 
-def _sorted_times(places: list[np.ndarray], shape: tuple[int, int], *pieces: Columns) -> np.ndarray:
-    order = sort_by_pair(local_records(places, *[piece[:2] for piece in pieces]), shape)[2]
+def _sorted_times(
+    locations: list[np.ndarray], shape: tuple[int, int], *pieces: Columns
+) -> np.ndarray:
+    """Return the times in these pieces, in the order of the entries of `_sorted_block`."""
+    order = sort_by_pair(local_records(locations, *[piece[:2] for piece in pieces]), shape)[2]
     return np.concatenate([piece[3] for piece in pieces])[order]
 
 
 def build_grid(
     ratings: Ratings, runner: Runner, n_stripes: int | None, seed: int, *, times: bool = False
 ) -> Grid:
-    """Block `ratings`. Without `n_stripes`, the runner chooses. It is capped by the longer side."""
-    table = ratings.encoded(runner)
-    bits = slot_bits(table.shape)
-    n = min(n_stripes or runner.stripes(len(table)), 2**bits)
+    """Shuffle `ratings` into a grid. With `times`, the grid keeps any times that they have.
+
+    If `n_stripes` is None, the runner chooses it. It is lowered to the number of slots if need be.
+    """
+    encoded = ratings.encoded(runner)
+    bits = slot_bits(encoded.shape)
+    n = min(n_stripes or runner.stripes(len(encoded)), 2**bits)
     users, items = (
-        SideLayout.deal(table.ids[axis], table.counts(runner, axis), bits, n, seed, axis)
+        SideLayout.from_counts(encoded.ids[axis], encoded.counts(runner, axis), bits, n, seed, axis)
         for axis in range(2)
     )
-    layout = GridLayout((users, items), len(table), measure_distribution(table, runner))
-    times = times and table.timed
-    (places,) = runner.send([[users.places(), items.places()]])
-    targets = consume_and_shuffle(
-        runner, table.parts, n * n, by_block, places, n, columns=3 + times
+    layout = GridLayout((users, items), len(encoded), measure_distribution(encoded, runner))
+    times = times and encoded.timed
+    (locations,) = runner.send([[users.locations(), items.locations()]])
+    pieces_by_block = consume_and_shuffle(
+        runner, encoded.parts, n * n, block_numbers, locations, n, columns=4 if times else 3
     )
-    sizes = users.sizes, items.sizes
+    user_sizes, item_sizes = users.sizes, items.sizes
 
-    def sort(function: Any, graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+    def add_task(
+        join: Callable[..., object], graph: Graph, number: int, pieces: list[Handle]
+    ) -> Handle:
         a, b = divmod(number, n)
-        return graph.add(
-            function,
-            places,
-            (sizes[0][a], sizes[1][b]),
-            *pieces,
-            placement=layout.placement(number),
-        )
+        shape = user_sizes[a], item_sizes[b]
+        return graph.add(join, locations, shape, *pieces, placement=layout.placement(number))
 
-    beside = consume_targets(runner, list(targets), partial(sort, _sorted_times)) if times else None
-    return Grid(layout, consume_targets(runner, targets, partial(sort, _sorted_block)), beside)
+    block_times = None
+    if times:  # on a copy of the list, because the blocks need the same pieces
+        block_times = consume_targets(
+            runner, list(pieces_by_block), partial(add_task, _sorted_times)
+        )
+    blocks = consume_targets(runner, pieces_by_block, partial(add_task, _sorted_block))
+    return Grid(layout, blocks, block_times)

@@ -1,8 +1,11 @@
-"""`to_blocks`: the rating matrix as a Dask array."""
+"""`to_blocks`: the public view of the grid (grid.py), as a Dask array of sparse COO blocks.
+
+Several fits can share one result, and so shuffle the ratings only once.
+"""
 
 import uuid
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import sparse
@@ -16,6 +19,7 @@ from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 
 if TYPE_CHECKING:
+    import dask.array
     from distributed import Client
 
 
@@ -31,13 +35,15 @@ class Blocks:
     waves
         For each wave, its blocks as (row stripe, column stripe). They share no stripe.
     times
-        For each block's coordinates, the times beside its `data`; None without times. On a
-        cluster they are futures.
+        For each block's coordinates, the time of each entry of its `data`. On a cluster these are
+        futures. None if the ratings have no times.
     """
 
-    def __init__(self, ratings: Ratings, grid: Grid, seed: int, client: Any) -> None:
-        self.ratings, self.random_state = ratings, seed
-        self._grid, self._client = grid, client
+    def __init__(self, ratings: Ratings, grid: Grid, seed: int, client: "Client | None") -> None:
+        self.ratings = ratings
+        self.random_state = seed
+        self._grid = grid
+        self._client = client
         layout = grid.layout
         self.user_ids, self.item_ids = (side.ids.to_numpy()[side.codes] for side in layout.sides)
         self.waves = waves(layout.n_stripes)
@@ -48,31 +54,36 @@ class Blocks:
         return f"<Blocks: {self._grid.layout.n_ratings:,} ratings in {n} x {n} blocks>"
 
     @cached_property
-    def array(self) -> Any:
+    def array(self) -> "dask.array.Array":
         import dask.array  # slow to import, and training takes the blocks directly
 
         name, layout = f"bsvd-blocks-{uuid.uuid4().hex}", self._grid.layout
-        graph = {
-            (name, *at): block if self._client else DataNode((name, *at), block)
-            for at, block in zip(layout.coordinates, self._grid.blocks, strict=True)
-        }
+        graph = {}
+        for (a, b), block in zip(layout.coordinates, self._grid.blocks, strict=True):
+            key = name, a, b
+            # On a cluster the block is a future, which a graph can hold as it is.
+            graph[key] = block if self._client else DataNode(key, block)
         chunks = tuple(tuple(side.sizes) for side in layout.sides)
         return dask.array.Array(graph, name, chunks, meta=sparse.zeros((0, 0), np.float32))
 
     def grid(self, runner: Runner, n_stripes: int | None, seed: int, *, times: bool) -> Grid:
-        """These blocks if they suit a fit, or else the same ratings blocked anew."""
+        """Return a grid for a fit on `runner`, whose lists the fit is free to empty.
+
+        It reuses these blocks if they have the seed and size that the fit asks for, and the runner
+        can use them where they are. Otherwise the ratings are shuffled again.
+        """
         grid, stripes = self._grid, len(self.waves)
         if seed == self.random_state and n_stripes in (None, stripes):
-            beside = (times and grid.times) or []
+            block_times = (times and grid.times) or []
             if self._client is None:
-                return Grid(grid.layout, runner.send(grid.blocks), runner.send(beside) or None)
-            if runner.holds(grid.blocks + beside):
-                return Grid(grid.layout, list(grid.blocks), list(beside) or None)
+                return Grid(grid.layout, runner.send(grid.blocks), runner.send(block_times) or None)
+            if runner.holds(grid.blocks + block_times):
+                return Grid(grid.layout, list(grid.blocks), list(block_times) or None)
         return build_grid(self.ratings, runner, n_stripes or stripes, seed, times=times)
 
 
 def to_blocks(
-    ratings: Any,
+    ratings: object,
     n_blocks: int | str = "auto",
     *,
     random_state: int = 0,

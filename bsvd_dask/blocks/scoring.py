@@ -7,8 +7,8 @@ import numpy as np
 
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.kernels.devices import Device, Stripe
-from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE, join_halves
-from bsvd_dask.kernels.memory import ClipBounds, RowLayout, TiledBlock
+from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
+from bsvd_dask.kernels.memory import ClipBounds, RowLayout, ScoreSettings, TiledBlock
 
 _MAX_NEWTON_STEPS = 8
 
@@ -27,11 +27,10 @@ def _score_block(
     users: Stripe,
     items: Stripe,
     row_layout: RowLayout,
-    settings: tuple[float, ...],
+    settings: ScoreSettings,
 ) -> np.ndarray:
-    """Return the sums behind `Scores` for one block, as Python integers that cannot overflow."""
-    sums = device.score_block(block, users, items, row_layout, settings)
-    return np.array([join_halves(*sums[:2]), join_halves(*sums[2:4]), sums[4]], object)
+    """Return one block's `ScoreSums` in an array, as Python integers that cannot overflow."""
+    return np.array(device.score_block(block, users, items, row_layout, settings), object)
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ class Scorer:
         """Measure the predictions `shift + b_u + b_i + p . q`."""
         units, n = self.blocks.layout.distribution, self.blocks.n_ratings
         low, high = (float(np.float32((end - units.centre) / units.scale)) for end in units.bounds)
-        settings = self.clip_bounds.min_product, self.clip_bounds.max_product, shift, low, high
+        bounds = self.clip_bounds
+        settings = ScoreSettings(bounds.min_product, bounds.max_product, shift, low, high)
         squared_errors, above_low, unclipped = self.blocks.total(
             _score_block, stripes, self.row_layout, settings
         )

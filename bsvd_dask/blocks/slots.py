@@ -1,9 +1,14 @@
-"""Where each user and item stands in the grid.
+"""The strata of DSGD (Gemulla and others 2011), chosen so that the grid does not change the model.
 
-Every user and item gets a distinct *slot* below 2**bits, and a rating's *wave* is the XOR of its
-two slots. Ratings of one wave share no user and no item, so ascending waves are a serial SGD, and
-any order that keeps each row's own sequence gives the same bits. With 2**g stripes, a row's
-stripe is the top g bits of its slot, and every such grid keeps those sequences.
+Every user has a distinct *slot*, an integer below 2**bits, and so does every item. A rating's
+*wave* is the XOR of its user's and its item's slots. The ratings of one wave share no user and no
+item, so their SGD updates commute. The reference order of an epoch is by ascending wave. Any other
+order gives the same bits, provided that each user and item meets its own ratings in that order.
+
+A grid has 2**g *stripes* on each side. A row's stripe is the top g bits of its slot. The block of
+user stripe a and item stripe b then holds the ratings whose waves begin with the bits `a ^ b`, and
+that is the block's wave (a stratum, in the paper). Running the blocks by ascending wave thus keeps
+each row's order, for every g.
 """
 
 from dataclasses import dataclass
@@ -15,23 +20,28 @@ from bsvd_dask.kernels.hashing import Stream, random_bits
 
 
 def slot_bits(shape: tuple[int, int]) -> int:
-    """How many bits cover the longer side."""
+    """Return the number of bits in a slot: enough to number the longer side of the matrix."""
     return (max(shape) - 1).bit_length()
 
 
 def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndarray:
-    """A slot for each row, such that the stripes of every grid get like numbers of ratings.
+    """Return a uint32 slot for each row, so that all stripes get similar numbers of ratings.
 
-    Rows are ranked by count, ties by position. Each pair of neighbouring ranks is parted between
-    the two halves of the grid by a coin, and so on within each half. An aligned run of 2**g ranks
-    thus puts one row in each of the 2**g stripes, and no stripe always draws the busiest.
+    `counts` has each row's number of ratings. Rows are ranked by it, with ties in row order. The
+    slot is the rank with its bits reversed and randomly flipped (Owen scrambling). So ranks 0 and 1
+    go to different halves of the grid, ranks 0 to 3 to different quarters, and in general each
+    aligned run of 2**g ranks puts one row in each of 2**g stripes. The flips keep any one stripe
+    from always getting the busiest row of a run.
     """
-    slots = np.zeros(1, np.uint32)  # by rank, for the ranks above `level` bits
+    # This descends a binary tree over the ranks. After each level, `slots[n]` has the bits that are
+    # settled for all ranks with `rank >> level == n`.
+    slots = np.zeros(1, np.uint32)
     for level in reversed(range(bits)):
         nodes = np.arange(len(slots), dtype=np.uint64) << np.uint64(6) | np.uint64(level)
-        coins = (random_bits(nodes, seed, Stream.SLOTS + axis) >> np.uint64(63)).astype(np.uint32)
-        halves = np.stack([coins, coins ^ 1], axis=1) << np.uint32(bits - 1 - level)
-        slots = (slots[:, None] | halves).ravel()[: ((len(counts) - 1) >> level) + 1]
+        flips = (random_bits(nodes, seed, Stream.SLOTS + axis) >> np.uint64(63)).astype(np.uint32)
+        child_bits = np.stack([flips, flips ^ 1], axis=1) << np.uint32(bits - 1 - level)
+        n_children = ((len(counts) - 1) >> level) + 1
+        slots = (slots[:, None] | child_bits).ravel()[:n_children]
     by_row = np.empty(len(counts), np.uint32)
     by_row[np.argsort(-counts, kind="stable")] = slots
     return by_row
@@ -39,49 +49,51 @@ def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndar
 
 @dataclass(frozen=True)
 class SideLayout:
-    """The users or the items, numbered in slot order, so that a stripe is a range of rows."""
+    """The users or the items as rows in the order of their slots. A stripe is a range of rows."""
 
     ids: Ids
-    codes: np.ndarray  # for each row, its position in `ids`
-    slots: np.ndarray  # for each row, ascending
-    counts: np.ndarray  # for each row, its number of ratings
-    edges: np.ndarray  # the first row of each stripe, and the number of rows
+    codes: np.ndarray  # (n_rows,): each row's position in `ids`
+    slots: np.ndarray  # (n_rows,), ascending
+    counts: np.ndarray  # (n_rows,): each row's number of ratings
+    boundaries: np.ndarray  # (n_stripes + 1,): the first row of each stripe, and then n_rows
 
     @classmethod
-    def deal(
+    def from_counts(
         cls, ids: Ids, counts: np.ndarray, bits: int, n_stripes: int, seed: int, axis: int
     ) -> "SideLayout":
-        """Lay a side out from its `counts`, which are in the order of `ids`."""
+        """Assign slots and sort by them. `counts` has the number of ratings of each of `ids`."""
         slots = assign_slots(counts, bits, seed, axis)
+        # Sort the (slot, code) pairs, each packed into one integer.
         packed = np.sort(slots.astype(np.int64) << 32 | np.arange(len(slots)))
-        codes, slots = packed.astype(np.uint32), (packed >> 32).astype(np.uint32)
-        edges = np.searchsorted(slots, np.arange(n_stripes + 1) * (2**bits // n_stripes))
-        return cls(ids, codes, slots, counts[codes], edges)
+        codes = packed.astype(np.uint32)
+        slots = (packed >> 32).astype(np.uint32)
+        boundaries = np.searchsorted(slots, np.arange(n_stripes + 1) * (2**bits // n_stripes))
+        return cls(ids, codes, slots, counts[codes], boundaries)
 
     @property
     def sizes(self) -> list[int]:
         """The number of rows in each stripe."""
-        return np.diff(self.edges).tolist()
+        return np.diff(self.boundaries).tolist()
 
     def cut(self, by_row: np.ndarray) -> list[np.ndarray]:
-        """An array over all rows, as one for each stripe."""
-        return np.split(by_row, self.edges[1:-1])
+        """Split an array over all rows into a view for each stripe."""
+        return np.split(by_row, self.boundaries[1:-1])
 
     def in_id_order(self, by_row: np.ndarray) -> np.ndarray:
-        """An array over all rows, in the order of `ids`."""
+        """Return an array over all rows, rearranged from the order of slots to that of `ids`."""
         ordered = np.empty_like(by_row)
         ordered[self.codes] = by_row
         return ordered
 
-    def places(self) -> np.ndarray:
-        """For each of `ids`, its stripe and its row within the stripe: uint32 (2, n)."""
+    def locations(self) -> np.ndarray:
+        """Return uint32 (2, n_rows): for each of `ids`, its stripe and its row in that stripe."""
         stripes = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        within = np.arange(len(stripes)) - self.edges[stripes]
+        local_rows = np.arange(len(stripes)) - self.boundaries[stripes]
         return np.stack(
-            [self.in_id_order(by_row.astype(np.uint32)) for by_row in (stripes, within)]
+            [self.in_id_order(by_row.astype(np.uint32)) for by_row in (stripes, local_rows)]
         )
 
 
 def waves(n_stripes: int) -> list[list[tuple[int, int]]]:
-    """The blocks of each wave, as (user stripe, item stripe)."""
+    """Return the blocks of each wave, as (user stripe, item stripe). They share no stripe."""
     return [[(a, a ^ wave) for a in range(n_stripes)] for wave in range(n_stripes)]

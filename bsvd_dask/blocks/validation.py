@@ -1,10 +1,15 @@
-"""Validation ratings on the training grid. They change nothing, so their order does not matter."""
+"""Validation ratings, shuffled into blocks that line up with the training grid's stripes.
 
-from typing import Any
+The model can then be scored after each epoch where it lies (scoring.py). Scoring changes nothing,
+so these blocks are not sorted.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.blocks.grid import GridLayout, by_block, local_records
+from bsvd_dask.blocks.grid import GridLayout, block_numbers, local_records
 from bsvd_dask.blocks.slots import SideLayout
 from bsvd_dask.blocks.tiles import standardise
 from bsvd_dask.data.columns import RatingColumns
@@ -16,42 +21,59 @@ from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targe
 from bsvd_dask.kernels.memory import TiledBlock
 
 
-def _places(side: SideLayout, found: np.ndarray) -> np.ndarray:
-    """Like `SideLayout.places`, for the ids `found` there. The unknown get a stripe's row
-    of zeros.
+class ValidationBlocks(NamedTuple):
+    """The validation ratings on the training grid."""
+
+    blocks: list[Handle]  # a `TiledBlock` each
+    n_ratings: int
+
+
+def _locations(side: SideLayout, training_codes: np.ndarray) -> np.ndarray:
+    """Return `SideLayout.locations` for the validation set's ids.
+
+    Unknown ids, whose training code is -1, are spread over the stripes' last rows, which are zeros.
     """
-    stripes = np.arange(len(found)) % len(side.sizes)
-    spare = np.stack([stripes, np.array(side.sizes)[stripes]]).astype(np.uint32)
-    return np.ascontiguousarray(np.where(found >= 0, side.places()[:, found], spare))
+    stripes = np.arange(len(training_codes)) % len(side.sizes)
+    zero_rows = np.stack([stripes, np.array(side.sizes)[stripes]]).astype(np.uint32)
+    known_rows = side.locations()[:, training_codes]
+    return np.ascontiguousarray(np.where(training_codes >= 0, known_rows, zero_rows))
 
 
-def _fall_back(
+def _use_baseline_for_unknown_ids(
     part: RatingColumns, biases: list[np.ndarray], units: RatingDistribution
 ) -> RatingColumns:
-    """Make each pair with an unknown id score as if the baseline had predicted it.
+    """Rewrite each pair with an unknown id, so that its error is that of the bias-only baseline.
 
-    Both its ids become the last, unknown one, whose rows of zeros predict a constant, and its
-    rating becomes that constant plus the baseline's error.
+    `biases` has an array for each side, with NaN for unknown ids. Its last id is always unknown.
+    The pair gets those last ids, for which the model predicts a constant. Its rating becomes that
+    constant plus the baseline's error.
     """
-    pairs = np.stack([bias[codes] for bias, codes in zip(biases, part.arrays, strict=False)])
-    unknown = np.isnan(pairs).any(axis=0)
-    errors = part.ratings - (units.mean + np.nansum(pairs, axis=0, dtype=float)).clip(*units.bounds)
-    ratings = np.where(unknown, np.clip(units.centre, *units.bounds) + errors, part.ratings)
-    users, items = (
-        np.where(unknown, np.uint32(len(b) - 1), c)
-        for b, c in zip(biases, part.arrays, strict=False)
+    user_bias, item_bias = biases
+    pair_biases = np.stack([user_bias[part.users], item_bias[part.items]])
+    unknown = np.isnan(pair_biases).any(axis=0)
+    baseline = (units.mean + np.nansum(pair_biases, axis=0, dtype=float)).clip(*units.bounds)
+    errors = part.ratings - baseline
+    constant = np.clip(units.centre, *units.bounds)
+    return RatingColumns(
+        np.where(unknown, np.uint32(len(user_bias) - 1), part.users),
+        np.where(unknown, np.uint32(len(item_bias) - 1), part.items),
+        np.where(unknown, constant + errors, part.ratings).astype(np.float32),
     )
-    return RatingColumns(users, items, ratings.astype(np.float32))
 
 
-def _with_time_terms(part: RatingColumns, found: list[np.ndarray], time_terms: Any) -> Columns:
-    return *part.arrays[:3], time_terms(found[0][part.users], found[1][part.items], part.times)
+def _with_time_terms(
+    part: RatingColumns, training_codes: list[np.ndarray], time_terms: Callable[..., np.ndarray]
+) -> Columns:
+    """Return the users, items and ratings, and what time adds to each prediction."""
+    users, items = training_codes[0][part.users], training_codes[1][part.items]
+    return *part.arrays[:3], time_terms(users, items, part.times)
 
 
-def _held_out_block(
-    places: list[np.ndarray], units: RatingDistribution, *pieces: Columns
+def _validation_block(
+    locations: list[np.ndarray], units: RatingDistribution, *pieces: Columns
 ) -> TiledBlock:
-    records = local_records(places, *[piece[:3] for piece in pieces])
+    """Join one block's pieces, in training units, as a single sub-block."""
+    records = local_records(locations, *[piece[:3] for piece in pieces])
     standardise(records, units)
     if len(pieces[0]) > 3:
         time_terms = np.concatenate([piece[3] for piece in pieces]) / np.float32(units.scale)
@@ -65,39 +87,44 @@ def tile_validation(
     runner: Runner,
     baseline: list[np.ndarray] | None,
     time_terms: Handle | None,
-) -> tuple[list[Handle], int]:
-    """The blocks, and the number of ratings.
+) -> ValidationBlocks:
+    """Shuffle validation `ratings` into the blocks of the training grid `layout`.
 
-    With `baseline`, its biases predict unknown ids. `time_terms` stands for a function of rows of
-    users, rows of items and times.
+    `baseline` has the users' and the items' biases in id order. If it is given, it predicts the
+    pairs with an unknown id. `time_terms` is a handle to a function of user codes, item codes and
+    times, whose result is added to each prediction.
     """
-    table, n = ratings.encoded(runner), layout.n_stripes
-    found = [
-        np.append(s.ids.locate(i.values), -1) for s, i in zip(layout.sides, table.ids, strict=True)
+    encoded, n = ratings.encoded(runner), layout.n_stripes
+    # For each side, every validation id's position among the training ids, or -1. The extra -1 at
+    # the end is an id that is sure to be unknown.
+    training_codes = [
+        np.append(side.ids.locate(ids.values), -1)
+        for side, ids in zip(layout.sides, encoded.ids, strict=True)
     ]
-    if all((rows < 0).all() for rows in found):
+    if all((codes < 0).all() for codes in training_codes):
         raise ValueError(
             "validation has no user and no item of the training ratings, so it cannot tell one "
             "epoch from another. Check its columns, or cut it from the same ratings with split()."
         )
-    parts = table.parts
+    parts = encoded.parts
     if baseline is not None:
-        biases = [np.append(bias, np.nan)[rows] for bias, rows in zip(baseline, found, strict=True)]
-        parts = runner.map(_fall_back, parts, *runner.send([biases]), layout.distribution)
+        biases = [
+            np.append(bias, np.nan)[codes]
+            for bias, codes in zip(baseline, training_codes, strict=True)
+        ]
+        (sent_biases,) = runner.send([biases])
+        parts = runner.map(_use_baseline_for_unknown_ids, parts, sent_biases, layout.distribution)
     if time_terms is not None:
-        parts = runner.map(_with_time_terms, parts, *runner.send([found]), time_terms)
-    (places,) = runner.send([list(map(_places, layout.sides, found))])
-    targets = consume_and_shuffle(
-        runner, parts, n * n, by_block, places, n, columns=3 + (time_terms is not None)
+        (sent_codes,) = runner.send([training_codes])
+        parts = runner.map(_with_time_terms, parts, sent_codes, time_terms)
+    (locations,) = runner.send([list(map(_locations, layout.sides, training_codes))])
+    n_columns = 3 if time_terms is None else 4
+    pieces_by_block = consume_and_shuffle(
+        runner, parts, n * n, block_numbers, locations, n, columns=n_columns
     )
 
-    def add(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
-        return graph.add(
-            _held_out_block,
-            places,
-            layout.distribution,
-            *pieces,
-            placement=layout.placement(number),
-        )
+    def add_task(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+        arguments = locations, layout.distribution, *pieces
+        return graph.add(_validation_block, *arguments, placement=layout.placement(number))
 
-    return consume_targets(runner, targets, add), len(table)
+    return ValidationBlocks(consume_targets(runner, pieces_by_block, add_task), len(encoded))

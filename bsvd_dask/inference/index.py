@@ -39,16 +39,16 @@ class TopKIndex:
         for start in range(0, len(rows), _BATCH):
             chosen = [part[rows[start : start + _BATCH]].transpose(0, 2, 1) for part in parts]
             np.concatenate(chosen, axis=1, out=vectors[start : start + _BATCH])
-        reach = np.pad(lengths[rows].max(axis=1), ((0, 0), (0, 1)))
-        return cls(Panels(vectors, rows, offsets, reach), size, most).with_offsets(offsets)
+        bounds = np.pad(lengths[rows].max(axis=1), ((0, 0), (0, 1)))
+        return cls(Panels(vectors, rows, offsets, bounds), size, most).with_offsets(offsets)
 
     def with_offsets(self, offsets: np.ndarray) -> "TopKIndex":
         """The same vectors with other offsets. A row whose offset is -inf is never found."""
-        placed, reach = offsets.astype(np.float32)[self.panels.rows], self.panels.reach.copy()
+        placed, bounds = offsets.astype(np.float32)[self.panels.rows], self.panels.bounds.copy()
         placed.reshape(-1)[self.size :] = -np.inf
-        reach[:, -1] = placed.max(axis=1)
+        bounds[:, -1] = placed.max(axis=1)
         return TopKIndex(
-            self.panels._replace(offsets=placed, reach=reach), self.size, self.max_product
+            self.panels._replace(offsets=placed, bounds=bounds), self.size, self.max_product
         )
 
     def search(self, parts: list[np.ndarray], seen: CSR, n: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from bsvd_dask.kernels.jit import kernel, read_only
-from bsvd_dask.kernels.memory import aligned_zeros
-from bsvd_dask.kernels.sgd import PREFETCH_DISTANCE
+from bsvd_dask.kernels.memory import PREFETCH_DISTANCE, aligned_zeros
 from bsvd_dask.kernels.simd_rows import add_row, dot_rows, fetch_row
 
 _SLOPE, _SCALED, _PATH, _BEND = range(4)  # the rows of the scratch table

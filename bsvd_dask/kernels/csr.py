@@ -1,4 +1,10 @@
-"""Lists of uneven length, end to end in one array, with `indptr` where each starts."""
+"""Kernels on the arrays of a compressed sparse row (CSR) matrix.
+
+As in SciPy, row r has the columns `indices[indptr[r]:indptr[r + 1]]`, in ascending order, and the
+values at the same positions of `data`.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -6,110 +12,160 @@ from bsvd_dask.kernels.jit import kernel, read_only
 
 
 def indptr_from_counts(counts: np.ndarray) -> np.ndarray:
-    """Where lists of these lengths start, and where the last stops."""
+    """Return the int64 `indptr`, of shape (n + 1,), for n rows with these numbers of entries."""
     indptr = np.zeros(len(counts) + 1, np.int64)
     counts.cumsum(out=indptr[1:])
     return indptr
 
 
-def _words(column: np.ndarray) -> np.ndarray:
-    return column.reshape(-1).view(np.uint32)
+def _as_words(array: np.ndarray) -> np.ndarray:
+    """View an array as flat 32-bit words, so that one compiled kernel copies every dtype."""
+    return array.reshape(-1).view(np.uint32)
 
 
 @kernel
-def _copy(
-    source: np.ndarray, starts: np.ndarray, out: np.ndarray, places: np.ndarray, counts: np.ndarray
+def _copy_segments(
+    source: np.ndarray,
+    starts: np.ndarray,
+    out: np.ndarray,
+    out_starts: np.ndarray,
+    lengths: np.ndarray,
 ) -> None:
-    for n in range(len(counts)):
-        start, place = np.uint64(starts[n]), np.uint64(places[n])
-        for word in range(np.uint64(counts[n])):
-            out[place + word] = source[start + word]
+    for n in range(len(lengths)):
+        start, out_start = np.uint64(starts[n]), np.uint64(out_starts[n])
+        for word in range(np.uint64(lengths[n])):
+            out[out_start + word] = source[start + word]
 
 
 def copy_segments(
-    source: np.ndarray, starts: np.ndarray, out: np.ndarray, places: np.ndarray, counts: np.ndarray
+    source: np.ndarray,
+    starts: np.ndarray,
+    out: np.ndarray,
+    out_starts: np.ndarray,
+    lengths: np.ndarray,
 ) -> None:
-    """Copy `counts[n]` entries from `source[starts[n]:]` to `out[places[n]:]`, for each n."""
-    size = out[:1].nbytes // 4
-    _copy(read_only(_words(source)), starts * size, _words(out), places * size, counts * size)
+    """For each n, copy `lengths[n]` entries from `source[starts[n]:]` to `out[out_starts[n]:]`.
+
+    `source` and `out` have the same dtype, and an entry takes a multiple of 4 bytes.
+    """
+    words_per_entry = out[:1].nbytes // 4
+    _copy_segments(
+        read_only(_as_words(source)),
+        starts * words_per_entry,
+        _as_words(out),
+        out_starts * words_per_entry,
+        lengths * words_per_entry,
+    )
 
 
 @kernel
 def bisect_left(keys: np.ndarray, start: int, stop: int, key: int) -> int:
-    """The first place in the ascending `keys[start:stop]` whose key is at least `key`."""
+    """Binary search: return the first position in `[start, stop)` with `keys[position] >= key`.
+
+    The keys in that range are ascending. If all are smaller, the result is `stop`.
+    """
     while start < stop:
         middle = (start + stop) >> 1
-        below = keys[np.uint64(middle)] < key  # no branch: it would be guessed wrong half the time
-        start, stop = start + below * (middle + 1 - start), middle + below * (stop - middle)
+        # Arithmetic takes the place of a branch, which the CPU would mispredict half the time.
+        below = keys[np.uint64(middle)] < key
+        start = start + below * (middle + 1 - start)
+        stop = middle + below * (stop - middle)
     return start
 
 
+class EntrySearch(NamedTuple):
+    """The result of looking up (row, column) pairs. Both arrays have one element per pair."""
+
+    positions: np.ndarray  # int64: where in `indices` the entry is, or would be inserted
+    found: np.ndarray  # bool: whether the matrix has the entry
+
+
 @kernel
-def _find(
+def _find_entries(
     indptr: np.ndarray,
-    keys: np.ndarray,
+    indices: np.ndarray,
     rows: np.ndarray,
-    wanted: np.ndarray,
-    places: np.ndarray,
+    columns: np.ndarray,
+    positions: np.ndarray,
     found: np.ndarray,
 ) -> None:
     for n in range(len(rows)):
         stop = indptr[rows[n] + 1]
-        places[n] = bisect_left(keys, indptr[rows[n]], stop, wanted[n])
-        found[n] = places[n] < stop and keys[places[n]] == wanted[n]
+        positions[n] = bisect_left(indices, indptr[rows[n]], stop, columns[n])
+        found[n] = positions[n] < stop and indices[positions[n]] == columns[n]
 
 
 def find_entries(
-    indptr: np.ndarray, keys: np.ndarray, rows: np.ndarray, wanted: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Where each of `wanted` belongs in the ascending list of its row, and whether it is there."""
-    places, found = np.empty(len(rows), np.int64), np.empty(len(rows), bool)
-    queries = (read_only(column.astype(np.int64, copy=False)) for column in (rows, wanted))
-    _find(read_only(indptr), read_only(keys), *queries, places, found)
-    return places, found
+    indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, columns: np.ndarray
+) -> EntrySearch:
+    """Look up each pair `(rows[n], columns[n])` by binary search within its row."""
+    result = EntrySearch(np.empty(len(rows), np.int64), np.empty(len(rows), bool))
+    rows = read_only(rows.astype(np.int64, copy=False))
+    columns = read_only(columns.astype(np.int64, copy=False))
+    _find_entries(read_only(indptr), read_only(indices), rows, columns, *result)
+    return result
+
+
+class Entries(NamedTuple):
+    """A CSR matrix without its `indptr`."""
+
+    indices: np.ndarray
+    data: np.ndarray
 
 
 @kernel
-def _turn(
+def _transpose(
     indptr: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    first: int,
+    indices: np.ndarray,
+    data: np.ndarray,
+    first_row: int,
     cursors: np.ndarray,
-    out_keys: np.ndarray,
-    out_values: np.ndarray,
+    out_indices: np.ndarray,
+    out_data: np.ndarray,
 ) -> None:
     for row in range(len(indptr) - 1):
         for n in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            place = np.uint64(cursors[keys[n]])
-            cursors[keys[n]] += 1
-            out_keys[place], out_values[place] = first + row, values[n]
+            position = np.uint64(cursors[indices[n]])
+            cursors[indices[n]] += 1
+            out_indices[position], out_data[position] = first_row + row, data[n]
 
 
 def transpose(
-    indptr: np.ndarray, keys: np.ndarray, values: np.ndarray, first: int, new_edges: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The keys and values of lists by key, whose keys are the rows, counted from `first`."""
-    out = np.empty_like(keys), np.empty_like(values)
-    _turn(read_only(indptr), read_only(keys), read_only(values), first, new_edges.copy(), *out)
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    first_row: int,
+    transposed_indptr: np.ndarray,
+) -> Entries:
+    """Return the entries of the transposed matrix (CSR to CSC), by a counting sort.
+
+    The caller counts the columns to make `transposed_indptr`. Row r becomes column `first_row + r`.
+    """
+    out = Entries(np.empty_like(indices), np.empty_like(data))
+    cursors = transposed_indptr.copy()
+    _transpose(read_only(indptr), read_only(indices), read_only(data), first_row, cursors, *out)
     return out
 
 
 @kernel
-def _sum(
-    indptr: np.ndarray, keys: np.ndarray, values: np.ndarray, less: np.ndarray, sums: np.ndarray
+def _residual_row_sums(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    data: np.ndarray,
+    column_bias: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
     for row in range(len(sums)):
         total = 0.0
         for n in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            total += values[n] - less[keys[n]]
+            total += data[n] - column_bias[indices[n]]
         sums[row] = total
 
 
 def residual_row_sums(
-    indptr: np.ndarray, keys: np.ndarray, values: np.ndarray, less: np.ndarray
+    indptr: np.ndarray, indices: np.ndarray, data: np.ndarray, column_bias: np.ndarray
 ) -> np.ndarray:
-    """For each list, the sum of `value - less[key]`."""
+    """Return for each row the float64 sum of `value - column_bias[column]` over its entries."""
     sums = np.empty(len(indptr) - 1)
-    _sum(*map(read_only, (indptr, keys, values, less)), sums)
+    _residual_row_sums(*map(read_only, (indptr, indices, data, column_bias)), sums)
     return sums

@@ -1,25 +1,39 @@
-"""Which devices this process has. Nothing touches CUDA until one of these is called."""
+"""The interface that the CPU and the GPU share, and the choice between them.
+
+Importing this module does not import CuPy or touch CUDA. Asking about a GPU does.
+"""
 
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeAlias, cast
 
-from bsvd_dask.kernels.memory import ClipBounds, RowLayout, StepSettings, TiledBlock
+from bsvd_dask.kernels.memory import (
+    ClipBounds,
+    RowLayout,
+    ScoreSettings,
+    ScoreSums,
+    StepSettings,
+    TiledBlock,
+)
 
-Stripe: TypeAlias = Any  # a NumPy array, or on a GPU a `cuda.Resident`
+Stripe: TypeAlias = Any  # see memory.py; a NumPy array, or on a GPU a `cuda.DeviceArray`
 
 
 class Device(Protocol):
-    """The functions that sgd.py has for the CPU, and cuda.py for a GPU."""
+    """The functions of a device. The modules cpu.py and cuda.py each implement them."""
 
-    def put(self, stripe: Stripe, *, copy: bool) -> Stripe: ...
+    def put(self, stripe: Stripe, *, copy: bool) -> Stripe:
+        """Return the stripe on this device. With `copy`, it shares no memory with the input."""
 
-    def park(self, stripe: Stripe) -> Stripe: ...
+    def spill_if_low(self, stripe: Stripe) -> Stripe:
+        """Return the stripe, moved to main memory if the device is low on memory."""
 
-    def keep(self, block: TiledBlock) -> TiledBlock: ...
+    def cache_block(self, block: TiledBlock) -> TiledBlock:
+        """Return the block, moved to the device if there is room to keep it there."""
 
-    def set_steps(self, stripe: Stripe, row_layout: RowLayout, steps: StepSettings) -> None: ...
+    def set_steps(self, stripe: Stripe, row_layout: RowLayout, steps: StepSettings) -> None:
+        """Write each row's step sizes and weight decays for an epoch, in place."""
 
     def sgd_block(
         self,
@@ -29,7 +43,8 @@ class Device(Protocol):
         row_layout: RowLayout,
         clip_bounds: ClipBounds,
         threads: int,
-    ) -> int: ...
+    ) -> int:
+        """Make one SGD pass in place, and return the sum of squared errors in fixed point."""
 
     def score_block(
         self,
@@ -37,13 +52,14 @@ class Device(Protocol):
         users: Stripe,
         items: Stripe,
         row_layout: RowLayout,
-        settings: tuple[float, ...],
-    ) -> list[int]: ...
+        settings: ScoreSettings,
+    ) -> ScoreSums:
+        """Predict the block's ratings and sum the errors. Nothing changes."""
 
 
 @cache
 def gpu_problem() -> str | None:
-    """Why this process cannot train on a GPU, with the cure, or None if it can."""
+    """Return why this process cannot train on a GPU, with the cure, or None if it can."""
     if find_spec("cupy") is None:
         return 'CuPy is not installed. Install this package with its extra: pip install ".[gpu]"'
     try:
@@ -60,20 +76,20 @@ def gpu_problem() -> str | None:
 
 
 def has_gpu() -> bool:
-    """Whether this process can train on a GPU."""
+    """Return whether this process can train on a GPU."""
     return gpu_problem() is None
 
 
 def describe_gpus() -> list[str]:
-    """The name and the memory of each GPU that this process can train on."""
+    """Return the name and the memory of each GPU that this process can train on."""
     return list(import_module("bsvd_dask.kernels.cuda").describe()) if has_gpu() else []
 
 
 def device(name: str) -> Device:
-    """The module with a device's kernels.
+    """Return the device called "cpu" or "cuda".
 
-    Pins are soft, so Dask may hand a GPU's task to a worker without one. The CPU then stands in,
-    and gives the same bits.
+    A task's placement is only a preference, so Dask may run a GPU's task on a worker without one.
+    The CPU is then returned instead, and gives the same bits.
     """
-    module = "cuda" if name == "cuda" and has_gpu() else "sgd"
+    module = "cuda" if name == "cuda" and has_gpu() else "cpu"
     return cast(Device, import_module(f"bsvd_dask.kernels.{module}"))

@@ -1,40 +1,51 @@
-"""Sums over ratings in fixed point. Integers add up to the same bits in any order."""
+"""Reproducible sums, by fixed-point arithmetic.
+
+A floating-point sum depends on the order of its terms, and so on the grid and the threads. Here
+each term is rounded to an integer first, and integers add up to the same bits in any order.
+"""
 
 import numpy as np
 
 from bsvd_dask.kernels.jit import kernel, read_only
 
-FIXED_POINT_ONE = 2**28  # what 1.0 counts as in a sum of errors
-FIXED_POINT_MAX = 2**58
+FIXED_POINT_ONE = 2**28  # the integer that stands for 1.0 in a sum of errors
+FIXED_POINT_MAX = 2**58  # larger terms are clipped to this
 
 
 @kernel
 def add_fixed(high: int, low: int, value: float) -> tuple[int, int]:
-    """Add a non-negative float32 to a sum held in two halves. NaN counts as the largest value."""
+    """Add a non-negative float32 to the fixed-point sum `high * 2**32 + low`, and return both.
+
+    The terms' upper and lower 32 bits are summed apart, so that int64 does not overflow. NaN counts
+    as the largest value.
+    """
     scaled = np.float32(value) * np.float32(FIXED_POINT_ONE)
-    count = np.int64(
-        scaled if scaled < np.float32(FIXED_POINT_MAX) else np.float32(FIXED_POINT_MAX)
-    )
-    return high + (count >> 32), low + (count & 0xFFFFFFFF)  # type: ignore[return-value]
+    limit = np.float32(FIXED_POINT_MAX)
+    term = np.int64(scaled if scaled < limit else limit)
+    return high + (term >> 32), low + (term & 0xFFFFFFFF)  # type: ignore[return-value]
 
 
 def join_halves(high: int, low: int) -> int:
-    """Join the halves that `add_fixed` keeps."""
+    """Return the sum that `add_fixed` keeps in two halves, as one Python integer."""
     return (int(high) << 32) + int(low)
 
 
 @kernel
-def _powers(values: np.ndarray, low: float, high: float) -> tuple[int, int, int]:
-    first = second = third = 0
-    stretch = 1 / (high - low)
+def _power_sums(values: np.ndarray, low: float, high: float) -> tuple[int, int, int]:
+    total = squares = cubes = 0
+    scale = 1 / (high - low)
     for n in range(len(values)):
-        share = (min(max(np.float64(values[n]), low), high) - low) * stretch
-        first += int(share * 2.0**32 + 0.5)
-        second += int(share * share * 2.0**32 + 0.5)
-        third += int(share * share * share * 2.0**32 + 0.5)
-    return first, second, third
+        x = (min(max(np.float64(values[n]), low), high) - low) * scale
+        total += int(x * 2.0**32 + 0.5)
+        squares += int(x * x * 2.0**32 + 0.5)
+        cubes += int(x * x * x * 2.0**32 + 0.5)
+    return total, squares, cubes
 
 
 def power_sums(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Sums of x, x^2 and x^3 in units of 2^-32, where x is a value's place from `low` to `high`."""
-    return np.array(_powers(read_only(values), low, high), object)
+    """Return the sums of x, x^2 and x^3, from which the mean, variance and skewness follow.
+
+    x = (clip(value, low, high) - low) / (high - low). The sums are Python integers in units of
+    2^-32, in an array of shape (3,).
+    """
+    return np.array(_power_sums(read_only(values), low, high), object)

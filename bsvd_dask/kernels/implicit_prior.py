@@ -1,9 +1,26 @@
-"""The work on rows in one step of the regression of factors on who rated what. CPU only.
+"""Fitting the implicit-feedback prior (as in SVD++, Koren 2008): the dense parts of one step.
 
-With X a side's factors and biases, Z = A W their anchors, and weights c = c0 + c1 n, the step
-lowers sum(c (X - Z)^2) + ridge W^2, for each column apart. A row of A holds n^(-9/16) for each of
-its ratings, and W lies with the other side's rows. Tables have a column for each factor, one for
-the bias, and one for the preconditioner. Sums over rows are in fixed point.
+Take one side, say the users. With n a user's number of ratings:
+
+    X   their factors and biases, a row for each user
+    A   users x items, with n^(-9/16) wherever there is a rating
+    W   the prior weights, a row for each item
+    Z   = A W, the prior means
+    C   diagonal, with c = per_row + per_rating * n
+
+Each column of W is a weighted ridge regression, which minimises sum(c (X - Z)^2) + ridge sum(W^2).
+One step of steepest descent, with a Jacobi preconditioner and an exact line search, is::
+
+    G = A' C (X - Z) - ridge W                        `weighted_residuals`, a product, and
+    D = G / (diag(A' C A) + ridge)                    `search_direction`
+    t = sum(G D) / (ridge sum(D^2) + sum(c (A D)^2))  a product, and `curvature`
+    W += t D,  Z += t A D                             `take_step`
+
+The caller (methods/compound.py) does the two sparse products, with the 0/1 matrix B of who rated
+what. The functions here work on one stripe on the CPU, and apply A's row scale n^(-9/16).
+
+Their work matrices have shape (n_rows, width + LANES). The first `width` columns belong to the
+factors, the next to the bias, and the next to diag(A' C A). Sums over rows are in fixed point.
 """
 
 from typing import NamedTuple
@@ -24,130 +41,168 @@ from bsvd_dask.kernels.memory import (
 )
 
 COUNT_EXPONENT = 9 / 16
-_UNIT = 2.0**26
+_FIXED_ONE = 2.0**26  # the integer that stands for 1.0 in the line search's sums
+
+# The columns of `PriorRegression.segments`: a segment's length, its first column in a work matrix,
+# and the first columns of its X, Z and W in a stripe.
+_LENGTH, _WORK, _X, _Z, _W = range(5)
+# The rows of a line search's sums: the numerator and the denominator of the step size t.
+_SLOPE, _CURVATURE = range(2)
+
+
+class RowWeights(NamedTuple):
+    """Two float32 numbers for each row of a stripe."""
+
+    scale: np.ndarray  # n^(-9/16), the row's entries in A
+    loss: np.ndarray  # c, the row's weight in the regression
+
+
+class SearchDirection(NamedTuple):
+    """One stripe's part of a step."""
+
+    direction: np.ndarray  # D, a work matrix
+    line_search: np.ndarray  # int64 (2, width + LANES): sum(G D) and ridge sum(D^2), by column
 
 
 class PriorRegression(NamedTuple):
-    """The settings for one side."""
+    """The settings of one side's regression."""
 
     row_layout: RowLayout
-    per_row: float  # c0
-    per_rating: float  # c1
-    ridge: float
+    per_row: float
+    per_rating: float
+    ridge: float  # for the factors' columns
     bias_ridge: float
 
     @property
-    def spans(self) -> np.ndarray:
-        """For factors and for the bias: a length, and its start in a table and in X, Z and W."""
-        width, end = self.row_layout.width, self.row_layout.floats(0)
-        extra_fields = [
-            self.row_layout.offset(0, row_field)
-            for row_field in (RowField.NONE, RowField.PRIOR_MEAN, RowField.PRIOR_WEIGHTS)
-        ]
-        slots = [end + slot for slot in (BIAS, BIAS_PRIOR_MEAN, BIAS_PRIOR_WEIGHT)]
-        return np.array([[width, 0, *extra_fields], [1, width, *slots]], np.uint64)
+    def segments(self) -> np.ndarray:
+        """Where the factors (row 0) and the bias (row 1) lie in memory, as uint64 (2, 5)."""
+        layout = self.row_layout
+        fields = RowField.NONE, RowField.PRIOR_MEAN, RowField.PRIOR_WEIGHTS
+        factor_starts = [layout.offset(0, field) for field in fields]
+        bias_starts = [layout.floats(0) + at for at in (BIAS, BIAS_PRIOR_MEAN, BIAS_PRIOR_WEIGHT)]
+        factors = [layout.width, 0, *factor_starts]
+        bias = [1, layout.width, *bias_starts]
+        return np.array([factors, bias], np.uint64)
 
     @property
     def ridges(self) -> np.ndarray:
+        """The penalty of each segment."""
         return np.array([self.ridge, self.bias_ridge], np.float32)
 
-    def of_rows(self, stripe: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's entry in A, and its weight c. Roots, unlike powers, round alike everywhere."""
+    def row_weights(self, stripe: np.ndarray) -> RowWeights:
+        """Compute the weights of a stripe's rows from their numbers of ratings."""
         counts = scalars(stripe)[:, COUNT].copy()
+        # n^(9/16) = n^(1/2) n^(1/16). Square roots round alike on every machine, and powers do not.
         root = np.sqrt(counts)
-        entries = 1 / (root * np.sqrt(np.sqrt(np.sqrt(root))))
-        return entries, np.float32(self.per_row) + np.float32(self.per_rating) * counts
+        scale = 1 / (root * np.sqrt(np.sqrt(np.sqrt(root))))
+        return RowWeights(scale, np.float32(self.per_row) + np.float32(self.per_rating) * counts)
 
 
 @kernel
-def _strays(stripe: np.ndarray, gains: np.ndarray, spans: np.ndarray, table: np.ndarray) -> None:
-    for row in range(len(table)):
-        for span in range(2):
-            column, x, z, gain = spans[span, 1], spans[span, 2], spans[span, 3], gains[row]
-            for f in range(spans[span, 0]):
-                table[row, column + f] = gain * (stripe[row, x + f] - stripe[row, z + f])
+def _weighted_residuals(
+    stripe: np.ndarray, weights: np.ndarray, segments: np.ndarray, out: np.ndarray
+) -> None:
+    for row in range(len(out)):
+        for segment in range(2):
+            column, x, z = segments[segment, _WORK], segments[segment, _X], segments[segment, _Z]
+            weight = weights[row]
+            for f in range(segments[segment, _LENGTH]):
+                out[row, column + f] = weight * (stripe[row, x + f] - stripe[row, z + f])
 
 
-def weighted_residuals(stripe: np.ndarray, settings: PriorRegression) -> np.ndarray:
-    """The table whose product with who rated what gives A' c (X - Z) and the diagonal of A' c A."""
-    (entries, weights), width = settings.of_rows(stripe), settings.row_layout.width
-    table = aligned_zeros(len(entries), width + LANES)
-    _strays(read_only(stripe), entries * weights, settings.spans, table)
-    table[:, width + 1] = entries * entries * weights
-    return table
+def weighted_residuals(stripe: np.ndarray, regression: PriorRegression) -> np.ndarray:
+    """Return the work matrix R for which B' R holds A' C (X - Z) and diag(A' C A)."""
+    weights, width = regression.row_weights(stripe), regression.row_layout.width
+    out = aligned_zeros(len(weights.scale), width + LANES)
+    _weighted_residuals(read_only(stripe), weights.scale * weights.loss, regression.segments, out)
+    out[:, width + 1] = weights.scale * weights.scale * weights.loss
+    return out
 
 
 @kernel
-def _direction(
+def _search_direction(
     stripe: np.ndarray,
-    pulls: np.ndarray,
-    spans: np.ndarray,
+    products: np.ndarray,
+    segments: np.ndarray,
     ridges: np.ndarray,
-    table: np.ndarray,
+    direction: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    for row in range(len(table)):
-        for span in range(2):
-            column, w, ridge = spans[span, 1], spans[span, 4], ridges[span]
-            pace = np.float32(1) / (pulls[row, spans[1, 1] + np.uint64(1)] + ridge)
-            for f in range(spans[span, 0]):
-                slope = pulls[row, column + f] - ridge * stripe[row, w + f]
-                move = table[row, column + f] = slope * pace
-                sums[0, column + f] += np.int64(slope * move * np.float32(_UNIT))
-                sums[1, column + f] += np.int64(ridge * move * move * np.float32(_UNIT))
+    for row in range(len(direction)):
+        for segment in range(2):
+            column, w = segments[segment, _WORK], segments[segment, _W]
+            ridge = ridges[segment]
+            diagonal = products[row, segments[1, _WORK] + np.uint64(1)]
+            preconditioner = np.float32(1) / (diagonal + ridge)
+            for f in range(segments[segment, _LENGTH]):
+                g = products[row, column + f] - ridge * stripe[row, w + f]
+                d = direction[row, column + f] = g * preconditioner
+                sums[_SLOPE, column + f] += np.int64(g * d * np.float32(_FIXED_ONE))
+                sums[_CURVATURE, column + f] += np.int64(ridge * d * d * np.float32(_FIXED_ONE))
 
 
 def search_direction(
-    stripe: np.ndarray, pulls: np.ndarray, settings: PriorRegression
-) -> tuple[np.ndarray, np.ndarray]:
-    """Where W should go, and each column's slope and the ridge's curvature along that."""
-    table, sums = aligned_zeros(*pulls.shape), np.zeros((2, pulls.shape[1]), np.int64)
-    _direction(read_only(stripe), read_only(pulls), settings.spans, settings.ridges, table, sums)
-    return table, sums
+    stripe: np.ndarray, products: np.ndarray, regression: PriorRegression
+) -> SearchDirection:
+    """Return D for a stripe of the side that holds W. `products` are its rows of B' R."""
+    direction = aligned_zeros(*products.shape)
+    sums = np.zeros((2, products.shape[1]), np.int64)
+    segments, ridges = regression.segments, regression.ridges
+    _search_direction(read_only(stripe), read_only(products), segments, ridges, direction, sums)
+    return SearchDirection(direction, sums)
 
 
 @kernel
-def _squares(moves: np.ndarray, gains: np.ndarray, sums: np.ndarray) -> None:
-    for row in range(len(moves)):
-        gain = gains[row] * np.float32(_UNIT)
-        for f in range(moves.shape[1]):
-            sums[f] += np.int64(moves[row, f] * moves[row, f] * gain)
+def _add_weighted_squares(matrix: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
+    for row in range(len(matrix)):
+        weight = weights[row] * np.float32(_FIXED_ONE)
+        for f in range(matrix.shape[1]):
+            sums[f] += np.int64(matrix[row, f] * matrix[row, f] * weight)
 
 
-def curvature(stripe: np.ndarray, moves: np.ndarray, settings: PriorRegression) -> np.ndarray:
-    """The rest of the curvature, to add to the sums of `search_direction`. `moves` are its
-    products.
+def curvature(stripe: np.ndarray, products: np.ndarray, regression: PriorRegression) -> np.ndarray:
+    """Return sum(c (A D)^2) for a stripe of the side that holds X. `products` are its rows of B D.
+
+    The result has the shape of `SearchDirection.line_search`, and is to be added to it.
     """
-    (entries, weights), sums = settings.of_rows(stripe), np.zeros((2, moves.shape[1]), np.int64)
-    _squares(read_only(moves), entries * entries * weights, sums[1])
+    weights = regression.row_weights(stripe)
+    sums = np.zeros((2, products.shape[1]), np.int64)
+    row_weights = weights.scale * weights.scale * weights.loss
+    _add_weighted_squares(read_only(products), row_weights, sums[_CURVATURE])
     return sums
 
 
 @kernel
-def _advance(
+def _take_step(
     stripe: np.ndarray,
-    table: np.ndarray,
-    gains: np.ndarray,
-    sizes: np.ndarray,
-    spans: np.ndarray,
-    row_field: int,
+    direction: np.ndarray,
+    row_scales: np.ndarray,
+    step_sizes: np.ndarray,
+    segments: np.ndarray,
+    target: int,
 ) -> None:
-    for row in range(len(table)):
-        for span in range(2):
-            column, at, gain = spans[span, 1], spans[span, row_field], gains[row]
-            for f in range(spans[span, 0]):
-                stripe[row, at + f] += gain * sizes[column + f] * table[row, column + f]
+    for row in range(len(direction)):
+        for segment in range(2):
+            column, at = segments[segment, _WORK], segments[segment, target]
+            scale = row_scales[row]
+            for f in range(segments[segment, _LENGTH]):
+                stripe[row, at + f] += scale * step_sizes[column + f] * direction[row, column + f]
 
 
 def take_step(
     stripe: np.ndarray,
-    table: np.ndarray,
-    sums: np.ndarray,
+    direction: np.ndarray,
+    line_search: np.ndarray,
     row_field: RowField,
-    settings: PriorRegression,
+    regression: PriorRegression,
 ) -> None:
-    """Take the best step that `sums` show: W along a direction, or Z along its products."""
-    sizes = (sums[0] / np.maximum(sums[1], 1)).astype(np.float32)
-    anchors = row_field == RowField.PRIOR_MEAN
-    gains = settings.of_rows(stripe)[0] if anchors else np.ones(len(table), np.float32)
-    _advance(stripe, read_only(table), gains, sizes, settings.spans, 3 if anchors else 4)
+    """Update one field of a stripe in place. `line_search` is summed over both sides' stripes.
+
+    For PRIOR_WEIGHTS, `direction` is D, and W += t D. For PRIOR_MEAN it is B D, and Z += t A D.
+    """
+    step_sizes = (line_search[_SLOPE] / np.maximum(line_search[_CURVATURE], 1)).astype(np.float32)
+    if row_field == RowField.PRIOR_MEAN:
+        target, row_scales = _Z, regression.row_weights(stripe).scale
+    else:
+        target, row_scales = _W, np.ones(len(direction), np.float32)
+    _take_step(stripe, read_only(direction), row_scales, step_sizes, regression.segments, target)

@@ -1,8 +1,13 @@
-"""How a stripe of users or items lies in memory while it trains.
+"""The memory layout of the model and of the ratings in training, and the kernels' settings.
 
-A row is its factors, padded with zeros to whole vectors; then any extra *planes* of that width;
-then one vector of scalars. One prefetch stream thus brings all that an update needs. A stripe
-ends with a row of zeros, for unknown ids.
+A *stripe* holds the parameters of a range of users or of items, as a float32 matrix with a row for
+each. With a width of w floats, a row is::
+
+    | factors (w) | optional `RowField`s (w each) | scalars (LANES) |
+
+The factors are padded with zeros to whole SIMD vectors. All that an update needs of a user or an
+item is thus contiguous, and can be prefetched together. A stripe ends with one extra row of zeros,
+which stands for unknown ids.
 """
 
 import math
@@ -11,64 +16,76 @@ from typing import NamedTuple
 
 import numpy as np
 
-LANES = 16
+from bsvd_dask.kernels.fixed_point import join_halves
+from bsvd_dask.kernels.jit import read_only
 
-# The scalars. Steps and decays are set anew for each epoch.
+LANES = 16  # floats in a SIMD vector
+PREFETCH_DISTANCE = 24  # a kernel prefetches the rows that it will need this many ratings later
+_CACHE_LINE = 64  # bytes
+
+# The positions of a row's scalars. The steps and decays are set for each epoch (`StepSettings`).
+# COUNT is the row's number of ratings. The last two are to the bias what the fields PRIOR_MEAN and
+# PRIOR_WEIGHTS are to the factors.
 BIAS, BIAS_STEP, BIAS_DECAY, STEP, DECAY, COUNT, BIAS_PRIOR_MEAN, BIAS_PRIOR_WEIGHT = range(8)
 
 
 class RowField(IntFlag):
-    """What a row may hold beside its factors, in this order."""
+    """The optional vectors that follow a row's factors, in this order."""
 
-    NONE = 0
-    GRADIENT = 1  # each update adds `error * other factors` to it
-    PRIOR_MEAN = 2  # the factors decay towards it, and the bias towards BIAS_PRIOR_MEAN
-    PRIOR_WEIGHTS = 4  # updates leave it alone
+    NONE = 0  # where one field is asked for, this means the factors themselves
+    GRADIENT = 1  # each SGD update adds `error * the other side's factors` to it
+    PRIOR_MEAN = 2  # SGD regularizes the factors towards it instead of towards zero
+    PRIOR_WEIGHTS = 4  # the other side's prior means are sums of these; SGD does not touch them
 
 
 class RowLayout(NamedTuple):
-    """All that a kernel is compiled for."""
+    """What the rows of both sides hold. Kernels are compiled for each layout.
 
-    width: int
+    In its methods, `axis` is 0 for the users and 1 for the items.
+    """
+
+    width: int  # the number of factors, rounded up by `padded_width`
     users: RowField = RowField.NONE
     items: RowField = RowField.NONE
 
     @property
     def code(self) -> int:
-        """The form as an integer, which is all that a cached kernel may capture."""
+        """The layout packed into an integer, the form in which a cached kernel can capture it."""
         return self.width << 8 | int(self.users) << 4 | int(self.items)
 
     @classmethod
     def decode(cls, code: int) -> "RowLayout":
+        """Return the layout that has this `code`."""
         return cls(code >> 8, RowField(code >> 4 & 15), RowField(code & 15))
 
     def extra_fields(self, axis: int) -> RowField:
+        """Return the optional fields that one side's rows have."""
         return (self.users, self.items)[axis]
 
     def floats(self, axis: int) -> int:
-        """How many floats come before a row's scalars."""
+        """Return how many floats come before a row's scalars."""
         return self.width * (1 + self.extra_fields(axis).bit_count())
 
     def offset(self, axis: int, row_field: RowField) -> int:
-        """Where a plane starts in a row, or 0 if the row has none."""
-        extra_fields = self.extra_fields(axis)
-        return (
-            self.width * (1 + (extra_fields & row_field - 1).bit_count())
-            if extra_fields & row_field
-            else 0
-        )
+        """Return the column at which a field starts, or 0 if the side does not have it."""
+        fields = self.extra_fields(axis)
+        if not fields & row_field:
+            return 0
+        earlier_fields = fields & (row_field - 1)
+        return self.width * (1 + earlier_fields.bit_count())
 
     def view(
         self, stripe: np.ndarray, axis: int, row_field: RowField = RowField.NONE
     ) -> np.ndarray:
-        """One plane of the real rows, or their factors."""
-        return stripe[:-1, self.offset(axis, row_field) :][:, : self.width]
+        """Return a view (n_rows, width) of the factors or of a field, without the row of zeros."""
+        start = self.offset(axis, row_field)
+        return stripe[:-1, start : start + self.width]
 
 
 class ClipBounds(NamedTuple):
-    """What a kernel clips."""
+    """The bounds to which SGD clips the error and the dot product p . q."""
 
-    error: float  # in both directions, before an update
+    error: float  # on its absolute value, before an update
     min_product: float = -np.inf
     max_product: float = np.inf
 
@@ -76,7 +93,7 @@ class ClipBounds(NamedTuple):
 class StepSettings(NamedTuple):
     """One side's learning rates and L2 penalties in one epoch.
 
-    A row with n ratings gets, all in float32::
+    A row with n ratings gets these step sizes and weight decays, all in float32::
 
         damping    = sqrt(min(1, damping_count / n))
         step       = learning_rate * damping
@@ -94,61 +111,113 @@ class StepSettings(NamedTuple):
     damping_count: float  # a row with more ratings than this takes shorter steps
 
 
+class ScoreSettings(NamedTuple):
+    """How `Device.score_block` predicts a rating::
+
+    raw        = b_u + b_i + shift + clip(p . q, min_product, max_product) + any time term
+    prediction = clip(raw, min_prediction, max_prediction)
+    """
+
+    min_product: float
+    max_product: float
+    shift: float
+    min_prediction: float
+    max_prediction: float
+
+
+class ScoreSums(NamedTuple):
+    """Sums over the ratings of a block. The first two are in fixed point."""
+
+    squared_errors: int
+    above_minimum: int  # of `prediction - min_prediction`, which is never negative
+    unclipped: int  # the number of predictions that equal their raw value
+
+    @classmethod
+    def from_halves(cls, *totals: int) -> "ScoreSums":
+        """Convert a kernel's five totals, in which each fixed-point sum has two halves."""
+        return cls(join_halves(*totals[:2]), join_halves(*totals[2:4]), int(totals[4]))
+
+
 def as_float32(numbers: tuple[float, ...]) -> np.ndarray:
-    """Settings as kernels take them. One that is too large becomes infinite."""
+    """Return settings as the float32 array that kernels take. Too large a one becomes infinite."""
     with np.errstate(over="ignore"):
         return np.array(numbers, np.float32)
 
 
 def padded_width(n_factors: int) -> int:
-    """How many floats the factors of a row take."""
+    """Round a number of floats up to whole SIMD vectors."""
     return -(-n_factors // LANES) * LANES
 
 
 def scalars(stripe: np.ndarray) -> np.ndarray:
-    """A view of the scalars of the real rows."""
+    """Return a view (n_rows, LANES) of a stripe's scalars, without the row of zeros."""
     return stripe[:-1, -LANES:]
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    skip = -raw.ctypes.data % 64
-    return raw[skip : skip + size].view(dtype).reshape(shape)
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return an uninitialised array that starts on a cache line."""
+    n_bytes = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(n_bytes + _CACHE_LINE, np.uint8)
+    start = -buffer.ctypes.data % _CACHE_LINE
+    return buffer[start : start + n_bytes].view(dtype).reshape(shape)
 
 
 def aligned_zeros(n_rows: int, n_columns: int) -> np.ndarray:
-    """Rows of zeros, padded to whole vectors, that start on cache lines."""
-    table = _aligned((n_rows, padded_width(n_columns)), np.dtype(np.float32))
-    table[:] = 0
-    return table
+    """Return float32 zeros of shape (n_rows, padded_width(n_columns)), aligned to cache lines."""
+    matrix = _aligned_empty((n_rows, padded_width(n_columns)), np.dtype(np.float32))
+    matrix[:] = 0
+    return matrix
 
 
 def aligned_columns(*columns: np.ndarray | float) -> np.ndarray:
-    """A table with these columns side by side. The first has two dimensions; a number repeats."""
-    ends = np.cumsum([np.shape(part)[1] if np.ndim(part) == 2 else 1 for part in columns])
-    table = aligned_zeros(np.shape(columns[0])[0], int(ends[-1]))
-    for part, end in zip(columns, ends, strict=True):
-        table[:, slice(end - np.shape(part)[1], end) if np.ndim(part) == 2 else end - 1] = part
-    return table
+    """Stack the arguments side by side, in a matrix padded and aligned as by `aligned_zeros`.
+
+    The first has shape (n, k). Each other one has such a shape, or (n,), or is a number to repeat.
+    """
+    widths = [np.shape(part)[1] if np.ndim(part) == 2 else 1 for part in columns]
+    matrix = aligned_zeros(np.shape(columns[0])[0], sum(widths))
+    start = 0
+    for part, width in zip(columns, widths, strict=True):
+        if np.ndim(part) == 2:
+            matrix[:, start : start + width] = part
+        else:
+            matrix[:, start] = part
+        start += width
+    return matrix
 
 
 def new_stripe(n_rows: int, floats: int) -> np.ndarray:
-    """A stripe of zeros with `floats` before each row's scalars."""
+    """Return a stripe of zeros, of shape (n_rows + 1, floats + LANES). See `RowLayout.floats`."""
     return aligned_zeros(n_rows + 1, floats + LANES)
 
 
 def copy_stripe(stripe: np.ndarray) -> np.ndarray:
-    """A writable copy that starts on a cache line."""
-    copy = _aligned(stripe.shape, stripe.dtype)
+    """Return a writable copy that starts on a cache line."""
+    copy = _aligned_empty(stripe.shape, stripe.dtype)
     copy[:] = stripe
     return copy
 
 
 class TiledBlock(NamedTuple):
-    """A block as the kernels read it."""
+    """A block's n ratings in coordinate (COO) form, in the order in which kernels visit them."""
 
-    # uint32 (3, n): user row, item row, float32 bits; in the order of visits. Validation ratings
-    # may have a fourth row, with what time adds to each prediction.
+    # uint32 (3, n): the row in the user stripe, the row in the item stripe, and the bits of the
+    # float32 rating. Validation blocks may have a fourth: the float32 time term of each prediction.
     records: np.ndarray
-    cells: np.ndarray  # int64 (S, S, 2): where the cell of each wave and user stripe starts, stops
+    # int64 (S, S, 2): `sub_blocks[wave, a]` is the start and the stop, in `records`, of that wave's
+    # sub-block for user stripe a. Threads can work on a wave's sub-blocks in parallel (threads.py).
+    sub_blocks: np.ndarray
+
+
+class BlockColumns(NamedTuple):
+    """A block's ratings as three arrays of shape (n,). An axis indexes the first two."""
+
+    user_rows: np.ndarray  # uint32
+    item_rows: np.ndarray  # uint32
+    ratings: np.ndarray  # float32
+
+
+def columns_of(block: TiledBlock) -> BlockColumns:
+    """Return read-only views of a block's records."""
+    user_rows, item_rows, rating_bits = read_only(block.records[:3])
+    return BlockColumns(user_rows, item_rows, rating_bits.view(np.float32))

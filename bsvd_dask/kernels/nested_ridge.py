@@ -1,8 +1,18 @@
-"""Ridge regression on nested groups: each node of a tree adds a term to all the leaves below it.
+"""Ridge regression on nested groups: a multilevel model with a random intercept for each group.
 
-Leaves hold the sum and the count of some residuals. `edges` has, for each level above them, where
-each node's children start and the last one's stop. `ridges` has each level's penalty. Both begin
-at the roots.
+The groups form a forest, and the observations r belong to its leaves. Each node has an intercept b,
+which is added to every observation below it. The intercepts minimise
+
+    sum over observations of (r - the b of each node above it)^2 + sum over nodes of penalty * b^2
+
+One pass up the trees and one pass down solve this exactly (Gaussian belief propagation). The pass
+up also gives the marginal likelihood, by which penalties are chosen (empirical Bayes).
+
+The functions share three arguments. Levels are listed from the roots down.
+
+    leaves      float32 (n_leaves, 2): the sum and the count of each leaf's observations
+    indptrs     for each level but the last, where each node's children start, as in a CSR matrix
+    penalties   the L2 penalty of each level
 """
 
 from typing import TypeAlias
@@ -13,93 +23,109 @@ from bsvd_dask.kernels.jit import kernel, read_only
 
 LevelPenalties: TypeAlias = tuple[float, ...]
 
-EVIDENCE_SCALE = 2**16  # of a sum; whole numbers add up to the same bits in any order
+# Terms of a sum are multiplied by this and rounded. Whole numbers add up alike in any order.
+EVIDENCE_SCALE = 2**16
 
 
-def to_children(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Each node's value for each of its children."""
-    return np.repeat(values, np.diff(edges))
+def to_children(values: np.ndarray, indptr: np.ndarray) -> np.ndarray:
+    """Repeat each node's value once for each of its children."""
+    return np.repeat(values, np.diff(indptr))
 
 
 @kernel
-def _up(children: np.ndarray, edges: np.ndarray, ridge: float, parents: np.ndarray) -> None:
+def _pass_up(children: np.ndarray, indptr: np.ndarray, penalty: float, parents: np.ndarray) -> None:
     for node in range(len(parents)):
         total = count = 0.0
-        for child in range(np.uint64(edges[node]), np.uint64(edges[node + 1])):
-            left = ridge / (children[child, 1] + ridge)
-            total, count = total + children[child, 0] * left, count + children[child, 1] * left
+        for child in range(np.uint64(indptr[node]), np.uint64(indptr[node + 1])):
+            unexplained = penalty / (children[child, 1] + penalty)  # by the child's own intercept
+            total += children[child, 0] * unexplained
+            count += children[child, 1] * unexplained
         parents[node, 0], parents[node, 1] = total, count
 
 
-def _rise(leaves: np.ndarray, edges: list[np.ndarray], ridges: LevelPenalties) -> list[np.ndarray]:
-    """For each level, the sums and counts that the terms below leave to it."""
+def _effective_sums(
+    leaves: np.ndarray, indptrs: list[np.ndarray], penalties: LevelPenalties
+) -> list[np.ndarray]:
+    """Pass up the trees, and return an array (n_nodes, 2) for each level.
+
+    It has each node's effective sum and count, once the intercepts below it are eliminated.
+    """
     levels = [leaves]
-    for spans, ridge in zip(edges[::-1], ridges[::-1], strict=False):
-        levels.insert(0, np.empty((len(spans) - 1, 2), np.float32))
-        _up(read_only(levels[1]), read_only(spans), float(ridge), levels[0])
+    for indptr, child_penalty in zip(indptrs[::-1], penalties[::-1], strict=False):
+        parents = np.empty((len(indptr) - 1, 2), np.float32)
+        _pass_up(read_only(levels[0]), read_only(indptr), float(child_penalty), parents)
+        levels.insert(0, parents)
     return levels
 
 
 @kernel
-def _down(
-    above: np.ndarray, edges: np.ndarray, children: np.ndarray, ridge: float, totals: np.ndarray
+def _pass_down(
+    parents: np.ndarray, indptr: np.ndarray, children: np.ndarray, penalty: float, out: np.ndarray
 ) -> None:
-    for node in range(len(above)):
-        for child in range(np.uint64(edges[node]), np.uint64(edges[node + 1])):
-            totals[child] = (children[child, 0] + ridge * above[node]) / (
-                children[child, 1] + ridge
-            )
+    for node in range(len(parents)):
+        for child in range(np.uint64(indptr[node]), np.uint64(indptr[node + 1])):
+            total, count = children[child, 0], children[child, 1]
+            out[child] = (total + penalty * parents[node]) / (count + penalty)
 
 
 def solve_tree(
-    leaves: np.ndarray, edges: list[np.ndarray], ridges: LevelPenalties
+    leaves: np.ndarray, indptrs: list[np.ndarray], penalties: LevelPenalties
 ) -> list[np.ndarray]:
-    """For each node of each level, its exact term plus those above it."""
-    levels, totals = _rise(leaves, edges, ridges), [np.zeros(1, np.float32)]
-    for spans, nodes, ridge in zip(
-        [np.array([0, len(levels[0])]), *edges], levels, ridges, strict=True
-    ):
-        totals.append(np.empty(len(nodes), np.float32))
-        _down(totals[-2], read_only(spans), read_only(nodes), float(ridge), totals[-1])
-    return totals[1:]
+    """Return for each level a float32 array: each node's intercept plus those of its ancestors."""
+    levels = _effective_sums(leaves, indptrs, penalties)
+    # The roots are treated as the children of one node whose intercept is 0.
+    parents = np.zeros(1, np.float32)
+    indptrs = [np.array([0, len(levels[0])]), *indptrs]
+    solution = []
+    for indptr, nodes, penalty in zip(indptrs, levels, penalties, strict=True):
+        fitted = np.empty(len(nodes), np.float32)
+        _pass_down(parents, read_only(indptr), read_only(nodes), float(penalty), fitted)
+        solution.append(fitted)
+        parents = fitted
+    return solution
 
 
-def candidates(ridges: LevelPenalties) -> list[LevelPenalties]:
-    """These ridges, and then those in which one level below the roots is freer."""
-    return [ridges] + [
-        (*ridges[:level], ridges[level] / by, *ridges[level + 1 :])
-        for level in range(1, len(ridges))
-        for by in (4, 16)
+def candidates(penalties: LevelPenalties) -> list[LevelPenalties]:
+    """Return `penalties`, then each variant with one level below the roots 4 or 16 times weaker."""
+    return [penalties] + [
+        (*penalties[:level], penalties[level] / divisor, *penalties[level + 1 :])
+        for level in range(1, len(penalties))
+        for divisor in (4, 16)
     ]
 
 
-def evidence(leaves: np.ndarray, edges: list[np.ndarray], ridges: LevelPenalties) -> np.ndarray:
-    """For each of `candidates`, the squares that it explains and the price of its freedom.
+def evidence(
+    leaves: np.ndarray, indptrs: list[np.ndarray], penalties: LevelPenalties
+) -> np.ndarray:
+    """Return two terms of the marginal likelihood for each of the `candidates`, as an array (n, 2).
 
-    Both are in `EVIDENCE_SCALE`s, and add up over forests.
+    With s and n a node's effective sum and count, they are the explained sum of squares,
+    sum(s^2 / (n + penalty)), and the log-determinant, sum(log(1 + n / penalty)). Both are
+    multiplied by EVIDENCE_SCALE. The results for separate forests can be added.
     """
-    found = []
-    for tried in candidates(ridges):
-        levels = list(
-            zip((n.T.astype("f8") for n in _rise(leaves, edges, tried)), tried, strict=True)
-        )
-        explained = sum(
-            np.rint(s * s / (n + ridge) * EVIDENCE_SCALE).sum() for (s, n), ridge in levels
-        )
-        price = sum(np.rint(np.log1p(n / ridge) * EVIDENCE_SCALE).sum() for (_, n), ridge in levels)
-        found.append([explained, price])
-    return np.array(found)
+    terms = []
+    for candidate in candidates(penalties):
+        explained = log_determinant = 0.0
+        levels = _effective_sums(leaves, indptrs, candidate)
+        for nodes, penalty in zip(levels, candidate, strict=True):
+            sums, counts = nodes.T.astype(np.float64)
+            explained += np.rint(sums * sums / (counts + penalty) * EVIDENCE_SCALE).sum()
+            log_determinant += np.rint(np.log1p(counts / penalty) * EVIDENCE_SCALE).sum()
+        terms.append([explained, log_determinant])
+    return np.array(terms)
 
 
 def most_likely_penalties(
-    ridges: LevelPenalties, found: np.ndarray, squares: float, count: float, margin: float
+    penalties: LevelPenalties, terms: np.ndarray, sum_of_squares: float, count: float, margin: float
 ) -> LevelPenalties:
-    """The candidate under which `count` residuals with these `squares` are clearly the likeliest.
+    """Return the one of the `candidates` that has the highest marginal likelihood.
 
-    It must do better than `ridges` by `margin`, which is about a share of the squared error.
+    `terms` come from `evidence`. There are `count` observations, and their `sum_of_squares` is
+    multiplied by EVIDENCE_SCALE too. To win, a variant must lower the deviance per observation by
+    `margin`, which is roughly to save that share of the squared error.
     """
-    deviance = np.log(np.maximum(squares - found[:, 0], 1)) + found[:, 1] / (
-        EVIDENCE_SCALE * max(count, 1)
-    )
+    explained, log_determinant = terms.T
+    deviance = np.log(np.maximum(sum_of_squares - explained, 1))
+    deviance += log_determinant / (EVIDENCE_SCALE * max(count, 1))
     deviance[0] -= margin
-    return candidates(ridges)[int(np.argmin(deviance))]
+    return candidates(penalties)[int(np.argmin(deviance))]

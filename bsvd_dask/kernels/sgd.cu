@@ -1,16 +1,19 @@
-// The CPU's kernels (cpu.py) for a GPU, with the same order and arithmetic, and so the same bits.
+// Stochastic gradient descent (SGD) for biased matrix factorization in CUDA, on DSGD's schedule
+// (Gemulla and others 2011). These are the kernels of sgd.py and cpu.py, with the same order of
+// updates and the same arithmetic, and so the same bits. cuda.py launches them.
 //
-// A thread block is one group of 16 lanes, which takes one rating at a time. Lane n holds floats
-// n, n + 16, ... of each row, as lane n of the CPU's vectors does, and only lane 0 touches biases.
-// Within a group, no lane thus reads what another has written.
+// A "group" is a thread block of 16 threads, or lanes, which works on one rating at a time. Lane n
+// holds floats n, n + 16, ... of each row, as lane n of the CPU's SIMD vectors does, and only
+// lane 0 touches the biases. So within a group, no lane reads what another has written.
 //
-// cuda.py defines LANES, the positions of the scalars, and for the form of the rows (rows.py)
-// WIDTH and each side's FLOATS, SUM and ANCHOR. An offset of 0 means that there is no such plane.
+// cuda_source.py passes the row layout of memory.py as macros: LANES, WIDTH, the positions of the
+// scalars, and for each side FLOATS (where its scalars start) and the offsets GRADIENT and
+// PRIOR_MEAN. An offset of 0 means that the rows do not have that field.
 
 typedef long long i64;
 typedef unsigned long long u64;
 
-constexpr unsigned GROUP = (1u << LANES) - 1;
+constexpr unsigned GROUP = (1u << LANES) - 1;  // the mask of a group's lanes
 constexpr int VECTORS = WIDTH / LANES;
 
 // CuPy compiles with -ftz=true, which flushes subnormal numbers to zero in every operation except
@@ -21,35 +24,35 @@ __device__ inline float minus(float a, float b) { return fused(b, -1.0f, a); }
 __device__ inline float times(float a, float b) { return fused(a, b, -0.0f); }
 __device__ inline float negated(float a) { return times(a, -1.0f); }
 
-// a < b, judged by the difference's bits, since a comparison would flush too. False for NaN.
+// a < b, read from the bits of b - a, because a comparison would flush subnormals. False for NaN.
 __device__ inline bool less(float a, float b) {
     return __float_as_uint(minus(b, a)) - 1u < 0x7f800000u;
 }
 
-__device__ inline float clip(float value, float least, float most) {
-    value = less(value, most) ? value : most;
-    return less(least, value) ? value : least;
+__device__ inline float clip(float value, float low, float high) {
+    value = less(value, high) ? value : high;
+    return less(low, value) ? value : low;
 }
 
-// A sum in fixed point, in two halves. Integers add up to the same bits in any order.
-struct Sum {
+// A fixed-point sum in two halves, as in fixed_point.py. Integers add up alike in any order.
+struct FixedSum {
     u64 high = 0, low = 0;
 
     __device__ void add(float value) {
-        const float scaled = times(value, FIXED_UNIT);
-        const u64 count = u64(less(scaled, FIXED_CAP) ? scaled : FIXED_CAP);
-        high += count >> 32;
-        low += count & 0xffffffffu;
+        const float scaled = times(value, FIXED_POINT_ONE);
+        const u64 term = u64(less(scaled, FIXED_POINT_MAX) ? scaled : FIXED_POINT_MAX);
+        high += term >> 32;
+        low += term & 0xffffffffu;
     }
 
-    __device__ void hand_in(u64* totals) const {
+    __device__ void add_to(u64* totals) const {
         atomicAdd(totals, high);
         atomicAdd(totals + 1, low);
     }
 };
 
-// This lane's share of one row.
-template <int FLOATS, int SUM, int ANCHOR>
+// This lane's part of one user's or item's row. The constructor loads it into registers.
+template <int FLOATS, int GRADIENT, int PRIOR_MEAN>
 struct Row {
     float* const at;
     float* const scalars;
@@ -75,45 +78,47 @@ struct Row {
         bias = threadIdx.x == 0 ? scalars[BIAS] : 0.0f;
     }
 
-    __device__ void descend(const float* other, float error) const {
-        const float gain = times(scalars[STEP], error), loss = negated(scalars[DECAY]);
+    // The update of sgd.sgd_block, written to global memory. `factors` keeps the old values.
+    __device__ void update(const float* other, float error) const {
+        const float step_times_error = times(scalars[STEP], error);
+        const float minus_decay = negated(scalars[DECAY]);
         if (threadIdx.x == 0) {
-            const float stray = ANCHOR ? minus(bias, scalars[BIAS_PRIOR_MEAN]) : bias;
-            const float kept = fused(negated(scalars[BIAS_DECAY]), stray, bias);
-            scalars[BIAS] = fused(scalars[BIAS_STEP], error, kept);
+            const float deviation = PRIOR_MEAN ? minus(bias, scalars[BIAS_PRIOR_MEAN]) : bias;
+            const float decayed = fused(negated(scalars[BIAS_DECAY]), deviation, bias);
+            scalars[BIAS] = fused(scalars[BIAS_STEP], error, decayed);
         }
 #pragma unroll
         for (int v = 0; v < VECTORS; ++v) {
             float* const own = at + v * LANES;
-            const float stray = ANCHOR ? minus(factors[v], own[ANCHOR]) : factors[v];
-            own[0] = fused(gain, other[v], fused(loss, stray, factors[v]));
-            if (SUM) own[SUM] = fused(error, other[v], own[SUM]);
+            const float deviation = PRIOR_MEAN ? minus(factors[v], own[PRIOR_MEAN]) : factors[v];
+            own[0] = fused(step_times_error, other[v], fused(minus_decay, deviation, factors[v]));
+            if (GRADIENT) own[GRADIENT] = fused(error, other[v], own[GRADIENT]);
         }
     }
 };
 
-typedef Row<USER_FLOATS, USER_SUM, USER_ANCHOR> User;
-typedef Row<ITEM_FLOATS, ITEM_SUM, ITEM_ANCHOR> Item;
+typedef Row<USER_FLOATS, USER_GRADIENT, USER_PRIOR_MEAN> User;
+typedef Row<ITEM_FLOATS, ITEM_GRADIENT, ITEM_PRIOR_MEAN> Item;
 
-// p . q, in every lane.
+// Return p . q in every lane, by a butterfly reduction in the order of simd.dot.
 __device__ inline float product(const User& user, const Item& item) {
     float total = 0.0f;
 #pragma unroll
     for (int v = 0; v < VECTORS; ++v) total = fused(user.factors[v], item.factors[v], total);
 #pragma unroll
-    for (int apart = LANES / 2; apart; apart /= 2)
-        total = plus(total, __shfl_xor_sync(GROUP, total, apart));
+    for (int distance = LANES / 2; distance; distance /= 2)
+        total = plus(total, __shfl_xor_sync(GROUP, total, distance));
     return total;
 }
 
-// A relaxed read and then a fence acquire what the stripe's last holder released.
+// Spin until a stripe has finished the waves before `wave`. The fence makes the read an acquire.
 __device__ inline void wait_for(const volatile int* waves_done, int wave) {
     while (*waves_done != wave) __nanosleep(32);
     __threadfence();
 }
 
-// Every lane's writes come before the count that announces them.
-__device__ inline void hand_on(int* waves_done, int wave) {
+// Record that a stripe has finished `wave`. The fences publish every lane's writes first.
+__device__ inline void release(int* waves_done, int wave) {
     __threadfence();
     __syncwarp(GROUP);
     if (threadIdx.x == 0) {
@@ -122,24 +127,27 @@ __device__ inline void hand_on(int* waves_done, int wave) {
     }
 }
 
-// One SGD pass over a block of side x side cells.
+// One SGD pass over a TiledBlock of n_stripes x n_stripes sub-blocks. Updates `users` and `items`
+// in place, and adds the two halves of the sum of squared errors to `totals`.
 //
-// A group keeps its stripes of the shorter side, whose rows are the busy ones. In each wave it
-// waits only for the one stripe of the other side that it needs next. Every group goes through
-// the waves in order, and a cooperative launch has them all running, so waiting cannot deadlock.
+// Each group owns some stripes of the side with fewer rows, whose rows have the most ratings. The
+// other side's stripes are shared: they pass from group to group, and `waves_done` counts the waves
+// that each has finished. Every group goes through the waves in order, and a cooperative launch
+// keeps all groups running at once, so waiting cannot deadlock.
 extern "C" __global__ void __launch_bounds__(LANES) sgd(
-    const unsigned* __restrict__ records, i64 n_ratings, const i64* __restrict__ cells, int side,
-    int keeps_users, float* users, float* items, float limit, float least_product,
-    float most_product, int* waves_done, u64* totals) {
-    Sum squares;
-    for (int wave = 0; wave < side; ++wave) {
-        for (int kept = blockIdx.x; kept < side; kept += gridDim.x) {
-            const int passing = kept ^ wave;
-            const i64* cell = cells + 2 * (i64(wave) * side + (keeps_users ? kept : passing));
-            const i64 start = cell[0], stop = cell[1];
-            wait_for(waves_done + passing, wave);
+    const unsigned* __restrict__ records, i64 n_ratings, const i64* __restrict__ sub_blocks,
+    int n_stripes, int owns_users, float* users, float* items, float max_error, float min_product,
+    float max_product, int* waves_done, u64* totals) {
+    FixedSum squared_errors;
+    for (int wave = 0; wave < n_stripes; ++wave) {
+        for (int owned = blockIdx.x; owned < n_stripes; owned += gridDim.x) {
+            const int shared = owned ^ wave;
+            const int user_stripe = owns_users ? owned : shared;
+            const i64* range = sub_blocks + 2 * (i64(wave) * n_stripes + user_stripe);
+            const i64 start = range[0], stop = range[1];
+            wait_for(waves_done + shared, wave);
 
-            // Each lane fetches one of the next 16 ratings, and asks for its rows.
+            // Each lane loads one of the next 16 ratings, and prefetches its rows.
             for (i64 first = start; first < stop; first += LANES) {
                 const int count = stop - first < LANES ? int(stop - first) : LANES;
                 const i64 mine = first + (int(threadIdx.x) < count ? threadIdx.x : 0);
@@ -152,58 +160,63 @@ extern "C" __global__ void __launch_bounds__(LANES) sgd(
                     const User user(users, __shfl_sync(GROUP, my_user, n));
                     const Item item(items, __shfl_sync(GROUP, my_item, n));
                     const float biases = __shfl_sync(GROUP, plus(user.bias, item.bias), 0);
-                    const float wanted = minus(__shfl_sync(GROUP, my_rating, n), biases);
-                    float error = minus(wanted, clip(product(user, item), least_product, most_product));
-                    squares.add(times(error, error));
-                    error = clip(error, negated(limit), limit);
-                    user.descend(item.factors, error);
-                    item.descend(user.factors, error);
+                    const float residual = minus(__shfl_sync(GROUP, my_rating, n), biases);
+                    const float clipped = clip(product(user, item), min_product, max_product);
+                    float error = minus(residual, clipped);
+                    squared_errors.add(times(error, error));
+                    error = clip(error, negated(max_error), max_error);
+                    user.update(item.factors, error);
+                    item.update(user.factors, error);
                 }
             }
-            hand_on(waves_done + passing, wave);
+            release(waves_done + shared, wave);
         }
     }
-    if (threadIdx.x == 0) squares.hand_in(totals);
+    if (threadIdx.x == 0) squared_errors.add_to(totals);
 }
 
-// Predictions change nothing, so the groups take ratings in any order.
+// Predict a block's ratings as ScoreSettings in memory.py describes, and add the five totals of
+// ScoreSums.from_halves to `totals`. No row changes, so the groups take ratings in any order.
 extern "C" __global__ void __launch_bounds__(LANES) score(
-    const unsigned* __restrict__ records, i64 n_ratings, int timed, float* users, float* items,
-    float least_product, float most_product, float shift, float least, float most, u64* totals) {
-    Sum squares, heights;
+    const unsigned* __restrict__ records, i64 n_ratings, int has_time_terms, float* users,
+    float* items, float min_product, float max_product, float shift, float min_prediction,
+    float max_prediction, u64* totals) {
+    FixedSum squared_errors, above_minimum;
     u64 unclipped = 0;
     for (i64 n = blockIdx.x; n < n_ratings; n += gridDim.x) {
         const User user(users, records[n]);
         const Item item(items, records[n_ratings + n]);
-        const float bounded = clip(product(user, item), least_product, most_product);
-        float raw = plus(plus(plus(user.bias, item.bias), shift), bounded);
-        if (timed) raw = plus(raw, __uint_as_float(records[3 * n_ratings + n]));
-        const float prediction = clip(raw, least, most);
+        const float clipped = clip(product(user, item), min_product, max_product);
+        float raw = plus(plus(plus(user.bias, item.bias), shift), clipped);
+        if (has_time_terms) raw = plus(raw, __uint_as_float(records[3 * n_ratings + n]));
+        const float prediction = clip(raw, min_prediction, max_prediction);
         const float error = minus(__uint_as_float(records[2 * n_ratings + n]), prediction);
-        squares.add(times(error, error));
-        heights.add(minus(prediction, least));
-        unclipped += __float_as_uint(minus(prediction, raw)) << 1 == 0;
+        squared_errors.add(times(error, error));
+        above_minimum.add(minus(prediction, min_prediction));
+        unclipped += __float_as_uint(minus(prediction, raw)) << 1 == 0;  // +0 or -0
     }
     if (threadIdx.x == 0) {
-        squares.hand_in(totals);
-        heights.hand_in(totals + 2);
+        squared_errors.add_to(totals);
+        above_minimum.add_to(totals + 2);
         atomicAdd(totals + 4, unclipped);
     }
 }
 
-// Each row's steps and decays for an epoch, as `Pace` in rows.py defines them. A lane takes a row.
+// Write each row's step sizes and weight decays, as StepSettings in memory.py defines them. Here
+// each lane takes a whole row.
 extern "C" __global__ void __launch_bounds__(LANES) set_steps(
     float* stripe, i64 n_rows, int floats, float rate, float bias_rate, float penalty,
-    float bias_penalty, float bias_floor, float prior, float knee) {
+    float bias_penalty, float bias_floor, float prior_count, float damping_count) {
     for (i64 row = i64(blockIdx.x) * LANES + threadIdx.x; row < n_rows; row += gridDim.x * LANES) {
-        float* const values = stripe + row * (floats + LANES) + floats;
-        const float pace = __fsqrt_rn(clip(__fdiv_rn(knee, values[COUNT]), 0.0f, 1.0f));
-        const float rarity = __fdiv_rn(prior, values[COUNT]);
-        const float step = times(rate, pace), bias_step = times(bias_rate, pace);
-        values[STEP] = step;
-        values[BIAS_STEP] = bias_step;
-        values[DECAY] = clip(times(times(step, penalty), plus(1.0f, rarity)), 0.0f, 0.5f);
-        values[BIAS_DECAY] =
-            clip(times(times(bias_step, bias_penalty), plus(bias_floor, rarity)), 0.0f, 0.5f);
+        float* const scalars = stripe + row * (floats + LANES) + floats;
+        const float damping_ratio = __fdiv_rn(damping_count, scalars[COUNT]);
+        const float damping = __fsqrt_rn(clip(damping_ratio, 0.0f, 1.0f));
+        const float prior_ratio = __fdiv_rn(prior_count, scalars[COUNT]);
+        const float step = times(rate, damping), bias_step = times(bias_rate, damping);
+        scalars[STEP] = step;
+        scalars[BIAS_STEP] = bias_step;
+        scalars[DECAY] = clip(times(times(step, penalty), plus(1.0f, prior_ratio)), 0.0f, 0.5f);
+        scalars[BIAS_DECAY] =
+            clip(times(times(bias_step, bias_penalty), plus(bias_floor, prior_ratio)), 0.0f, 0.5f);
     }
 }

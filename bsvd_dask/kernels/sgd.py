@@ -1,11 +1,15 @@
-"""The CPU as a device. `cuda.py` has the same functions, and gives the same bits."""
+"""Stochastic gradient descent (SGD) for biased matrix factorization, on the CPU.
 
+The update is that of Koren, Bell and Volinsky (2009), with a step size for each row and clipped
+errors. A pass over one block is the unit of work in DSGD (Gemulla and others 2011), which
+blocks/sweep.py schedules. sgd.cu does the same arithmetic on a GPU, so the two change together.
+"""
+
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.fixed_point import add_fixed, join_halves
 from bsvd_dask.kernels.jit import kernel, read_only
 from bsvd_dask.kernels.memory import (
@@ -14,116 +18,108 @@ from bsvd_dask.kernels.memory import (
     COUNT,
     DECAY,
     LANES,
+    PREFETCH_DISTANCE,
     STEP,
     ClipBounds,
     RowLayout,
     StepSettings,
     TiledBlock,
+    as_float32,
+    columns_of,
 )
-from bsvd_dask.kernels.simd_sgd import descend, prefetch, terms
-from bsvd_dask.kernels.threads import NO_CELL, claim, release, run_cells
-
-PREFETCH_DISTANCE = 24  # ratings between a row's prefetch and its use
-
-
-def put(stripe: Any, *, copy: bool) -> np.ndarray:
-    """A stripe from anywhere, here. With `copy`, changing it leaves the original as it is."""
-    return (
-        memory.copy_stripe(np.asarray(stripe))
-        if copy or not isinstance(stripe, np.ndarray)
-        else stripe
-    )
-
-
-def park(stripe: np.ndarray) -> np.ndarray:
-    """A stripe, wherever it should wait for its next block."""
-    return stripe
-
-
-def keep(block: TiledBlock) -> TiledBlock:
-    """A block, wherever it should stay through the epochs."""
-    return block
-
-
-def columns_of(block: TiledBlock) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A block's user rows, item rows and ratings."""
-    users, items, values = read_only(block.records[:3])
-    return users, items, values.view(np.float32)
+from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows, update_rows
+from bsvd_dask.kernels.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
 
 
 @kernel
 def _set_steps(stripe: np.ndarray, settings: np.ndarray) -> None:
-    rate, bias_rate, penalty, bias_penalty, bias_floor, prior, knee = settings
+    rate, bias_rate, penalty, bias_penalty, bias_floor, prior_count, damping_count = settings
     one, half = np.float32(1), np.float32(0.5)
     for row in range(len(stripe) - 1):
-        values = stripe[row, -LANES:]
-        pace, rarity = np.sqrt(min(one, knee / values[COUNT])), prior / values[COUNT]
-        values[STEP], values[BIAS_STEP] = rate * pace, bias_rate * pace
-        values[DECAY] = min(values[STEP] * penalty * (one + rarity), half)
-        values[BIAS_DECAY] = min(values[BIAS_STEP] * bias_penalty * (bias_floor + rarity), half)
+        scalars = stripe[row, -LANES:]
+        damping = np.sqrt(min(one, damping_count / scalars[COUNT]))
+        prior_ratio = prior_count / scalars[COUNT]
+        step, bias_step = rate * damping, bias_rate * damping
+        scalars[STEP] = step
+        scalars[BIAS_STEP] = bias_step
+        scalars[DECAY] = min(step * penalty * (one + prior_ratio), half)
+        scalars[BIAS_DECAY] = min(bias_step * bias_penalty * (bias_floor + prior_ratio), half)
 
 
-def set_steps(stripe: np.ndarray, row_layout: RowLayout, pace: StepSettings) -> None:
-    """Work out each row's steps and decays for an epoch."""
-    _set_steps(stripe, memory.as_float32(pace))
+def set_steps(stripe: np.ndarray, row_layout: RowLayout, steps: StepSettings) -> None:
+    """Write each row's step sizes and weight decays into its scalars. See `StepSettings`."""
+    _set_steps(stripe, as_float32(steps))
 
 
 @kernel
 def apply_gradient(stripe: np.ndarray, width: int, settings: np.ndarray) -> None:
-    """Step each row's factors along its plane of sums, less a penalty. There is no GPU twin."""
+    """Take one step of batch gradient descent with momentum, in place. There is no GPU version.
+
+    For a row with factors x, n ratings, and the sum g in its GRADIENT field::
+
+        v  = g - (penalty + penalty_per_rating * n) * x
+        x += rate * v
+        g  = momentum * v
+
+    `settings` is float32: rate, penalty, penalty_per_rating, momentum.
+    """
     rate, penalty, penalty_per_rating, momentum = settings
     for row in range(len(stripe) - 1):
-        factors, sums = stripe[row, :width], stripe[row, width : 2 * width]
-        weight = penalty + penalty_per_rating * stripe[row, COUNT - LANES]
+        factors, gradient = stripe[row, :width], stripe[row, width : 2 * width]
+        row_penalty = penalty + penalty_per_rating * stripe[row, COUNT - LANES]
         for f in range(width):
-            velocity = sums[f] - weight * factors[f]
+            velocity = gradient[f] - row_penalty * factors[f]
             factors[f] += rate * velocity
-            sums[f] = momentum * velocity
+            gradient[f] = momentum * velocity
 
 
 @kernel
-def _clip(value: np.float32, least: np.float32, most: np.float32) -> np.float32:
-    """NaN becomes `most`."""
-    value = value if value < most else most
-    return value if value > least else least
+def clip(value: np.float32, low: np.float32, high: np.float32) -> np.float32:
+    """Clip `value` to the range from `low` to `high`. NaN becomes `high`."""
+    value = value if value < high else high
+    return value if value > low else low
 
 
 @cache
-def _sgd_kernel(row_layout: int) -> Any:
-    lead = (
-        PREFETCH_DISTANCE if RowLayout.decode(row_layout).width <= 128 else PREFETCH_DISTANCE // 4
-    )  # wide rows crowd the cache
+def _sgd_kernel(layout_code: int) -> Callable[..., tuple[int, int, int]]:
+    """Return the SGD loop for one `RowLayout.code`, as work for `run_sub_blocks`.
+
+    The loop returns the sub-block that it holds, and the two halves of its sum of squared errors.
+    """
+    # Prefetching wide rows as far ahead would evict rows that are still needed.
+    wide = RowLayout.decode(layout_code).width > 128
+    distance = PREFETCH_DISTANCE // 4 if wide else PREFETCH_DISTANCE
 
     def sgd(
-        rows: np.ndarray,
-        columns: np.ndarray,
-        values: np.ndarray,
-        cells: np.ndarray,
+        user_rows: np.ndarray,
+        item_rows: np.ndarray,
+        ratings: np.ndarray,
+        ranges: np.ndarray,
         users: np.ndarray,
         items: np.ndarray,
-        limits: np.ndarray,
-        board: np.ndarray,
-        cell: int,
+        clip_bounds: np.ndarray,
+        progress: np.ndarray,
+        sub_block: int,
     ) -> tuple[int, int, int]:
-        limit, min_product, max_product = limits
+        max_error, min_product, max_product = clip_bounds
         high = low = 0
-        last = len(values) - 1
+        last = len(ratings) - 1
         while True:
-            cell, ready = claim(board, cell)
+            sub_block, ready = claim(progress, sub_block)
             if not ready:
-                return cell, high, low
-            for n in range(cells[cell, 0], cells[cell, 1]):
-                at, ahead = np.uint64(n), np.uint64(min(n + lead, last))
-                prefetch(row_layout, users, rows[ahead], items, columns[ahead])
-                u, i = rows[at], columns[at]
-                biases, product = terms(row_layout, users, u, items, i)
-                error = (values[at] - biases) - _clip(product, min_product, max_product)
+                return sub_block, high, low
+            for n in range(ranges[sub_block, 0], ranges[sub_block, 1]):
+                at, ahead = np.uint64(n), np.uint64(min(n + distance, last))
+                prefetch_rows(layout_code, users, user_rows[ahead], items, item_rows[ahead])
+                u, i = user_rows[at], item_rows[at]
+                biases, product = prediction_terms(layout_code, users, u, items, i)
+                error = (ratings[at] - biases) - clip(product, min_product, max_product)
                 high, low = add_fixed(high, low, error * error)
-                descend(row_layout, users, u, items, i, _clip(error, -limit, limit))
-            release(board, cell)
-            cell = NO_CELL
+                update_rows(layout_code, users, u, items, i, clip(error, -max_error, max_error))
+            release(progress, sub_block)
+            sub_block = NO_SUB_BLOCK
 
-    return kernel(sgd, row_layout)
+    return kernel(sgd, layout_code)
 
 
 def sgd_block(
@@ -131,71 +127,29 @@ def sgd_block(
     users: np.ndarray,
     items: np.ndarray,
     row_layout: RowLayout,
-    limits: ClipBounds,
+    clip_bounds: ClipBounds,
     threads: int = 1,
 ) -> int:
-    """Make one SGD pass over a block, in place. Returns the squared errors' sum, in fixed point.
+    """Make one SGD pass over a block, updating the stripes `users` and `items` in place.
 
-    With each row's own steps and decays, and from the old values of both rows::
+    For each rating, with the user's own steps and decays, and old values on the right::
 
-        e  = clip(rating - (b_u + b_i) - clip(p . q))
-        p += step * e * q - decay * p          b_u += bias_step * e - bias_decay * b_u
+        e    = clip(rating - (b_u + b_i) - clip(p . q))
+        p   += step * e * q - decay * (p - prior mean of p)
+        b_u += bias_step * e - bias_decay * (b_u - prior mean of b_u)
 
-    and likewise for the item.
+    and likewise for the item's q and b_i. Without a PRIOR_MEAN field, the prior means are 0.
+    Returns the sum of the squared errors before their clipping, in fixed point.
     """
-    sgd, sums = _sgd_kernel(row_layout.code), []
-    cells = read_only(block.cells.reshape(-1, 2))
-    arguments = *columns_of(block), cells, users, items, memory.as_float32(limits)
+    sgd = _sgd_kernel(row_layout.code)
+    ranges = read_only(block.sub_blocks.reshape(-1, 2))
+    arguments = *columns_of(block), ranges, users, items, as_float32(clip_bounds)
+    squared_errors = []
 
-    def work(board: np.ndarray, cell: int) -> int:
-        cell, *halves = sgd(*arguments, board, cell)
-        sums.append(join_halves(*halves))
-        return cell
+    def work(progress: np.ndarray, sub_block: int) -> int:
+        sub_block, high, low = sgd(*arguments, progress, sub_block)
+        squared_errors.append(join_halves(high, low))
+        return sub_block
 
-    run_cells(work, block.cells, threads)
-    return sum(sums)
-
-
-@cache
-def _score_kernel(row_layout: int) -> Any:
-    def score(
-        rows: np.ndarray,
-        columns: np.ndarray,
-        values: np.ndarray,
-        time_terms: np.ndarray,
-        users: np.ndarray,
-        items: np.ndarray,
-        settings: np.ndarray,
-    ) -> tuple[int, int, int, int, int]:
-        min_product, max_product, shift, least, most = settings
-        error_high = error_low = level_high = level_low = unclipped = 0
-        last = len(values) - 1
-        for n in range(len(values)):
-            at, ahead = np.uint64(n), np.uint64(min(n + PREFETCH_DISTANCE, last))
-            prefetch(row_layout, users, rows[ahead], items, columns[ahead])
-            biases, product = terms(row_layout, users, rows[at], items, columns[at])
-            raw = (biases + shift) + _clip(product, min_product, max_product)
-            if len(time_terms):
-                raw += time_terms[at]
-            prediction = _clip(raw, least, most)
-            error = values[at] - prediction
-            error_high, error_low = add_fixed(error_high, error_low, error * error)
-            level_high, level_low = add_fixed(level_high, level_low, prediction - least)
-            unclipped += prediction == raw
-        return error_high, error_low, level_high, level_low, unclipped
-
-    return kernel(score, row_layout)
-
-
-def score_block(
-    block: TiledBlock, users: Any, items: Any, row_layout: RowLayout, settings: tuple[float, ...]
-) -> list[int]:
-    """Predict a block's ratings, and change nothing.
-
-    `settings` are the product's two limits, a shift, and the least and the most prediction.
-    Returns the two halves of the squared errors' sum, those of the sum of the predictions'
-    heights above the least, and the number of predictions that needed no clipping.
-    """
-    stripes = read_only(np.asarray(users)), read_only(np.asarray(items))
-    columns = *columns_of(block), read_only(block.records[3:].view(np.float32).ravel())
-    return list(_score_kernel(row_layout.code)(*columns, *stripes, memory.as_float32(settings)))
+    run_sub_blocks(work, block.sub_blocks, threads)
+    return sum(squared_errors)

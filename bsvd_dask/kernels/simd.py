@@ -1,57 +1,70 @@
-"""The pieces of LLVM IR that the vector instructions are made of.
+"""Building blocks for explicit SIMD code: functions that emit LLVM IR on vectors of 16 floats.
 
-The 16 lanes, the order of a sum and every fused multiply-add are spelled out, so no compiler flag
-and no vector width changes a bit.
+They run while numba compiles a kernel, and their arguments and results are IR values. The number of
+lanes, the order of each sum and every fused multiply-add are explicit. Results therefore have the
+same bits on every CPU, whatever the width of its vector registers.
 """
-
-from typing import Any
 
 from llvmlite import ir
 from numba.core.cgutils import get_or_insert_function
 
 from bsvd_dask.kernels.memory import LANES
 
-FLOAT, INT = ir.FloatType(), ir.IntType(32)
+FLOAT = ir.FloatType()
+INT = ir.IntType(32)
 VECTOR = ir.VectorType(FLOAT, LANES)
 ZEROS = VECTOR([0.0] * LANES)
 
 
-def vectors_at(builder: Any, floats: Any, offset: Any, n_floats: int) -> list[Any]:
-    """The addresses of the vectors that cover `floats[offset : offset + n_floats]`."""
+def vectors_at(
+    builder: ir.IRBuilder, floats: ir.Value, offset: ir.Value, n_floats: int
+) -> list[ir.Value]:
+    """Return pointers to the vectors that cover `floats[offset : offset + n_floats]`."""
     first = builder.bitcast(builder.gep(floats, [offset]), VECTOR.as_pointer())
     return [builder.gep(first, [INT(n)]) for n in range(n_floats // LANES)]
 
 
-def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c with one rounding, for floats or vectors."""
+def load_vectors(builder: ir.IRBuilder, pointers: list[ir.Value]) -> list[ir.Value]:
+    """Load the vector at each pointer, which need only be aligned as a float is."""
+    return [builder.load(pointer, align=4) for pointer in pointers]
+
+
+def fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    """Return the fused multiply-add `a * b + c`, rounded once, of three floats or vectors."""
     name = "llvm.fma.f32" if a.type == FLOAT else "llvm.fma.v16f32"
-    kind = ir.FunctionType(a.type, [a.type] * 3)
-    return builder.call(get_or_insert_function(builder.module, kind, name), [a, b, c])
+    function_type = ir.FunctionType(a.type, [a.type] * 3)
+    return builder.call(get_or_insert_function(builder.module, function_type, name), [a, b, c])
 
 
-def _shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
+def _shuffle(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:
+    """Return `vector[lanes]`."""
     return builder.shuffle_vector(vector, vector, ir.VectorType(INT, LANES)(lanes))
 
 
-def splat(builder: Any, scalar: Any) -> Any:
-    """A float in every lane."""
+def splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    """Broadcast a float to every lane of a vector."""
     return _shuffle(builder, builder.insert_element(VECTOR(None), scalar, INT(0)), [0] * LANES)
 
 
-def dot(builder: Any, left: list[Any], right: list[Any]) -> Any:
-    """Each lane sums its own products; then lanes 8, 4, 2 and 1 apart add."""
+def dot(builder: ir.IRBuilder, left: list[ir.Value], right: list[ir.Value]) -> ir.Value:
+    """Return the dot product of two rows, each given as a list of vectors.
+
+    Each lane sums its own products, and then a butterfly reduction adds the lanes.
+    """
     total = ZEROS
     for p, q in zip(left, right, strict=True):
         total = fma(builder, p, q, total)
-    for apart in (8, 4, 2, 1):
-        total = builder.fadd(total, _shuffle(builder, total, [n ^ apart for n in range(LANES)]))
+    for distance in (8, 4, 2, 1):
+        partners = [lane ^ distance for lane in range(LANES)]
+        total = builder.fadd(total, _shuffle(builder, total, partners))
     return builder.extract_element(total, INT(0))
 
 
-def hint(builder: Any, addresses: list[Any]) -> None:
-    """Start to bring the lines at `addresses` into the cache."""
-    byte = ir.IntType(8).as_pointer()
-    kind = ir.FunctionType(ir.VoidType(), [byte, INT, INT, INT])
-    function = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    for address in addresses:
-        builder.call(function, [builder.bitcast(address, byte), INT(1), INT(3), INT(1)])
+def prefetch(builder: ir.IRBuilder, pointers: list[ir.Value]) -> None:
+    """Ask the CPU to start loading the cache line at each pointer."""
+    byte_pointer = ir.IntType(8).as_pointer()
+    function_type = ir.FunctionType(ir.VoidType(), [byte_pointer, INT, INT, INT])
+    function = get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+    options = INT(1), INT(3), INT(1)  # for writing; keep in all cache levels; data, not code
+    for pointer in pointers:
+        builder.call(function, [builder.bitcast(pointer, byte_pointer), *options])

@@ -1,53 +1,76 @@
-"""Vector instructions on the rows of a `rows.new_table` whose width is known when compiling."""
+"""SIMD dot product, axpy and prefetch on the rows of float32 matrices, as numba intrinsics.
 
-from typing import Any
+The matrices are C-contiguous with `width` columns, as `memory.aligned_zeros` makes them. `width` is
+a multiple of LANES and a compile-time constant, so every loop is unrolled.
+"""
 
+from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 
-from bsvd_dask.kernels.jit import intrinsic
-from bsvd_dask.kernels.simd import dot, fma, hint, splat, vectors_at
+from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic
+from bsvd_dask.kernels.simd import dot, fma, load_vectors, prefetch, splat, vectors_at
 
 
-def _row(context: Any, builder: Any, signature: Any, args: Any, at: int) -> list[Any]:
-    """The vectors of the row that the arguments `at` and `at + 1` name."""
+def _row_pointers(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments, at: int
+) -> list[ir.Value]:
+    """Return pointers to the vectors of row `args[at + 1]` of the matrix `args[at]`."""
     width, row = signature.args[0].literal_value, args[at + 1]
     data = context.make_array(signature.args[at])(context, builder, args[at]).data
     return vectors_at(builder, data, builder.mul(row, row.type(width)), width)
 
 
-def _load(builder: Any, vectors: list[Any]) -> list[Any]:
-    return [builder.load(at, align=4) for at in vectors]
+@intrinsic
+def fetch_row(_: object, width: types.Type, matrix: types.Type, row: types.Type) -> Intrinsic:
+    """Prefetch `matrix[row]` into the cache."""
+
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    ) -> None:
+        prefetch(builder, _row_pointers(context, builder, signature, args, 1))
+
+    return types.void(width, matrix, types.int64), codegen
 
 
 @intrinsic
-def fetch_row(_: Any, width: Any, table: Any, row: Any) -> Any:
-    """Start to bring a row into the cache."""
+def dot_rows(
+    _: object, width: types.Type, left: types.Type, i: types.Type, right: types.Type, j: types.Type
+) -> Intrinsic:
+    """Return `left[i] @ right[j]`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        hint(builder, _row(context, builder, signature, args, 1))
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    ) -> ir.Value:
+        left_row = load_vectors(builder, _row_pointers(context, builder, signature, args, 1))
+        right_row = load_vectors(builder, _row_pointers(context, builder, signature, args, 3))
+        return dot(builder, left_row, right_row)
 
-    return types.void(width, table, types.int64), emit
-
-
-@intrinsic
-def dot_rows(_: Any, width: Any, left: Any, i: Any, right: Any, j: Any) -> Any:
-    """left[i] . right[j]"""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows = (_load(builder, _row(context, builder, signature, args, at)) for at in (1, 3))
-        return dot(builder, *rows)
-
-    return types.float32(width, left, types.int64, right, types.int64), emit
+    return types.float32(width, left, types.int64, right, types.int64), codegen
 
 
 @intrinsic
-def add_row(_: Any, width: Any, target: Any, i: Any, source: Any, j: Any, weight: Any) -> Any:
-    """target[i] += weight * source[j]"""
+def add_row(
+    _: object,
+    width: types.Type,
+    target: types.Type,
+    i: types.Type,
+    source: types.Type,
+    j: types.Type,
+    weight: types.Type,
+) -> Intrinsic:
+    """Do `target[i] += weight * source[j]`, in place."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        own, other = (_row(context, builder, signature, args, at) for at in (1, 3))
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    ) -> None:
+        target_pointers = _row_pointers(context, builder, signature, args, 1)
+        source_pointers = _row_pointers(context, builder, signature, args, 3)
         weights = splat(builder, args[5])
-        for at, x, y in zip(own, _load(builder, own), _load(builder, other), strict=True):
-            builder.store(fma(builder, weights, y, x), at, align=4)
+        target_row = load_vectors(builder, target_pointers)
+        source_row = load_vectors(builder, source_pointers)
+        for pointer, y, x in zip(target_pointers, target_row, source_row, strict=True):
+            builder.store(fma(builder, weights, x, y), pointer, align=4)
 
-    return types.void(width, target, types.int64, source, types.int64, types.float32), emit
+    return types.void(width, target, types.int64, source, types.int64, types.float32), codegen

@@ -1,19 +1,34 @@
-"""Products of ratings with a table of one side's rows, summed into the other's. CPU only."""
+"""Sparse times dense matrix products (SpMM), on the CPU: `out = C @ dense`.
 
-from functools import cache
-from typing import Any, NamedTuple
+C has an entry for each rating: its confidence weight. The dense matrices are float32, and padded as
+by `memory.aligned_zeros`. For a block, `axis` is the side that the rows of `out` belong to: 0 gives
+the product with the users x items matrix, and 1 the product with its transpose.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
 from bsvd_dask.kernels.jit import kernel, read_only
-from bsvd_dask.kernels.memory import TiledBlock, aligned_zeros, as_float32
-from bsvd_dask.kernels.sgd import PREFETCH_DISTANCE, columns_of
+from bsvd_dask.kernels.memory import (
+    PREFETCH_DISTANCE,
+    TiledBlock,
+    aligned_zeros,
+    as_float32,
+    columns_of,
+)
 from bsvd_dask.kernels.simd_rows import add_row, fetch_row
-from bsvd_dask.kernels.threads import NO_CELL, claim, release, run_cells
+from bsvd_dask.kernels.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
 
 
 class Confidence(NamedTuple):
-    """How much a rating weighs in a product: from 0.3 to 1, by its distance above `mean`."""
+    """The weight of a rating in a product. It rises with the rating, from about 0.3 to about 1.
+
+    With z = clip((rating - mean) / scale, -9, 9), it is 0.65 + 0.35 z / sqrt(1 + z^2). If `scale`
+    is 0, every weight is 1.
+    """
 
     mean: float
     scale: float
@@ -23,102 +38,118 @@ UNIT_CONFIDENCE = Confidence(0, 0)  # every rating weighs 1
 
 
 @kernel
-def _weight(value: np.float32, mean: np.float32, scale: np.float32) -> np.float32:
+def _weight(rating: np.float32, mean: np.float32, scale: np.float32) -> np.float32:
     if scale == 0:
         return np.float32(1)
-    z = min(max((value - mean) / scale, np.float32(-9)), np.float32(9))
+    z = min(max((rating - mean) / scale, np.float32(-9)), np.float32(9))
     return np.float32(0.65) + np.float32(0.35) * z / np.sqrt(np.float32(1) + z * z)
 
 
 @kernel
 def _add_residuals(
-    rows: np.ndarray, indices: np.ndarray, values: np.ndarray, own: np.ndarray, other: np.ndarray
+    rows: np.ndarray, columns: np.ndarray, ratings: np.ndarray, out: np.ndarray, other: np.ndarray
 ) -> None:
-    for n in range(len(values)):
-        own[rows[n], 0] += values[n] - other[indices[n], 0]
+    for n in range(len(ratings)):
+        out[rows[n], 0] += ratings[n] - other[columns[n], 0]
 
 
-def add_residuals(block: TiledBlock, axis: int, own: np.ndarray, other: np.ndarray) -> None:
-    """Add to column 0 of each row of `own` its ratings less column 0 of their `other` rows."""
-    columns = columns_of(block)
-    _add_residuals(columns[axis], columns[1 - axis], columns[2], own, other)
+def add_residuals(block: TiledBlock, axis: int, out: np.ndarray, other: np.ndarray) -> None:
+    """For each rating, do `out[row, 0] += rating - other[column, 0]`, in place.
+
+    `out` belongs to the side `axis`, and column 0 of `other` holds the other side's biases.
+    """
+    coo = columns_of(block)
+    _add_residuals(coo[axis], coo[1 - axis], coo.ratings, out, other)
 
 
 @cache
-def _block_kernel(width: int) -> Any:
-    def add(
-        rows: np.ndarray,
-        indices: np.ndarray,
-        values: np.ndarray,
-        cells: np.ndarray,
-        own: np.ndarray,
-        other: np.ndarray,
-        confidence: np.ndarray,
-        board: np.ndarray,
-        cell: int,
-    ) -> int:
-        mean, scale, last = confidence[0], confidence[1], len(rows) - 1
-        while True:
-            cell, ready = claim(board, cell)
-            if not ready:
-                return cell
-            for n in range(cells[cell, 0], cells[cell, 1]):
-                at, ahead = np.uint64(n), np.uint64(min(n + PREFETCH_DISTANCE, last))
-                fetch_row(width, own, rows[ahead])
-                fetch_row(width, other, indices[ahead])
-                add_row(width, own, rows[at], other, indices[at], _weight(values[at], mean, scale))
-            release(board, cell)
-            cell = NO_CELL
+def _block_kernel(width: int) -> Callable[..., int]:
+    """Return the loop of `spmm_block` for one width, as work for `run_sub_blocks`."""
 
-    return kernel(add, width)
+    def spmm(
+        rows: np.ndarray,
+        columns: np.ndarray,
+        ratings: np.ndarray,
+        ranges: np.ndarray,
+        out: np.ndarray,
+        dense: np.ndarray,
+        confidence: np.ndarray,
+        progress: np.ndarray,
+        sub_block: int,
+    ) -> int:
+        mean, scale = confidence[0], confidence[1]
+        last = len(rows) - 1
+        while True:
+            sub_block, ready = claim(progress, sub_block)
+            if not ready:
+                return sub_block
+            for n in range(ranges[sub_block, 0], ranges[sub_block, 1]):
+                at, ahead = np.uint64(n), np.uint64(min(n + PREFETCH_DISTANCE, last))
+                fetch_row(width, out, rows[ahead])
+                fetch_row(width, dense, columns[ahead])
+                add_row(width, out, rows[at], dense, columns[at], _weight(ratings[at], mean, scale))
+            release(progress, sub_block)
+            sub_block = NO_SUB_BLOCK
+
+    return kernel(spmm, width)
 
 
 def spmm_block(
     block: TiledBlock,
     axis: int,
-    own: np.ndarray,
-    other: np.ndarray,
+    out: np.ndarray,
+    dense: np.ndarray,
     confidence: Confidence,
     threads: int,
 ) -> None:
-    """For each rating, add its row of `other`, weighted, to its row of `own`, the side `axis`."""
-    add, columns = _block_kernel(own.shape[1]), columns_of(block)
-    ratings = columns[axis], columns[1 - axis], columns[2], read_only(block.cells.reshape(-1, 2))
-    arguments = *ratings, own, read_only(other), as_float32(confidence)
-    run_cells(lambda board, cell: add(*arguments, board, cell), block.cells, threads)
+    """For each rating of a block, do `out[row] += weight * dense[column]`, in place."""
+    coo = columns_of(block)
+    work = partial(
+        _block_kernel(out.shape[1]),
+        coo[axis],
+        coo[1 - axis],
+        coo.ratings,
+        read_only(block.sub_blocks.reshape(-1, 2)),
+        out,
+        read_only(dense),
+        as_float32(confidence),
+    )
+    run_sub_blocks(work, block.sub_blocks, threads)
 
 
 @cache
-def _lists_kernel(width: int) -> Any:
-    def add(
+def _csr_kernel(width: int) -> Callable[..., None]:
+    """Return the loop of `spmm_csr` for one width."""
+
+    def spmm(
         indptr: np.ndarray,
         indices: np.ndarray,
-        values: np.ndarray,
-        own: np.ndarray,
-        other: np.ndarray,
+        ratings: np.ndarray,
+        out: np.ndarray,
+        dense: np.ndarray,
         confidence: np.ndarray,
     ) -> None:
-        mean, scale, last = confidence[0], confidence[1], len(indices) - 1
+        mean, scale = confidence[0], confidence[1]
+        last = len(indices) - 1
         for row in range(len(indptr) - 1):
             for n in range(indptr[row], indptr[row + 1]):
                 at = np.uint64(n)
-                fetch_row(width, other, indices[np.uint64(min(n + PREFETCH_DISTANCE, last))])
-                add_row(width, own, row, other, indices[at], _weight(values[at], mean, scale))
+                fetch_row(width, dense, indices[np.uint64(min(n + PREFETCH_DISTANCE, last))])
+                add_row(width, out, row, dense, indices[at], _weight(ratings[at], mean, scale))
 
-    return kernel(add, width)
+    return kernel(spmm, width)
 
 
 def spmm_csr(
     indptr: np.ndarray,
     indices: np.ndarray,
-    values: np.ndarray,
-    other: np.ndarray,
+    ratings: np.ndarray,
+    dense: np.ndarray,
     confidence: Confidence,
 ) -> np.ndarray:
-    """For each list of ratings, the weighted sum of its rows of `other`."""
-    sums, lists = (
-        aligned_zeros(len(indptr) - 1, other.shape[1]),
-        map(read_only, (indptr, indices, values)),
-    )
-    _lists_kernel(other.shape[1])(*lists, sums, read_only(other), as_float32(confidence))
-    return sums
+    """Return `C @ dense`, of shape (n_rows, width), for ratings that are given in CSR form."""
+    width = dense.shape[1]
+    out = aligned_zeros(len(indptr) - 1, width)
+    csr = map(read_only, (indptr, indices, ratings))
+    _csr_kernel(width)(*csr, out, read_only(dense), as_float32(confidence))
+    return out

@@ -1,202 +1,268 @@
-"""The n greatest of `query . vector + offset`, for many queries, without a matrix of scores.
+"""Exact top-k maximum inner product search (MIPS), pruned by norm bounds.
 
-Vectors lie in *panels* of 32, one coordinate after the other. Four queries meet a panel in
-registers, and only a product that may enter a query's heap is looked at again. A panel whose
-longest vector could not enter is skipped. Scores do not depend on how queries are batched.
+For each query, this finds the n rows with the greatest `query . vector + offset`, and never forms
+the matrix of all scores.
+
+1. The vectors are packed in *panels* of 32, as in a BLAS matrix product. A SIMD micro-kernel
+   multiplies a *group* of four queries by a panel, in registers.
+2. Each query keeps its best candidates in a min-heap. The heap's lowest score is the threshold that
+   a new candidate must reach.
+3. By the Cauchy-Schwarz inequality, no score in a panel exceeds |query| * its greatest norm + its
+   greatest offset. If that is below the threshold, the panel is skipped (as in LEMP; Teflioudi,
+   Gemulla and Mykytiuk 2015). A vector may be several *parts* end to end, and bounding each part by
+   itself is tighter.
+4. The candidates are scored again in float64, and sorted.
+
+The results do not depend on how queries are batched.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 
 from bsvd_dask.kernels.csr import bisect_left
-from bsvd_dask.kernels.jit import intrinsic, kernel, read_only
+from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic, kernel, read_only
 from bsvd_dask.kernels.memory import LANES, aligned_zeros
-from bsvd_dask.kernels.simd import INT, ZEROS, fma, splat, vectors_at
+from bsvd_dask.kernels.simd import INT, ZEROS, fma, load_vectors, splat, vectors_at
 
-PANEL = 2 * LANES
-_GROUP = 4
-_BATCH = 64  # queries that share a panel while it is in the nearest cache
-_SPARE = 4  # candidates beyond n, among which float64 settles what float32 may have misordered
-_LEAK = 2.0**-30  # of a product beyond its limits, so that it still breaks ties
+PANEL = 2 * LANES  # vectors in a panel
+_GROUP = 4  # queries in one call of the micro-kernel
+_BATCH = 64  # queries that use a panel while it is in the L1 cache
+_EXTRA_CANDIDATES = 4  # beyond n, in case rounding to float32 has misordered the last few
+_TIE_BREAK = 2.0**-30  # a clipped product keeps this share of what was cut off, to break ties
 
 
 class Panels(NamedTuple):
-    """What to search. Coordinates come in *parts*, each of which is bounded on its own."""
+    """The vectors to search, packed. Vector j of a panel is `vectors[panel, :, j]`."""
 
-    vectors: np.ndarray  # float32 (panels, coordinates, PANEL)
-    rows: np.ndarray  # int64 (panels, PANEL): what each vector stands for
-    offsets: np.ndarray  # float32 (panels, PANEL); -inf for a place that is empty or left out
-    reach: np.ndarray  # float32 (panels, parts + 1): each part's greatest length; the top offset
+    vectors: np.ndarray  # float32 (n_panels, n_coordinates, PANEL)
+    rows: np.ndarray  # int64 (n_panels, PANEL): the row number to report for each vector
+    offsets: np.ndarray  # float32 (n_panels, PANEL); -inf for padding and for excluded rows
+    # float32 (n_panels, n_parts + 1): each part's greatest norm, and then the greatest offset
+    bounds: np.ndarray
+
+
+class TopK(NamedTuple):
+    """The best rows for each query, best first. Both arrays have shape (n_queries, n)."""
+
+    scores: np.ndarray  # float64; -inf where too few rows were left
+    rows: np.ndarray  # int64; -1 where too few rows were left
 
 
 @intrinsic
-def _screen(
-    _: Any, queries: Any, first: Any, vectors: Any, offsets: Any, panel: Any, floors: Any, out: Any
-) -> Any:
-    """Put a group's products with a panel in `out`. A bit marks each that reaches its floor."""
+def _multiply_panel(
+    _: object,
+    queries: types.Type,
+    first: types.Type,
+    vectors: types.Type,
+    offsets: types.Type,
+    panel: types.Type,
+    thresholds: types.Type,
+    out: types.Type,
+) -> Intrinsic:
+    """The micro-kernel: `out[:] = queries[first : first + _GROUP] @ vectors[panel]`.
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        queries, vectors, offsets, floors, out = (
-            context.make_array(signature.args[n])(context, builder, args[n])
-            for n in (0, 2, 3, 5, 6)
-        )
-        first, panel, whole = args[1], args[4], args[1].type
-        length = builder.extract_value(queries.shape, 1)
-        members = [builder.add(first, whole(n)) for n in range(_GROUP)]
-        sums = [[cgutils.alloca_once_value(builder, ZEROS) for _ in range(2)] for _ in members]
+    Returns two 64-bit masks, with 32 bits for each query of the group. A bit is set where the
+    product plus the vector's offset reaches the query's threshold.
+    """
 
-        def load(array: Any, row: Any) -> list[Any]:
-            places = vectors_at(builder, array.data, builder.mul(row, whole(PANEL)), PANEL)
-            return [builder.load(at, align=4) for at in places]
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    ) -> ir.Value:
+        def array(position: int) -> cgutils.Structure:
+            return context.make_array(signature.args[position])(context, builder, args[position])
 
-        def each_lane(array: Any, at: Any) -> Any:
-            return splat(builder, builder.load(builder.gep(array.data, [at])))
+        queries, vectors, offsets, thresholds, out = map(array, (0, 2, 3, 5, 6))
+        first, panel = args[1], args[4]
+        int64 = first.type
+        n_coordinates = builder.extract_value(queries.shape, 1)
+        group = [builder.add(first, int64(n)) for n in range(_GROUP)]
+        # A panel is two SIMD vectors wide, so each query has two accumulators.
+        accumulators = [
+            [cgutils.alloca_once_value(builder, ZEROS) for _ in range(2)] for _ in group
+        ]
 
-        with cgutils.for_range(builder, length) as loop:
-            halves = load(vectors, builder.add(builder.mul(panel, length), loop.index))
-            for member, totals in zip(members, sums, strict=True):
-                x = each_lane(queries, builder.add(builder.mul(member, length), loop.index))
+        def load_panel_row(data: ir.Value, row: ir.Value) -> list[ir.Value]:
+            start = builder.mul(row, int64(PANEL))
+            return load_vectors(builder, vectors_at(builder, data, start, PANEL))
+
+        def broadcast(data: ir.Value, index: ir.Value) -> ir.Value:
+            return splat(builder, builder.load(builder.gep(data, [index])))
+
+        with cgutils.for_range(builder, n_coordinates) as loop:
+            row = builder.add(builder.mul(panel, n_coordinates), loop.index)
+            halves = load_panel_row(vectors.data, row)
+            for query, totals in zip(group, accumulators, strict=True):
+                index = builder.add(builder.mul(query, n_coordinates), loop.index)
+                x = broadcast(queries.data, index)
                 for half, total in zip(halves, totals, strict=True):
                     builder.store(fma(builder, x, half, builder.load(total)), total)
 
-        marks, bits, added = [whole(0), whole(0)], ir.IntType(LANES), load(offsets, panel)
-        for n, (member, totals) in enumerate(zip(members, sums, strict=True)):
-            places, floor = (
-                vectors_at(builder, out.data, INT(n * PANEL), PANEL),
-                each_lane(floors, member),
-            )
-            for half, (total, offset, at) in enumerate(zip(totals, added, places, strict=True)):
-                builder.store(product := builder.load(total), at, align=4)
-                above = builder.fcmp_ordered(">=", builder.fadd(product, offset), floor)
-                mask = builder.zext(builder.bitcast(above, bits), whole)
-                mask = builder.shl(mask, whole(n % 2 * PANEL + half * LANES))
-                marks[n // 2] = builder.or_(marks[n // 2], mask)
-        return context.make_tuple(builder, signature.return_type, marks)
+        masks = [int64(0), int64(0)]
+        panel_offsets = load_panel_row(offsets.data, panel)
+        for n, query in enumerate(group):
+            out_pointers = vectors_at(builder, out.data, INT(n * PANEL), PANEL)
+            threshold = broadcast(thresholds.data, query)
+            for half in range(2):
+                products = builder.load(accumulators[n][half])
+                builder.store(products, out_pointers[half], align=4)
+                scores = builder.fadd(products, panel_offsets[half])
+                reached = builder.fcmp_ordered(">=", scores, threshold)
+                bits = builder.zext(builder.bitcast(reached, ir.IntType(LANES)), int64)
+                bits = builder.shl(bits, int64(n % 2 * PANEL + half * LANES))
+                masks[n // 2] = builder.or_(masks[n // 2], bits)
+        return context.make_tuple(builder, signature.return_type, masks)
 
-    arguments = queries, types.int64, vectors, offsets, types.int64, floors, out
-    return types.UniTuple(types.int64, 2)(*arguments), emit
+    arguments = queries, types.int64, vectors, offsets, types.int64, thresholds, out
+    return types.UniTuple(types.int64, 2)(*arguments), codegen
 
 
 @intrinsic
-def _lowest_bit(_: Any, word: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _trailing_zeros(_: object, word: types.Type) -> Intrinsic:
+    """Return the position of the lowest set bit of an int64 that is not 0."""
+
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    ) -> ir.Value:
         return builder.cttz(args[0], ir.IntType(1)(1))
 
-    return types.int64(types.int64), emit
+    return types.int64(types.int64), codegen
 
 
 @kernel
-def _replace_worst(
-    scores: np.ndarray, places: np.ndarray, heap: int, score: float, place: int
-) -> None:
-    """Sift down a heap whose root has the lowest score and, of equal ones, the highest place."""
+def _heap_replace(scores: np.ndarray, keys: np.ndarray, heap: int, score: float, key: int) -> None:
+    """Replace the root of the binary min-heap `(scores[heap], keys[heap])`, and sift down.
+
+    The root is the worst candidate: the lowest score and, among equal scores, the highest key.
+    """
     at, size = 0, scores.shape[1]
     while 2 * at + 1 < size:
         left, right = 2 * at + 1, min(2 * at + 2, size - 1)
         tied = scores[heap, right] == scores[heap, left]
-        later = places[heap, right] > places[heap, left]
-        child = left + ((scores[heap, right] < scores[heap, left]) | tied & later)
-        below = scores[heap, child]
-        if score < below or (score == below and place > places[heap, child]):
+        higher_key = keys[heap, right] > keys[heap, left]
+        child = left + ((scores[heap, right] < scores[heap, left]) | tied & higher_key)
+        child_score = scores[heap, child]
+        if score < child_score or (score == child_score and key > keys[heap, child]):
             break
-        scores[heap, at], places[heap, at] = below, places[heap, child]
+        scores[heap, at], keys[heap, at] = child_score, keys[heap, child]
         at = child
-    scores[heap, at], places[heap, at] = score, place
+    scores[heap, at], keys[heap, at] = score, key
 
 
 @kernel
-def _bounded(product: float, most: float) -> float:
-    clipped = product if most == np.inf else min(max(product, 0.0), most)
-    return clipped + _LEAK * (product - clipped)
+def _clip_product(product: float, max_product: float) -> float:
+    """Clip a product to [0, max_product], unless that is infinite, but keep products in order."""
+    clipped = product if max_product == np.inf else min(max(product, 0.0), max_product)
+    return clipped + _TIE_BREAK * (product - clipped)
 
 
 @kernel
-def _scan(
+def _collect_candidates(
     queries: np.ndarray,
-    lengths: np.ndarray,
+    query_norms: np.ndarray,
     panels: tuple[np.ndarray, ...],
     seen: tuple[np.ndarray, np.ndarray],
-    most: float,
+    max_product: float,
     heaps: tuple[np.ndarray, np.ndarray],
     scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> None:
-    """Fill each query's heap. A place is a vector's row, with its position in the low 32 bits."""
-    (vectors, rows, offsets, reach), (indptr, indices), (scores, places) = panels, seen, heaps
-    (floors, ceilings, products), parts = scratch, len(lengths)
-    highest = -np.inf
+    """Scan the panels for one batch of queries, and fill each query's heap in place.
+
+    `query_norms` has shape (n_parts, _BATCH). A candidate's key has its row number in the high 32
+    bits, which breaks ties, and its position in the panels in the low 32.
+    """
+    vectors, rows, offsets, bounds = panels
+    indptr, indices = seen
+    scores, keys = heaps
+    thresholds, product_bounds, products = scratch
+    n_parts = len(query_norms)
+    max_offset = -np.inf
     for panel in range(len(vectors)):
-        highest = max(highest, reach[panel, parts])
-    for query in range(_BATCH):
-        floors[query] = -np.inf if query < len(scores) else np.inf
+        max_offset = max(max_offset, bounds[panel, n_parts])
+    for query in range(_BATCH):  # nothing can reach the threshold of a query that is only padding
+        thresholds[query] = -np.inf if query < len(scores) else np.inf
     for panel in range(len(vectors)):
-        top = reach[panel, parts]
+        offset_bound = bounds[panel, n_parts]
         for query in range(_BATCH):
-            ceilings[query] = 0
-        for part in range(parts):
-            longest = np.float32(1.001) * reach[panel, part]
+            product_bounds[query] = 0
+        for part in range(n_parts):
+            max_norm = np.float32(1.001) * bounds[panel, part]  # with a margin for rounding
             for query in range(_BATCH):
-                ceilings[query] += lengths[part, query] * longest
-        for first in range(0, len(scores) if top > -np.inf else 0, _GROUP):
-            hopeful = False
+                product_bounds[query] += query_norms[part, query] * max_norm
+        for first in range(0, len(scores) if offset_bound > -np.inf else 0, _GROUP):
+            may_qualify = False
             for n in range(_GROUP):
-                hopeful |= ceilings[np.uint64(first + n)] + top >= floors[np.uint64(first + n)]
-            marks = (
-                _screen(queries, first, vectors, offsets, panel, floors, products)
-                if hopeful
+                at = np.uint64(first + n)
+                may_qualify |= product_bounds[at] + offset_bound >= thresholds[at]
+            masks = (
+                _multiply_panel(queries, first, vectors, offsets, panel, thresholds, products)
+                if may_qualify
                 else (0, 0)
             )
-            for pair in range(2 if marks[0] | marks[1] else 0):
-                left = marks[pair]
-                while left:
-                    bit = _lowest_bit(left)
-                    left &= left - 1
-                    member, lane = 2 * pair + (bit >> 5), bit & 31
+            for word in range(2 if masks[0] | masks[1] else 0):
+                mask = masks[word]
+                while mask:
+                    bit = _trailing_zeros(mask)
+                    mask &= mask - 1
+                    member, lane = 2 * word + (bit >> 5), bit & 31
                     query, row = first + member, rows[panel, lane]
-                    score = _bounded(products[member, lane], most) + offsets[panel, lane]
-                    place, worst = row << 32 | panel * PANEL + lane, scores[query, 0]
-                    if score < worst or (score == worst and place > places[query, 0]):
+                    product = _clip_product(products[member, lane], max_product)
+                    score = product + offsets[panel, lane]
+                    key, worst = row << 32 | panel * PANEL + lane, scores[query, 0]
+                    if score < worst or (score == worst and key > keys[query, 0]):
                         continue
-                    at = bisect_left(indices, indptr[query], indptr[query + 1], row)
-                    if at == indptr[query + 1] or indices[at] != row:
-                        _replace_worst(scores, places, query, score, place)
-                        # A bounded product is raised to 0, and may then pass however low it was.
-                        if most == np.inf or scores[query, 0] > highest:
-                            floors[query] = scores[query, 0]
+                    found = bisect_left(indices, indptr[query], indptr[query + 1], row)
+                    if found == indptr[query + 1] or indices[found] != row:  # the row is not seen
+                        _heap_replace(scores, keys, query, score, key)
+                        # Thresholds apply before clipping, which can raise a negative product to
+                        # 0. They are safe only once no offset by itself could enter the heap.
+                        if max_product == np.inf or scores[query, 0] > max_offset:
+                            thresholds[query] = scores[query, 0]
 
 
 @kernel
-def _settle(
+def _rescore_and_sort(
     queries: np.ndarray,
     panels: tuple[np.ndarray, ...],
-    most: float,
-    places: np.ndarray,
-    exact: tuple[np.ndarray, np.ndarray],
+    max_product: float,
+    keys: np.ndarray,
+    heap: tuple[np.ndarray, np.ndarray],
     out: tuple[np.ndarray, np.ndarray],
 ) -> None:
-    """Score the candidates again in float64, and write the best in order."""
-    vectors, offsets, size = panels[0], panels[2], places.shape[1]
-    for query in range(len(places)):
+    """Score the candidates `keys` in float64, and write the best to `out` by heapsort.
+
+    `heap` is scratch space for the scores and keys of one query.
+    """
+    vectors, offsets = panels[0], panels[2]
+    heap_scores, heap_keys = heap
+    out_scores, out_rows = out
+    size = keys.shape[1]
+    for query in range(len(keys)):
         for n in range(size):
-            exact[0][0, n], exact[1][0, n] = -np.inf, -1
-        for place in places[query]:
-            if place >= 0:
-                panel, lane, product = (place & 0xFFFFFFFF) // PANEL, place % PANEL, 0.0
+            heap_scores[0, n], heap_keys[0, n] = -np.inf, -1
+        for key in keys[query]:
+            if key >= 0:
+                panel, lane = (key & 0xFFFFFFFF) // PANEL, key % PANEL
+                product = 0.0
                 for f in range(queries.shape[1]):
                     product += np.float64(queries[query, f]) * vectors[panel, f, lane]
-                _replace_worst(*exact, 0, _bounded(product, most) + offsets[panel, lane], place)
-        for rank in range(size - 1, -1, -1):
-            if rank < out[0].shape[1]:
-                out[0][query, rank], out[1][query, rank] = exact[0][0, 0], exact[1][0, 0] >> 32
-            _replace_worst(*exact, 0, np.inf, 0)
+                score = _clip_product(product, max_product) + offsets[panel, lane]
+                _heap_replace(heap_scores, heap_keys, 0, score, key)
+        for rank in range(size - 1, -1, -1):  # the worst comes off the heap first
+            if rank < out_scores.shape[1]:
+                out_scores[query, rank] = heap_scores[0, 0]
+                out_rows[query, rank] = heap_keys[0, 0] >> 32
+            _heap_replace(heap_scores, heap_keys, 0, np.inf, 0)
 
 
-def row_norms(part: np.ndarray) -> np.ndarray:
-    """The length of each row."""
-    return np.sqrt(np.einsum("nk,nk->n", part, part))
+def row_norms(matrix: np.ndarray) -> np.ndarray:
+    """Return the Euclidean norm of each row."""
+    return np.sqrt(np.einsum("nk,nk->n", matrix, matrix))
 
 
 def top_k(
@@ -204,33 +270,36 @@ def top_k(
     panels: Panels,
     seen: tuple[np.ndarray, np.ndarray],
     n: int,
-    most: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's n best scores and their rows, with -1 where too few are left.
+    max_product: float,
+) -> TopK:
+    """Return each query's n best rows. Among equal scores, the lower row comes first.
 
-    Of equal scores the lower row comes first. `seen` are edges and ascending rows that each query
-    passes over. Unless `most` is infinite, a product counts as from 0 to that.
+    `parts` are the queries, as one array (n_queries, k) for each part of the vectors. `seen` is the
+    `indptr` and `indices` of a CSR matrix with the rows to leave out for each query. If
+    `max_product` is finite, each dot product is clipped to [0, max_product].
     """
-    count, searched = len(parts[0]), tuple(map(read_only, panels))
-    lengths = np.zeros((len(parts), count + _BATCH), np.float32)
-    lengths[:, :count] = [row_norms(part) for part in parts]
-    queries = np.zeros((count + _GROUP, panels.vectors.shape[1]), np.float32)
-    np.concatenate(parts, axis=1, out=queries[:count])
+    n_queries, heap_size = len(parts[0]), n + _EXTRA_CANDIDATES
+    # Both are padded with zeros, so that the kernel can read a whole last batch or group.
+    query_norms = np.zeros((len(parts), n_queries + _BATCH), np.float32)
+    query_norms[:, :n_queries] = [row_norms(part) for part in parts]
+    queries = np.zeros((n_queries + _GROUP, panels.vectors.shape[1]), np.float32)
+    np.concatenate(parts, axis=1, out=queries[:n_queries])
+
+    packed = tuple(map(read_only, panels))
     indptr, indices = map(read_only, seen)
-    scores, rows = np.empty((count, n)), np.empty((count, n), np.int64)
-    scratch = *np.zeros((2, _BATCH), np.float32), aligned_zeros(_GROUP, PANEL)
-    exact = np.empty((1, n + _SPARE)), np.empty((1, n + _SPARE), np.int64)
-    for first in range(0, count, _BATCH):
-        batch, shape = slice(first, first + _BATCH), (min(count - first, _BATCH), n + _SPARE)
-        heaps, rest = (np.full(shape, -np.inf), np.full(shape, -1, np.int64)), queries[first:]
-        _scan(
-            rest,
-            lengths[:, batch].copy(),
-            searched,
-            (indptr[first:], indices),
-            most,
-            heaps,
-            scratch,
+    best = TopK(np.empty((n_queries, n)), np.empty((n_queries, n), np.int64))
+    thresholds, product_bounds = np.zeros((2, _BATCH), np.float32)
+    scratch = thresholds, product_bounds, aligned_zeros(_GROUP, PANEL)
+    final_heap = np.empty((1, heap_size)), np.empty((1, heap_size), np.int64)
+    for first in range(0, n_queries, _BATCH):
+        batch = slice(first, first + _BATCH)
+        shape = min(n_queries - first, _BATCH), heap_size
+        scores, keys = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
+        norms = query_norms[:, batch].copy()
+        batch_seen = indptr[first:], indices
+        _collect_candidates(
+            queries[first:], norms, packed, batch_seen, max_product, (scores, keys), scratch
         )
-        _settle(rest, searched, most, heaps[1], exact, (scores[batch], rows[batch]))
-    return scores, rows
+        out = best.scores[batch], best.rows[batch]
+        _rescore_and_sort(queries[first:], packed, max_product, keys, final_heap, out)
+    return best

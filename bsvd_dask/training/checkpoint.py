@@ -47,7 +47,7 @@ def _hash_block(block: TiledBlock, users: tuple[int, int], items: tuple[int, int
 def _hash_ratings(blocks: Sweeper) -> int:
     """Return a hash of the ratings that is the same on any grid and in any order."""
     graph, layout = Graph(), blocks.layout
-    ranges = [list(pairwise(side.edges)) for side in layout.sides]
+    ranges = [list(pairwise(side.boundaries)) for side in layout.sides]
     tasks = layout.each_block(graph, _hash_block, blocks.blocks, ranges)
     return sum(blocks.runner.compute(graph, tasks)) % 2**64
 

@@ -99,7 +99,9 @@ def _consume_times_into_terms(grid: Grid, runner: Runner, time_bias: Handle) -> 
     """Return the time bias of every rating, block by block, and free the grid's times."""
     graph, layout = Graph(), grid.layout
     codes = [runner.send(side.cut(side.codes)) for side in layout.sides]
-    tasks = layout.each_block(graph, _time_terms, grid.blocks, codes, time_bias, beside=grid.times)
+    tasks = layout.each_block(
+        graph, _time_terms, grid.blocks, codes, time_bias, per_block=grid.times
+    )
     grid.times = None
     return runner.persist(graph, tasks)
 
