@@ -7,10 +7,11 @@ import pandas as pd
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags, estimator_html_repr
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.model.epochs import best_epoch
 from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender
-from bsvd_dask.recommender.arguments import PathLike
+from bsvd_dask.recommender.arguments import PathLike, RatingsLike
 
 
 class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
@@ -69,13 +70,29 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         The epoch that the model is from.
     device_
         What `fit` ran on: "cpu" or "cuda". A loaded model has none.
+    input_report_
+        What the last `fit`, `update` or `fold_in` read: its columns, counts and warnings.
+    n_features_in_, feature_names_in_
+        The number and the names of the columns that `fit` was given, as in scikit-learn.
     unused_ratings_
         How many ratings the last `fold_in` could not use.
     """
 
     def __sklearn_clone__(self) -> Self:
-        parameters = self.get_params(deep=False)
-        return type(self)(client=parameters.pop("client"), **copy.deepcopy(parameters))
+        """Clone as scikit-learn does, except that the client is shared and not copied."""
+        clone = BaseEstimator.__sklearn_clone__(copy.copy(self))  # a copy has no client
+        clone.client = self.client
+        return clone
+
+    def score(self, X: RatingsLike, y: object = None, sample_weight: object = None) -> float:
+        """Return the negative RMSE, with scikit-learn's `sample_weight` for each rating in `y`."""
+        if sample_weight is None:
+            return super().score(X, y)
+        if y is None:
+            raise InputError("sample_weight needs the pairs as X and their ratings as y.")
+        from sklearn.metrics import root_mean_squared_error  # slow to import
+
+        return -float(root_mean_squared_error(y, self.predict(X), sample_weight=sample_weight))
 
     def __getstate__(self) -> dict[str, object]:
         state = super().__getstate__() | {"client": None}

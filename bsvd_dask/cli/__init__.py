@@ -9,13 +9,15 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 from bsvd_dask import __version__
 from bsvd_dask.cli.flags import with_flags
 from bsvd_dask.cli.output import plain
-from bsvd_dask.errors import ClusterError
+from bsvd_dask.errors import ClusterError, InputWarning
 
 _COMMANDS = (
     *("demo", "train", "predict", "recommend", "similar", "evaluate", "update", "tune", "report"),
@@ -35,13 +37,31 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _input_warnings_once() -> Iterator[None]:
+    """Print each distinct `InputWarning` to standard error once, however many fits repeat it."""
+    show_other, printed = warnings.showwarning, set()
+
+    def show(message: Warning | str, *details: Any, **more: Any) -> None:
+        if not isinstance(message, InputWarning):
+            show_other(message, *details, **more)
+        elif str(message) not in printed:
+            printed.add(str(message))
+            sys.stderr.write(_format_warning(message))
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives one message and the status 2."""
     args = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = args.run(args)
+        with _input_warnings_once():
+            status = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`; Python would flush again on exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -23,5 +23,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     model = load(args)
     with connected(args):
-        ratings, history = read(args.ratings, args), read_history(args)
+        ratings, history = read(args.ratings, args, model), read_history(args, model)
         show(model.evaluate(ratings, n=args.n, liked=args.liked, history=history), args.json)

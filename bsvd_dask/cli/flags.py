@@ -19,6 +19,7 @@ _SAME_NAME = (
     "missing",
     "per_user",
     "ranking",
+    "skip_rows",
     "test_size",
     "unknown",
 )

@@ -30,15 +30,21 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         "--layout", choices=["auto", "long", "wide"], default="auto", help="wide: a column per item"
     )
     group.add_argument(
-        "--missing", type=float, metavar="VALUE", help="a value that means 'not rated'"
+        "--missing",
+        action="append",
+        metavar="VALUE",
+        help="a number or a word that means 'not rated'; may repeat",
     )
+    group.add_argument("--skip-rows", type=int, metavar="N", help="the lines above the table")
     group.add_argument("--encoding", help="of text files, such as cp1252")
 
 
 def reading(args: argparse.Namespace) -> dict[str, Any]:
     """Return the options of `add_reading` as keyword arguments for `read_ratings`."""
     options = {role: getattr(args, f"{role}_column") for role in ROLES}
-    options |= {name: getattr(args, name) for name in ("layout", "missing", "encoding")}
+    options |= {
+        name: getattr(args, name) for name in ("layout", "missing", "encoding", "skip_rows")
+    }
     return options | {"timestamp": False} if args.timestamp_column == "none" else options
 
 

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
             items=args.items,
             exclude_items=args.exclude_items,
             min_ratings=args.min_ratings,
-            history=read_history(args),
+            history=read_history(args, model),
             at=args.at,
             titles=args.titles,
             out=args.out or partial(print_table, as_json=args.json),

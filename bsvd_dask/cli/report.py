@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
     check_out(args.out, [args.model, args.ratings, args.history, args.titles], [".html", ".htm"])
     model = load(args)
     with connected(args):
-        ratings = read(args.ratings, args) if args.ratings else None
-        write_report(model, args.out, ratings, history=read_history(args), titles=args.titles)
+        ratings = read(args.ratings, args, model) if args.ratings else None
+        write_report(
+            model, args.out, ratings, history=read_history(args, model), titles=args.titles
+        )
     show({"report": args.out}, args.json)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import read
+from bsvd_dask.cli.files import input_results, read
 from bsvd_dask.cli.output import show
 
 if TYPE_CHECKING:
@@ -95,4 +95,4 @@ def run(args: argparse.Namespace) -> None:
         if test is not None:
             results |= model.evaluate(test)
         model.save(args.out)
-    show({"model": args.out} | results, args.json, test=True)
+    show({"model": args.out} | results | input_results(model, args), args.json, test=True)

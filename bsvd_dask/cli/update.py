@@ -6,7 +6,7 @@ import warnings
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import load, read, read_history
+from bsvd_dask.cli.files import input_results, load, read, read_history
 from bsvd_dask.cli.output import show
 
 
@@ -31,13 +31,13 @@ def run(args: argparse.Namespace) -> None:
     model = load(args)
     users_before, items_before = len(model.user_ids_), len(model.item_ids_)
     with connected(args):
-        ratings, began = read(args.ratings, args), time.perf_counter()
+        ratings, began = read(args.ratings, args, model), time.perf_counter()
         if args.fold_in:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fold_in could not use")  # the results say so
                 model.fold_in(ratings)
         else:
-            model.update(ratings, history=read_history(args))
+            model.update(ratings, history=read_history(args, model))
         results = {
             "model": args.out,
             "n_ratings": len(ratings),
@@ -47,4 +47,4 @@ def run(args: argparse.Namespace) -> None:
             "seconds": round(time.perf_counter() - began, 2),
         }
         model.save(args.out)
-    show(results, args.json)
+    show(results | input_results(model, args), args.json)

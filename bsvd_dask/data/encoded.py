@@ -175,8 +175,13 @@ def _plan_partitions(infos: list[list[_ChunkInfo]]) -> list[list[_ChunkAddress]]
     return partitions
 
 
-def encode_source(source: Source, runner: Runner) -> EncodedRatings:
-    """Read a source and replace its ids by codes. Row order and repeated pairs are kept."""
+def encode_source(
+    source: Source, runner: Runner, stored_ids: tuple[Ids, Ids] | None = None
+) -> EncodedRatings:
+    """Read a source and replace its ids by codes. Row order and repeated pairs are kept.
+
+    `stored_ids` are a model's users and items: see `Ids.from_source`.
+    """
     source_parts = read_chunks(source, runner)
     infos: list[list[_ChunkInfo]] = runner.gather(runner.map(_describe_chunks, source_parts))
     skipped = sum(info.skipped for part in infos for info in part)
@@ -189,6 +194,7 @@ def encode_source(source: Source, runner: Runner) -> EncodedRatings:
         Ids.from_source(
             runner.reduce(_chunk_ids, source_parts, axis, merge=union),
             maybe_numbers=all(info.maybe_numbers[axis] for info in nonempty),
+            stored=stored_ids[axis] if stored_ids else None,
         )
         for axis in range(2)
     )

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, encode_source
+from bsvd_dask.data.input_report import InputReport, PendingReport, make_report
 from bsvd_dask.data.repeats import consume_dropping_repeats
 from bsvd_dask.data.split import Split, train_test_split
 from bsvd_dask.data.summary import summarise
@@ -42,11 +43,16 @@ class Ratings:
     """
 
     def __init__(
-        self, origin: Source, read: Callable[[Runner], EncodedRatings], resources: Resources
+        self,
+        origin: Source,
+        read: Callable[[Runner], EncodedRatings],
+        resources: Resources,
+        report: PendingReport,
     ) -> None:
         self.origin = replace(origin, parts=())  # names and roles, without a reference to the data
         self._read: Callable[[Runner], EncodedRatings] | None = read
         self._resources = resources
+        self._report = report
         self._loaded: EncodedRatings | None = None
         self._length: int | None = None
 
@@ -54,6 +60,11 @@ class Ratings:
     def lazy(self) -> bool:
         """Whether the ratings stay at their source, to be read by whatever uses them."""
         return self.origin.lazy and self._loaded is None
+
+    @property
+    def report(self) -> InputReport | None:
+        """What was read from the source, or None until it has been read."""
+        return self._report.value
 
     def readable_on(self, runner: Runner) -> bool:
         """Whether `runner`'s tasks can read the ratings from their source."""
@@ -134,7 +145,11 @@ class Ratings:
     def describe(self) -> dict[str, Any]:
         """What was read and as what, how ratings and activity are spread, and what looks wrong."""
         with self._resources.open() as runner:
-            return self._compute(runner, lambda encoded, run: summarise(self.origin, encoded, run))
+            return self._compute(runner, self._summarise)
+
+    def _summarise(self, encoded: EncodedRatings, runner: Runner) -> dict[str, object]:
+        assert self.report is not None  # reading `encoded` has made it
+        return summarise(self.report, encoded, runner)
 
     def split(
         self,
@@ -167,7 +182,7 @@ class Ratings:
                 def read(runner: Runner) -> EncodedRatings:
                     return train_test_split(self.encoded(runner), split, runner)[index]
 
-                return Ratings(self.origin, read, self._resources)
+                return Ratings(self.origin, read, self._resources, self._report)
 
             return part(0), part(1)
         with self._resources.open() as runner:
@@ -181,8 +196,8 @@ class Ratings:
         origin = replace(self.origin, lazy=True, reachable=None)
         train, test = train_test_split(self.encoded(runner), split, runner)
         return (
-            Ratings(origin, lambda _: train, self._resources),
-            Ratings(origin, lambda _: test, self._resources),
+            Ratings(origin, lambda _: train, self._resources, self._report),
+            Ratings(origin, lambda _: test, self._resources, self._report),
         )
 
 
@@ -190,18 +205,29 @@ def _collect(encoded: EncodedRatings, runner: Runner) -> CollectedRatings:
     return CollectedRatings(encoded.ids, RatingColumns.concatenate(runner.gather(encoded.parts)))
 
 
-def as_ratings(source: object, y: object = None, options: Options | None = None) -> Ratings:
-    """Open any source as `Ratings`, without reading it yet. `y` may hold the rating column."""
+def as_ratings(
+    source: object,
+    y: object = None,
+    options: Options | None = None,
+    stored_ids: tuple[Ids, Ids] | None = None,
+) -> Ratings:
+    """Open any source as `Ratings`, without reading it yet.
+
+    `y` may hold the rating column. Ids that are among a model's `stored_ids` take their spelling.
+    """
     if isinstance(source, Ratings):
         if y is not None:
             raise ValueError("y goes with a table of two id columns. Ratings have their own.")
         return source
     opened = open_source(source, options or Options(), y)
+    report = PendingReport()
 
     def read(runner: Runner) -> EncodedRatings:
-        return consume_dropping_repeats(encode_source(opened, runner), runner)
+        encoded = consume_dropping_repeats(encode_source(opened, runner, stored_ids), runner)
+        report.value = report.value or make_report(opened, encoded, runner)
+        return encoded
 
-    return Ratings(opened, read, Resources())
+    return Ratings(opened, read, Resources(), report)
 
 
 def read_ratings(

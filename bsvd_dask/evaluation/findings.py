@@ -10,7 +10,7 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.inference.batches import NO_RATINGS
 from bsvd_dask.inference.evaluate import errors, model_rows
 from bsvd_dask.model.model import Model, take_or_zero
-from bsvd_dask.recommender import Recommender, ratings_of
+from bsvd_dask.recommender import Recommender
 
 ACTIVITY = np.array([0, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000])  # where each group starts
 RESIDUALS = np.linspace(-4, 4, 42)  # the edges of bins, in deviations of the ratings
@@ -72,7 +72,9 @@ def _total(
 
 def measure_errors(estimator: Recommender, ratings: Any) -> Errors:
     """The errors on `ratings` or, for None, on the kept training ratings."""
-    sums = _total(estimator, None if ratings is None else ratings_of(ratings), _error_sums)
+    sums = _total(
+        estimator, None if ratings is None else estimator.read_ratings(ratings), _error_sums
+    )
     by_activity, residuals = np.split(sums, [6 * len(ACTIVITY)])
     return Errors(by_activity.reshape(2, 3, -1), residuals.reshape(2, -1))
 
@@ -94,5 +96,5 @@ def count_blocks(estimator: Recommender, history: Any, n_stripes: int) -> np.nda
         assign_slots(side.counts, bits, estimator.random_state, axis).astype(np.int64) * n >> bits
         for axis, side in enumerate(model.sides)
     ]
-    ratings = None if history is None else ratings_of(history)
+    ratings = None if history is None else estimator.read_ratings(history)
     return _total(estimator, ratings, _block_counts, stripes, n).reshape(n, n)

@@ -15,7 +15,7 @@ from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.titles import read_titles
 from bsvd_dask.io.writers import check_out
 from bsvd_dask.model.overview import overview
-from bsvd_dask.recommender import Recommender, load_for_reuse
+from bsvd_dask.recommender import Recommender
 
 _LENGTH, _SAMPLE_LENGTH = 10, 5
 _SAMPLES = 0.1, 0.5, 0.9  # users at these quantiles of activity
@@ -74,7 +74,7 @@ def write_report(
     """
     fitted = model._fitted()
     names = None if titles is None else read_titles(checks.path("titles", titles), fitted.items.ids)
-    ratings, history = (None if r is None else load_for_reuse(model, r) for r in (ratings, history))
+    ratings, history = (None if r is None else model.read_ratings(r) for r in (ratings, history))
     inputs = [path for r in (ratings, history) if r is not None for path in r.origin.paths]
     check_out(checks.path("out", out), [*inputs, titles], [".html", ".htm"])
     trained = history is not None or fitted.users.rated is not None

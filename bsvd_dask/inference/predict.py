@@ -23,7 +23,9 @@ from bsvd_dask.model.model import Model
 
 def pair_options(model: Model, **reading: Any) -> Options:
     """How to read pairs for `model`."""
-    return Options(**reading, pairs=True, timed=model.time_binning is not None)
+    return Options(
+        **reading, pairs=True, timed=model.time_binning is not None, remembered=model.reading
+    )
 
 
 class Predicted(NamedTuple):

@@ -46,6 +46,7 @@ class Source:
     small: bool = False  # whether, with no cluster, it may as well be read at once
     reachable: Callable[[], bool] | None = None  # says if the process that calls it can read it
     paths: tuple[str, ...] = ()  # as they were given, so that no result is written over them
+    width: int = 0  # its number of columns; 0 if it is not a table
     reading: Reading = field(default_factory=Reading)  # what a model is to remember of it
     findings: tuple[Finding, ...] = ()  # the guesses that were made about its columns
 
@@ -54,8 +55,15 @@ class Source:
         cls, name: str, parts: Sequence[Reader | Delayed], kind: str, roles: Roles, options: Options
     ) -> "Source":
         """A source in this process's memory, whose `roles` were found under `options`."""
-        reading = roles.to_reading(options)
-        return cls(name, parts, roles.labels, kind, reading=reading, findings=roles.findings)
+        return cls(
+            name,
+            parts,
+            roles.labels,
+            kind,
+            width=roles.schema.width,
+            reading=roles.to_reading(options),
+            findings=roles.findings,
+        )
 
     def readable_on(self, runner: Runner) -> bool:
         """Whether `runner`'s tasks should read this source themselves."""

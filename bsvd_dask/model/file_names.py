@@ -28,6 +28,16 @@ EPOCH_REPORT = {
     "validation_rmse": "validation_rmse",
     "seconds": "seconds",
 }
+READING_KEY = "reading"
+READING = {
+    "columns": "columns",
+    "width": "width",
+    "layout": "layout",
+    "missing": "missing",
+    "encoding": "encoding",
+    "skip_rows": "skip_rows",
+    "skipped_data_row": "skipped_data_row",
+}
 TIME_BINNING_KEY = "clock"
 TIME_BINNING = {
     "unit": "unit",

@@ -16,6 +16,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.io.ids import Ids
+from bsvd_dask.io.options import Reading
 from bsvd_dask.kernels.sddmm import add_dots
 from bsvd_dask.model.time_bias import TimeBias, TimeBinning
 
@@ -146,6 +147,7 @@ class Model:
     eigenvalues: tuple[float, ...] | None = None  # the squared singular values of `svd_vectors`
     time_binning: TimeBinning | None = None  # set if biases vary with time
     clip_bounds: tuple[float, float] | None = None  # the range to which training clipped ratings
+    reading: Reading | None = None  # how the training source was read, if that is known
 
     def __sizeof__(self) -> int:
         return self.users.__sizeof__() + self.items.__sizeof__()

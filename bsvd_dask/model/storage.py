@@ -10,6 +10,7 @@ import pyarrow as pa
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
 from bsvd_dask.io.ids import TEXT, Ids
+from bsvd_dask.io.options import Reading
 from bsvd_dask.model import file_names as names
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model, RidgePenalty, Side
@@ -66,6 +67,7 @@ def save_model(path: str | os.PathLike[str], saved: SavedModel) -> None:
     model = saved.model
     header = to_json(model, names.MODEL | names.OPTIONAL_MODEL)
     header[names.METHOD] = model.method
+    header[names.READING_KEY] = model.reading and to_json(model.reading, names.READING)
     binning = model.time_binning
     header[names.TIME_BINNING_KEY] = binning and to_json(binning, names.TIME_BINNING)
     arrays = []
@@ -166,6 +168,7 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
         parameters = training[names.PARAMETERS]
         users, items = (_read_side(archive, prefix) for prefix in names.SIDES)
         optional = {field: key for field, key in names.OPTIONAL_MODEL.items() if header.get(key)}
+        reading = header.get(names.READING_KEY)
         binning = header.get(names.TIME_BINNING_KEY)
         model = Model(
             users,
@@ -175,6 +178,7 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
                 _read_penalty(header, names.SIDES[0], users),
                 _read_penalty(header, names.SIDES[1], items),
             ),
+            reading=reading and Reading(**from_json(reading, names.READING)),
             time_binning=binning and TimeBinning(**from_json(binning, names.TIME_BINNING)),
             **from_json(header, names.MODEL | optional),
         )

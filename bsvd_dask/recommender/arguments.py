@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings, as_ratings
+from bsvd_dask.io.options import Options
+from bsvd_dask.model.model import Model
 
 # Anything that `read_ratings` takes, its result, or the result of `to_blocks`. The types come
 # from libraries that need not be installed, so they are told apart at run time.
@@ -20,11 +22,21 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Destination: TypeAlias = PathLike | Callable[[pa.Table], object]
 
 
-def ratings_of(X: RatingsLike, y: object = None) -> Ratings:
-    """Return `X` as `Ratings`. With `y`, `X` holds only the ids and `y` holds the ratings."""
-    return as_ratings(X.ratings if isinstance(X, Blocks) else X, y)
+def ratings_of(
+    X: RatingsLike, y: object = None, *, model: Model | None = None, **options: Any
+) -> Ratings:
+    """Return `X` as `Ratings`. With `y`, `X` holds only the ids and `y` holds the ratings.
+
+    With a `model`, `X` is read as its training source was, and ids are spelled as it spells them.
+    `options` are the fields of `Options`.
+    """
+    source = X.ratings if isinstance(X, Blocks) else X
+    if model is None:
+        return as_ratings(source, y, Options(**options))
+    stored_ids = (model.users.ids, model.items.ids)
+    return as_ratings(source, y, Options(**options, remembered=model.reading), stored_ids)
 
 
-def optional_ratings(X: RatingsLike | None) -> Ratings | None:
-    """Return `X` as `Ratings`, or None if it is None."""
-    return None if X is None else ratings_of(X)
+def optional_ratings(X: RatingsLike | None, model: Model) -> Ratings | None:
+    """Return `X` as `Ratings` for `model`, or None if it is None."""
+    return None if X is None else ratings_of(X, model=model)

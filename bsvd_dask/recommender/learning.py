@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -11,29 +12,30 @@ from bsvd_dask.blocks.grid import check_stripes
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.errors import InputError
+from bsvd_dask.io.options import Reading
 from bsvd_dask.methods import fold_in
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.recommender.arguments import RatingsLike, optional_ratings, ratings_of
-from bsvd_dask.recommender.state import RecommenderState
+from bsvd_dask.recommender.reading import ReadingMethods, feature_attributes, refuse_fit_parameters
 from bsvd_dask.training.job import Job, choose_device
 from bsvd_dask.training.loop import train
 from bsvd_dask.training.progress import Progress
 from bsvd_dask.training.update import update
 
 
-def _validation_ratings(validation: RatingsLike | None) -> Ratings | None:
+def _validation_ratings(validation: RatingsLike | None, reading: Reading) -> Ratings | None:
     """Return `fit`'s `validation`, which may also be scikit-learn's `(X, y)`, as `Ratings`."""
     if (
         isinstance(validation, tuple | list)
         and len(validation) == 2
         and np.ndim(validation[0]) == 2
     ):
-        return ratings_of(*validation)
-    return optional_ratings(validation)
+        return ratings_of(*validation, remembered=reading)
+    return None if validation is None else ratings_of(validation, remembered=reading)
 
 
-class LearningMethods(RecommenderState):
+class LearningMethods(ReadingMethods):
     """The part of `Recommender` that learns from ratings."""
 
     def fit(
@@ -43,6 +45,7 @@ class LearningMethods(RecommenderState):
         *,
         validation: RatingsLike | None = None,
         callback: Callable[[EpochReport], object] | None = None,
+        **unsupported: object,
     ) -> Self:
         """Learn from ratings. A fit that fails leaves the estimator as it was.
 
@@ -58,6 +61,7 @@ class LearningMethods(RecommenderState):
         callback
             Called with an `EpochReport` after each epoch. Returning True stops the fit.
         """
+        refuse_fit_parameters(unsupported)
         solver = make_solver(self._parameters())
         seed = checks.seed(self.random_state)
         n_stripes = check_stripes(self.n_blocks)
@@ -69,9 +73,10 @@ class LearningMethods(RecommenderState):
                 f"callback must be a function of one argument, not {callback!r}.", "callback"
             )
         ratings = X if isinstance(X, Blocks) and y is None else ratings_of(X, y)
-        held_out = _validation_ratings(validation)
+        source = ratings_of(ratings)
+        held_out = _validation_ratings(validation, source.origin.reading)
 
-        with self._runner() as runner:
+        with self._reporting(source), self._runner() as runner:
             device = choose_device(self.device, runner)
             with Progress(self.verbose, solver.settings.n_epochs, device) as progress:
 
@@ -95,7 +100,9 @@ class LearningMethods(RecommenderState):
         self.device_ = device
         with self._write_lock():
             vars(self).pop("unused_ratings_", None)
-            return self._set_model(model, epochs)
+            vars(self).pop("feature_names_in_", None)
+            vars(self).update(feature_attributes(X, source))
+            return self._set_model(replace(model, reading=source.origin.reading), epochs)
 
     def fold_in(self, X: RatingsLike) -> Self:
         """Add the new users and items of `X` by ridge regression, and change no existing row.
@@ -105,7 +112,8 @@ class LearningMethods(RecommenderState):
         """
         with self._write_lock(), self._runner() as runner:
             model = self._fitted()
-            ids, columns = ratings_of(X).collect(runner)
+            with self._reporting(ratings := ratings_of(X, model=model), batch=True):
+                ids, columns = ratings.collect(runner)
             model, unused = fold_in.fold_in(model, ids, columns)
             if unused:
                 warnings.warn(
@@ -122,5 +130,7 @@ class LearningMethods(RecommenderState):
         A model that does not keep its ratings needs all earlier ones as `history`.
         """
         with self._write_lock(), self._runner() as runner:
-            model = update(self._fitted(), ratings_of(X), optional_ratings(history), runner)
+            model = self._fitted()
+            with self._reporting(ratings := ratings_of(X, model=model), batch=True):
+                model = update(model, ratings, optional_ratings(history, model), runner)
             return self._set_model(model)

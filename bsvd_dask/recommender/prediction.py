@@ -90,11 +90,12 @@ class PredictionMethods(RecommenderState):
         of `liked` or more in `X`; the default is the training mean. New users are reported apart.
         """
         with self._runner() as runner:
-            ratings, earlier = ratings_of(X), optional_ratings(history)
-            return evaluate(ratings, self._fitted(), runner, n, liked, earlier)
+            model = self._fitted()
+            ratings, earlier = ratings_of(X, model=model), optional_ratings(history, model)
+            return evaluate(ratings, model, runner, n, liked, earlier)
 
     def score(self, X: RatingsLike, y: object = None) -> float:
         """Return the negative RMSE, since scikit-learn takes a greater score to be better."""
-        rmse = self.evaluate(ratings_of(X, y))["rmse"]
+        rmse = self.evaluate(ratings_of(X, y, model=self._fitted()))["rmse"]
         assert rmse is not None
         return -float(rmse)

@@ -54,6 +54,7 @@ class RecommenderState:
         user_ids_: np.ndarray = field(init=False)
         item_ids_: np.ndarray = field(init=False)
         history_: pd.DataFrame = field(init=False)
+        input_report_: dict[str, object] = field(init=False)
 
     def _parameters(self) -> dict[str, object]:
         return {each.name: getattr(self, each.name) for each in fields(RecommenderState)}

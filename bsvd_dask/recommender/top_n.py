@@ -78,7 +78,7 @@ class TopNMethods(RecommenderState):
         if titles is not None and isinstance(out, str) and not writers.is_folder(out):
             writers.check_out(out, [titles])
         with self._runner() as runner:
-            earlier = optional_ratings(history)
+            earlier = optional_ratings(history, model)
             lists = Recommendations(model, users, query, exclude_seen, earlier, runner)
             if out is None:
                 return titled.add_to_frame(lists.collect().to_pandas())

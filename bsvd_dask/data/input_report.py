@@ -1,0 +1,217 @@
+"""What was read from a source, and what looks wrong in it.
+
+The report is made once, when the ratings are read. `describe`, `fit`, `update` and the commands
+all show this one. Counts and extremes are exact. The shape of the distribution is judged from a
+sample, so that the report costs almost nothing.
+"""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from bsvd_dask.data.columns import RatingColumns
+from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import Advice, InputWarning
+from bsvd_dask.io.chunk import Source
+from bsvd_dask.io.ids import TEXT, Ids
+from bsvd_dask.io.roles import COUNT_NAMES, Finding, name_key
+
+_SAMPLE_SIZE = 2**16
+_ENOUGH_RATINGS = 10  # fewer say nothing about their scale
+_LIGHT_TAIL = 4  # a tail that ends within this many standard deviations of the mean
+# What R, pandas, databases and spreadsheets leave where a number should be.
+_PLACEHOLDER = r"(?i)^(n/?a|<na>|nan|null|none|\\n|-?inf|\?|-|#n/a|#[a-z/0]+[!?])$"
+# These findings are faults in a training set, but ordinary in one day's batch.
+_ONLY_IN_TRAINING_SETS = ("one rating each", "constant", "counts")
+
+
+@dataclass(frozen=True)
+class InputReport:
+    """The roles, counts and findings of one source."""
+
+    source: str
+    format: str
+    columns: dict[str, str]  # by role
+    ratings: int
+    users: int
+    items: int
+    skipped: int  # rows without a user, an item or a rating
+    repeats: int  # rows whose pair has a later rating
+    findings: tuple[Finding, ...]
+
+    def without(self, *kinds: str) -> "InputReport":
+        """Return the report without the findings of these kinds."""
+        return replace(self, findings=tuple(f for f in self.findings if f.kind not in kinds))
+
+    def for_batch(self) -> "InputReport":
+        """Return the report as it applies to new ratings for a model that exists."""
+        return self.without(*_ONLY_IN_TRAINING_SETS)
+
+    @property
+    def advice(self) -> list[Advice]:
+        """The text of each finding."""
+        return [Advice(finding.message, *finding.options) for finding in self.findings]
+
+    def warn(self, stacklevel: int) -> None:
+        """Issue each finding as an `InputWarning`. `stacklevel` counts from the caller."""
+        for advice in self.advice:
+            warnings.warn(InputWarning(advice), stacklevel=stacklevel + 1)
+
+    def to_dict(self) -> dict[str, object]:
+        """Return the report in types that JSON can hold, with the findings as `warnings`."""
+        fields = {name: value for name, value in vars(self).items() if name != "findings"}
+        return fields | {"warnings": self.advice}
+
+
+class _Sample(NamedTuple):
+    lowest: float
+    highest: float
+    ratings: np.ndarray
+
+
+def _sample(part: RatingColumns, step: int) -> _Sample:
+    lowest, highest = part.ratings.min(initial=np.inf), part.ratings.max(initial=-np.inf)
+    return _Sample(float(lowest), float(highest), part.ratings[::step].astype(np.float64))
+
+
+def _merge(*samples: _Sample) -> _Sample:
+    return _Sample(
+        lowest=min(sample.lowest for sample in samples),
+        highest=max(sample.highest for sample in samples),
+        ratings=np.concatenate([sample.ratings for sample in samples]),
+    )
+
+
+def _lies_off_scale(extreme: float, ratings: np.ndarray) -> bool:
+    """Whether the lowest or highest rating stands apart from all others, as a sentinel does."""
+    others = ratings[ratings != extreme]
+    if len(others) < _ENOUGH_RATINGS / 2:
+        return False
+    low, high = np.quantile(others, [0.001, 0.999], method="nearest")
+    if low == high:  # with two values, neither is off the scale
+        return False
+    core = np.clip(others, low, high)
+    levels = np.unique(core)
+    if extreme == -1 and low >= 0:
+        return len(levels) > 2  # -1, 0, 1 is a scale
+    nearest = low if extreme < low else high
+    if abs(nearest - core.mean()) > _LIGHT_TAIL * core.std() and len(levels) > 10:
+        return False  # a long tail, as play counts have
+    is_usual_sentinel = extreme == 0 or set(f"{abs(extreme):g}") == {"9"}
+    gap, width = abs(extreme - nearest), high - low
+    is_apart = gap > 2 * np.median(np.diff(levels)) and not low <= extreme <= high
+    return bool(is_apart and gap > (width / 2 if is_usual_sentinel else width))
+
+
+def _zeros_pile_up(ratings: np.ndarray) -> bool:
+    """Whether there are too many zeros for the bottom of a scale, where ratings thin out."""
+    n_zeros = np.count_nonzero(ratings == 0)
+    _, counts = np.unique(ratings[ratings != 0], return_counts=True)
+    if n_zeros > max(counts.max(initial=0), len(ratings) / 5):
+        return True
+    is_scale = 2 < len(counts) <= 100
+    return bool(is_scale and n_zeros > max(3 * counts[0] + _ENOUGH_RATINGS, len(ratings) / 20))
+
+
+def _rating_findings(sample: _Sample) -> Iterator[Finding]:
+    lowest, highest, ratings = sample
+    if lowest == highest:
+        yield Finding(
+            "constant",
+            "All ratings are equal, so there is nothing to learn from their values. If the rows "
+            "are clicks or purchases, pass rating=False.",
+            ("rating=False",),
+        )
+        return
+    if lowest > 1e8:
+        message = "The ratings look like times or ids. Name the right column with rating=."
+        yield Finding("times", message, ("rating",))
+        return
+    if len(ratings) < _ENOUGH_RATINGS:
+        return
+    off_scale = [extreme for extreme in (lowest, highest) if _lies_off_scale(extreme, ratings)]
+    for extreme in off_scale:
+        yield Finding(
+            "sentinel",
+            f"The rating {extreme:g} lies far off the scale of the others. If it means "
+            f"'not rated', pass missing={extreme:g}.",
+            ("missing",),
+        )
+    if lowest == 0 and 0 not in off_scale and _zeros_pile_up(ratings):
+        yield Finding(
+            "sentinel",
+            f"{np.mean(ratings == 0):.0%} of the ratings are zero. If zero means 'not rated', "
+            "pass missing=0.",
+            ("missing",),
+        )
+
+
+def _id_findings(role: str, ids: Ids, n_ratings: int) -> Iterator[Finding]:
+    if len(ids) == n_ratings >= _ENOUGH_RATINGS:
+        message = f"Every {role} has one rating. Check the column with {role}=."
+        yield Finding("one rating each", message, (role,))
+    if ids.values.type != TEXT or ids.numeric:
+        return
+    words = ids.values.filter(pc.invert(pc.ascii_is_decimal(ids.values)))
+    are_few = 0 < len(words) < min(len(ids) / 2, 10)
+    if are_few and pc.all(pc.match_substring_regex(words, _PLACEHOLDER)).as_py():
+        yield Finding(
+            "placeholder id",
+            f"All {role} ids are numbers except {', '.join(map(repr, words.to_pylist()))}. If "
+            f"that means 'unknown', empty those cells: their rows now count as one {role}'s.",
+        )
+
+
+def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterator[Finding]:
+    yield from source.findings
+    n_rows = len(ratings) + ratings.skipped + ratings.repeats
+    if ratings.skipped:
+        yield Finding(
+            "skipped",
+            f"{ratings.skipped:,} of {n_rows:,} rows were skipped, because they have no user, no "
+            "item or no rating.",
+        )
+    if ratings.repeats:
+        yield Finding(
+            "repeats",
+            f"{ratings.repeats:,} of {n_rows:,} rows repeat a pair of user and item. Only the "
+            "latest rating of each pair is used.",
+        )
+    for role, ids in zip(("user", "item"), ratings.ids, strict=True):
+        yield from _id_findings(role, ids, len(ratings))
+    if name_key(column := source.roles.get("rating", "")) in COUNT_NAMES:
+        yield Finding(
+            "counts",
+            f"The column {column!r} is read as ratings. If it counts plays or purchases, "
+            'method="implicit" gives better lists.',
+            ("method",),
+        )
+    step = len(ratings) // _SAMPLE_SIZE + 1
+    yield from _rating_findings(runner.reduce(_sample, ratings.parts, step, merge=_merge))
+
+
+@dataclass
+class PendingReport:
+    """Holds a source's report from the first time that it is read. Its split parts share it."""
+
+    value: InputReport | None = None
+
+
+def make_report(source: Source, ratings: EncodedRatings, runner: Runner) -> InputReport:
+    """Report on the `ratings` that were just read from `source`."""
+    return InputReport(
+        source=source.name,
+        format=source.kind,
+        columns=dict(source.roles),
+        ratings=len(ratings),
+        users=ratings.shape[0],
+        items=ratings.shape[1],
+        skipped=ratings.skipped,
+        repeats=ratings.repeats,
+        findings=tuple(_findings(source, ratings, runner)),
+    )
