@@ -127,11 +127,26 @@ def test_tune_mends_poor_settings_blocks_once_and_prunes(train, held_out, monkey
     assert_same_bits(model, tune(poor, read_ratings(train), n_trials=14).model)
 
 
-def test_a_gain_that_other_folds_do_not_confirm_is_dropped(train, fitted, monkeypatch):
-    monkeypatch.setattr(search, "_wins", lambda *_: False)
-    model, trials = tune(BlockSVD(), train, n_trials=6)
-    assert_same_bits(model, fitted)
-    assert trials.chosen[0]
+@pytest.mark.parametrize("verdicts", [[True, True, True], [True, True, False], [False]])
+def test_a_gain_is_kept_only_if_three_other_folds_confirm_it(train, monkeypatch, verdicts):
+    poor, tested = BlockSVD(8, learning_rate=0.002, n_epochs=10), []
+
+    def confirm(model, settings, fold, real=search._beats_own_settings):
+        assert real(model, settings, fold)
+        assert not real(model, settings | {"learning_rate": 1e-5}, fold)
+        tested.append(fold.test.to_pandas())
+        return verdicts[len(tested) - 1]
+
+    monkeypatch.setattr(search, "_beats_own_settings", confirm)
+    model, trials = tune(poor, train, n_trials=6)
+    best = trials.validation_rmse[trials.state == "complete"].idxmin()
+    assert best > 0  # or there would be no gain to confirm
+    assert len(tested) == len(verdicts)
+    assert not pd.concat(tested).duplicated().any()
+    assert trials.trial[trials.chosen].tolist() == [best if all(verdicts) else 0]
+    if all(verdicts):
+        poor.set_params(**trials.loc[best, ["learning_rate", "regularization"]])
+    assert_same_bits(model, poor.fit(train))
 
 
 @pytest.mark.parametrize("method", ["compound", "pmf", "svd"])

@@ -33,7 +33,7 @@ def site(tmp_path, monkeypatch):
 
 def test_a_set_is_downloaded_once_with_its_licence(site, tmp_path, monkeypatch, capsys):
     digest = hashlib.md5((site / "ml-1m.zip").read_bytes()).hexdigest()
-    monkeypatch.setitem(movielens._SUMS, "1m", f"md5:{digest}")
+    monkeypatch.setitem(movielens._CHECKSUMS, "1m", f"md5:{digest}")
     assert triples(fetch_movielens("1m", cache_dir=tmp_path / "cache")) == [("1", "2", 5)]
     shown = capsys.readouterr().err
     assert "licence" in shown

@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 from helpers import assert_same_bits, assert_same_lists, for_method, small_ratings
 from hypothesis import given
+from scipy.linalg import block_diag
 
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference import batches
 from bsvd_dask.methods.registry import SOLVERS
-from bsvd_dask.methods.ridge import penalty_shape
 from bsvd_dask.model import puresvd
 
 
@@ -45,7 +45,11 @@ def test_a_folded_user_is_the_ridge_solution(fitted, train):
     items, scale = pd.Index(model.item_ids_).get_indexer(own.item), model._model.scale
     features = np.c_[model.item_factors_[items] / scale**0.5, np.ones(len(own))]
     targets = (own.rating - model.global_mean_ - model.item_bias_[items]) / scale
-    penalty = penalty_shape(model._model)[:, :65] * np.r_[[3.25 + 0.025 * len(own)] * 64, 3.25]
+    # A direction's penalty is inversely proportional to the users' spread along it, up to 30 times.
+    _, spread, directions = np.linalg.svd(model.user_factors_.astype("f8"), full_matrices=False)
+    spread /= np.sqrt(len(model.user_ids_) * scale)
+    shape = directions.T * np.minimum(0.045**0.5 / spread, 30) @ directions
+    penalty = block_diag((3.25 + 0.025 * len(own)) * shape, 3.25)
     solution = np.linalg.solve(features.T @ features + penalty, features.T @ targets)
     model.fold_in(own)
     found = np.r_[model.user_factors_[0] / scale**0.5, model.user_bias_[0] / scale]

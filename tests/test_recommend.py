@@ -94,11 +94,18 @@ def test_the_blend_is_the_documented_formula(shape):
     np.testing.assert_allclose(found, scores, atol=2e-3)
 
 
-def test_the_ranking_vectors_find_the_strongest_directions(fitted):
-    model = fitted._model
-    vectors = model.items.svd_vectors / model.items.counts[:, None] ** 0.25
+def test_the_ranking_vectors_find_the_strongest_directions(fitted, train):
+    z = train.pivot(index="user", columns="item").to_numpy() - train.rating.mean()
+    w = np.nan_to_num(0.65 + 0.35 * z / np.sqrt(train.rating.var(ddof=0) + z**2))
+    n_u, n_i = (w > 0).sum(1, keepdims=True), (w > 0).sum(0)
+    matrix = w / n_u**0.4 / n_i**0.25
+    exact = np.linalg.svd(matrix, compute_uv=False)[: puresvd.RANK] ** 2
+
+    vectors = fitted._model.items.svd_vectors / n_i[:, None] ** 0.25
     np.testing.assert_allclose(vectors.T @ vectors, np.eye(puresvd.RANK), atol=1e-4)
-    assert list(model.eigenvalues) == sorted(model.eigenvalues, reverse=True)
+    np.testing.assert_allclose(fitted._model.eigenvalues, exact, rtol=0.06)
+    # Random orthonormal vectors capture 30% of what the exact ones do.
+    assert np.square(matrix @ vectors).sum() > 0.995 * exact.sum()
 
 
 @pytest.mark.parametrize("method", SOLVERS)

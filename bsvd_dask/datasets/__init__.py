@@ -1,4 +1,4 @@
-"""Ratings to try things on."""
+"""Example data: the MovieLens data sets, and a generator of synthetic ratings."""
 
 from bsvd_dask.datasets.movielens import fetch_movielens
 from bsvd_dask.datasets.synthetic import SHAPES, make_ratings

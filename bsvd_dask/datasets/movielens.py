@@ -1,18 +1,17 @@
-"""The MovieLens sets, downloaded from GroupLens."""
+"""The MovieLens data sets (Harper and Konstan 2015), downloaded and cached with Pooch."""
 
 import os
 import sys
 import zipfile
 from pathlib import Path
-from typing import Any
 
 from bsvd_dask import checks
 from bsvd_dask.data.ratings import Ratings, read_ratings
 
 _HOME = "https://files.grouplens.org/datasets/movielens"
-# Each of these sums is pinned by several other open-source projects. GroupLens replaces
+# Each of these checksums is pinned by several other open-source projects. GroupLens replaces
 # latest-small from time to time, so it has none.
-_SUMS = {
+_CHECKSUMS = {
     "100k": "md5:0e33842e24a9c977be4e0107933c0723",
     "1m": "md5:c4d9eecfca2ab87c1945afe126590906",
     "10m": "md5:ce571fd55effeba0271552578f2648bd",
@@ -37,20 +36,25 @@ def fetch_movielens(
         "100k", "1m", "10m", "20m" or "latest-small".
     cache_dir
         Where the zip files are kept. By default, in the user's cache folder.
+    progress
+        Whether to show a progress bar during a download.
     """
     import pooch
 
-    checks.choice("name", name, _SUMS)
-    folder, file = Path(cache_dir or pooch.os_cache("bsvd-dask")).expanduser(), f"ml-{name}.zip"
+    checks.choice("name", name, _CHECKSUMS)
+    folder = Path(cache_dir or pooch.os_cache("bsvd-dask")).expanduser()
+    file = f"ml-{name}.zip"
 
-    def download(url: str, target: Any, manager: Any) -> None:
+    def download(url: str, target: str, manager: pooch.Pooch | None) -> None:
         print(_TERMS.format(path=folder / file), file=sys.stderr)
         pooch.HTTPDownloader(progressbar=progress, timeout=60)(url, target, manager)
-        if not zipfile.is_zipfile(target):  # with no sum to check, an error page would be cached
+        if not zipfile.is_zipfile(target):  # with no checksum, an error page would be cached
             raise OSError("the answer is not a zip file")
 
     try:
-        path = pooch.retrieve(f"{_HOME}/{file}", _SUMS[name], file, folder, downloader=download)
+        path = pooch.retrieve(
+            f"{_HOME}/{file}", _CHECKSUMS[name], file, folder, downloader=download
+        )
     except OSError as error:
         raise OSError(
             f"{_HOME}/{file} cannot be downloaded: {error}. Try again, or put it in {folder}."

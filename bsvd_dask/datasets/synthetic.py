@@ -1,38 +1,56 @@
-"""Generated ratings, with the shape of real ones."""
+"""Synthetic ratings from a planted low-rank model, with long-tailed activity and popularity.
+
+    rating = clip(round(3.55 + b_u + b_i + p_u . q_i + noise), 1, 5)
+
+The biases, the factors and the noise are Gaussian. Which pairs are rated does not depend on them.
+"""
 
 import numpy as np
 import pandas as pd
 
 from bsvd_dask import checks
 
+# (n_users, n_items, n_ratings) of MovieLens 10M and of the Netflix Prize data.
 SHAPES = {"S10M": (69_878, 10_677, 10_000_000), "S100M": (480_189, 17_770, 100_000_000)}
-_BATCH = 2**18
+_RATINGS_AT_A_TIME = 2**18
 
 
-def _share_out(weights: np.ndarray, total: int, cap: int, rng: np.random.Generator) -> np.ndarray:
-    """Counts by `weights` that add up to `total`: none over `cap` and, if possible, none 0."""
+def _capped_multinomial(
+    weights: np.ndarray, total: int, cap: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Draw counts that add up to `total`, in proportion to `weights`.
+
+    No count exceeds `cap`. None is 0, unless `total` is too small for that.
+    """
     counts = np.full(len(weights), int(total >= len(weights)))
-    while left := total - int(counts.sum()):
-        room = np.where(counts < cap, weights, 0)
-        counts = np.minimum(counts + rng.multinomial(left, room / room.sum()), cap)
+    while remaining := total - int(counts.sum()):
+        uncapped = np.where(counts < cap, weights, 0)
+        counts = np.minimum(counts + rng.multinomial(remaining, uncapped / uncapped.sum()), cap)
     return counts
 
 
 def _draw_items(counts: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Distinct items for each of some users, by weight, as sorted keys `user * n_items + item`."""
-    n_items, cumulative = len(weights), np.cumsum(weights / weights.sum())
-    keys, wanted = np.empty(0, np.int64), counts
-    # Drawing again for those who drew an item twice is quick, except for the busiest users.
-    busy = counts > n_items // 20
-    while (short := np.where(busy, 0, wanted)).any():
-        users = np.repeat(np.arange(len(counts)), short)
+    """Draw `counts[u]` items for each user u, by weighted sampling without replacement.
+
+    Returns a key `u * n_items + item` for each pair.
+    """
+    n_items = len(weights)
+    cumulative = np.cumsum(weights / weights.sum())
+    keys = np.empty(0, np.int64)
+    missing = counts
+    # Rejection sampling: draw with replacement, drop duplicates, and draw again what is missing.
+    # That would take many rounds for heavy users, who rate much of the catalogue.
+    heavy = counts > n_items // 20
+    while (n_draws := np.where(heavy, 0, missing)).any():
+        users = np.repeat(np.arange(len(counts)), n_draws)
         items = np.minimum(np.searchsorted(cumulative, rng.random(len(users))), n_items - 1)
         keys = np.concatenate([keys, np.sort(users * n_items + items)])
         keys.sort(kind="stable")
         keys = keys[np.append(True, keys[1:] != keys[:-1])]
-        wanted = counts - np.diff(np.searchsorted(keys, np.arange(len(counts) + 1) * n_items))
+        missing = counts - np.diff(np.searchsorted(keys, np.arange(len(counts) + 1) * n_items))
     drawn = [keys]
-    for user in np.flatnonzero(busy):  # the first to finish an exponential race
+    # For those, take the items with the smallest Exp(1) / weight (Efraimidis and Spirakis 2006).
+    for user in np.flatnonzero(heavy):
         times = rng.standard_exponential(n_items) / weights
         drawn.append(user * n_items + np.argpartition(times, counts[user] - 1)[: counts[user]])
     return np.concatenate(drawn)
@@ -55,34 +73,38 @@ def make_ratings(
 
     `make_ratings(*SHAPES["S10M"])` has the shape of MovieLens 10M, and "S100M" that of Netflix.
     """
-    cells = checks.whole("n_users", n_users, 1, 2**31 - 1) * checks.whole(
-        "n_items", n_items, 1, 2**31 - 1
-    )
+    n_users = checks.whole("n_users", n_users, 1, 2**31 - 1)
+    n_items = checks.whole("n_items", n_items, 1, 2**31 - 1)
+    cells = n_users * n_items
     n = max(cells // 24, 1) if n_ratings is None else checks.whole("n_ratings", n_ratings, 1, cells)
     checks.whole("rank", rank, 0)
     checks.number("noise", noise, zero=True)
     rng = np.random.default_rng(checks.seed(random_state))
-    counts = _share_out(rng.lognormal(0, 1.15, n_users), n, n_items, rng)
+    counts = _capped_multinomial(rng.lognormal(0, 1.15, n_users), n, n_items, rng)
     popularity = rng.lognormal(0, 1.9, n_items)
 
-    # Later factors matter less, as in real ratings. Together they have a deviation of 0.55.
-    strength = 1 / np.arange(1, rank + 1)
-    strength = (0.55**2 * strength / strength.sum()) ** 0.25
-    p, q = ((rng.normal(size=(size, rank)) * strength).astype("f4") for size in (n_users, n_items))
+    # Later factors matter less, as in real ratings. Factor f adds a variance in proportion to
+    # 1 / f to p . q, whose standard deviation is 0.55 in all.
+    shares = 1 / np.arange(1, rank + 1)
+    deviations = (0.55**2 * shares / shares.sum()) ** 0.25
+    p = (rng.normal(size=(n_users, rank)) * deviations).astype("f4")
+    q = (rng.normal(size=(n_items, rank)) * deviations).astype("f4")
     user_bias, item_bias = rng.normal(0, 0.4, n_users), rng.normal(0, 0.4, n_items)
 
     rows = np.empty(n, [("user", "i4"), ("item", "i4"), ("rating", "f4")])
-    edges, first = np.append(0, counts.cumsum()), 0
-    while first < n_users:
-        stop = max(int(np.searchsorted(edges, edges[first] + _BATCH, "right")) - 1, first + 1)
+    indptr = np.append(0, counts.cumsum())
+    first = 0
+    while first < n_users:  # in batches of whole users, to bound the memory
+        stop = int(np.searchsorted(indptr, indptr[first] + _RATINGS_AT_A_TIME, "right")) - 1
+        stop = max(stop, first + 1)
         users, items = np.divmod(_draw_items(counts[first:stop], popularity, rng), n_items)
         users += first
-        values = (
-            3.55 + user_bias[users] + item_bias[items] + np.einsum("nk,nk->n", p[users], q[items])
-        )
+        products = np.einsum("nk,nk->n", p[users], q[items])
+        values = 3.55 + user_bias[users] + item_bias[items] + products
         values += rng.normal(0, noise, len(values))
-        batch = rows[edges[first] : edges[stop]]
-        batch["user"], batch["item"], batch["rating"] = users, items, values.round().clip(1, 5)
+        batch = rows[indptr[first] : indptr[stop]]
+        batch["user"], batch["item"] = users, items
+        batch["rating"] = values.round().clip(1, 5)
         first = stop
     order = rng.permutation(n)
     return pd.DataFrame(

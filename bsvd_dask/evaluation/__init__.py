@@ -1,1 +1,1 @@
-"""Cross-validation, the search for settings, plots and the report."""
+"""Cross-validation, hyperparameter search, diagnostic plots and the HTML report."""

@@ -1,9 +1,9 @@
-"""Cross-validation."""
+"""k-fold cross-validation, over shuffled folds, a scikit-learn splitter, or given folds."""
 
 import time
 from collections.abc import Iterable, Iterator
 from numbers import Integral
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,64 +13,92 @@ from sklearn.base import clone
 from bsvd_dask import checks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import Split
+from bsvd_dask.errors import InputError
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.recommender import load_for_reuse
 
 
-def check_model(model: Any) -> None:
-    """Refuse what is no `BlockSVD`."""
+class Fold(NamedTuple):
+    """The two parts of one fold."""
+
+    train: Ratings
+    test: Ratings
+
+
+def check_model(model: object) -> None:
+    """Raise an error unless `model` is a `BlockSVD`."""
     if not isinstance(model, BlockSVD):
-        raise ValueError(f"model must be a BlockSVD, not a {type(model).__name__}. It comes first.")
-
-
-def shuffled_folds(ratings: Ratings, count: int, seed: int) -> Iterator[tuple[Ratings, Ratings]]:
-    """Training and test parts, such that each rating is tested once, whatever the row order."""
-    for number in range(count):
-        yield ratings.apply_split(Split(1 / count, "random", None, seed, (number, count)))
-
-
-def _is_positions(part: Any) -> bool:
-    flat = isinstance(part, np.ndarray | list | range | pd.Index | pd.Series) and np.ndim(part) == 1
-    return flat and np.asarray(part).dtype.kind in "iub"
-
-
-def _rows(table: Any, positions: Any) -> Any:
-    try:
-        return getattr(table, "iloc", table)[np.asarray(positions)]
-    except IndexError as error:
-        raise ValueError(f"A fold in cv names rows that the ratings lack: {error}.") from None
-
-
-def _folds(model: BlockSVD, source: Any, cv: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(cv, Integral):
-        count, seed = checks.whole("cv", cv, 2), checks.seed(model.random_state)
-        yield from shuffled_folds(load_for_reuse(model, source), count, seed)
-        return
-    if isinstance(cv, str) or not (hasattr(cv, "split") or isinstance(cv, Iterable)):
-        raise ValueError(
-            f"cv must be a number of folds, a splitter or a list of folds, not {cv!r}."
+        raise InputError(
+            f"model must be a BlockSVD, not a {type(model).__name__}. It comes first.", "model"
         )
-    table = source if isinstance(source, pd.DataFrame | np.ndarray) else None
-    if hasattr(cv, "split"):  # it gets each pair once, so that none is on both sides
+
+
+def shuffled_folds(ratings: Ratings, n_folds: int, seed: int) -> Iterator[Fold]:
+    """Yield random folds that test each rating once. They do not depend on the row order."""
+    for number in range(n_folds):
+        split = Split(1 / n_folds, by="random", per_user=None, seed=seed, fold=(number, n_folds))
+        yield Fold(*ratings.apply_split(split))
+
+
+def _is_row_index(part: object) -> bool:
+    """Return whether one part of a fold is row positions or a mask, rather than ratings."""
+    if not isinstance(part, np.ndarray | list | range | pd.Index | pd.Series):
+        return False
+    return np.ndim(part) == 1 and np.asarray(part).dtype.kind in "iub"
+
+
+def _take_rows(table: pd.DataFrame | np.ndarray, index: object) -> pd.DataFrame | np.ndarray:
+    by_position = table.iloc if isinstance(table, pd.DataFrame) else table
+    try:
+        return by_position[np.asarray(index)]
+    except IndexError as error:
+        raise InputError(f"A fold in cv names rows that the ratings lack: {error}.", "cv") from None
+
+
+def _as_table(model: BlockSVD, source: object) -> pd.DataFrame | np.ndarray:
+    """Return the table whose rows a fold's positions count."""
+    if isinstance(source, pd.DataFrame | np.ndarray):
+        return source
+    if hasattr(source, "__arrow_c_stream__"):
+        return pa.table(source).to_pandas()
+    return load_for_reuse(model, source).to_pandas()
+
+
+def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[Iterable[object]]:
+    """Yield the training part and the test part of each fold in `cv`, as `fit` takes them."""
+    if isinstance(cv, Integral):
+        n_folds, seed = checks.whole("cv", cv, 2), checks.seed(model.random_state)
+        yield from shuffled_folds(load_for_reuse(model, source), n_folds, seed)
+        return
+    table = None
+    if hasattr(cv, "split") and not isinstance(cv, str):
+        # The splitter gets each pair only once, so that no pair is in both parts of a fold.
         table = load_for_reuse(model, source).to_pandas()
-        cv = cv.split(table, pd.factorize(table.rating)[0])
-    for fold in cv:
+        classes, _ = pd.factorize(table.rating)  # for a stratified splitter
+        folds = cv.split(table, classes)
+    elif isinstance(cv, Iterable) and not isinstance(cv, str):
+        folds = cv
+    else:
+        raise InputError(
+            f"cv must be a number of folds, a splitter or a list of folds, not {cv!r}.", "cv"
+        )
+    for fold in folds:
         if not isinstance(fold, tuple | list) or len(fold) != 2:
-            raise ValueError("Each fold in cv must be a pair: what to train on, and what to test.")
-        if all(map(_is_positions, fold)):
+            raise InputError(
+                "Each fold in cv must be a pair: what to train on, and what to test.", "cv"
+            )
+        if all(map(_is_row_index, fold)):
             if table is None:
-                in_memory = hasattr(source, "__arrow_c_stream__")
-                table = (
-                    pa.table(source) if in_memory else load_for_reuse(model, source)
-                ).to_pandas()
-            fold = [_rows(table, part) for part in fold]
-        yield fold[0], fold[1]
+                table = _as_table(model, source)
+            yield [_take_rows(table, index) for index in fold]
+        else:
+            yield fold
 
 
 def cross_validate(
-    model: BlockSVD, ratings: Any, cv: Any = 5, n: int | None = None
+    model: BlockSVD, ratings: object, cv: object = 5, n: int | None = None
 ) -> pd.DataFrame:
-    """Fit a copy of `model` for each fold, and return a row for each with the keys of `evaluate`.
+    """Fit a copy of `model` on each fold's training part, and evaluate it on the test part.
 
     Parameters
     ----------
@@ -81,21 +109,26 @@ def cross_validate(
         or pairs of a training and a test part, each as row positions or as ratings.
         Positions count the rows of a table as it is given, and otherwise those of `to_pandas`.
     n
-        Also judge lists of this length.
+        Also compute the ranking metrics of top-N lists of this length.
+
+    Returns
+    -------
+    A row for each fold, with the columns `fold`, the keys of `evaluate`, and `fit_seconds`.
     """
     check_model(model)
-    lists = n is not None and checks.whole("n", n, 1)
-    rows: list[dict[str, Any]] = []
-    for train, test in _folds(model, ratings, cv):
+    if n is not None:
+        checks.whole("n", n, 1)
+    rows: list[dict[str, object]] = []
+    for train, test in _train_test_pairs(model, ratings, cv):
         fitted = clone(model).set_params(checkpoint_dir=None)
-        if not lists:  # neither changes a prediction
+        if n is None:  # only top-N lists need these
             fitted.set_params(ranking=False, keep_ratings=False)
         began = time.perf_counter()
         fitted.fit(train)
         seconds = time.perf_counter() - began
         history = train if fitted._fitted().users.rated is None else None
         scores = fitted.evaluate(test, n=n, history=history)
-        rows.append({"fold": len(rows) + 1} | scores | {"fit_seconds": seconds})
+        rows.append({"fold": len(rows) + 1, **scores, "fit_seconds": seconds})
     if not rows:
-        raise ValueError("cv has no folds. Pass a number, or at least one pair of parts.")
+        raise InputError("cv has no folds. Pass a number, or at least one pair of parts.", "cv")
     return pd.DataFrame(rows)

@@ -1,110 +1,136 @@
-"""Plots of a fitted model. Each function returns a Matplotlib `Figure`, and shows nothing."""
+"""Diagnostic plots of a fitted model. Each function returns a Matplotlib `Figure` unshown."""
 
 from io import BytesIO
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from bsvd_dask.blocks.grid import check_stripes
 from bsvd_dask.blocks.slots import waves
-from bsvd_dask.evaluation.findings import ACTIVITY, RESIDUALS, count_blocks, measure_errors
+from bsvd_dask.evaluation.diagnostics import (
+    ACTIVITY_BIN_STARTS,
+    RESIDUAL_BIN_EDGES,
+    ErrorsByActivity,
+    block_sizes,
+    summarise_errors,
+)
 from bsvd_dask.model.epochs import best_epoch
 from bsvd_dask.recommender import Recommender
 
 __all__ = ["block_balance", "error_by_activity", "learning_curves", "residuals"]
 
-_OURS, _SECOND, _BASELINE = "#1f6fb2", "#d9730d", "#8a8f98"
+_BLUE, _ORANGE, _GREY = "#1f6fb2", "#d9730d", "#8a8f98"
 
 
 class _Figure(Figure):
     """A figure that a notebook shows even if pyplot has never been imported."""
 
     def _repr_png_(self) -> bytes:
-        self.savefig(stream := BytesIO(), format="png")
+        stream = BytesIO()
+        self.savefig(stream, format="png")
         return stream.getvalue()
 
 
-def _figure(n_panels: int = 1, **options: Any) -> tuple[Figure, list[Any]]:
+def _subplots(*widths: int, sharey: bool = False) -> tuple[Figure, list[Axes]]:
+    """Return a figure with one row of axes, which have these relative `widths`."""
     figure = _Figure(figsize=(8.5, 3.2), layout="constrained")
-    panels = list(figure.subplots(1, n_panels, squeeze=False, **options)[0])
-    for panel in panels:
-        panel.spines[["top", "right"]].set_visible(False)
-    return figure, panels
+    (row,) = figure.subplots(1, len(widths), squeeze=False, sharey=sharey, width_ratios=widths)
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, list(row)
 
 
 def learning_curves(model: Recommender) -> Figure:
-    """The RMSE of training and, if there were any, of the validation ratings, by epoch."""
-    model._fitted()
-    (figure, (panel,)), history = _figure(), model._epochs
-    epochs = [report.epoch for report in history]
-    panel.plot(epochs, [r.train_rmse for r in history], ".-", color=_OURS, label="training")
-    if history[0].validation_rmse is not None:
-        errors = [report.validation_rmse for report in history]
-        panel.plot(epochs, errors, ".-", color=_SECOND, label="validation")
-        panel.axvline(best_epoch(history), color=_BASELINE, linestyle=":", label="the epoch kept")
-    panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    panel.set(xlabel="epoch", ylabel="RMSE")
-    panel.legend(frameon=False)
+    """Plot the training RMSE by epoch, and the validation RMSE if the fit had such ratings."""
+    model._fitted()  # raises an error for a model that is not fitted
+    reports = model._epochs
+    figure, (axes,) = _subplots(1)
+    epochs = [report.epoch for report in reports]
+    axes.plot(epochs, [r.train_rmse for r in reports], ".-", color=_BLUE, label="training")
+    if reports[0].validation_rmse is not None:
+        errors = np.array([report.validation_rmse for report in reports])
+        axes.plot(epochs, errors, ".-", color=_ORANGE, label="validation")
+        axes.axvline(best_epoch(reports).epoch, color=_GREY, linestyle=":", label="the epoch kept")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="epoch", ylabel="RMSE")
+    axes.legend(frameon=False)
     return figure
 
 
-def error_by_activity(model: Recommender, ratings: Any = None) -> Figure:
-    """The RMSE on `ratings` beside the baseline's, by how many training ratings a row has.
+def _draw_rmse_bars(axes: Axes, errors: ErrorsByActivity, side: str) -> None:
+    """Draw the model's and the baseline's RMSE for each activity bin that has ratings."""
+    bins = np.flatnonzero(errors.n_ratings)
+    counts = errors.n_ratings[bins]
+    x = np.arange(len(bins))
+    model_rmse = np.sqrt(errors.model_squared_error[bins] / counts)
+    baseline_rmse = np.sqrt(errors.baseline_squared_error[bins] / counts)
+    axes.bar(x - 0.2, model_rmse, 0.4, color=_BLUE, label="model")
+    axes.bar(x + 0.2, baseline_rmse, 0.4, color=_GREY, label="biases only")
 
-    Without `ratings`, this and `residuals` show the kept training ratings, which flatter the model.
+    labels = []
+    for start, share in zip(ACTIVITY_BIN_STARTS[bins], counts / counts.sum(), strict=True):
+        name = EngFormatter(sep="")(start) + "+" if start else "new"
+        labels.append(f"{name}\n{share:.0%}" if share > 0.005 else f"{name}\n<1%")
+    axes.set_xticks(x, labels, fontsize=8)
+    axes.set_xlabel(f"training ratings of the {side}, and share of the ratings")
+
+
+def error_by_activity(model: Recommender, ratings: object = None) -> Figure:
+    """Plot the RMSE on `ratings`, by the user's and by the item's number of training ratings.
+
+    The bias-only baseline is drawn beside the model. Without `ratings`, the plot shows the kept
+    training ratings, which flatter the model.
     """
-    figure, panels = _figure(2, sharey=True)
-    names = ["new", *(EngFormatter(sep="")(start) + "+" for start in ACTIVITY[1:])]
-    sums = measure_errors(model, ratings).by_activity
-    for panel, (counts, own, baseline), side in zip(panels, sums, ("user", "item"), strict=True):
-        groups = np.flatnonzero(counts)
-        for squares, shift, label, color in (
-            (own, -0.2, "model", _OURS),
-            (baseline, 0.2, "biases only", _BASELINE),
-        ):
-            heights = np.sqrt(squares[groups] / counts[groups])
-            panel.bar(np.arange(len(groups)) + shift, heights, 0.4, color=color, label=label)
-        shares = counts / counts.sum()
-        labels = [
-            f"{names[g]}\n{shares[g]:.0%}" if shares[g] > 0.005 else f"{names[g]}\n<1%"
-            for g in groups
-        ]
-        panel.set_xticks(range(len(groups)), labels, fontsize=8)
-        panel.set_xlabel(f"training ratings of the {side}, and share of the ratings")
-    panels[0].set_ylabel("RMSE")
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False
-    )
+    errors = summarise_errors(model, ratings)
+    figure, (user_axes, item_axes) = _subplots(1, 1, sharey=True)
+    _draw_rmse_bars(user_axes, errors.by_user_activity, "user")
+    _draw_rmse_bars(item_axes, errors.by_item_activity, "item")
+    user_axes.set_ylabel("RMSE")
+    handles, labels = user_axes.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper right", ncols=2, frameon=False)
     return figure
 
 
-def residuals(model: Recommender, ratings: Any = None) -> Figure:
-    """How the ratings less their predictions are spread, beside the baseline's."""
-    (figure, (panel,)), edges = _figure(), RESIDUALS * model._fitted().scale
-    own, baseline = measure_errors(model, ratings).residuals
-    panel.stairs(own / own.sum(), edges, fill=True, color=_OURS, alpha=0.85, label="model")
-    panel.stairs(baseline / own.sum(), edges, color=_SECOND, linewidth=1.5, label="biases only")
-    panel.yaxis.set_major_formatter(PercentFormatter(1))
-    panel.set(xlabel="rating less prediction", ylabel="share of the ratings")
-    panel.legend(frameon=False)
+def residuals(model: Recommender, ratings: object = None) -> Figure:
+    """Plot a histogram of rating minus prediction, for the model and for the bias-only baseline.
+
+    Without `ratings`, the plot shows the kept training ratings, which flatter the model.
+    """
+    edges = RESIDUAL_BIN_EDGES * model._fitted().scale
+    errors = summarise_errors(model, ratings)
+    n_ratings = errors.model_residuals.sum()
+    model_shares = errors.model_residuals / n_ratings
+    baseline_shares = errors.baseline_residuals / n_ratings
+    figure, (axes,) = _subplots(1)
+    axes.stairs(model_shares, edges, fill=True, color=_BLUE, alpha=0.85, label="model")
+    axes.stairs(baseline_shares, edges, color=_ORANGE, linewidth=1.5, label="biases only")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(xlabel="rating less prediction", ylabel="share of the ratings")
+    axes.legend(frameon=False)
     return figure
 
 
-def block_balance(model: Recommender, history: Any = None, n_blocks: int = 8) -> Figure:
-    """The training ratings in each block of a grid, and the fullest and mean block of each wave."""
-    counts = count_blocks(model, history, check_stripes(n_blocks) or 8)
-    figure, (grid, panel) = _figure(2, width_ratios=[2, 3])
-    image = grid.imshow(counts, cmap="Blues", vmin=0, interpolation="none")
+def block_balance(model: Recommender, history: object = None, n_blocks: int = 8) -> Figure:
+    """Plot the load balance of training on a grid of `n_blocks` by `n_blocks`.
+
+    A heat map shows the number of training ratings in each block. Bars show the largest and the
+    mean block of each wave, the blocks that train in parallel. `history` is the training ratings,
+    for a model that does not keep them.
+    """
+    sizes = block_sizes(model, history, check_stripes(n_blocks) or 8)
+    figure, (heat_map, bars) = _subplots(2, 3)
+    image = heat_map.imshow(sizes, cmap="Blues", vmin=0, interpolation="none")
     figure.colorbar(image, label="ratings", format=EngFormatter(sep=""))
-    grid.set(xlabel="item stripe", ylabel="user stripe")
-    sizes = np.array([[counts[block] for block in wave] for wave in waves(len(counts))])
-    panel.bar(range(len(sizes)), sizes.max(axis=1), color=_BASELINE, label="fullest block")
-    panel.bar(range(len(sizes)), sizes.mean(axis=1), color=_OURS, label="mean block")
-    for axis in (grid.xaxis, grid.yaxis, panel.xaxis):
+    heat_map.set(xlabel="item stripe", ylabel="user stripe")
+
+    by_wave = np.array([[sizes[block] for block in wave] for wave in waves(len(sizes))])
+    bars.bar(range(len(by_wave)), by_wave.max(axis=1), color=_GREY, label="fullest block")
+    bars.bar(range(len(by_wave)), by_wave.mean(axis=1), color=_BLUE, label="mean block")
+    for axis in (heat_map.xaxis, heat_map.yaxis, bars.xaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    panel.yaxis.set_major_formatter(EngFormatter(sep=""))
-    panel.set(xlabel="wave", ylabel="ratings")
+    bars.yaxis.set_major_formatter(EngFormatter(sep=""))
+    bars.set(xlabel="wave", ylabel="ratings")
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return figure

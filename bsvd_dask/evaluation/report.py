@@ -1,70 +1,116 @@
-"""One self-contained HTML page about a fitted model."""
+"""A self-contained HTML report on a fitted model: its metrics, plots and sample recommendations.
+
+The page is the Jinja template report.html, with the plots embedded as SVG.
+"""
 
 import base64
+import os
 from importlib.resources import files
 from io import BytesIO
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 from matplotlib.figure import Figure
 
 from bsvd_dask import __version__, checks
+from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.evaluation import plots
 from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.titles import read_titles
 from bsvd_dask.io.writers import check_out
+from bsvd_dask.model.model import Model
 from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender
 
-_LENGTH, _SAMPLE_LENGTH = 10, 5
-_SAMPLES = 0.1, 0.5, 0.9  # users at these quantiles of activity
+_METRICS_CUTOFF = 10  # the N of the top-N metrics
+_SAMPLE_LENGTH = 5  # the number of items shown for a sample user
+_SAMPLE_QUANTILES = np.array([0.1, 0.5, 0.9])  # of the users' numbers of ratings
 
 
-def _image(figure: Figure) -> str:
-    figure.savefig(stream := BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+class _RatedItem(NamedTuple):
+    name: object  # the item's title, or else its id
+    rating: float  # given or predicted
+
+
+class _SampleUser(NamedTuple):
+    """One section of sample recommendations."""
+
+    user: object  # None for the visitor without ratings
+    n_ratings: int
+    favourites: list[_RatedItem]
+    recommended: list[_RatedItem]
+
+
+def _data_url(figure: Figure) -> str:
+    """Return a figure as an SVG in a `data:` URL."""
+    stream = BytesIO()
+    figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
     return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
 
 
-def _samples(estimator: Recommender, history: Any, titles: Any, seen: bool) -> list[dict[str, Any]]:
+def _item_name(model: Model, titles: pa.Array | None, row: int) -> object:
+    title = None if titles is None else titles[row].as_py()
+    return title or model.items.labels[row]
+
+
+def _favourites(model: Model, titles: pa.Array | None, user: int) -> list[_RatedItem]:
+    """Return a user's highest kept ratings. Of equal ratings, the more popular item comes first."""
+    if model.users.rated is None:
+        return []
+    rated = model.users.rated.cut(user, user + 1)
+    best = np.lexsort((-model.items.counts[rated.indices], -rated.data))[:_SAMPLE_LENGTH]
+    return [_RatedItem(_item_name(model, titles, rated.indices[n]), rated.data[n]) for n in best]
+
+
+def _recommended(model: Model, titles: pa.Array | None, top_n: pd.DataFrame) -> list[_RatedItem]:
+    """Return the items of one user's list, with their predicted ratings."""
+    rows = map(model.items.ids.position, top_n.item.tolist())
+    return [
+        _RatedItem(_item_name(model, titles, row), rating)
+        for row, rating in zip(rows, top_n.predicted_rating, strict=True)
+    ]
+
+
+def _sample_users(
+    estimator: Recommender, history: Ratings | None, titles: pa.Array | None, exclude_seen: bool
+) -> list[_SampleUser]:
+    """Return samples for a light, a median and a heavy user, and for a visitor without ratings."""
     model = estimator._fitted()
-    users, items, rated = model.users, model.items, model.users.rated
-    by_activity = np.argsort(users.counts, kind="stable")
-    rows = np.unique((np.array(_SAMPLES) * len(by_activity)).astype(int))
-    lists = estimator.recommend(
-        users.labels[by_activity[rows]], _SAMPLE_LENGTH, exclude_seen=seen, history=history
-    )
-
-    def name(row: int) -> Any:
-        return (titles is not None and titles[row].as_py()) or items.labels[row]
-
-    def entries(listed: Any) -> list[tuple[Any, float]]:
-        found = map(items.ids.position, listed.item.tolist())
-        return list(zip(map(name, found), listed.predicted_rating, strict=True))
-
+    by_activity = np.argsort(model.users.counts, kind="stable")
+    rows = by_activity[np.unique((_SAMPLE_QUANTILES * len(by_activity)).astype(int))]
+    labels = model.users.labels[rows]
+    lists = estimator.recommend(labels, _SAMPLE_LENGTH, exclude_seen=exclude_seen, history=history)
     assert lists is not None
-    samples = []
-    for row in by_activity[rows]:
-        own = [] if rated is None else list(zip(*rated.cut(row, row + 1).arrays[:2], strict=True))
-        own.sort(key=lambda rating: (-rating[1], -items.counts[rating[0]]))
-        samples.append(
-            {
-                "user": users.labels[row],
-                "count": int(users.counts[row]),
-                "favourites": [(name(item), value) for item, value in own[:_SAMPLE_LENGTH]],
-                "listed": entries(lists[lists.user == users.labels[row]]),
-            }
+    samples = [
+        _SampleUser(
+            user=label,
+            n_ratings=int(model.users.counts[row]),
+            favourites=_favourites(model, titles, row),
+            recommended=_recommended(model, titles, lists[lists.user == label]),
         )
-    return [*samples, {"listed": entries(estimator.recommend_for(None, _SAMPLE_LENGTH))}]
+        for row, label in zip(rows, labels, strict=True)
+    ]
+    for_visitor = _recommended(model, titles, estimator.recommend_for(None, _SAMPLE_LENGTH))
+    return [*samples, _SampleUser(None, 0, [], for_visitor)]
 
 
 def write_report(
-    model: Recommender, out: Any, ratings: Any = None, *, history: Any = None, titles: Any = None
+    model: Recommender,
+    out: str | os.PathLike[str],
+    ratings: object = None,
+    *,
+    history: object = None,
+    titles: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Write a page with a model's scores, plots and sample recommendations.
+    """Write an HTML page with a model's metrics, plots and sample recommendations.
 
     Parameters
     ----------
+    out
+        The file to write, ending in .html or .htm.
     ratings
         Held-out ratings to score. Without them, the plots of errors show the training ratings.
     history
@@ -73,23 +119,28 @@ def write_report(
         A file of item ids and their titles.
     """
     fitted = model._fitted()
-    names = None if titles is None else read_titles(checks.path("titles", titles), fitted.items.ids)
-    ratings, history = (None if r is None else model.read_ratings(r) for r in (ratings, history))
-    inputs = [path for r in (ratings, history) if r is not None for path in r.origin.paths]
-    check_out(checks.path("out", out), [*inputs, titles], [".html", ".htm"])
-    trained = history is not None or fitted.users.rated is not None
-    scored, figures = (
-        history if ratings is None else ratings,
-        {"learning": plots.learning_curves(model)},
-    )
-    if ratings is not None or trained:
-        figures["activity"] = plots.error_by_activity(model, scored)
-        figures["residuals"] = plots.residuals(model, scored)
-    if trained:
-        figures["balance"] = plots.block_balance(model, history)
+    item_titles = None
+    if titles is not None:
+        item_titles = read_titles(checks.path("titles", titles), fitted.items.ids)
+    test = None if ratings is None else model.read_ratings(ratings)
+    train = None if history is None else model.read_ratings(history)
+    inputs = [path for part in (test, train) if part is not None for path in part.origin.paths]
+    path = checks.path("out", out)
+    check_out(path, [*inputs, titles], [".html", ".htm"])
+    has_training_ratings = train is not None or fitted.users.rated is not None
+
+    figures = {"learning": plots.learning_curves(model)}
+    if test is not None or has_training_ratings:
+        plotted = train if test is None else test
+        figures["activity"] = plots.error_by_activity(model, plotted)
+        figures["residuals"] = plots.residuals(model, plotted)
+    if has_training_ratings:
+        figures["balance"] = plots.block_balance(model, train)
     scores = None
-    if ratings is not None:
-        scores = model.evaluate(ratings, n=_LENGTH if trained else None, history=history)
+    if test is not None:
+        cutoff = _METRICS_CUTOFF if has_training_ratings else None
+        scores = model.evaluate(test, n=cutoff, history=train)
+
     template = jinja2.Template(
         files(__package__).joinpath("report.html").read_text("utf-8"),
         autoescape=True,
@@ -100,10 +151,10 @@ def write_report(
         version=__version__,
         overview=overview(fitted, len(model._epochs)),
         scores=scores,
-        n=_LENGTH,
-        trained=trained,
-        images={name: _image(figure) for name, figure in figures.items()},
-        samples=_samples(model, history, names, trained),
+        n=_METRICS_CUTOFF,
+        trained=has_training_ratings,
+        images={name: _data_url(figure) for name, figure in figures.items()},
+        samples=_sample_users(model, train, item_titles, exclude_seen=has_training_ratings),
     )
-    with replacing(out) as stream:
+    with replacing(path) as stream:
         stream.write(page.encode())

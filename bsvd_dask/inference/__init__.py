@@ -1,1 +1,1 @@
-"""A fitted model applied to any source, on threads or on a cluster."""
+"""Predictions, top-N lists, neighbours and metrics from a fitted model, on threads or a cluster."""

@@ -1,9 +1,13 @@
-"""Users in batches, each with the lists of what its users have rated."""
+"""Mini-batch processing of users, so that a job on millions of them needs bounded memory.
+
+`Batches` cuts a range of rows into equal parts. `ratings_by_batch` shuffles a data set into one CSR
+matrix for each. `BatchedPass` runs a task on each batch of users, with what they have rated.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,156 +20,196 @@ from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
+from bsvd_dask.errors import InputError
 from bsvd_dask.model.model import Model
 
-_ENTRIES = 2**21  # about the most ratings or results in a batch
-_WORTH_A_TASK = 2**22  # scores
-RESULT = 8  # a place in a list weighs as much as this many ratings
-_MOST_BATCHES = 2**12
-NO_RATINGS = (
-    "This model does not keep its training ratings, so it does not know what each user has rated. "
-    "Pass them as history=, or fit with keep_ratings=True."
-)
+Result = TypeVar("Result")
+
+# Memory is counted in entries. A rating is one entry.
+_ENTRIES = 2**21  # about the most in one batch
+ENTRIES_PER_RESULT = 8  # for each row of a table of top-N lists
+_SCORES_WORTH_A_TASK = 2**22
+_MAX_BATCHES = 2**12
+_TASKS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
 class Batches:
-    """Rows from 0 to `total`, in `count` runs, which is a power of two. The last may be empty."""
+    """The rows 0 to `total` - 1, cut into `count` consecutive ranges.
+
+    `count` is a power of two. The last batches may be smaller than the others, or empty.
+    """
 
     total: int
     count: int
 
     @classmethod
     def of(cls, total: int, entries: float, work: float, runner: Runner) -> "Batches":
-        """Batches that each hold few enough `entries`, and share `work` among the threads."""
-        busy = min(4 * runner.threads(), work / _WORTH_A_TASK)
-        return cls(total, power_of_two(min(max(entries / _ENTRIES, busy), total, _MOST_BATCHES)))
+        """Choose enough batches to bound the memory of each, and to keep all threads busy.
+
+        `entries` is the memory that all rows need together, and `work` is their number of scores.
+        """
+        for_memory = entries / _ENTRIES
+        for_threads = min(_TASKS_PER_THREAD * runner.threads(), work / _SCORES_WORTH_A_TASK)
+        return cls(total, power_of_two(min(max(for_memory, for_threads), total, _MAX_BATCHES)))
 
     @property
     def size(self) -> int:
+        """The number of rows in a full batch."""
         return -(-self.total // self.count)
 
     @property
     def bounds(self) -> list[int]:
+        """Batch n has the rows `bounds[n]:bounds[n + 1]`."""
         return [min(n * self.size, self.total) for n in range(self.count + 1)]
 
     @property
     def slices(self) -> list[slice]:
-        return [slice(*ends) for ends in pairwise(self.bounds)]
+        """The rows of each batch."""
+        return [slice(start, stop) for start, stop in pairwise(self.bounds)]
 
 
-def _located(
-    part: RatingColumns, places: list[np.ndarray], least: float, unit: float | None
+def _renumber(
+    part: RatingColumns, positions: list[np.ndarray], min_rating: float, unit: float | None
 ) -> Columns:
-    users, items = places[0][part.users], places[1][part.items]
-    kept = np.flatnonzero((users >= 0) & (items >= 0) & (part.ratings >= np.float32(least)))
+    """Return the rows, columns, values and any times of the ratings that are wanted."""
+    users, items = positions[0][part.users], positions[1][part.items]
+    kept = np.flatnonzero((users >= 0) & (items >= 0) & (part.ratings >= np.float32(min_rating)))
     columns = users[kept].astype(np.uint32), items[kept].astype(np.uint32), part.ratings[kept]
     if unit is None or part.times is None:
         return columns
     return *columns, to_seconds(part.times[kept], unit)
 
 
-def _by_batch(piece: Columns, size: int) -> np.ndarray:
-    return piece[0] // np.uint32(size)
+def _batch_of_user(columns: Columns, batch_size: int) -> np.ndarray:
+    return columns[0] // np.uint32(batch_size)
 
 
-def _lists(users: slice, n_items: int, *pieces: Columns) -> CSR:
-    shifted = [(piece[0] - np.uint32(users.start), *piece[1:]) for piece in pieces]
-    return CSR.from_coo(
-        (users.stop - users.start, n_items), *shifted
-    ).distinct()  # 5 and "5.0" are one
+def _batch_matrix(users: slice, n_items: int, *parts: Columns) -> CSR:
+    """Build one batch's matrix. Its row 0 is the user `users.start`."""
+    shifted = [(part[0] - np.uint32(users.start), *part[1:]) for part in parts]
+    matrix = CSR.from_coo((users.stop - users.start, n_items), *shifted)
+    return matrix.distinct()  # two ids of a source, such as 5 and "5.0", may be one in the model
 
 
 def ratings_by_batch(
-    table: EncodedRatings,
-    places: list[np.ndarray],
+    ratings: EncodedRatings,
+    positions: list[np.ndarray],
     batches: Batches,
     runner: Runner,
     *,
-    least: float = -np.inf,
+    min_rating: float = -np.inf,
     unit: float | None = None,
 ) -> list[Handle]:
-    """A table's ratings of at least `least`, as `CSR` for each batch.
+    """Group ratings by user. Return a handle to a `CSR` matrix for each batch of users.
 
-    `places` number the table's users and items; those with -1 are left out. Times come along if
-    they have a `unit`.
+    `positions[0][code]` is a user's row among all batches, and `positions[1][code]` is an item's
+    column. Ratings of a user or an item at position -1 are left out, as are those below
+    `min_rating`. If `unit` is given, the matrices keep the times; see `to_seconds`.
     """
-    parts = runner.map(_located, table.parts, *runner.send([places]), least, unit)
-    targets = consume_and_shuffle(runner, parts, batches.count, _by_batch, batches.size)
-    slices, n_items = batches.slices, int(places[1].max()) + 1
-    return consume_targets(
-        runner,
-        targets,
-        lambda graph, n, pieces: graph.add(_lists, slices[n], n_items, *pieces, placement=n),
-    )
+    parts = runner.map(_renumber, ratings.parts, *runner.send([positions]), min_rating, unit)
+    targets = consume_and_shuffle(runner, parts, batches.count, _batch_of_user, batches.size)
+    slices = batches.slices
+    n_items = int(positions[1].max()) + 1
+
+    def add_task(graph: Graph, number: int, batch_parts: list[Handle]) -> Handle:
+        return graph.add(_batch_matrix, slices[number], n_items, *batch_parts, placement=number)
+
+    return consume_targets(runner, targets, add_task)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Distinct users, and each one's row in the model, or -1."""
+    """The distinct users, or items, that a call asks about."""
 
     ids: pa.Array
-    rows: np.ndarray
+    rows: np.ndarray  # each id's row in the model, or -1 if the model has not seen it
 
     def __len__(self) -> int:
         return len(self.rows)
 
 
 def kept_ratings(model: Model, rows: np.ndarray) -> CSR:
-    """What the model keeps of these users' ratings."""
+    """Return the training ratings of the users at `rows`. All are empty if the model keeps none."""
     return CSR.empty(len(rows)) if model.users.rated is None else model.users.rated.take(rows)
 
 
-def _run(task: Callable[..., Any], own: tuple[Any, ...], history: CSR | None, *args: Any) -> Any:
-    number, rows, kept = own
-    kept = CSR(kept.indptr, kept.indices, kept.data)
-    return task(number, rows, kept if history is None else kept.merged(history), *args)
+class UserBatch(NamedTuple):
+    """What a task of a `BatchedPass` gets to know about its users."""
+
+    number: int  # of the batch
+    rows: np.ndarray  # each user's row in the model, or -1
+    seen: CSR  # a row for each user, with the items to leave out of their list
+
+
+def _run_batch(
+    task: Callable[..., Result], batch: UserBatch, history: CSR | None, *args: object
+) -> Result:
+    seen = CSR(batch.seen.indptr, batch.seen.indices, batch.seen.data)  # no times, like `history`
+    if history is not None:
+        seen = seen.merged(history)
+    return task(batch._replace(seen=seen), *args)
 
 
 @dataclass
 class BatchedPass:
-    """One pass over an audience, of which only a few batches are in memory at a time."""
+    """One pass over the selected users, with only a few batches in memory at a time."""
 
     model: Model
     selection: Selection
-    batches: Batches
-    history: EncodedRatings | None
-    exclude_seen: bool
+    batches: Batches  # over the positions in `selection`
+    history: EncodedRatings | None  # ratings that count as seen, besides those that the model keeps
+    exclude_seen: bool  # whether those that the model keeps count as seen
     runner: Runner
 
-    def _histories(self) -> Sequence[Handle | None]:
-        if (table := self.history) is None:
+    def _history_by_batch(self) -> Sequence[Handle | None]:
+        """Return the selected users' part of `history`, as a matrix for each batch."""
+        if self.history is None:
             return [None] * self.batches.count
-        codes, users = table.ids[0].locate(self.selection.ids), np.full(table.shape[0], -1)
+        user_ids, item_ids = self.history.ids
+        codes = user_ids.locate(self.selection.ids)
+        users = np.full(len(user_ids), -1)  # each code's position in the selection
         users[codes[codes >= 0]] = np.flatnonzero(codes >= 0)
-        places = [users, self.model.items.ids.locate(table.ids[1].values)]
-        return ratings_by_batch(table, places, self.batches, self.runner)
+        items = self.model.items.ids.locate(item_ids.values)
+        return ratings_by_batch(self.history, [users, items], self.batches, self.runner)
 
-    def _own(self, number: int, users: slice) -> tuple[Any, ...]:
-        rows = self.selection.rows[users]
-        return number, rows, kept_ratings(self.model, rows if self.exclude_seen else rows * 0 - 1)
+    def _batch(self, number: int, positions: slice) -> UserBatch:
+        rows = self.selection.rows[positions]
+        seen = kept_ratings(self.model, rows) if self.exclude_seen else CSR.empty(len(rows))
+        return UserBatch(number, rows, seen)
 
     def results(
-        self, task: Callable[..., Any], args: Callable[[int], Sequence[Any]], start: int = 0
-    ) -> Iterator[Any]:
-        """`task(batch, rows, seen lists, model, *args(batch))` for each batch from `start` on."""
-        runner, histories, slices = self.runner, self._histories(), self.batches.slices
-        (model,), at_once = (
-            runner.send([self.model.without_ratings], once=True),
-            4 * runner.threads(),
-        )
+        self, task: Callable[..., Result], args: Callable[[int], Sequence[Handle]], start: int = 0
+    ) -> Iterator[Result]:
+        """Yield `task(batch, model, *args(batch.number))` for each `UserBatch` from `start` on."""
+        runner, slices = self.runner, self.batches.slices
+        histories = self._history_by_batch()
+        (model,) = runner.send([self.model.without_ratings], once=True)
+        at_once = _TASKS_PER_THREAD * runner.threads()
         for first in range(start, len(slices), at_once):
-            graph, numbers = Graph(), range(first, len(slices))[:at_once]
-            sent = runner.send(self._own(n, slices[n]) for n in numbers)
+            numbers = range(first, min(first + at_once, len(slices)))
+            sent = runner.send(self._batch(n, slices[n]) for n in numbers)
+            graph = Graph()
             tasks = [
-                graph.add(_run, task, own, histories[n], model, *args(n), placement=n)
-                for n, own in zip(numbers, sent, strict=True)
+                graph.add(_run_batch, task, batch, histories[n], model, *args(n), placement=n)
+                for n, batch in zip(numbers, sent, strict=True)
             ]
             yield from runner.compute(graph, tasks)
             runner.made_progress()
 
 
-def need_ratings(model: Model, history: Ratings | None, cure: str = "") -> None:
-    """Refuse to go on without the ratings that the model was trained on."""
-    if history is None and model.users.rated is None:
-        raise ValueError(NO_RATINGS + cure)
+def need_ratings(model: Model, history: Ratings | None, *, for_exclude_seen: bool = False) -> None:
+    """Raise an error unless the training ratings are at hand, in the model or as `history`.
+
+    With `for_exclude_seen`, the message also offers to turn that option off.
+    """
+    if history is not None or model.users.rated is not None:
+        return
+    message = (
+        "This model does not keep its training ratings, so it does not know what each user has "
+        "rated. Pass them as history=, or fit with keep_ratings=True."
+    )
+    if for_exclude_seen:
+        message += " Or pass exclude_seen=False."
+        raise InputError(message, "history", "keep_ratings", "exclude_seen")
+    raise InputError(message, "history", "keep_ratings")

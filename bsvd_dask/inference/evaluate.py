@@ -1,7 +1,12 @@
-"""A model's errors on held-out ratings, and the worth of its lists."""
+"""Offline evaluation on held-out ratings: RMSE and MAE of predictions, and top-N ranking metrics.
+
+Ranking follows the full-ranking protocol: each user's list is chosen from all items that they have
+not rated in training, with no sampled negatives. A held-out item is *relevant* if its rating
+reaches a threshold. The baselines are the bias-only predictor and a most-popular ranking.
+"""
 
 import math
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,122 +16,169 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import (
-    RESULT,
+    ENTRIES_PER_RESULT,
     BatchedPass,
     Batches,
     Selection,
+    UserBatch,
     need_ratings,
     ratings_by_batch,
 )
 from bsvd_dask.inference.index import TopKIndex
-from bsvd_dask.inference.metrics import METRICS, measure
+from bsvd_dask.inference.metrics import METRICS, ranking_metrics
 from bsvd_dask.inference.queries import make_query
 from bsvd_dask.inference.top_n import TopNQuery, best_items
 from bsvd_dask.model.model import Model
 
-
-def model_rows(table: EncodedRatings, model: Model) -> list[np.ndarray]:
-    """The model's row, or -1, for each of a table's users and items."""
-    return [side.ids.locate(ids.values) for side, ids in zip(model.sides, table.ids, strict=True)]
+Scores: TypeAlias = dict[str, float | None]  # by name; a mean over no users is None
 
 
-def errors(
+def model_rows(ratings: EncodedRatings, model: Model) -> list[np.ndarray]:
+    """Return the model's row for each user code, and for each item code. An unknown id gets -1."""
+    sides = zip(model.sides, ratings.ids, strict=True)
+    return [side.ids.locate(ids.values) for side, ids in sides]
+
+
+class PredictionErrors(NamedTuple):
+    """Prediction minus rating, for each rating."""
+
+    model: np.ndarray
+    baseline: np.ndarray  # of the bias-only predictor
+
+
+def prediction_errors(
     part: RatingColumns, model: Model, rows: list[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The predictions less the ratings, of the model and of the baseline."""
-    pairs = rows[0][part.users], rows[1][part.items]
-    return model.predict(*pairs, model.seconds(part.times)) - part.ratings, model.baseline(
-        *pairs
-    ) - part[2]
-
-
-def _error_sums(part: RatingColumns, model: Model, rows: list[np.ndarray]) -> list[float]:
-    own, baseline = errors(part, model, rows)
-    return [np.square(own).sum(), np.abs(own).sum(), np.square(baseline).sum()]
-
-
-def _rate(
-    table: EncodedRatings, model: Model, rows: list[np.ndarray], runner: Runner
-) -> dict[str, Any]:
-    sent = *runner.send([model.without_ratings], once=True), *runner.send([rows])
-    sums = runner.gather(runner.map(_error_sums, table.parts, *sent))
-    squares, sizes, baseline = (
-        math.fsum(column) / len(table) for column in zip(*sums, strict=True)
+) -> PredictionErrors:
+    """Return the errors on one partition. `rows` is the result of `model_rows`."""
+    users, items = rows[0][part.users], rows[1][part.items]
+    return PredictionErrors(
+        model=model.predict(users, items, model.seconds(part.times)) - part.ratings,
+        baseline=model.baseline(users, items) - part.ratings,
     )
+
+
+class _ErrorSums(NamedTuple):
+    squared: float
+    absolute: float
+    baseline_squared: float
+
+
+def _error_sums(part: RatingColumns, model: Model, rows: list[np.ndarray]) -> _ErrorSums:
+    errors = prediction_errors(part, model, rows)
+    return _ErrorSums(
+        squared=np.square(errors.model).sum(),
+        absolute=np.abs(errors.model).sum(),
+        baseline_squared=np.square(errors.baseline).sum(),
+    )
+
+
+def _score_predictions(
+    test: EncodedRatings, model: Model, rows: list[np.ndarray], runner: Runner
+) -> Scores:
+    """Return the errors over all of `test`, and how many of its ids the model has not seen."""
+    (sent_model,) = runner.send([model.without_ratings], once=True)
+    (sent_rows,) = runner.send([rows])
+    sums: list[_ErrorSums] = runner.gather(
+        runner.map(_error_sums, test.parts, sent_model, sent_rows)
+    )
+    n = len(test)
     return {
-        "rmse": squares**0.5,
-        "mae": sizes,
-        "baseline_rmse": baseline**0.5,
-        "n_ratings": len(table),
+        "rmse": (math.fsum(part.squared for part in sums) / n) ** 0.5,
+        "mae": math.fsum(part.absolute for part in sums) / n,
+        "baseline_rmse": (math.fsum(part.baseline_squared for part in sums) / n) ** 0.5,
+        "n_ratings": n,
         "unknown_users": int(np.count_nonzero(rows[0] < 0)),
         "unknown_items": int(np.count_nonzero(rows[1] < 0)),
     }
 
 
-def _likes(items: np.ndarray, values: np.ndarray, least: float, size: int) -> np.ndarray:
-    return np.bincount(items[values >= np.float32(least)], minlength=size)
+def _count_likes(
+    items: np.ndarray, ratings: np.ndarray, threshold: float, n_items: int
+) -> np.ndarray:
+    """Return each item's number of ratings that reach `threshold`."""
+    return np.bincount(items[ratings >= np.float32(threshold)], minlength=n_items)
 
 
-def _likes_in_part(part: RatingColumns, least: float, size: int) -> np.ndarray:
-    return _likes(part.items, part.ratings, least, size)
+def _count_likes_in_part(part: RatingColumns, threshold: float, n_items: int) -> np.ndarray:
+    return _count_likes(part.items, part.ratings, threshold, n_items)
 
 
-def _most_liked(
-    model: Model, history: EncodedRatings | None, least: float, runner: Runner
+def _no_vectors(n_rows: int) -> list[np.ndarray]:
+    """Return vectors of length zero, with which an index ranks by its offsets alone."""
+    return [np.empty((n_rows, 0), np.float32)]
+
+
+def _most_popular_index(
+    model: Model, history: EncodedRatings | None, threshold: float, runner: Runner
 ) -> TopKIndex:
+    """Return an index that ranks items by their number of training ratings from `threshold` up."""
     if (rated := model.users.rated) is not None:
-        likes = _likes(rated.indices, rated.data, least, model.shape[1])
+        likes = _count_likes(rated.indices, rated.data, threshold, model.shape[1])
     else:
         assert history is not None
-        found = runner.reduce(_likes_in_part, history.parts, least, history.shape[1])
-        likes = np.append(found, 0)[history.ids[1].locate(model.items.ids.values)]
-    return TopKIndex.build([np.empty((len(likes), 0), np.float32)], likes, [0])
+        by_code = runner.reduce(_count_likes_in_part, history.parts, threshold, history.shape[1])
+        codes = history.ids[1].locate(model.items.ids.values)
+        likes = np.append(by_code, 0)[codes]  # code -1 gets the 0
+    return TopKIndex.build(_no_vectors(len(likes)), likes, [0])
 
 
-def _judge(
-    _: int,
-    rows: np.ndarray,
-    seen: CSR,
-    model: Model,
-    query: TopNQuery,
-    popular: TopKIndex,
-    liked: CSR,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For the users who like something: whether each is known, and their metrics; and the items."""
-    judged = np.flatnonzero(liked.counts)
-    rows, seen, liked = rows[judged], seen.take(judged), liked.take(judged)
-    listed = best_items(model, rows, seen, query)[1]
-    baseline = popular.search([np.empty((len(rows), 0), np.float32)], seen, listed.shape[1])[1]
-    baseline_ndcg = measure(baseline, liked, query.n)[:, METRICS.index("ndcg")]
-    metrics = np.column_stack([measure(listed, liked, query.n), baseline_ndcg])
-    return rows >= 0, metrics, np.unique(listed[rows >= 0])
+class _BatchMetrics(NamedTuple):
+    """The results for those m users of a batch who have a relevant item."""
+
+    known: np.ndarray  # bool (m,): whether the model has seen the user
+    metrics: np.ndarray  # (m, 5): the `METRICS`, and then the most-popular baseline's NDCG
+    recommended: np.ndarray  # the distinct items in the known users' lists, perhaps with a -1
 
 
-def _means(metrics: np.ndarray) -> dict[str, float | None]:
+def _score_batch(
+    batch: UserBatch, model: Model, query: TopNQuery, most_popular: TopKIndex, relevant: CSR
+) -> _BatchMetrics:
+    scored = np.flatnonzero(relevant.counts)
+    rows, seen, relevant = batch.rows[scored], batch.seen.take(scored), relevant.take(scored)
+    top_items = best_items(model, rows, seen, query).rows
+    popular_items = most_popular.search(_no_vectors(len(rows)), seen, top_items.shape[1]).rows
+    metrics = ranking_metrics(top_items, relevant, query.n)
+    baseline_ndcg = ranking_metrics(popular_items, relevant, query.n)[:, METRICS.index("ndcg")]
+    known = rows >= 0
+    return _BatchMetrics(
+        known, np.column_stack([metrics, baseline_ndcg]), np.unique(top_items[known])
+    )
+
+
+def _mean_over_users(metrics: np.ndarray) -> Scores:
     means = [math.fsum(column) / len(column) if len(column) else None for column in metrics.T]
     return dict(zip((*METRICS, "baseline_ndcg"), means, strict=True))
 
 
-def _rank(
-    table: EncodedRatings, tour: BatchedPass, items: np.ndarray, query: TopNQuery, least: float
-) -> dict[str, Any]:
-    model, runner = tour.model, tour.runner
-    # A new item gets a row beyond the model's, which no list can hold.
-    items = np.where(items >= 0, items, model.shape[1] + np.cumsum(items < 0))
-    liked = ratings_by_batch(
-        table, [np.arange(table.shape[0]), items], tour.batches, runner, least=least
-    )
-    sent = runner.send([query, _most_liked(model, tour.history, least, runner)])
-    parts = tour.results(_judge, lambda n: (*sent, liked[n]))
-    known, metrics, listed = map(np.concatenate, zip(*parts, strict=True))
-    new = _means(metrics[~known])
-    return _means(metrics[known]) | {
-        "coverage": len(np.unique(listed[listed >= 0])) / model.shape[1],
+def _score_lists(
+    test: EncodedRatings,
+    test_users: BatchedPass,
+    item_rows: np.ndarray,
+    query: TopNQuery,
+    threshold: float,
+) -> Scores:
+    """Return the ranking metrics, averaged over known users and, apart, over new users."""
+    model, runner = test_users.model, test_users.runner
+    n_items = model.shape[1]
+    # An unknown item gets a column beyond the model's. It is relevant, but no list can hold it.
+    columns = np.where(item_rows >= 0, item_rows, n_items + np.cumsum(item_rows < 0))
+    positions = [np.arange(test.shape[0]), columns]
+    relevant = ratings_by_batch(test, positions, test_users.batches, runner, min_rating=threshold)
+    sent = runner.send([query, _most_popular_index(model, test_users.history, threshold, runner)])
+    results = list(test_users.results(_score_batch, lambda number: (*sent, relevant[number])))
+
+    known = np.concatenate([batch.known for batch in results])
+    metrics = np.concatenate([batch.metrics for batch in results])
+    recommended = np.concatenate([batch.recommended for batch in results])
+    for_new_users = _mean_over_users(metrics[~known])
+    return _mean_over_users(metrics[known]) | {
+        "coverage": len(np.unique(recommended[recommended >= 0])) / n_items,
         "ranked_users": int(known.sum()),
         "new_users": int((~known).sum()),
-        "new_user_ndcg": new["ndcg"],
-        "new_user_baseline_ndcg": new["baseline_ndcg"],
+        "new_user_ndcg": for_new_users["ndcg"],
+        "new_user_baseline_ndcg": for_new_users["baseline_ndcg"],
     }
 
 
@@ -134,32 +186,37 @@ def evaluate(
     ratings: Ratings,
     model: Model,
     runner: Runner,
-    n: Any = None,
-    liked: Any = None,
+    n: object = None,
+    liked: object = None,
     history: Ratings | None = None,
-) -> dict[str, Any]:
-    """The result of `BlockSVD.evaluate`."""
+) -> Scores:
+    """Score `model` on held-out `ratings`. `Recommender.evaluate` describes options and result."""
     if n is None and liked is not None:
-        raise ValueError("liked= is for the metrics of lists. Also pass their length as n=.")
+        raise InputError(
+            "liked= is for the metrics of lists. Also pass their length as n=.", "liked", "n"
+        )
     query = None if n is None else make_query(model, n, None)
-    least = model.mean if liked is None else checks.real("liked", liked)
+    threshold = model.mean if liked is None else checks.real("liked", liked)
     if query is not None:
         need_ratings(model, history)
     runner = runner.for_job(ratings, None if query is None else history)
 
-    def attempt() -> dict[str, Any]:
-        table = ratings.encoded(runner)
-        rows = model_rows(table, model)
-        results = _rate(table, model, rows, runner)
+    def attempt() -> Scores:
+        test = ratings.encoded(runner)
+        rows = model_rows(test, model)
+        scores = _score_predictions(test, model, rows, runner)
         if query is None:
-            return results
-        count = table.shape[0]
-        entries = model.users.counts.sum() + RESULT * count * min(query.n, model.shape[1])
-        batches = Batches.of(count, entries, count * model.shape[1], runner)
-        past = None if history is None else history.encoded(runner)
-        tour = BatchedPass(
-            model, Selection(table.ids[0].values, rows[0]), batches, past, True, runner
+            return scores
+        n_users, n_items = test.shape[0], model.shape[1]
+        entries = model.users.counts.sum() + ENTRIES_PER_RESULT * n_users * min(query.n, n_items)
+        test_users = BatchedPass(
+            model,
+            Selection(test.ids[0].values, rows[0]),
+            Batches.of(n_users, entries, n_users * n_items, runner),
+            history=None if history is None else history.encoded(runner),
+            exclude_seen=True,
+            runner=runner,
         )
-        return results | _rank(table, tour, rows[1], query, least)
+        return scores | _score_lists(test, test_users, rows[1], query, threshold)
 
     return runner.retrying(attempt)

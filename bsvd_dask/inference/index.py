@@ -1,14 +1,25 @@
-"""Vectors laid out for exact searches."""
+"""An index for exact top-k maximum inner product search (MIPS), with pruning by vector norms.
 
-from dataclasses import dataclass
+    score(query, row) = query . vectors[row] + offsets[row]
+
+Rows are sorted by how high they can score, and stored in panels of `PANEL` rows. By the
+Cauchy-Schwarz inequality, a panel's largest norm and offset bound all its scores. The search in
+kernels/topk.py skips each panel whose bound is below the k-th best score so far. LEMP (Teflioudi,
+Gemulla and Mykytiuk 2015) prunes its buckets in the same way.
+
+Vectors and queries come in *parts*, which are groups of columns. Each part is bounded on its own,
+which is tighter when their scales differ.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.memory import aligned_zeros, as_float32
-from bsvd_dask.kernels.topk import PANEL, Panels, row_norms, top_k
+from bsvd_dask.kernels.topk import PANEL, Panels, TopK, row_norms, top_k
 
-_BATCH = 2**8  # panels filled at a time
+_PANELS_AT_A_TIME = 2**8  # bounds the temporary copies while an index is built
 
 
 @dataclass(frozen=True)
@@ -16,41 +27,52 @@ class TopKIndex:
     """Finds the rows with the greatest `query . vector + offset`."""
 
     panels: Panels
-    size: int
-    max_product: float = np.inf
+    size: int  # the number of rows, without the padding of the last panel
+    max_product: float = np.inf  # if finite, the inner product is clipped to [0, max_product]
 
     @classmethod
     def build(
         cls,
         parts: list[np.ndarray],
         offsets: np.ndarray,
-        typical: list[float],
-        most: float = np.inf,
+        query_norms: list[float],
+        max_product: float = np.inf,
     ) -> "TopKIndex":
-        """Index vectors that come in `parts`. `typical` are the lengths of a query's parts.
+        """Index n vectors, given as float32 `parts` of shape (n, any), with `offsets` (n,).
 
-        Rows that can score highest go first, so that most panels of the others are skipped.
+        `query_norms` is the norm of each part of a typical query. It decides the order of the rows,
+        and so the speed of a search, but never its result.
         """
-        size, lengths = len(offsets), np.stack([row_norms(part) for part in parts], axis=1)
-        order = np.argsort(-(offsets + (lengths * as_float32(tuple(typical))).sum(axis=1)))
-        rows = np.append(order, np.full(-size % PANEL, order[-1])).reshape(-1, PANEL)
-        n_columns = sum(part.shape[1] for part in parts)
-        vectors = aligned_zeros(len(rows) * n_columns, PANEL).reshape(len(rows), n_columns, PANEL)
-        for start in range(0, len(rows), _BATCH):
-            chosen = [part[rows[start : start + _BATCH]].transpose(0, 2, 1) for part in parts]
-            np.concatenate(chosen, axis=1, out=vectors[start : start + _BATCH])
-        bounds = np.pad(lengths[rows].max(axis=1), ((0, 0), (0, 1)))
-        return cls(Panels(vectors, rows, offsets, bounds), size, most).with_offsets(offsets)
+        size = len(offsets)
+        norms = np.stack([row_norms(part) for part in parts], axis=1)  # (size, n_parts)
+        score_bounds = offsets + (norms * as_float32(tuple(query_norms))).sum(axis=1)
+        order = np.argsort(-score_bounds)
+        padding = np.full(-size % PANEL, order[-1])
+        rows = np.append(order, padding).reshape(-1, PANEL)
+
+        n_panels, n_columns = len(rows), sum(part.shape[1] for part in parts)
+        vectors = aligned_zeros(n_panels * n_columns, PANEL).reshape(n_panels, n_columns, PANEL)
+        for start in range(0, n_panels, _PANELS_AT_A_TIME):
+            batch = slice(start, start + _PANELS_AT_A_TIME)
+            transposed = [part[rows[batch]].transpose(0, 2, 1) for part in parts]
+            np.concatenate(transposed, axis=1, out=vectors[batch])
+        # Each panel's largest norm in each part, and a last column for its largest offset.
+        bounds = np.pad(norms[rows].max(axis=1), ((0, 0), (0, 1)))
+        return cls(Panels(vectors, rows, offsets, bounds), size, max_product).with_offsets(offsets)
 
     def with_offsets(self, offsets: np.ndarray) -> "TopKIndex":
-        """The same vectors with other offsets. A row whose offset is -inf is never found."""
-        placed, bounds = offsets.astype(np.float32)[self.panels.rows], self.panels.bounds.copy()
-        placed.reshape(-1)[self.size :] = -np.inf
-        bounds[:, -1] = placed.max(axis=1)
-        return TopKIndex(
-            self.panels._replace(offsets=placed, bounds=bounds), self.size, self.max_product
-        )
+        """Return an index that shares these vectors. A row with the offset -inf is never found."""
+        vectors, rows, _, bounds = self.panels
+        panel_offsets = offsets.astype(np.float32)[rows]
+        panel_offsets.reshape(-1)[self.size :] = -np.inf  # the padding
+        bounds = bounds.copy()
+        bounds[:, -1] = panel_offsets.max(axis=1)
+        return replace(self, panels=Panels(vectors, rows, panel_offsets, bounds))
 
-    def search(self, parts: list[np.ndarray], seen: CSR, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each query, the n best scores and their rows, passing over its `seen` list."""
-        return top_k(parts, self.panels, (seen.indptr, seen.indices), n, self.max_product)
+    def search(self, queries: list[np.ndarray], excluded: CSR, k: int) -> TopK:
+        """Return the `k` best rows for each query. `queries` is in parts, like the vectors.
+
+        Row q of `excluded` has an entry for each row of the index that query q must not find.
+        """
+        skipped = excluded.indptr, excluded.indices
+        return top_k(queries, self.panels, skipped, k, self.max_product)

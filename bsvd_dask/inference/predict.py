@@ -1,7 +1,14 @@
-"""Predictions for pairs of ids."""
+"""Rating prediction for (user, item) pairs from any source. `Model.predict` has the equation.
+
+This module looks up the ids and chooses a route. A few pairs in memory are predicted at once, a
+Dask DataFrame lazily, and any other source chunk by chunk.
+
+`unknown` says what a pair gets if the model has not seen one of its ids: "baseline" gives the mean
+plus the known side's bias, "nan" gives NaN, and "raise" gives an error.
+"""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -11,6 +18,7 @@ from bsvd_dask import checks
 from bsvd_dask.data.encoded import read_chunks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
 from bsvd_dask.io import times
 from bsvd_dask.io.chunk import Chunk, Reader, Source
 from bsvd_dask.io.dask_frames import dask_columns
@@ -20,125 +28,137 @@ from bsvd_dask.io.options import Options
 from bsvd_dask.io.sources import is_dask_frame, open_source
 from bsvd_dask.model.model import Model
 
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+
 
 def pair_options(model: Model, **reading: Any) -> Options:
-    """How to read pairs for `model`."""
+    """Return the options to read pairs with: no ratings, and times only if `model` uses them."""
     return Options(
         **reading, pairs=True, timed=model.time_binning is not None, remembered=model.reading
     )
 
 
 class Predicted(NamedTuple):
-    """Consecutive pairs and their predictions."""
+    """The pairs of one chunk, and their predictions."""
 
     users: Column
     items: Column
-    scores: np.ndarray
-    unknown: int  # pairs with an id that the model has not seen
+    scores: np.ndarray  # float64: the predicted rating of each pair
+    unknown: int  # the number of pairs with an id that the model has not seen
 
 
-def _rows(ids: Ids, column: Column, role: str, unknown: str) -> np.ndarray:
+def _model_rows(ids: Ids, column: Column, role: str, unknown: str) -> np.ndarray:
+    """Return the row in `ids` of each cell of `column`, or -1. `role` is "user" or "item"."""
     rows = ids.locate(column.ids)[column.codes]
     if unknown == "raise" and (rows < 0).any():
         first = column.ids[int(column.codes[np.argmax(rows < 0)])].as_py()
-        raise ValueError(
+        raise InputError(
             f"The model has not seen the {role} {first!r}. Remove such pairs, or pass "
-            'unknown="baseline" or unknown="nan".'
+            'unknown="baseline" or unknown="nan".',
+            "unknown",
         )
     return rows
 
 
-def _predict(chunk: Chunk, model: Model, unknown: str) -> Predicted:
-    users, items = chunk.users, chunk.items
-    rows = _rows(model.users.ids, users, "user", unknown)
-    columns = _rows(model.items.ids, items, "item", unknown)
+def _predict_chunk(chunk: Chunk, model: Model, unknown: str) -> Predicted:
+    users = _model_rows(model.users.ids, chunk.users, "user", unknown)
+    items = _model_rows(model.items.ids, chunk.items, "item", unknown)
     seconds = model.seconds(times.alone(chunk.times, "The table of pairs"))
-    scores, strangers = model.predict(rows, columns, seconds), (rows < 0) | (columns < 0)
+    scores = model.predict(users, items, seconds)
+    has_unknown_id = (users < 0) | (items < 0)
     if unknown == "nan":
-        scores[strangers] = np.nan
-    return Predicted(users, items, scores, int(np.count_nonzero(strangers)))
+        scores[has_unknown_id] = np.nan
+    return Predicted(chunk.users, chunk.items, scores, int(np.count_nonzero(has_unknown_id)))
 
 
 def _predict_chunks(chunks: list[Chunk], model: Model, unknown: str) -> list[Predicted]:
-    return [_predict(chunk, model, unknown) for chunk in chunks]
+    return [_predict_chunk(chunk, model, unknown) for chunk in chunks]
 
 
-def _predict_part(read: Reader, model: Model, unknown: str) -> list[Predicted]:
+def _read_and_predict(read: Reader, model: Model, unknown: str) -> list[Predicted]:
     return _predict_chunks(read(), model, unknown)
 
 
 def predict_source(
     source: Source, model: Model, unknown: str, runner: Runner
 ) -> Iterator[Predicted]:
-    """Predict every row of a source, in order."""
+    """Yield the predictions for each chunk of a source, in the source's order."""
     if not source.lazy and len(source.parts) == 1:  # a few pairs should not wait for a scheduler
-        yield from _predict_part(source.parts[0], model, unknown)
+        yield from _read_and_predict(source.parts[0], model, unknown)
         return
     runner = runner.for_job(source)
 
     def attempt() -> list[list[Predicted]]:
-        (sent,) = runner.send([model.without_ratings], once=True)
+        (sent_model,) = runner.send([model.without_ratings], once=True)
         return runner.gather(
-            runner.map(_predict_chunks, read_chunks(source, runner), sent, unknown)
+            runner.map(_predict_chunks, read_chunks(source, runner), sent_model, unknown)
         )
 
     for part in runner.retrying(attempt):
         yield from part
 
 
-def _scores(parts: Iterable[Predicted]) -> np.ndarray:
+def _all_scores(parts: Iterable[Predicted]) -> np.ndarray:
     return np.concatenate([np.empty(0), *(part.scores for part in parts)])
 
 
+def _all_ids(columns: Iterable[Column]) -> pa.Array:
+    return join(*(column.ids.take(column.codes) for column in columns))
+
+
 def to_table(parts: list[Predicted]) -> pa.Table:
-    """The columns user, item and prediction."""
-    sides = [part.users for part in parts], [part.items for part in parts]
-    users, items = (join(*(ids.take(codes) for codes, ids in side)) for side in sides)
-    scores = pa.array(_scores(parts), from_pandas=True)
-    return pa.table({"user": users, "item": items, "prediction": scores})
+    """Return a table with the columns user, item and prediction. A NaN becomes a null."""
+    return pa.table(
+        {
+            "user": _all_ids(part.users for part in parts),
+            "item": _all_ids(part.items for part in parts),
+            "prediction": pa.array(_all_scores(parts), from_pandas=True),
+        }
+    )
 
 
 def _predict_frame(frame: pd.DataFrame, model: Model, unknown: str) -> pd.Series:
+    """Return the predictions for one partition of a Dask DataFrame, under its index."""
     readers = open_source(frame, pair_options(model)).parts
-    scores = _scores(part for read in readers for part in _predict_part(read, model, unknown))
-    return pd.Series(scores, frame.index, name="prediction")
+    parts = (part for read in readers for part in _read_and_predict(read, model, unknown))
+    return pd.Series(_all_scores(parts), frame.index, name="prediction")
 
 
-def _predict_lazily(frame: Any, model: Model, unknown: str) -> Any:
+def _predict_lazily(frame: "dd.DataFrame", model: Model, unknown: str) -> "dd.Series":
     import dask
 
     # One task holds the model, so it reaches each worker once, and outlives any of them.
-    shared = dask.delayed(model.without_ratings, traverse=False)
+    shared_model = dask.delayed(model.without_ratings, traverse=False)
     # The index stays as it is, even if it holds ids, so that the result lines up with the frame.
-    pairs = frame[
-        [
-            name
-            for name in dask_columns(frame, pair_options(model))[0].columns
-            if name in frame.columns
-        ]
-    ]
-    return pairs.map_partitions(_predict_frame, shared, unknown, meta=("prediction", "f8"))
+    needed, _ = dask_columns(frame, pair_options(model))
+    pairs = frame[[name for name in needed.columns if name in frame.columns]]
+    return pairs.map_partitions(_predict_frame, shared_model, unknown, meta=("prediction", "f8"))
 
 
-def _predict_few(pairs: Any, model: Model, unknown: str) -> np.ndarray | None:
-    """The predictions, if the pairs are so few and plain that reading them would be the work."""
-    if (columns := few_pairs(pairs, pair_options(model), FEW)) is None:
+def _predict_few(pairs: object, model: Model, unknown: str) -> np.ndarray | None:
+    """Predict a few pairs in memory without the readers, whose overhead would dominate.
+
+    Returns None if the pairs need the general route.
+    """
+    columns = few_pairs(pairs, pair_options(model), FEW)
+    if columns is None:
         return None
-    users, items = (
-        np.array([side.ids.position(id_) for id_ in ids], np.int64)
-        for side, ids in zip(model.sides, columns, strict=True)
-    )
-    plain = unknown == "baseline" or min(users.min(), items.min()) >= 0
-    return model.predict(users, items) if plain else None
+    users = np.array([model.users.ids.position(id_) for id_ in columns[0]], np.int64)
+    items = np.array([model.items.ids.position(id_) for id_ in columns[1]], np.int64)
+    if unknown != "baseline" and min(users.min(), items.min()) < 0:
+        return None
+    return model.predict(users, items)
 
 
-def predict(pairs: Any, model: Model, unknown: str, runner: Runner) -> Any:
-    """A float array in the order of `pairs`; for a Dask DataFrame, a lazy Series."""
+def predict(pairs: object, model: Model, unknown: str, runner: Runner) -> "np.ndarray | dd.Series":
+    """Return a float64 prediction for each pair, in order; for a Dask DataFrame, a lazy Series."""
     checks.choice("unknown", unknown, ("baseline", "nan", "raise"))
     if (scores := _predict_few(pairs, model, unknown)) is not None:
         return scores
     if is_dask_frame(pairs):
-        return _predict_lazily(pairs, model, unknown)
+        return _predict_lazily(cast("dd.DataFrame", pairs), model, unknown)
     if isinstance(pairs, Ratings):
         pairs = pairs.to_pandas()
-    return _scores(predict_source(open_source(pairs, pair_options(model)), model, unknown, runner))
+    source = open_source(pairs, pair_options(model))
+    return _all_scores(predict_source(source, model, unknown, runner))

@@ -1,9 +1,13 @@
-"""The ids and options of a call for lists, checked and in the model's terms."""
+"""Validation of the arguments of `recommend` and `similar_*`.
 
-from collections.abc import Iterable
+Ids become rows of the model, filters become a boolean mask, and a time becomes seconds. Wherever a
+function takes `name`, it is the parameter that an error message should blame.
+"""
+
+from collections.abc import Collection, Iterable
 from datetime import date
 from numbers import Real
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -11,6 +15,7 @@ import pyarrow as pa
 
 from bsvd_dask import checks
 from bsvd_dask.data.encoded import MAX_IDS
+from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import Selection
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io import times
@@ -19,110 +24,145 @@ from bsvd_dask.io.chunk import to_column
 from bsvd_dask.io.ids import FEW, TEXT, is_plain, join
 from bsvd_dask.model.model import Model, Side
 
+_EARLY_1973 = 1e8  # in seconds since 1970
 
-def locate(side: Side, given: Any, name: str) -> tuple[pa.Array, np.ndarray]:
-    """One id or many, in their order: as Arrow holds them, and their rows or -1."""
+
+class Located(NamedTuple):
+    """Ids in the order in which they were given, with any duplicates."""
+
+    ids: pa.Array
+    rows: np.ndarray  # each id's row in the model, or -1
+
+
+def _as_collection(given: object, name: str) -> Collection[object]:
+    """Return one id as a list of one, an array or a Series as it is, and any iterable as a list."""
     if len(getattr(given, "shape", ())) > 1:
-        raise ValueError(f"{name} must be an id or a list of ids, not a table. Pass one column.")
-    if (
-        isinstance(given, str | bytes)
-        or not isinstance(given, Iterable)
-        or not getattr(given, "ndim", 1)
-    ):
-        given = [given.item() if isinstance(given, np.ndarray) else given]
-    elif not isinstance(given, np.ndarray | pd.Series | pd.Index | pa.Array | pa.ChunkedArray):
-        given = list(given)
+        raise InputError(
+            f"{name} must be an id or a list of ids, not a table. Pass one column.", name
+        )
+    if isinstance(given, np.ndarray):
+        return given if given.ndim else [given.item()]
+    if isinstance(given, pd.Series | pd.Index | pa.Array | pa.ChunkedArray):
+        return given
+    is_scalar = isinstance(given, str | bytes) or getattr(given, "ndim", 1) == 0
+    return list(given) if isinstance(given, Iterable) and not is_scalar else [given]
+
+
+def locate(side: Side, given: object, name: str) -> Located:
+    """Look up one id, or several, among the model's users or items."""
+    given = _as_collection(given, name)
     if not len(given):
-        return side.ids.values[:0], np.empty(0, np.int64)
-    if len(given) <= FEW and all(map(is_plain, given)):
-        rows = np.array([side.ids.position(id_) for id_ in given], np.int64)
+        return Located(side.ids.values[:0], np.empty(0, np.int64))
+    if len(given) <= FEW and all(map(is_plain, given)):  # quicker than a conversion to Arrow
+        rows = np.array([side.ids.position(cast("int | str", id_)) for id_ in given], np.int64)
         if rows.min() >= 0:
-            return side.ids.values.take(rows), rows
+            return Located(side.ids.values.take(rows), rows)
     values = to_arrow(given)
     if pa.types.is_nested(values.type) or pa.types.is_boolean(values.type):
-        raise ValueError(f"{name} must be an id or a flat list of ids.")
-    codes, ids = to_column(values, "listed", False, lambda n: f"{name}[{n}]")
-    return ids.take(codes), side.ids.locate(ids)[codes]
+        raise InputError(f"{name} must be an id or a flat list of ids.", name)
+    codes, distinct = to_column(values, "listed", False, lambda n: f"{name}[{n}]")
+    return Located(distinct.take(codes), side.ids.locate(distinct)[codes])
 
 
-def select_ids(side: Side, given: Any, name: str) -> Selection:
-    """Each of the ids `given` once, or all for None. Known ids are spelled as the model's."""
+def select_ids(side: Side, given: object, name: str) -> Selection:
+    """Return the distinct ids in `given`, in order of first appearance. None selects all.
+
+    An id that the model knows is returned in the model's type, so "5" may become 5.
+    """
     if given is None:
         return Selection(side.ids.values, np.arange(len(side.ids)))
     ids, rows = locate(side, given, name)
     if len(rows) == 1 and rows[0] >= 0:
         return Selection(side.ids.values[rows[0] : rows[0] + 1], rows)
-    strangers = np.flatnonzero(rows < 0)
+
+    # Equal ids get equal keys: a known id its row, and an unknown id a negative number.
+    unknown = np.flatnonzero(rows < 0)
     keys = rows.copy()
-    keys[strangers] = -1 - ids.take(strangers).dictionary_encode().indices.to_numpy()
-    first = np.sort(np.unique(keys, return_index=True)[1])
-    rows, known = rows[first], rows[first] >= 0
-    parts = side.ids.values.take(rows[known]), ids.take(first[~known])
+    keys[unknown] = -1 - ids.take(unknown).dictionary_encode().indices.to_numpy()
+    first_appearances = np.sort(np.unique(keys, return_index=True)[1])
+    rows = rows[first_appearances]
+    known = rows >= 0
+
+    known_ids = side.ids.values.take(rows[known])
+    unknown_ids = ids.take(first_appearances[~known])
     if side.ids.values.type == TEXT:
-        parts = parts[0], parts[1].cast(TEXT)
-    return Selection(join(*parts).take(np.argsort(np.argsort(~known, kind="stable"))), rows)
+        unknown_ids = unknown_ids.cast(TEXT)
+    known_first = np.argsort(~known, kind="stable")
+    return Selection(join(known_ids, unknown_ids).take(np.argsort(known_first)), rows)
 
 
-def _allowed(
-    side: Side, only: Any, excluded: Any, min_ratings: Any, noun: str
+def _allowed_mask(
+    side: Side, only: object, excluded: object, min_ratings: object, name: str
 ) -> np.ndarray | None:
-    if only is excluded is min_ratings is None:
+    """Return a mask of the rows that pass all three filters, or None if no filter is set."""
+    if only is None and excluded is None and min_ratings is None:
         return None
-    allowed = np.zeros(len(side.ids) + 1, bool)  # the last is for unknown ids
-    allowed[slice(None) if only is None else locate(side, only, noun)[1]] = True
+    allowed = np.full(len(side.ids) + 1, only is None)  # the extra element takes row -1
+    if only is not None:
+        allowed[locate(side, only, name).rows] = True
     if excluded is not None:
-        allowed[locate(side, excluded, f"exclude_{noun}")[1]] = False
-    least = 0 if min_ratings is None else checks.whole("min_ratings", min_ratings, 0)
-    return allowed[:-1] & (side.counts >= least)
+        allowed[locate(side, excluded, f"exclude_{name}").rows] = False
+    min_count = 0 if min_ratings is None else checks.whole("min_ratings", min_ratings, 0)
+    return allowed[:-1] & (side.counts >= min_count)
 
 
-def _moment(model: Model, at: Any) -> float | None:
+def _time_in_seconds(model: Model, at: object) -> float | None:
+    """Convert the option `at`, which is a date, its text or a number, to seconds."""
     if at is None:
         return None
     if model.time_binning is None:
-        raise ValueError('at= needs a model that varies with time. Fit with method="temporal".')
-    unclear = ValueError(
-        f"at={at!r} is not one clear time. Write it as 2024-12-31 18:00, or in seconds."
+        raise InputError(
+            'at= needs a model that varies with time. Fit with method="temporal".', "at", "method"
+        )
+    unclear = InputError(
+        f"at={at!r} is not one clear time. Write it as 2024-12-31 18:00, or in seconds.", "at"
     )
     if not isinstance(at, Real | str | date | np.datetime64) or pd.isna(at):
         raise unclear
     try:
         column = to_arrow([pd.Timestamp(at) if isinstance(at, np.datetime64) else at])
-        found = times.alone(times.to_times(column, str), "")
+        parsed = times.alone(times.to_times(column, str), "")
     except ValueError:
         raise unclear from None
-    seconds = model.seconds(found)
-    # As seconds, 2024 and 20241231 would be in 1970.
-    if (
-        found is None
-        or seconds is None
-        or (found.dtype.kind != "M" and 0 < seconds[0] < 1e8 < model.time_binning.start)
-    ):
+    seconds = model.seconds(parsed)
+    if parsed is None or seconds is None:
+        raise unclear
+    # A number such as 2024 or 20241231 is meant as a date, but as seconds it would be in 1970.
+    is_number = parsed.dtype.kind != "M"
+    if is_number and 0 < seconds[0] < _EARLY_1973 < model.time_binning.start:
         raise unclear
     return float(seconds[0])
 
 
 def make_query(
     model: Model,
-    n: Any,
-    by: Any,
-    only: Any = None,
-    excluded: Any = None,
-    min_ratings: Any = None,
+    n: object,
+    by: str | None,
+    only: object = None,
+    excluded: object = None,
+    min_ratings: object = None,
     *,
-    at: Any = None,
+    at: object = None,
     axis: int = 1,
 ) -> TopNQuery:
-    """Check the options of a list of the rows of the side `axis`."""
+    """Check the options for top-N lists of items (axis 1) or of users (axis 0).
+
+    `only` and `excluded` are ids to which the lists are limited, and ids to leave out.
+    `Recommender.recommend` describes the other options.
+    """
     checks.choice("by", by, (None, "blend", "rating"))
-    if by == "blend" and model.eigenvalues is None:
-        raise ValueError(
-            'This model has no vectors for by="blend". Fit it with ranking=True, or use "rating".'
+    can_blend = model.eigenvalues is not None
+    if by == "blend" and not can_blend:
+        raise InputError(
+            'This model has no vectors for by="blend". Fit it with ranking=True, or use "rating".',
+            "by",
+            "ranking",
         )
+    name = "items" if axis else "users"
     return TopNQuery(
-        checks.whole("n", n, 1, MAX_IDS),
-        by or ("rating" if model.eigenvalues is None else "blend"),
-        by != "rating",
-        _allowed(model.sides[axis], only, excluded, min_ratings, ("users", "items")[axis]),
-        _moment(model, at),
+        n=checks.whole("n", n, 1, MAX_IDS),
+        by=by or ("blend" if can_blend else "rating"),
+        popular_if_unknown=by != "rating",
+        allowed=_allowed_mask(model.sides[axis], only, excluded, min_ratings, name),
+        seconds=_time_in_seconds(model, at),
     )

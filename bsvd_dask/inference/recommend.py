@@ -1,8 +1,12 @@
-"""Recommendations for users and for visitors, and neighbours."""
+"""Top-N recommendation and k-nearest-neighbour search, from ids to a table of results.
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from typing import Any
+top_n.py computes the scores. This module cuts the work into batches, runs them on threads or a
+cluster, and collects or streams the results. A visitor whom the model has not seen is first folded
+in: their factors are solved from their ratings, with the items held fixed.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,16 +17,18 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
 from bsvd_dask.inference import queries
 from bsvd_dask.inference.batches import (
-    RESULT,
+    ENTRIES_PER_RESULT,
     BatchedPass,
     Batches,
     Selection,
+    UserBatch,
     kept_ratings,
     need_ratings,
 )
-from bsvd_dask.inference.listing import ListColumns, Listing, flatten, recommended, stack
+from bsvd_dask.inference.listing import ListColumns, Listing, consume_concatenating, recommend_rows
 from bsvd_dask.inference.top_n import TopNQuery, neighbours
 from bsvd_dask.io import writers
 from bsvd_dask.io.cells import to_arrow, to_ratings
@@ -30,146 +36,206 @@ from bsvd_dask.io.parquet_folder import part_path, replacing_folder
 from bsvd_dask.methods.fold_in import with_visitor
 from bsvd_dask.model.model import Model
 
-_NAMES = "user", "item"
+Result = TypeVar("Result")
+TableTransform: TypeAlias = Callable[[pa.Table], pa.Table]
+
+_SIDE_NAMES = "user", "item"
 
 
-def _listing(columns: ListColumns, selection: Selection, model: Model) -> Listing:
-    return Listing(columns, _NAMES, selection, model.sides)
+def _listing(columns: ListColumns, users: Selection, model: Model) -> Listing:
+    return Listing(columns, _SIDE_NAMES, users, model.sides)
 
 
-def _batch(_: int, rows: np.ndarray, seen: CSR, model: Model, query: TopNQuery) -> ListColumns:
-    return recommended(model, rows, seen, query)
+def _recommend_batch(batch: UserBatch, model: Model, query: TopNQuery) -> ListColumns:
+    return recommend_rows(model, batch.rows, batch.seen, query)
 
 
-def _written_batch(
-    number: int, rows: np.ndarray, seen: CSR, model: Model, query: TopNQuery, *more: Any
+def _write_batch(
+    batch: UserBatch,
+    model: Model,
+    query: TopNQuery,
+    folder: str,
+    user_ids: pa.Array,
+    finish: TableTransform,
 ) -> None:
-    folder, ids, finish = more
-    table = _listing(recommended(model, rows, seen, query), Selection(ids, rows), model).to_arrow()
-    writers.write_table(finish(table), part_path(folder, number))
+    """Compute one batch's lists, and write them as one Parquet file in `folder`."""
+    columns = _recommend_batch(batch, model, query)
+    table = _listing(columns, Selection(user_ids, batch.rows), model).to_arrow()
+    writers.write_table(finish(table), part_path(folder, batch.number))
 
 
-def _as_it_is(table: pa.Table) -> pa.Table:
+def _unchanged(table: pa.Table) -> pa.Table:
     return table
 
 
 class Recommendations:
-    """One call of `recommend`, ready to run."""
+    """The top-N lists of some users, checked and planned. `collect` or `write` computes them.
+
+    `Recommender.recommend` describes the arguments.
+    """
 
     def __init__(
         self,
         model: Model,
-        users: Any,
+        users: object,
         query: TopNQuery,
         exclude_seen: bool,
         history: Ratings | None,
         runner: Runner,
     ) -> None:
-        self.model, self.query, self.exclude_seen = model, query, exclude_seen
+        self.model = model
+        self.query = query
+        self.exclude_seen = exclude_seen
         self.selection = queries.select_ids(model.users, users, "users")
-        self.inputs = [] if history is None else list(history.origin.paths)
+        self.inputs = [] if history is None else list(history.origin.paths)  # never overwritten
         self.history = history if exclude_seen and len(self.selection) else None
         if exclude_seen and (self.selection.rows >= 0).any():
-            need_ratings(model, history, " Or pass exclude_seen=False.")
-        count, n_items = len(self.selection), model.shape[1]
-        self.runner = runner.for_job(self.history, n_scores=count * n_items)
-        seen = model.users.counts[self.selection.rows].sum()
-        entries = seen + RESULT * count * min(query.n, n_items)
-        self.batches = Batches.of(count, entries, count * n_items, self.runner)
+            need_ratings(model, history, for_exclude_seen=True)
 
-    def _each(self, task: Any, args: Callable[..., Any], take: Callable[[int, Any], None]) -> None:
-        """Pass each batch's number and result to `take`, once. `args` adds to a batch's task."""
-        done, runner = 0, self.runner
+        n_users, n_items = len(self.selection), model.shape[1]
+        self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
+        n_seen = model.users.counts[self.selection.rows].sum()
+        entries = n_seen + ENTRIES_PER_RESULT * n_users * min(query.n, n_items)
+        self.batches = Batches.of(n_users, entries, n_users * n_items, self.runner)
+
+    def _run_batches(
+        self,
+        task: Callable[..., Result],
+        *,
+        extra_args: Callable[[int], Sequence[object]] = lambda number: (),
+        on_result: Callable[[int, Result], None] = lambda number, result: None,
+    ) -> None:
+        """Run `task(batch, model, query, *extra_args(number))` for each batch.
+
+        `on_result(number, result)` is called in this process, in order and once for each batch.
+        If a worker is lost, the pass resumes at the first batch that was not yet delivered.
+        """
+        runner = self.runner
+        n_delivered = 0
 
         def attempt() -> None:
-            nonlocal done
-            table = None if self.history is None else self.history.encoded(runner)
-            tour = BatchedPass(
-                self.model, self.selection, self.batches, table, self.exclude_seen, runner
+            nonlocal n_delivered
+            history = None if self.history is None else self.history.encoded(runner)
+            users = BatchedPass(
+                self.model, self.selection, self.batches, history, self.exclude_seen, runner
             )
-            sent = runner.send([self.query])
-            for result in tour.results(task, lambda n: (*sent, *args(n)), done):
-                take(done, result)
-                done += 1
+            (query,) = runner.send([self.query])
+            for result in users.results(task, lambda n: (query, *extra_args(n)), n_delivered):
+                on_result(n_delivered, result)
+                n_delivered += 1
 
         runner.retrying(attempt)
 
     def collect(self) -> Listing:
-        """All the lists, in memory."""
+        """Compute all the lists, and return them in memory."""
         model, rows = self.model, self.selection.rows
-        if self.batches.count == 1 and self.history is None:
+        if self.batches.count == 1 and self.history is None:  # not worth a task
             seen = kept_ratings(model, rows) if self.exclude_seen else CSR.empty(len(rows))
-            return _listing(recommended(model, rows, seen, self.query), self.selection, model)
-        parts: list[ListColumns] = []
-        self._each(_batch, lambda _: (), lambda _, part: parts.append(part))
-        return _listing(stack(parts, self.batches.bounds), self.selection, model)
+            columns = recommend_rows(model, rows, seen, self.query)
+        else:
+            parts: list[ListColumns] = []
+            self._run_batches(_recommend_batch, on_result=lambda _, part: parts.append(part))
+            columns = consume_concatenating(parts, self.batches.bounds)
+        return _listing(columns, self.selection, model)
 
-    def write(self, out: Any, finish: Callable[[pa.Table], pa.Table] = _as_it_is) -> None:
-        """Stream the lists, each table as `finish` returns it, to a file or a Parquet folder."""
-        out, selection, slices = checks.path("out", out), self.selection, self.batches.slices
-        with ExitStack() as opened:
-            if writers.is_folder(out):
-                folder = opened.enter_context(replacing_folder(out, self.runner))
-                ids = [selection.ids[users] for users in slices]
-                self._each(
-                    _written_batch,
-                    lambda n: (folder, pa.concat_arrays(ids[n : n + 1]), finish),
-                    lambda *_: None,
-                )
-                return
-            writers.check_out(out, self.inputs, writers.WRITERS)
-            write = opened.enter_context(writers.table_writer(out))
+    def write(self, out: object, finish: TableTransform = _unchanged) -> None:
+        """Stream the lists to a file or a Parquet folder. `finish` may edit each batch first."""
+        path = checks.path("out", out)
+        if writers.is_folder(path):
+            self._write_folder(path, finish)
+        else:
+            self._write_file(path, finish)
 
-            def take(number: int, columns: ListColumns) -> None:
-                columns["owner"] += slices[number].start
-                write(finish(_listing(columns, selection, self.model).to_arrow()))
+    def _write_folder(self, path: str, finish: TableTransform) -> None:
+        """Let each task write its own file, so that no list passes through this process."""
+        slices = self.batches.slices
+        with replacing_folder(path, self.runner) as folder:
 
-            self._each(_batch, lambda _: (), take)
+            def extra_args(number: int) -> Sequence[object]:
+                # Copy the slice, which would otherwise be pickled with its whole buffer.
+                user_ids = pa.concat_arrays([self.selection.ids[slices[number]]])
+                return folder, user_ids, finish
+
+            self._run_batches(_write_batch, extra_args=extra_args)
+
+    def _write_file(self, path: str, finish: TableTransform) -> None:
+        """Append each batch to one file as it arrives."""
+        writers.check_out(path, self.inputs, writers.WRITERS)
+        first_owners = self.batches.bounds
+        with writers.table_writer(path) as write:
+
+            def append(number: int, columns: ListColumns) -> None:
+                columns.owner[:] += first_owners[number]
+                write(finish(_listing(columns, self.selection, self.model).to_arrow()))
+
+            self._run_batches(_recommend_batch, on_result=append)
 
 
-def recommend_for(model: Model, ratings: Any, query: TopNQuery, exclude_seen: bool) -> pd.DataFrame:
-    """The list for a visitor with `ratings`, by item. Unknown items count for nothing."""
-    if not isinstance(ratings := {} if ratings is None else ratings, Mapping | pd.Series):
+def _visitor_ratings(model: Model, ratings: object) -> CSR:
+    """Convert {item: rating} to a matrix with one row. Unknown items and NaNs are left out."""
+    if ratings is None:
+        ratings = {}
+    if not isinstance(ratings, Mapping | pd.Series):
         raise ValueError(
             f"Give a visitor's ratings as {{item: rating}}, not as a {type(ratings).__name__}."
         )
     items, cells = zip(*ratings.items(), strict=True) if len(ratings) else ((), ())
-    rows = queries.locate(model.items, items, "items")[1]
+    rows = queries.locate(model.items, items, "items").rows
     values = to_ratings(to_arrow(list(cells)), None, lambda n: f"The item {items[n]!r}")
-    usable = np.flatnonzero((rows >= 0) & ~np.isnan(values))[::-1]  # of two spellings, the later
-    rows, first = np.unique(rows[usable], return_index=True)
-    rated = CSR(np.array([0, len(rows)]), rows.astype(np.uint32), values[usable[first]])
-    visited = with_visitor(model, rated) if len(rows) else model
+    # Two keys, such as 5 and "5", may name one item. In reverse order, the later one is kept.
+    usable = np.flatnonzero((rows >= 0) & ~np.isnan(values))[::-1]
+    rows, kept = np.unique(rows[usable], return_index=True)
+    return CSR(np.array([0, len(rows)]), rows.astype(np.uint32), values[usable[kept]])
+
+
+def recommend_for(
+    model: Model, ratings: object, query: TopNQuery, exclude_seen: bool
+) -> pd.DataFrame:
+    """Return the list for a visitor with the `ratings` {item: rating}. Its `user` column is None.
+
+    A visitor with no rating of a known item gets the list of an unknown user.
+    """
+    rated = _visitor_ratings(model, ratings)
+    if len(rated.indices):
+        scorer, row = with_visitor(model, rated), 0
+    else:
+        scorer, row = model, -1
     seen = rated if exclude_seen else CSR.empty(1)
-    columns = recommended(visited, np.array([0 if len(rows) else -1]), seen, query)
-    users, listed = np.full(len(columns.pop("owner")), None), columns.pop("listed")
-    return pd.DataFrame({"user": users, "item": model.items.labels[listed]} | columns, copy=False)
+    columns = recommend_rows(scorer, np.array([row]), seen, query)
+    ids = {"user": np.full(len(columns.owner), None), "item": model.items.labels[columns.listed]}
+    return pd.DataFrame(ids | columns.details(), copy=False)
 
 
-def _near(rows: np.ndarray, model: Model, axis: int, query: TopNQuery) -> ListColumns:
-    return flatten(*neighbours(model, axis, rows, query))
+def _neighbours_batch(rows: np.ndarray, model: Model, axis: int, query: TopNQuery) -> ListColumns:
+    return ListColumns.of(neighbours(model, axis, rows, query))
 
 
-def similar(model: Model, axis: int, ids: Any, query: TopNQuery, runner: Runner) -> Listing:
-    """The neighbours of some users (axis 0) or items, or with None of all."""
-    side, name = model.sides[axis], _NAMES[axis]
+def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runner) -> Listing:
+    """Return the nearest neighbours of the users (axis 0) or items `ids`, or of all for None."""
+    side, name = model.sides[axis], _SIDE_NAMES[axis]
     if not side.factors.shape[1] and query.by == "rating":
-        raise ValueError("This model has no factors to compare. Fit one with n_factors above 0.")
+        raise InputError(
+            "This model has no factors to compare. Fit one with n_factors above 0.", "n_factors"
+        )
     selection = queries.select_ids(side, ids, f"{name}s")
     if (selection.rows < 0).any():
         first = selection.ids[int(np.argmax(selection.rows < 0))].as_py()
         raise ValueError(
             f"The model has not seen the {name} {first!r}. Check the id, or fold it in."
         )
-    count, size = len(selection), len(side.ids)
-    runner = runner.for_job(n_scores=count * size)
-    entries = RESULT * count * min(query.n, size)
-    batches = Batches.of(count, entries, count * size, runner)
+    n_queries, n_candidates = len(selection), len(side.ids)
+    n_scores = n_queries * n_candidates
+    runner = runner.for_job(n_scores=n_scores)
+    entries = ENTRIES_PER_RESULT * n_queries * min(query.n, n_candidates)
+    batches = Batches.of(n_queries, entries, n_scores, runner)
 
     def attempt() -> list[ListColumns]:
-        graph, rows = Graph(), runner.send(selection.rows[part] for part in batches.slices)
-        sent = *runner.send([model.without_ratings], once=True), axis, *runner.send([query])
-        return runner.compute(graph, graph.each(_near, [rows], *sent))
+        rows = runner.send(selection.rows[positions] for positions in batches.slices)
+        (sent_model,) = runner.send([model.without_ratings], once=True)
+        (sent_query,) = runner.send([query])
+        graph = Graph()
+        tasks = graph.each(_neighbours_batch, [rows], sent_model, axis, sent_query)
+        return runner.compute(graph, tasks)
 
-    columns = stack(runner.retrying(attempt), batches.bounds)
+    columns = consume_concatenating(runner.retrying(attempt), batches.bounds)
     return Listing(columns, (name, "neighbor"), selection, (side, side))

@@ -1,8 +1,14 @@
-"""The best items for users, and the nearest neighbours of a user or an item.
+"""The scores behind top-N lists and nearest neighbours, written as inner products for a search.
 
-In standardised units, and with the doubt t and the vectors x and y of picks.py::
+Items are ranked by the predicted rating, or by a blend of it with PureSVD (Cremonesi, Koren and
+Turrin 2010) and popularity. In units of the ratings' standard deviation::
 
     blend = (1 - t) x . y + 1.25 t popularity + 1.25 (item bias + p . q)
+
+x and y are the user's and the item's PureSVD vectors. The cold-start weight t falls from 1 towards
+0 as a user rates more; see model/puresvd.py. Neighbours are ranked by a shrunk cosine similarity.
+
+`by` names a score: "blend" or "rating" for known users, and "popular" or "bias" for unknown ones.
 """
 
 from typing import NamedTuple
@@ -11,52 +17,62 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference.index import TopKIndex
-from bsvd_dask.kernels.topk import row_norms
+from bsvd_dask.kernels.topk import TopK, row_norms
 from bsvd_dask.model import puresvd
 from bsvd_dask.model.model import Model, Side, take_or_zero
 
 _RATING_WEIGHT = _POPULARITY_WEIGHT = 1.25
-_NEIGHBOUR_PRIOR = 20  # a row with this many ratings counts as half as similar
-_SAMPLE = 1000
+_SHRINKAGE = 20  # a neighbour with this many ratings counts as half as similar
+_SAMPLED_USERS = 1000  # for the norms of a typical query
 
 
 class TopNQuery(NamedTuple):
-    """What a list should be."""
+    """The checked options of a top-N search. Made by `make_query`."""
 
-    n: int
+    n: int  # the length of each list
     by: str = "blend"  # or "rating"
-    popular_if_unknown: bool = True
-    allowed: np.ndarray | None = None  # a mask over what may be listed
-    seconds: float | None = None
+    popular_if_unknown: bool = True  # whether unknown users get the score "popular", or "bias"
+    allowed: np.ndarray | None = None  # a mask of the rows that may be listed
+    seconds: float | None = None  # the time for which to score, if biases vary with time
 
 
 def _popularity(items: Side) -> np.ndarray:
-    mean = items.counts.mean()  # among nearly equal counts, a few ratings more mean little
+    """Return each item's number of ratings as a z-score."""
+    # The floor on the deviation keeps small differences among nearly equal counts small.
+    mean = items.counts.mean()
     return ((items.counts - mean) / max(items.counts.std(), mean / 4)).astype(np.float32)
 
 
-def _queries(model: Model, by: str, rows: np.ndarray) -> list[np.ndarray]:
+def _user_vectors(model: Model, by: str, rows: np.ndarray) -> list[np.ndarray]:
+    """Return the query vectors of the users at `rows`, in the parts of `_item_vectors`."""
     if by in ("popular", "bias"):
         return [np.empty((len(rows), 0), np.float32)]
     factors = model.users.factors[rows]
     if by == "rating" or model.users.svd_vectors is None:
         return [factors]
-    own, gain, doubt = np.split(
+    svd_vectors, scale, cold_start = np.split(
         model.users.svd_vectors[rows], [puresvd.RANK, puresvd.RANK + 1], axis=1
     )
-    return [own * gain, doubt * _POPULARITY_WEIGHT, factors * (_RATING_WEIGHT / model.scale)]
+    return [
+        svd_vectors * scale,
+        cold_start * _POPULARITY_WEIGHT,
+        factors * (_RATING_WEIGHT / model.scale),
+    ]
 
 
-def _vectors(model: Model, by: str) -> list[np.ndarray]:
+def _item_vectors(model: Model, by: str) -> list[np.ndarray]:
+    """Return the vectors to index, in parts: [y, popularity, q], [q], or no columns at all."""
     items = model.items
     if by == "blend" and items.svd_vectors is not None and model.eigenvalues is not None:
-        own = puresvd.scale_by_spectrum(items.svd_vectors, model.eigenvalues)
-        return [own, _popularity(items)[:, None], items.factors]
+        svd_vectors = puresvd.scale_by_spectrum(items.svd_vectors, model.eigenvalues)
+        return [svd_vectors, _popularity(items)[:, None], items.factors]
     return [items.factors if by == "rating" else items.factors[:, :0]]
 
 
-def _offsets(model: Model, by: str, seconds: float | None) -> np.ndarray:
-    items, times = model.items, None if seconds is None else np.array([seconds])
+def _item_offsets(model: Model, by: str, seconds: float | None) -> np.ndarray:
+    """Return the term of each item's score that is the same for every user."""
+    items = model.items
+    times = None if seconds is None else np.array([seconds])
     bias = items.bias if model.centred or by in ("blend", "rating") else items.baseline_bias
     bias = bias + model.time_terms(1, np.arange(len(bias)), times)
     if by in ("rating", "bias"):
@@ -66,54 +82,56 @@ def _offsets(model: Model, by: str, seconds: float | None) -> np.ndarray:
 
 
 def _index(model: Model, by: str, query: TopNQuery) -> TopKIndex:
-    """By "blend" or "rating" for known users, and by "popular" or "bias" for the others."""
+    """Return the index of the items for the score `by`, with the query's filter and time."""
 
     def build() -> TopKIndex:
-        sample = np.arange(0, model.shape[0], model.shape[0] // _SAMPLE + 1)
-        typical = [float(row_norms(part).mean()) for part in _queries(model, by, sample)]
+        sample = np.arange(0, model.shape[0], model.shape[0] // _SAMPLED_USERS + 1)
+        query_norms = [float(row_norms(part).mean()) for part in _user_vectors(model, by, sample)]
         bounded = by == "rating" and model.max_product is not None
         return TopKIndex.build(
-            _vectors(model, by),
-            _offsets(model, by, None),
-            typical,
+            _item_vectors(model, by),
+            _item_offsets(model, by, None),
+            query_norms,
             float(model.max_product or 0) if bounded else np.inf,
         )
 
     index = model.items.cached(by, build)
     if query.allowed is None and query.seconds is None:
         return index
-    return _narrowed(index, _offsets(model, by, query.seconds), query.allowed)
+    return _filtered(index, _item_offsets(model, by, query.seconds), query.allowed)
 
 
-def _narrowed(index: TopKIndex, offsets: np.ndarray, allowed: np.ndarray | None) -> TopKIndex:
+def _filtered(index: TopKIndex, offsets: np.ndarray, allowed: np.ndarray | None) -> TopKIndex:
+    """Return `index` with new `offsets`, and without the rows that are not `allowed`."""
     return index.with_offsets(offsets if allowed is None else np.where(allowed, offsets, -np.inf))
 
 
-def best_items(
-    model: Model, rows: np.ndarray, seen: CSR, query: TopNQuery
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each user, the scores and the rows of the best items, with -1 where too few are left."""
+def best_items(model: Model, rows: np.ndarray, seen: CSR, query: TopNQuery) -> TopK:
+    """Return the best items for the users at `rows`, where -1 is an unknown user.
+
+    Row n of `seen` has the items to leave out for the user `rows[n]`.
+    """
     shape = len(rows), min(query.n, model.shape[1])
     scores, items = np.empty(shape), np.empty(shape, np.int64)
     fallback = "popular" if query.popular_if_unknown else "bias"
     for by, chosen in ((query.by, rows >= 0), (fallback, rows < 0)):
-        if len(places := np.flatnonzero(chosen)):
-            users, index = rows[places], _index(model, by, query)
-            found, items[places] = index.search(
-                _queries(model, by, users), seen.take(places), shape[1]
+        if len(positions := np.flatnonzero(chosen)):
+            users, index = rows[positions], _index(model, by, query)
+            found, items[positions] = index.search(
+                _user_vectors(model, by, users), seen.take(positions), shape[1]
             )
-            if by in ("rating", "bias"):  # what is the same for all of a user's items
+            if by in ("rating", "bias"):  # add the terms that do not change a user's ranking
                 times = None if query.seconds is None else np.full(len(users), query.seconds)
                 found += model.offset if model.centred or by == "rating" else model.mean
                 found += (
                     take_or_zero(model.users.bias, users) + model.time_terms(0, users, times)
                 )[:, None]
-            scores[places] = found
-    return scores, items
+            scores[positions] = found
+    return TopK(scores, items)
 
 
-def _directions(model: Model, axis: int, by: str, rows: np.ndarray | slice) -> list[np.ndarray]:
-    """Vectors of length 1 whose product is a cosine, or by "blend" the mean of two."""
+def _unit_vectors(model: Model, axis: int, by: str, rows: np.ndarray | slice) -> list[np.ndarray]:
+    """Return unit vectors, in parts, whose inner product is the mean of the parts' cosines."""
     side = model.sides[axis]
     parts = [side.factors[rows]] if side.factors.shape[1] or by == "rating" else []
     if by == "blend" and side.svd_vectors is not None:
@@ -122,22 +140,23 @@ def _directions(model: Model, axis: int, by: str, rows: np.ndarray | slice) -> l
     return [part / np.where(size, size, 1) for part, size in zip(parts, lengths, strict=True)]
 
 
-def neighbours(
-    model: Model, axis: int, rows: np.ndarray, query: TopNQuery
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each row, the scores and the rows of the others that are most like it."""
+def neighbours(model: Model, axis: int, rows: np.ndarray, query: TopNQuery) -> TopK:
+    """Return the nearest neighbours of the users (axis 0) or items at `rows`, but not themitself.
+
+    The score of a neighbour with n ratings is `cosine * n / (n + _SHRINKAGE)`.
+    """
     side, key = model.sides[axis], ("neighbours", query.by)
     zeros = np.zeros(len(side.ids), np.float32)
 
     def build() -> TopKIndex:
-        parts = _directions(model, axis, query.by, slice(None))
+        parts = _unit_vectors(model, axis, query.by, slice(None))
         for part in parts:
-            part *= (side.counts / (side.counts + _NEIGHBOUR_PRIOR)).astype(np.float32)[:, None]
+            part *= (side.counts / (side.counts + _SHRINKAGE)).astype(np.float32)[:, None]
         return TopKIndex.build(parts, zeros, [1.0] * len(parts))
 
     index = side.cached(key, build)
     if query.allowed is not None:
-        index = _narrowed(index, zeros, query.allowed)
-    selves = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), np.zeros(len(rows), "f4"))
-    queries = _directions(model, axis, query.by, rows)
-    return index.search(queries, selves, min(query.n, len(side.ids)))
+        index = _filtered(index, zeros, query.allowed)
+    itself = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), np.zeros(len(rows), "f4"))
+    queries = _unit_vectors(model, axis, query.by, rows)
+    return index.search(queries, itself, min(query.n, len(side.ids)))
