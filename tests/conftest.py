@@ -72,6 +72,17 @@ def real_split(real_data):
 
 
 @pytest.fixture
+def read(tmp_path):
+    """Writes text or bytes to a file, and reads its ratings."""
+
+    def read(content, name="r.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_ratings(tmp_path / name, **options)
+
+    return read
+
+
+@pytest.fixture
 def bsvd(capsys, tmp_path, monkeypatch, train, fitted):
     """Runs a command in a folder that holds r.csv and its model m.bsvd."""
     monkeypatch.chdir(tmp_path)

@@ -23,15 +23,6 @@ REFUSED = {"sentence_above.csv", "wide_with_average.csv"}
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(content, name="r.csv", **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_ratings(tmp_path / name, **options)
-
-    return read
-
-
-@pytest.fixture
 def tiny_blocks(monkeypatch):
     """Makes a small file cross as many borders between blocks and parts as a large one."""
     monkeypatch.setattr(formats, "PART_BYTES", 100)
