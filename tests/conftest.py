@@ -1,8 +1,11 @@
 import os
 import signal
+import uuid
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
+import fsspec
 import numpy as np
 import pytest
 from distributed import Client
@@ -13,6 +16,9 @@ from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.cli import main
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.kernels.devices import gpu_problem
+
+# No S3 client, in this process or a worker, may look for a cloud machine's credentials.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 settings.register_profile(
     "seeded",
@@ -108,3 +114,30 @@ def client(two_workers):
     """The same client, as the active one."""
     with two_workers.as_current():
         yield two_workers
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    """The address of an S3 server on this machine."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_endpoint, monkeypatch):
+    """A new bucket: its `url`, the storage `options` that reach it, and a file `system`.
+
+    The environment points this process and its new children at the same server.
+    """
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_endpoint)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "testing")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
+    options = {"endpoint_url": s3_endpoint, "key": "testing", "secret": "testing"}
+    system, bucket = fsspec.filesystem("s3", use_listings_cache=False, **options), uuid.uuid4().hex
+    system.mkdir(bucket)
+    yield SimpleNamespace(url=f"s3://{bucket}", options=options, system=system)
+    system.rm(bucket, recursive=True)

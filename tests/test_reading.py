@@ -48,7 +48,9 @@ def table(train):
         "time user item rating",
     ],
 )
-def test_misplaced_columns_are_refused_with_the_options_that_read_them(read, table, order, text_ids):
+def test_misplaced_columns_are_refused_with_the_options_that_read_them(
+    read, table, order, text_ids
+):
     if text_ids:
         table = table.assign(user="u" + table.user.astype(str), item="i" + table.item.astype(str))
     shuffled = table[order.split()].set_axis(range(len(order.split())), axis=1)
@@ -102,7 +104,12 @@ def test_ordinary_tables_without_a_header_are_not_refused(read, table):
         (HEADER + BODY + "4,7,Skipped\n4,8,-1.0\n4,9,0\n", {"missing": ["skipped", "-1", 0]}),
         (json.dumps([dict(zip(["user", "item", "rating"], r, strict=True)) for r in ROWS]), {}),
         (json.dumps(ROWS, indent=1), {}),
-        (pd.DataFrame(ROWS, columns=["user", "item", "rating"]).to_json(orient="table", indent=1), {}),
+        (
+            pd.DataFrame(ROWS, columns=["user", "item", "rating"]).to_json(
+                orient="table", indent=1
+            ),
+            {},
+        ),
     ],
 )
 def test_ways_of_writing_one_table(read, content, options):
@@ -301,7 +308,11 @@ def test_long_numbers_in_a_workbook(read):
 
 @pytest.mark.parametrize(
     "entries",
-    ["1 1 4.5 964982703\n2 3 2 964982704", "1 1 4.5 good\n2 3 2 so so\n", "1 1 45d-1\r\n2 3 2D0\r\n"],
+    [
+        "1 1 4.5 964982703\n2 3 2 964982704",
+        "1 1 4.5 good\n2 3 2 so so\n",
+        "1 1 45d-1\r\n2 3 2D0\r\n",
+    ],
 )
 @pytest.mark.parametrize("field", ["real", "integer"])
 def test_matrix_market_as_other_programs_write_it(read, entries, field):

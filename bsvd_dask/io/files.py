@@ -119,6 +119,11 @@ class File:
         with self.open(unpack=unpack) as stream:
             return stream.read(size)
 
+    def in_memory(self) -> "File":
+        """The same file with its stored bytes fetched, so that opening it again costs nothing."""
+        content = self.read(unpack=False)
+        return replace(self, content=content, size=len(content))
+
 
 def _is_http(system: fsspec.AbstractFileSystem) -> bool:
     return "http" in system.protocol
@@ -153,8 +158,7 @@ def _is_hidden(relative_path: str) -> bool:
 def _table_in_zip(file: File) -> File:
     """The one member of a zip that holds the ratings."""
     if _is_http(file.system):  # a zip is read from its end
-        content = file.read(unpack=False)
-        file = replace(file, content=content, size=len(content))
+        file = file.in_memory()
     with file.open(unpack=False) as stream:
         members = zipfile.ZipFile(stream).infolist()
     names = {

@@ -59,7 +59,8 @@ def _open(file: File, options: Options, first: _First | None) -> FileReader | No
     if first_bytes.startswith(PARQUET_MAGIC):
         return WideParquet(file, options) if options.layout == "wide" else Parquet(file, options)
     text = as_text(file, first_bytes, options)
-    start = text.peek().lstrip()
+    is_plain = text.file is file and not text.transcoded and not text.start
+    start = (first_bytes if is_plain else text.peek()).lstrip()
     if not start.strip(_FILLER):
         if any(block.data.strip(_FILLER) for block in text.blocks()):
             raise InputError(f"{file.name} starts with thousands of blank lines. Remove them.")
@@ -133,7 +134,7 @@ def _open_later(file: File, options: Options, first: _First) -> FileReader | Non
 
 
 def _read_files(files: Sequence[File], options: Options, first: _First) -> list[Chunk]:
-    readers = (_open_later(file, options, first) for file in files)
+    readers = (_open_later(file.in_memory(), options, first) for file in files)
     return [chunk for reader in readers if reader is not None for chunk in reader.read()]
 
 

@@ -13,7 +13,8 @@ from bsvd_dask.io.text import TextFile
 
 _SHORTEST_ENTRY = len("1 1\n")
 _HEADER = re.compile(rb"(?:[ \t]*(?:%.*|\r)?\n)*.*\n")  # comments, then the line of sizes
-_ENTRY = re.compile(rb"\s*(\d+\s+\d+(\s+([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf|nan))?(\s.*)?)?")
+_VALUE = rb"([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf|nan)"
+_ENTRY = re.compile(rb"\s*(\d+\s+\d+(\s+" + _VALUE + rb"(\s.*)?)?\s*)?")
 
 
 class MatrixMarket:
