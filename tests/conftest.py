@@ -57,6 +57,12 @@ def fitted(train):
     return BlockSVD().fit(train)
 
 
+@pytest.fixture
+def no_refit_for_size(monkeypatch):
+    """Makes `update` solve rows however many ratings have changed."""
+    monkeypatch.setattr("bsvd_dask.training.refit.max_changes", lambda n_ratings: np.inf)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "BSVD_DATA" not in os.environ:

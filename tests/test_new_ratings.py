@@ -45,11 +45,9 @@ def test_a_folded_user_is_the_ridge_solution(fitted, train):
     items, scale = pd.Index(model.item_ids_).get_indexer(own.item), model._model.scale
     features = np.c_[model.item_factors_[items] / scale**0.5, np.ones(len(own))]
     targets = (own.rating - model.global_mean_ - model.item_bias_[items]) / scale
-    # A direction's penalty is inversely proportional to the users' spread along it, up to 30 times.
-    _, spread, directions = np.linalg.svd(model.user_factors_.astype("f8"), full_matrices=False)
-    spread /= np.sqrt(len(model.user_ids_) * scale)
-    shape = directions.T * np.minimum(0.045**0.5 / spread, 30) @ directions
-    penalty = block_diag((3.25 + 0.025 * len(own)) * shape, 3.25)
+    prior = model._model.factor_prior
+    on_factors = prior.basis.T * (1.5 * prior.penalties[0]) @ prior.basis
+    penalty = block_diag(on_factors, model._model.penalties[0].bias_per_row)
     solution = np.linalg.solve(features.T @ features + penalty, features.T @ targets)
     model.fold_in(own)
     found = np.r_[model.user_factors_[0] / scale**0.5, model.user_bias_[0] / scale]
@@ -74,6 +72,7 @@ def test_fold_in_changes_no_row_and_counts_what_it_cannot_use(fitted):
 
 @pytest.mark.parametrize("method", SOLVERS)
 @pytest.mark.parametrize("call", ["fold_in", "update"])
+@pytest.mark.usefixtures("no_refit_for_size")
 def test_every_method_learns_new_users_and_items(method, call, train, held_out, tmp_path):
     train, held_out = for_method(method, train), for_method(method, held_out)
 
@@ -95,7 +94,7 @@ def test_every_method_learns_new_users_and_items(method, call, train, held_out, 
 @pytest.mark.parametrize("call", ["fold_in", "update"])
 def test_the_ranking_vectors_stay_current(call):
     rows = [(u, i, 4) for u in range(200) for i in range(40) if i % 4 == u % 4 and (u + i) % 7]
-    model = BlockSVD().fit(rows)
+    model = BlockSVD(0).fit(rows)  # the factors of equal ratings would only add noise
     new = [(u, 41, 4) for u in range(1, 100, 4)] + [(900, i, 4) for i in (2, 6, 10)]
     getattr(model, call)(new)
     assert (model.recommend(900, 5).item % 4 == 2).all()
@@ -115,13 +114,15 @@ def test_a_changed_rating_moves_its_prediction_and_a_stray_does_no_harm(fitted, 
     assert model.predict(liked).max() <= 5
 
 
+@pytest.mark.parametrize("n_new", [200, 2000])
 @pytest.mark.parametrize("method", ["biased", "temporal"])
 def test_history_on_a_cluster_gives_the_same_update(
-    method, train, two_workers, tmp_path, monkeypatch
+    method, n_new, train, two_workers, tmp_path, monkeypatch
 ):
     train = for_method(method, train)
-    old, new = train[2000:], train[:2000]
+    old, new = train[n_new:], train[:n_new]
     expected = BlockSVD(method=method, n_epochs=3).fit(old).update(new)
+    assert expected.last_update_.refitted == (n_new == 2000)
     old.to_parquet(tmp_path / "old.parquet")
     monkeypatch.setattr(batches, "_ENTRIES", 2**13)
     model = BlockSVD(method=method, n_epochs=3, keep_ratings=False).fit(old)
@@ -145,8 +146,7 @@ def test_ratings_that_are_sent_again_change_nothing(fitted, train, held_out):
     without_ratings = BlockSVD(keep_ratings=False).fit(train)
     assert_same_bits(copy.copy(without_ratings).update(everything, history=train), expected)
     assert_same_bits(copy.copy(without_ratings).update(held_out, history=everything), expected)
-    with pytest.raises(ValueError, match="cannot tell them apart"):
-        without_ratings.update(everything, history=everything)
+    assert_same_bits(copy.copy(without_ratings).update(everything, history=everything), expected)
     with pytest.warns(match="history has 1 users or items"):
         without_ratings.update(held_out, history=pd.concat([train, train[:1].assign(user=-1)]))
 
@@ -213,6 +213,7 @@ def test_threads_read_while_others_add_and_no_rating_is_lost(fitted):
 
 
 @pytest.mark.parametrize("method", ["biased", "compound"])
+@pytest.mark.usefixtures("no_refit_for_size")
 def test_on_movielens_both_come_near_a_new_fit(real_split, method):
     train, test = real_split("ml-1m")
     rng, full = np.random.default_rng(0), BlockSVD(method=method).fit(train)

@@ -47,7 +47,7 @@ class ItemMeans(Solver):
 
     # The row solver, for fold-in and update.
 
-    def solve(self, ratings, new_ratings, start, old_counts):
+    def solve(self, ratings, start, staleness):
         if self.axis == 0:
             return start
         sums = np.bincount(ratings.rows, ratings.data - self.mean, len(ratings))

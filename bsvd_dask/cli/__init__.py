@@ -21,7 +21,7 @@ from bsvd_dask.errors import ClusterError, InputWarning
 
 _COMMANDS = (
     *("demo", "train", "predict", "recommend", "similar", "evaluate", "update", "tune", "report"),
-    *("inspect", "split", "export", "doctor"),
+    *("forget", "inspect", "split", "export", "doctor"),
 )
 
 

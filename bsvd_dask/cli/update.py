@@ -3,11 +3,16 @@
 import argparse
 import time
 import warnings
+from typing import TYPE_CHECKING
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import input_results, load, read, read_history
-from bsvd_dask.cli.output import show
+from bsvd_dask.cli.output import note, show
+from bsvd_dask.errors import InputError, NoRatingsError
+
+if TYPE_CHECKING:
+    from bsvd_dask import Ratings, Recommender
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,28 +27,43 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_reading(parser)
 
 
+def _read_if_any(args: argparse.Namespace, model: "Recommender") -> "Ratings | None":
+    """Return the new ratings, or None on a day that has none."""
+    try:
+        ratings = read(args.ratings, args, model)
+        len(ratings)  # a lazy source is found to be empty only once it is read
+    except NoRatingsError:
+        note(f"{args.ratings} has no ratings, so the model stays as it is.")
+        return None
+    return ratings
+
+
 def run(args: argparse.Namespace) -> None:
     from bsvd_dask.io.writers import check_out
 
     if args.fold_in and args.history:
-        raise ValueError("--fold-in needs no --history. Leave one of them out.")
+        raise InputError("--fold-in needs no --history. Leave one of them out.")
     check_out(args.out, [args.ratings, args.history])
     model = load(args)
     users_before, items_before = len(model.user_ids_), len(model.item_ids_)
+    unused, refit_reason = 0, None
     with connected(args):
-        ratings, began = read(args.ratings, args, model), time.perf_counter()
-        if args.fold_in:
+        ratings, began = _read_if_any(args, model), time.perf_counter()
+        if ratings is not None and args.fold_in:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fold_in could not use")  # the results say so
-                model.fold_in(ratings)
-        else:
+                unused = model.fold_in(ratings).unused_ratings_
+        elif ratings is not None:
             model.update(ratings, history=read_history(args, model))
+            refit_reason = model.last_update_.refit_reason
         results = {
             "model": args.out,
-            "n_ratings": len(ratings),
-            "unused_ratings": model.unused_ratings_ if args.fold_in else 0,
+            "n_ratings": 0 if ratings is None else len(ratings),
+            "unused_ratings": unused,
             "new_users": len(model.user_ids_) - users_before,
             "new_items": len(model.item_ids_) - items_before,
+            "refitted": refit_reason is not None,
+            "refit_reason": refit_reason,
             "seconds": round(time.perf_counter() - began, 2),
         }
         model.save(args.out)

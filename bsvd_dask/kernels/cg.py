@@ -1,102 +1,206 @@
-"""A ridge regression for each list of ratings, by preconditioned conjugate gradients."""
+"""Ridge regression for each row of a CSR matrix, by preconditioned conjugate gradients (CG).
 
+A few CG steps from the row's last solution replace a direct solve, as in Takacs, Pilaszy and Tikk
+(2011). With the other side's factors q and biases c fixed, a row's (p, b) minimises
+
+    sum over its ratings of (z - c - b - p . q)^2  +  sum over d of penalty[d] * (x[d] - mean[d])^2
+
+where z is the standardised rating, and x is p in an orthonormal basis, followed by b.
+
+A *coefficient vector* has one value for each element of x. It is `width + LANES` floats long: the
+k directions of the basis come first, the bias is at index `width`, and the rest is zero.
+"""
+
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from bsvd_dask.kernels.jit import kernel, read_only
-from bsvd_dask.kernels.memory import PREFETCH_DISTANCE, aligned_zeros
+from bsvd_dask.kernels.memory import LANES, PREFETCH_DISTANCE, aligned_zeros, as_float32
 from bsvd_dask.kernels.simd_rows import add_row, dot_rows, fetch_row
 
-_SLOPE, _SCALED, _PATH, _BEND = range(4)  # the rows of the scratch table
-_SAMPLE = 512
-_CONVERGED = 1e-9  # the squared slope, as a share of the first
+# The rows of two scratch tables: coefficient vectors, and vectors in the space of the factors.
+_PENALTY, _PRECONDITIONER, _RESIDUAL, _PRECONDITIONED, _DIRECTION, _PRODUCT = range(6)
+_VECTOR, _SUM = range(2)
+
+_TOLERANCE = 1e-8  # CG ends once the squared residual is this share of the first
+_SAMPLE = 256  # the most ratings from which the length of a row's only step is estimated
+
+
+class RatingRows(NamedTuple):
+    """A CSR matrix, with a row for each regression."""
+
+    indptr: np.ndarray
+    indices: np.ndarray  # rows of the `FixedSide`
+    ratings: np.ndarray  # in rating units
+
+
+class Standardisation(NamedTuple):
+    """z = (clip(rating, low, high) - offset) / scale"""
+
+    offset: float
+    scale: float
+    low: float
+    high: float
+
+
+class FixedSide(NamedTuple):
+    """The side that is not being solved, in rating units, so that a model's arrays need no copy."""
+
+    factors: np.ndarray  # float32 (m, width)
+    bias: np.ndarray  # float32 (m,)
+    groups: np.ndarray  # uint8 (m,): each row's index into `Penalty.per_rating`
+
+
+class Penalty(NamedTuple):
+    """A row's penalty is `per_row`, plus `per_rating[group of the other row]` for each rating."""
+
+    basis: np.ndarray  # float32 (k, width): orthonormal rows
+    per_row: np.ndarray  # a coefficient vector
+    per_rating: np.ndarray  # a coefficient vector for each group
+    # For the preconditioner: what a typical rating adds to the diagonal of the normal equations.
+    # An element of x stays as it is where this coefficient vector is infinite.
+    curvature: np.ndarray
+
+
+class Unknowns(NamedTuple):
+    """The rows that are being solved, in standardised units."""
+
+    factors: np.ndarray  # float32 (n, width)
+    bias: np.ndarray  # float32 (n,)
 
 
 @cache
-def _ridge_kernel(width: int) -> Any:
+def _solve_kernel(width: int) -> Callable[..., None]:
+    length = width + LANES  # of a coefficient vector
+    one = np.float32(1)
+
     def solve(
-        lists: tuple[np.ndarray, np.ndarray],
-        fresh: tuple[np.ndarray, np.ndarray],
-        targets: np.ndarray,
-        features: np.ndarray,
-        anchors: np.ndarray,
-        columns: np.ndarray,
-        shape: np.ndarray,
-        steps: np.ndarray,
-        x: np.ndarray,
+        rows: RatingRows,
+        units: np.ndarray,
+        fixed: FixedSide,
+        penalty: Penalty,
+        mean: Unknowns,
+        max_steps: np.ndarray,
+        x: Unknowns,
+        state: np.ndarray,
         work: np.ndarray,
     ) -> None:
-        for row in range(len(x)):
-            count = np.float32(lists[0][row + 1] - lists[0][row])
-            first = before = np.float32(0)
-            # Pass 0 finds the slope at x, and each later one the bend along the next path.
-            for step in range(steps[row] + 1):
-                into = _BEND if step else _SLOPE
-                for f in range(width):
-                    work[into, f] = 0
-                    if not step:
-                        work[_PATH, f] = anchors[row, f] - x[row, f]
-                for f in range(len(shape)):
-                    penalty = columns[0, f] + columns[1, f] * count
-                    add_row(width, work, into, shape, f, penalty * work[_PATH, f])
-                indptr, indices = lists if step else fresh
-                last = len(indices) - 1
-                # A lone step needs only its length, which a sample of a long list gives.
-                stride = int(count) // _SAMPLE + 1 if step and steps[row] == 1 else 1
-                for n in range(indptr[row], indptr[row + 1], stride):
-                    fetch_row(
-                        width,
-                        features,
-                        indices[np.uint64(min(n + PREFETCH_DISTANCE * stride, last))],
-                    )
-                    other = indices[np.uint64(n)]
-                    if step:
-                        pull = np.float32(stride) * dot_rows(width, work, _PATH, features, other)
-                    else:
-                        pull = targets[np.uint64(n)] - dot_rows(width, x, row, features, other)
-                    add_row(width, work, into, features, other, pull)
-                if step:
-                    bend = dot_rows(width, work, _PATH, work, _BEND)
-                    if not bend > 0:
-                        break
-                    add_row(width, x, row, work, _PATH, before / bend)
-                    add_row(width, work, _SLOPE, work, _BEND, -before / bend)
+        offset, scale, low, high = units
+        bias_unit, factor_unit = one / scale, one / np.sqrt(scale)
+        last = len(rows.indices) - 1
 
-                for f in range(width):
-                    diagonal = columns[2, f] + columns[3, f] * count
-                    work[_SCALED, f] = work[_SLOPE, f] / diagonal
-                steepness = dot_rows(width, work, _SLOPE, work, _SCALED)
-                first = first if step else steepness
-                if not steepness > _CONVERGED * first:
+        def other_row(entry: int, stride: int) -> int:
+            """Return an entry's column, and prefetch the factors of a later one."""
+            ahead = min(entry + PREFETCH_DISTANCE * stride, last)
+            fetch_row(width, fixed.factors, rows.indices[np.uint64(ahead)])
+            return int(rows.indices[np.uint64(entry)])
+
+        def to_coefficients(source: int, bias: np.float32, target: int) -> None:
+            """state[target] = work[source] in the basis, followed by `bias`"""
+            for d in range(len(penalty.basis)):
+                state[target, d] = dot_rows(width, penalty.basis, d, work, source)
+            state[target, width] = bias
+
+        def set_up(row: int, start: int, stop: int) -> None:
+            """Find the row's penalty, its preconditioner, and the residual at its present value."""
+            for d in range(length):
+                state[_PENALTY, d] = penalty.per_row[d]
+            for f in range(width):
+                work[_VECTOR, f] = mean.factors[row, f] - x.factors[row, f]
+                work[_SUM, f] = 0
+            total = np.float32(0)
+            for entry in range(start, stop):
+                other = other_row(entry, 1)
+                rating = min(max(rows.ratings[np.uint64(entry)], low), high)
+                error = (rating - offset - fixed.bias[other]) * bias_unit - x.bias[row]
+                error -= factor_unit * dot_rows(width, x.factors, row, fixed.factors, other)
+                add_row(width, work, _SUM, fixed.factors, other, error * factor_unit)
+                add_row(length, state, _PENALTY, penalty.per_rating, fixed.groups[other], one)
+                total += error
+            to_coefficients(_SUM, total, _RESIDUAL)
+            to_coefficients(_VECTOR, mean.bias[row] - x.bias[row], _PRODUCT)
+            for d in range(length):
+                state[_RESIDUAL, d] += state[_PENALTY, d] * state[_PRODUCT, d]
+                diagonal = state[_PENALTY, d] + penalty.curvature[d] * np.float32(stop - start)
+                state[_PRECONDITIONER, d] = one / diagonal
+                state[_DIRECTION, d] = 0
+
+        def precondition() -> np.float32:
+            """Scale the residual, and return its squared norm under the preconditioner."""
+            for d in range(length):
+                state[_PRECONDITIONED, d] = state[_RESIDUAL, d] * state[_PRECONDITIONER, d]
+            return np.float32(dot_rows(length, state, _RESIDUAL, state, _PRECONDITIONED))
+
+        def multiply(start: int, stop: int, stride: int) -> None:
+            """Multiply the direction by the normal matrix, using every `stride`-th rating.
+
+            The direction's part in the space of the factors is left in work[_VECTOR].
+            """
+            for f in range(width):
+                work[_VECTOR, f] = 0
+                work[_SUM, f] = 0
+            for d in range(len(penalty.basis)):
+                add_row(width, work, _VECTOR, penalty.basis, d, state[_DIRECTION, d])
+            total = np.float32(0)
+            for entry in range(start, stop, stride):
+                other = other_row(entry, stride)
+                change = factor_unit * dot_rows(width, work, _VECTOR, fixed.factors, other)
+                change = (change + state[_DIRECTION, width]) * np.float32(stride)
+                add_row(width, work, _SUM, fixed.factors, other, change * factor_unit)
+                total += change
+            to_coefficients(_SUM, total, _PRODUCT)
+            for d in range(length):
+                state[_PRODUCT, d] += state[_PENALTY, d] * state[_DIRECTION, d]
+
+        for row in range(len(x.bias)):
+            start, stop = rows.indptr[row], rows.indptr[row + 1]
+            set_up(row, start, stop)
+            stride = (stop - start) // _SAMPLE + 1 if max_steps[row] == 1 else 1
+            norm = first_norm = last_norm = precondition()
+            for _ in range(max_steps[row]):
+                if not norm > _TOLERANCE * first_norm:
                     break
-                turn = steepness / before if step else np.float32(0)
-                for f in range(width):
-                    work[_PATH, f] = work[_SCALED, f] + turn * work[_PATH, f]
-                before = steepness
+                beta = norm / last_norm
+                for d in range(length):
+                    state[_DIRECTION, d] = state[_PRECONDITIONED, d] + beta * state[_DIRECTION, d]
+                multiply(start, stop, stride)
+                curvature = dot_rows(length, state, _DIRECTION, state, _PRODUCT)
+                if not curvature > 0:
+                    break
+                alpha = norm / curvature
+                add_row(width, x.factors, row, work, _VECTOR, alpha)
+                x.bias[row] += alpha * state[_DIRECTION, width]
+                add_row(length, state, _RESIDUAL, state, _PRODUCT, -alpha)
+                last_norm, norm = norm, precondition()
 
     return kernel(solve, width)
 
 
 def solve_ridge_rows(
-    lists: tuple[np.ndarray, np.ndarray],
-    fresh: tuple[np.ndarray, np.ndarray, np.ndarray],
-    features: np.ndarray,
-    x: np.ndarray,
-    anchors: np.ndarray,
-    columns: np.ndarray,
-    shape: np.ndarray,
-    steps: np.ndarray,
+    rows: RatingRows,
+    units: Standardisation,
+    fixed: FixedSide,
+    penalty: Penalty,
+    mean: Unknowns,
+    max_steps: np.ndarray,
+    x: Unknowns,
 ) -> None:
-    """Move each row of `x`, in place and by up to its `steps`, towards the least of::
+    """Move each row of `x` towards its ridge solution, in place, by at most its `max_steps`.
 
-        sum over its list of (target - x . features[other])^2 + d' penalty shape d,  d = x - anchor
-
-    `lists` are edges and others. The `fresh` among them come with targets, and the target of any
-    other is what x predicts at first. `columns` has each column's penalty for a row and for each
-    rating, and then the same two for the preconditioner. Where that is infinite, x stays.
+    `mean` is the value towards which the penalty pulls each row.
     """
-    inputs = map(read_only, (fresh[2], features, anchors, columns, shape, steps))
-    pairs = ((read_only(each[0]), read_only(each[1])) for each in (lists, fresh))
-    _ridge_kernel(x.shape[1])(*pairs, *inputs, x, aligned_zeros(4, x.shape[1]))
+    width = x.factors.shape[1]
+    _solve_kernel(width)(
+        RatingRows(*map(read_only, rows)),
+        as_float32(units),
+        FixedSide(*map(read_only, fixed)),
+        Penalty(*map(read_only, penalty)),
+        Unknowns(*map(read_only, mean)),
+        read_only(max_steps),
+        x,
+        aligned_zeros(6, width + LANES),
+        aligned_zeros(2, width),
+    )

@@ -1,145 +1,125 @@
-"""Rows for users and items that training did not see."""
+"""Fold-in: rows for users and items that training did not see, with all other rows held fixed."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.io.ids import Ids, join
+from bsvd_dask.data.merged_csr import LazilyMergedCSR
+from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.sorting import bincount
-from bsvd_dask.kernels.spmm import Confidence
+from bsvd_dask.methods.fold_in_lists import fold_into_lists
 from bsvd_dask.methods.registry import solver_of
-from bsvd_dask.methods.ridge import RowValues, penalty_shape, sum_rows
+from bsvd_dask.methods.ridge import RowValues
 from bsvd_dask.methods.time_trees import TimeTrees
-from bsvd_dask.model import puresvd
 from bsvd_dask.model.model import Model
+from bsvd_dask.model.reindex import add_ids
 from bsvd_dask.model.time_bias import TimeBias
 
-_NOBODY = Ids(pa.array([0]), True)
+_VISITOR = Ids(pa.array([0]), True)
 
 
-def _grown(model: Model, axis: int, new: pa.Array) -> Model:
-    old = model.sides[axis]
-    ids = Ids.sort(join(old.ids.values, new), maybe_numbers=old.ids.numeric)
-    places, sources = ids.locate(old.ids.values), np.full(len(ids), -1)
-    sources[places] = np.arange(len(places))
-    model = model.with_side(axis, old.take(sources, ids))
-    if axis and model.users.rated is not None:
-        model = model.with_side(
-            0, replace(model.users, rated=model.users.rated.remap_columns(places))
-        )
-    return model
+def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, CSR]:
+    """Give each id of `ratings` that the model lacks a row of zeros. Their codes count in `ids`.
 
-
-def admit(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, CSR]:
-    """The model with a blank row for each id of `ratings` that it lacks, and the users' lists.
-
-    `ratings` are positions in the two `ids`, values and any times.
+    Returns that model, and `ratings` as a users x items matrix in its numbering. A side that gains
+    a row has new arrays.
     """
-    columns = []
-    for axis, (given, codes) in enumerate(zip(ids, ratings.arrays, strict=False)):
-        known, used = model.sides[axis].ids, bincount(codes, len(given)) > 0
+    model, columns = model.with_stored_prior(), []
+    for axis, given in enumerate(ids):
+        known, codes = model.sides[axis].ids, ratings.codes(axis)
         spelled = known.spelled(given.values)
-        if len(new := spelled.filter(used & (known.locate(spelled) < 0))):
-            model = _grown(model, axis, new.unique())
-        columns.append(model.sides[axis].ids.locate(spelled)[codes].astype(np.uint32))
+        rows = known.locate(spelled)
+        if len(new := spelled.filter((rows < 0) & (bincount(codes, len(given)) > 0))):
+            model = add_ids(model, axis, new.unique())
+            rows = model.sides[axis].ids.locate(spelled)
+        columns.append(rows[codes].astype(np.uint32))
     columns.append(ratings.ratings)
     if model.time_binning is not None:
         seconds = model.seconds(ratings.times)
-        columns.append(np.full(len(ratings.ratings), np.nan) if seconds is None else seconds)
+        columns.append(np.full(ratings.size, np.nan) if seconds is None else seconds)
     return model, CSR.from_coo(model.shape, tuple(columns)).distinct()
 
 
-def _with_time_bins(model: Model, rows: np.ndarray, lists: CSR) -> Model:
-    """The model with time terms for the users at `rows`, who have none, from their `lists`."""
+def subtract_time_bias(ratings: CSR, first_user: int, time_bias: TimeBias | None) -> CSR:
+    """Return what the factors and the plain biases have to explain of some consecutive users."""
+    if time_bias is None:
+        return ratings
+    users, items = ratings.rows.astype(np.int64) + first_user, ratings.indices.astype(np.int64)
+    terms = time_bias.terms(0, users, ratings.times) + time_bias.terms(1, items, ratings.times)
+    return CSR(ratings.indptr, ratings.indices, (ratings.data - terms).astype(np.float32))
+
+
+def _with_time_bins(model: Model, users: np.ndarray, ratings: CSR) -> Model:
+    """Fit time-dependent biases for new `users`, from `ratings` with a row for each."""
     if (time_bias := model.time_bias) is None:
         return model
     items = ((time_bias.item_periods + model.items.baseline_bias[:, None]) / model.scale).ravel()
-    found = TimeTrees.of(lists, time_bias.binning, model.rating_scale).user_bins(
-        items, time_bias.binning.user_penalties, model.scale
-    )
-    time_bins = CSR.join(model.shape[0], [time_bias.user_bins, found], [slice(None), rows])
+    trees = TimeTrees.of(ratings, time_bias.binning, model.rating_scale)
+    found = trees.user_bins(items, time_bias.binning.user_penalties, model.scale)
+    time_bins = CSR.join(model.shape[0], [time_bias.user_bins, found], [slice(None), users])
     return model.with_side(0, replace(model.users, time_bins=time_bins))
 
 
-def untimed(lists: CSR, first: int, time_bias: TimeBias | None) -> CSR:
-    """The ratings of the users from row `first` on, less what time adds to them."""
-    if time_bias is None:
-        return lists
-    pairs = lists.rows.astype(np.int64) + first, lists.indices.astype(np.int64)
-    terms = sum(time_bias.terms(axis, rows, lists.times) for axis, rows in enumerate(pairs))
-    return CSR(lists.indptr, lists.indices, (lists.data - terms).astype(np.float32))
+def _solve_in_place(model: Model, axis: int, rows: np.ndarray, ratings: CSR) -> None:
+    """Fit new `rows` of one side to `ratings`, which has a row for each.
 
-
-def _compact(lists: CSR) -> tuple[CSR, np.ndarray]:
-    """Lists that count only the others that they have, and those others."""
-    others, codes = np.unique(lists.indices, return_inverse=True)
-    return replace(lists, indices=codes.astype(np.uint32)), others
-
-
-def _svd_vectors(model: Model, axis: int, lists: CSR, others: np.ndarray) -> np.ndarray:
-    other, confidence = model.sides[1 - axis], Confidence(model.mean, model.scale)
-    assert other.svd_vectors is not None
-    assert model.eigenvalues is not None
-    vectors, counts = other.svd_vectors[others, : puresvd.RANK], other.counts[others]
-    if axis:
-        sums = sum_rows(lists, puresvd.scaled_vectors(vectors, counts, 0), confidence)
-        return puresvd.project_items(sums, model.eigenvalues)
-    covariance = other.cached(
-        "covariance", partial(puresvd.score_covariance, other.svd_vectors, model.eigenvalues)
-    )
-    sums = sum_rows(lists, puresvd.scaled_vectors(vectors, counts, 1), confidence)
-    return puresvd.normalise_users(sums, covariance)
-
-
-def _place(model: Model, axis: int, rows: np.ndarray, lists: CSR) -> Model:
-    """Solve `rows` from their `lists`. That writes into the side's arrays, which must be new."""
-    own, (lists, others) = model.sides[axis], _compact(lists)
-    blank = RowValues._make(np.zeros_like(getattr(own, name)[rows]) for name in RowValues._fields)
-    solver = solver_of(model).row_solver(model, axis, others, folding_in=True)
-    solved = solver.solve(lists, lists, blank, np.zeros(len(rows)))
-    values = solved._asdict() | {"counts": lists.counts}
-    if own.svd_vectors is not None:
-        values["svd_vectors"] = _svd_vectors(model, axis, lists, others)
-    for name, part in values.items():
-        getattr(own, name)[rows] = part
-    return model.with_side(axis, replace(own))  # without what was derived from the blank rows
-
-
-def with_visitor(model: Model, rated: CSR) -> Model:
-    """The model's items with one user, who has these ratings."""
-    penalty_shape(model)  # from all users, and not from this one
-    alone = replace(model, users=model.users.take(np.array([-1]), _NOBODY))
-    return _place(alone, 0, np.array([0]), untimed(rated, 0, alone.time_bias))
-
-
-def fold_in(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, int]:
-    """The model with the new ones of `ids`, and how many ratings could not be used.
-
-    One is of use if its user or its item is new, and either is known or shares a rating with
-    someone who is.
+    No other model may share the side's arrays.
     """
-    codes = ratings.users, ratings.items
-    old = [
-        side.ids.locate(i.values)[c] >= 0
-        for side, i, c in zip(model.sides, ids, codes, strict=True)
-    ]
-    linked = np.any([np.isin(column, column[old[0] | old[1]]) for column in codes], axis=0)
-    usable = linked & ~(old[0] & old[1])
+    side = model.sides[axis]
+    others, columns = np.unique(ratings.indices, return_inverse=True)
+    ratings = CSR(ratings.indptr, columns.astype(np.uint32), ratings.data)
+    solver = solver_of(model).row_solver(model, axis, others, folding_in=True)
+    solver.solve(ratings, RowValues.read(side, rows), np.ones(len(rows))).write(side, rows)
+    side.counts[rows] = ratings.counts
+    fold_into_lists(model, axis, rows, ratings, others)
+
+
+def with_visitor(model: Model, ratings: CSR) -> Model:
+    """Return a model of the same items and one user, whose ratings are the one row of `ratings`."""
+    model = model.with_stored_prior()
+    model = model.with_side(0, model.users.take(np.array([-1]), _VISITOR))
+    _solve_in_place(model, 0, np.array([0]), subtract_time_bias(ratings, 0, model.time_bias))
+    return model
+
+
+def _usable(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> np.ndarray:
+    """Mark the ratings that have a new user or a new item, and some link to the known ids.
+
+    A rating is linked if its user or its item occurs in a rating that has a known id.
+    """
+    known_user = model.users.ids.locate(ids[0].values)[ratings.users] >= 0
+    known_item = model.items.ids.locate(ids[1].values)[ratings.items] >= 0
+    has_known = known_user | known_item
+    linked = np.isin(ratings.users, ratings.users[has_known])
+    linked |= np.isin(ratings.items, ratings.items[has_known])
+    usable: np.ndarray = linked & ~(known_user & known_item)
+    return usable
+
+
+def fold_in(before: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, int]:
+    """Return the model with the new ids of `ratings`, and how many ratings could not be used."""
+    usable = _usable(before, ids, ratings)
     if not usable.any():
-        return model, len(usable)
-    model, by_user = admit(model, ids, ratings.take(usable))
-    new = [np.flatnonzero(side.counts == 0) for side in model.sides]
-    model = _with_time_bins(model, new[0], by_user.take(new[0]))
-    plain = untimed(by_user, 0, model.time_bias)
-    # New users are solved again once the new items that they rated have values.
-    for axis in (0, 1, 0) if len(new[1]) else (0,):
-        if len(rows := new[axis]):
-            lists = (plain.transposed(model.shape[1]) if axis else plain).take(rows)
-            model = _place(model, axis, rows, lists)
-    if model.users.rated is not None:
-        model = model.with_side(0, replace(model.users, rated=model.users.rated.merged(by_user)))
-    return model, int(np.count_nonzero(~usable))
+        return before, ratings.size
+    model, by_user = add_new_ids(before, ids, ratings.take(usable))
+    new_users, new_items = (
+        np.flatnonzero(side.counts == 0) if side.ids is not old.ids else np.empty(0, np.int64)
+        for side, old in zip(model.sides, before.sides, strict=True)
+    )
+    model = _with_time_bins(model, new_users, by_user.take(new_users))
+    residuals = subtract_time_bias(by_user, 0, model.time_bias)
+    if len(new_users):
+        _solve_in_place(model, 0, new_users, residuals.take(new_users))
+    if len(new_items):
+        _solve_in_place(model, 1, new_items, residuals.transposed(model.shape[1]).take(new_items))
+        model = model.with_side(1, replace(model.items))  # drops what was cached from the zeros
+        if len(new_users):  # again, now that the new items that they rated have values
+            _solve_in_place(model, 0, new_users, residuals.take(new_users))
+
+    rated = model.users.rated
+    users = replace(model.users, rated=None if rated is None else LazilyMergedCSR(rated, by_user))
+    drift = model.drift.plus(len(by_user.data), model.count_out_of_range(by_user.data))
+    return replace(model, users=users, drift=drift), int(np.count_nonzero(~usable))

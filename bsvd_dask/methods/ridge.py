@@ -1,4 +1,14 @@
-"""The rows of one side, by ridge regression on their ratings while the other side stands still."""
+"""The default `RowSolver`: each row is a ridge regression on all its ratings.
+
+That is a half-step of alternating least squares (Zhou and others 2008). The penalty on the factors
+depends on how the model was trained:
+
+- If training converged, it is training's own penalty, `Model.penalties`. So it is in a fold-in to a
+  model that is not centred, whose factors must also carry a new row's mean rating.
+- Otherwise it comes from `Model.factor_prior`. An update adds the posterior variance of each rated
+  row of the other side, as variational Bayes does (Lim and Teh 2007). Without that term, users and
+  items would fit each other's noise a little more with every update.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,152 +16,161 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.kernels.cg import solve_ridge_rows
+from bsvd_dask.kernels import cg
 from bsvd_dask.kernels.csr import residual_row_sums
-from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros
-from bsvd_dask.kernels.spmm import UNIT_CONFIDENCE, Confidence, spmm_csr
+from bsvd_dask.kernels.memory import LANES, aligned_zeros, padded_width
+from bsvd_dask.kernels.spmm import UNIT_CONFIDENCE, spmm_csr
 from bsvd_dask.methods.prior_weights import PRIOR_WEIGHTS
-from bsvd_dask.model.model import BASELINE_PENALTY, Model, RatingScale, RidgePenalty
+from bsvd_dask.model.model import BASELINE_PENALTY, Model, RatingScale, RidgePenalty, Side
 
-_FOLD_IN_SHARE = 0.7  # of training's penalty suffices, since the other side cannot fit the noise
-_MOST_STEPS = 60  # a row takes more, the more of its ratings are fresh
-_STRONG = 0.045  # the mean square of a direction that bears the plain penalty
-_TYPICAL_SQUARE = 0.03  # of a factor, for the preconditioner
+_MAX_STEPS = 30  # of conjugate gradients, for a row whose ratings are all new
+_TYPICAL_SQUARE = 0.03  # of a factor, for the preconditioner of a model without a `FactorPrior`
+
+# In a fold-in the other side has not fitted the noise of these ratings, so less than training's
+# penalty is enough. The prior's penalty is raised instead, in place of the posterior variances.
+_FOLD_IN_TRAINING_PENALTY = 0.6
+_FOLD_IN_PRIOR_PENALTY = 1.5
+
+# Rows with similar counts have similar posterior variances, so they share a row of a table.
+_GROUPS_PER_DOUBLING = 4
+_GROUP_COUNTS = 2 ** (np.arange(32 * _GROUPS_PER_DOUBLING) / _GROUPS_PER_DOUBLING) - 1
 
 
 class RowValues(NamedTuple):
-    """Some rows' values, in rating units."""
+    """The learnt values of n rows, in rating units."""
 
-    factors: np.ndarray
-    bias: np.ndarray
-    baseline_bias: np.ndarray
+    factors: np.ndarray  # (n, k)
+    bias: np.ndarray  # (n,)
+    baseline_bias: np.ndarray  # (n,)
+
+    @classmethod
+    def read(cls, side: Side, rows: np.ndarray) -> "RowValues":
+        """Copy the values of some `rows` of a side."""
+        return cls(side.factors[rows], side.bias[rows], side.baseline_bias[rows])
+
+    def write(self, side: Side, rows: np.ndarray) -> None:
+        """Put these values in the `rows` of a side, in place."""
+        side.factors[rows], side.bias[rows], side.baseline_bias[rows] = self
 
 
-def sum_rows(lists: CSR, table: np.ndarray, confidence: Confidence = UNIT_CONFIDENCE) -> np.ndarray:
-    """For each list, the weighted sum of its rows of `table`."""
-    return spmm_csr(lists.indptr, lists.indices, lists.data, table, confidence)
+def _count_groups(counts: np.ndarray) -> np.ndarray:
+    """Return the index of the nearest of `_GROUP_COUNTS` for each count."""
+    doublings = np.log2(counts.astype(np.float32) + 1)
+    groups: np.ndarray = (doublings * _GROUPS_PER_DOUBLING + 0.5).astype(np.uint8)
+    return groups
 
 
-def penalty_shape(model: Model) -> np.ndarray:
-    """How much of the penalty each direction bears, as a table over the factors and the bias.
+def _padded(matrix: np.ndarray, width: int) -> np.ndarray:
+    """Return `matrix` with zero columns up to `width`. It is copied only if it is narrower."""
+    if matrix.shape[1] == width:
+        return matrix.astype(np.float32, copy=False)
+    table = aligned_zeros(len(matrix), width)
+    table[:, : matrix.shape[1]] = matrix
+    return table
 
-    Descent from a small start leaves weak directions smaller than its penalty alone would. A
-    regression would fill them with noise, so they bear more, and the strong ones less.
-    """
 
-    def compute() -> np.ndarray:
-        k = model.users.factors.shape[1]
-        shape = np.eye(k + 1)
-        if model.centred and not model.penalties[0].converged:
-            rated = np.flatnonzero(model.users.counts)
-            sample = model.users.factors[rated[:: len(rated) // 2**14 + 1]].astype(np.float64)
-            squares, turn = np.linalg.eigh(sample.T @ sample / (len(sample) * model.scale))
-            shape[:k, :k] = turn * np.sqrt(_STRONG / squares.clip(_STRONG / 900)) @ turn.T
-        return aligned_columns(shape, 0.0)
+def _penalty(model: Model, axis: int, width: int, folding_in: bool) -> cg.Penalty:
+    """Return the penalty on the rows of the side `axis`, as the kernel takes it."""
+    k, trained, prior = model.n_factors, model.penalties[axis], model.factor_prior
+    per_row, curvature = aligned_zeros(2, width + LANES)
+    per_rating = aligned_zeros(len(_GROUP_COUNTS), width + LANES)
+    per_row[width], per_rating[:, width] = trained.bias_per_row, trained.bias_per_rating
+    curvature[:] = np.inf
+    if trained.has_bias:
+        curvature[width] = 1
 
-    return model.items.cached("shape", compute)
+    if prior is None or (folding_in and not model.centred):
+        share = _FOLD_IN_TRAINING_PENALTY if folding_in and trained.converged else 1
+        per_row[:k], per_rating[:, :k] = trained.per_row * share, trained.per_rating * share
+        curvature[:k] = _TYPICAL_SQUARE
+        return cg.Penalty(np.eye(k, width, dtype=np.float32), per_row, per_rating, curvature)
+    if folding_in:
+        per_row[:k] = prior.penalties[axis] * _FOLD_IN_PRIOR_PENALTY
+    else:
+        per_row[:k] = prior.penalties[axis]
+        per_rating[:, :k] = prior.posterior_variances(1 - axis, _GROUP_COUNTS)
+    curvature[:k] = prior.mean_squares[1 - axis]
+    return cg.Penalty(_padded(prior.basis, width), per_row, per_rating, curvature)
 
 
 @dataclass(frozen=True)
 class RidgeRegression:
-    """What the regressions need of a model. They run on ratings of deviation 1."""
+    """All that the regressions of one side need from a model."""
 
-    features: np.ndarray  # of the other side's rows: factors, 1 and the bias
-    weights: np.ndarray | None
-    baseline_bias: np.ndarray
-    shape: np.ndarray  # of the penalty
-    k: int
-    ridge: RidgePenalty
+    fixed: cg.FixedSide
+    fixed_baseline_bias: np.ndarray
+    prior_weights: np.ndarray | None  # of the fixed side, if there is an implicit-feedback prior
+    penalty: cg.Penalty
+    trained: RidgePenalty
     offset: float
-    units: RatingScale
+    rating_scale: RatingScale
 
     @classmethod
     def of(
         cls, model: Model, axis: int, others: np.ndarray | slice, *, folding_in: bool
     ) -> "RidgeRegression":
-        """The solver for the side `axis`. Its lists count within `others`."""
-        other, k = model.sides[1 - axis], model.users.factors.shape[1]
-        features = aligned_columns(other.factors[others], 1.0, other.bias[others] / model.scale)
-        features[:, :k] /= model.scale**0.5
-        weights = None
-        if PRIOR_WEIGHTS in other.solver_arrays:
-            weights = aligned_zeros(len(features), k + 2)
-            weights[:, : k + 1] = other.solver_arrays[PRIOR_WEIGHTS][others]
-        penalty = model.penalties[axis]
-        if folding_in and penalty.converged:
-            penalty = penalty._replace(
-                per_row=penalty.per_row * _FOLD_IN_SHARE,
-                per_rating=penalty.per_rating * _FOLD_IN_SHARE,
-            )
-        numbers = penalty, model.offset, model.rating_scale
+        """Set up the regressions of the side `axis`. See `Solver.row_solver`."""
+        other, k = model.sides[1 - axis], model.n_factors
+        width = padded_width(max(k, 1))
+        weights = other.solver_arrays.get(PRIOR_WEIGHTS)
         return cls(
-            features, weights, other.baseline_bias[others], penalty_shape(model), k, *numbers
+            fixed=cg.FixedSide(
+                _padded(other.factors[others], width),
+                other.bias[others],
+                _count_groups(other.counts[others]),
+            ),
+            fixed_baseline_bias=other.baseline_bias[others],
+            prior_weights=None
+            if weights is None
+            else _padded(weights[others], padded_width(k + 1)),
+            penalty=_penalty(model, axis, width, folding_in),
+            trained=model.penalties[axis],
+            offset=model.offset,
+            rating_scale=model.rating_scale,
         )
 
-    def __sizeof__(self) -> int:  # how Dask weighs an object
-        return self.features.nbytes * (1 + (self.weights is not None))
+    def __sizeof__(self) -> int:  # Dask schedules by this size
+        weights = 0 if self.prior_weights is None else self.prior_weights.nbytes
+        return int(self.fixed.factors.nbytes + weights)
 
-    def _anchors(self, lists: CSR) -> np.ndarray:
-        k = self.k
-        if self.weights is None:
-            anchors = aligned_zeros(len(lists), k + 2)
-            anchors[:, :k] = self.ridge.prior_mean or 0
-            return anchors
-        anchors = sum_rows(lists, self.weights)
-        anchors *= (np.maximum(lists.counts, 1) ** -float(self.ridge.count_exponent)).astype(
-            np.float32
-        )[:, None]
-        anchors[:, :k] /= self.units.scale**0.5
-        anchors[:, k] /= self.units.scale
-        return anchors
+    def _standardised(self, factors: np.ndarray, bias: np.ndarray) -> cg.Unknowns:
+        """Return a padded copy of some rows' values, for ratings of deviation 1."""
+        scale, width = np.float32(self.rating_scale.scale), self.fixed.factors.shape[1]
+        return cg.Unknowns(_padded(factors / np.sqrt(scale), width), bias / scale)
 
-    def _columns(self) -> np.ndarray:
-        k, ridge = self.k, self.ridge
-        columns = aligned_zeros(4, k + 2)
-        columns[:2, :k] = [[ridge.per_row], [ridge.per_rating]]
-        columns[:2, k] = ridge.bias_per_row, ridge.bias_per_rating
-        columns[2:, : k + 1] = columns[:2, : k + 1] * self.shape.diagonal()
-        columns[3, : k + 1] += [_TYPICAL_SQUARE] * k + [1]
-        columns[2, k + ridge.has_bias :] = np.inf
-        return columns
-
-    def solve(self, lists: CSR, fresh: CSR, start: RowValues, before: np.ndarray) -> RowValues:
-        """Rows that stood at `start` with `before` ratings, after their `fresh` ones.
-
-        `lists` are all of their ratings. Unless training has settled, the older ones only hold a
-        row where it stands: to fit them again and again would add what its early end kept out.
-        """
-        k, root, counts = self.k, self.units.scale**0.5, lists.counts
-        errors = residual_row_sums(
-            fresh.indptr, fresh.indices, self.units.winsorise(fresh.data), self.baseline_bias
+    def _prior_means(self, ratings: CSR) -> cg.Unknowns:
+        """Return the value towards which each row is shrunk. `RidgePenalty` has the formula."""
+        n, (k, width) = len(ratings), self.penalty.basis.shape
+        if self.prior_weights is None:
+            factors = aligned_zeros(n, width)
+            factors[:, :k] = self.trained.prior_mean or 0
+            return cg.Unknowns(factors, np.zeros(n, np.float32))
+        sums = spmm_csr(
+            ratings.indptr, ratings.indices, ratings.data, self.prior_weights, UNIT_CONFIDENCE
         )
-        errors -= (self.units.mean + start.baseline_bias) * fresh.counts
-        baseline = start.baseline_bias + errors / (counts + BASELINE_PENALTY)
+        norms = np.maximum(ratings.counts, 1) ** -float(self.trained.count_exponent)
+        sums *= norms.astype(np.float32)[:, None]
+        return self._standardised(sums[:, :k], sums[:, k])
 
-        x = aligned_columns(start.factors / root, start.bias / self.units.scale, 1.0)
-        columns, anchors = self._columns(), self._anchors(lists)
-        if not self.ridge.converged:  # only the part of the penalty that is new pulls
-            old = np.flatnonzero(before)
-            then, now = (
-                columns[0] + columns[1] * n[old, None].astype("f4") for n in (before, counts)
-            )
-            anchors[old] += (x[old] - anchors[old]) * (then / np.maximum(now, 1e-30))
-        fitted, share = lists if self.ridge.converged else fresh, fresh.counts / counts
-        steps = (1 + share * _MOST_STEPS).astype(np.int64)
-        ratings = (
-            fitted.indptr,
-            fitted.indices,
-            (self.units.winsorise(fitted.data) - self.offset) / self.units.scale,
-        )
-        solve_ridge_rows(
-            (lists.indptr, lists.indices),
-            ratings,
-            self.features,
+    def _baseline_bias(self, ratings: CSR) -> np.ndarray:
+        """Return each row's bias in the model without factors, which has a closed form."""
+        clipped, counts = self.rating_scale.winsorise(ratings.data), ratings.counts
+        sums = residual_row_sums(ratings.indptr, ratings.indices, clipped, self.fixed_baseline_bias)
+        bias: np.ndarray = (sums - self.rating_scale.mean * counts) / (counts + BASELINE_PENALTY)
+        return bias.astype(np.float32)
+
+    def solve(self, ratings: CSR, start: RowValues, staleness: np.ndarray) -> RowValues:
+        """See `RowSolver.solve`. The staler a row is, the more steps it takes."""
+        _, scale, low, high = self.rating_scale
+        x = self._standardised(start.factors, start.bias)
+        cg.solve_ridge_rows(
+            cg.RatingRows(ratings.indptr, ratings.indices, ratings.data),
+            cg.Standardisation(self.offset, scale, low, high),
+            self.fixed,
+            self.penalty,
+            self._prior_means(ratings),
+            (1 + staleness * _MAX_STEPS).astype(np.int64),
             x,
-            anchors,
-            columns,
-            self.shape,
-            steps,
         )
-
-        return RowValues(x[:, :k] * root, x[:, k] * self.units.scale, baseline.astype(np.float32))
+        factors = x.factors[:, : start.factors.shape[1]] * np.sqrt(np.float32(scale))
+        return RowValues(factors, x.bias * np.float32(scale), self._baseline_bias(ratings))

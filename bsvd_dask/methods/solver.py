@@ -42,13 +42,11 @@ class EpochResult(NamedTuple):
 class RowSolver(Protocol):
     """Fits some users with the items held fixed, or the reverse. It is sent to workers."""
 
-    def solve(
-        self, ratings: CSR, new_ratings: CSR, start: RowValues, old_counts: np.ndarray
-    ) -> RowValues:
+    def solve(self, ratings: CSR, start: RowValues, staleness: np.ndarray) -> RowValues:
         """Return new values for the rows of `ratings`, which holds all that they have.
 
-        The rows stood at `start`, having learnt `old_counts` ratings each. `new_ratings` are the
-        entries of `ratings` that they have yet to learn. For a new row, that is all of them.
+        An iterative solver can begin at `start`, the rows' present values. A row's `staleness` says
+        how much work it deserves: from 0 if its ratings have hardly changed, to 1 for a new row.
         """
 
 

@@ -46,6 +46,16 @@ TIME_BINNING = {
     "period": "period",
     "user_penalties": "ridges",
 }
+DRIFT_KEY = "drift"
+DRIFT = {"changed": "changed", "out_of_range": "out_of_range", "uncounted_items": "uncounted_items"}
+
+# Arrays for the fields of `Model.stored_prior`.
+FACTOR_PRIOR = {
+    "basis": "prior_basis",
+    "penalties": "prior_penalties",
+    "mean_squares": "prior_mean_squares",
+    "noise": "prior_noise",
+}
 
 # Keys of header.json that start with "user_" or "item_".
 NUMERIC_IDS = "ids_are_numbers"
@@ -73,6 +83,7 @@ ARRAYS = {
     "counts": "counts",
     "svd_vectors": "picks",
     "period_bias": "periods",
+    "in_last_fit": "in_last_fit",
 }
 MATRICES = {"time_bins": "moments", "rated": "rated"}  # each is stored as the arrays below
 CSR_ARRAYS = {"indptr": "edges", "indices": "others", "data": "values", "times": "times"}

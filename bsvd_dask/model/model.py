@@ -18,6 +18,8 @@ from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
 from bsvd_dask.kernels.sddmm import add_dots
+from bsvd_dask.model.drift import Drift
+from bsvd_dask.model.factor_prior import FactorPrior, FittedSide, estimate_factor_prior
 from bsvd_dask.model.time_bias import TimeBias, TimeBinning
 
 Cached = TypeVar("Cached")
@@ -49,6 +51,7 @@ class Side:
     period_bias: np.ndarray | None = None  # items only; see `TimeBias`
     time_bins: CSR | None = None  # users only; see `TimeBias`
     rated: CSR | None = None  # users only: the training ratings, if the model keeps them
+    in_last_fit: np.ndarray | None = None  # bool (n,): False for an id added since; None if none
     # Further arrays that only the training method reads. It chooses their names.
     solver_arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
 
@@ -117,7 +120,8 @@ class RidgePenalty(NamedTuple):
     A row with n ratings pays `(per_row + per_rating * n) * |factors - prior mean|^2`, and likewise
     for its bias. With an implicit-feedback prior, the prior mean is the sum of the other side's
     prior weights over the row's ratings, times `n ** -count_exponent`. Otherwise it is
-    `prior_mean`, or zero if that is empty.
+    `prior_mean`, or zero if that is empty. Unless training `converged`, `Model.factor_prior` can
+    take the place of `per_row` and `per_rating`; see methods/ridge.py.
     """
 
     per_row: float = 3.25
@@ -148,6 +152,9 @@ class Model:
     time_binning: TimeBinning | None = None  # set if biases vary with time
     clip_bounds: tuple[float, float] | None = None  # the range to which training clipped ratings
     reading: Reading | None = None  # how the training source was read, if that is known
+    train_rmse: float = 0.0  # of the epoch that the model is from
+    stored_prior: FactorPrior | None = None  # see `factor_prior`
+    drift: Drift = field(default_factory=Drift)
 
     def __sizeof__(self) -> int:
         return self.users.__sizeof__() + self.items.__sizeof__()
@@ -168,6 +175,29 @@ class Model:
     @property
     def rating_scale(self) -> RatingScale:
         return RatingScale.of(self.mean, self.scale, self.clip_bounds or self.bounds)
+
+    def count_out_of_range(self, ratings: np.ndarray) -> int:
+        """Return how many of `ratings` lie outside the range that the last fit learnt from."""
+        low, high = np.array(self.clip_bounds or self.bounds, np.float32)
+        return int(np.count_nonzero((ratings < low) | (ratings > high)))
+
+    @cached_property
+    def factor_prior(self) -> FactorPrior | None:
+        """The prior under which rows are solved. None where training's own penalty serves."""
+        if self.stored_prior is not None or self.penalties[0].converged or not self.n_factors:
+            return self.stored_prior
+        sides = [
+            FittedSide(side.factors, side.counts, penalty.prior_mean)
+            for side, penalty in zip(self.sides, self.penalties, strict=True)
+        ]
+        return estimate_factor_prior(sides, self.scale, self.train_rmse)
+
+    def with_stored_prior(self) -> "Model":
+        """Return this model with its `factor_prior` fixed, as it must be before any row changes.
+
+        A prior that followed the solved rows would shrink them further with every update.
+        """
+        return replace(self, stored_prior=self.factor_prior)
 
     def with_side(self, axis: int, side: Side) -> "Model":
         """Return this model with other users (axis 0) or items (axis 1)."""

@@ -12,7 +12,9 @@ from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
 from bsvd_dask.io.ids import TEXT, Ids
 from bsvd_dask.io.options import Reading
 from bsvd_dask.model import file_names as names
-from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.model.drift import Drift
+from bsvd_dask.model.epochs import EpochReport, best_epoch
+from bsvd_dask.model.factor_prior import FactorPrior
 from bsvd_dask.model.model import Model, RidgePenalty, Side
 from bsvd_dask.model.puresvd import RANK
 from bsvd_dask.model.time_bias import TimeBinning
@@ -70,7 +72,10 @@ def save_model(path: str | os.PathLike[str], saved: SavedModel) -> None:
     header[names.READING_KEY] = model.reading and to_json(model.reading, names.READING)
     binning = model.time_binning
     header[names.TIME_BINNING_KEY] = binning and to_json(binning, names.TIME_BINNING)
-    arrays = []
+    header[names.DRIFT_KEY] = to_json(model.drift, names.DRIFT)
+    arrays: list[tuple[str, np.ndarray]] = []
+    if model.stored_prior is not None:
+        arrays += to_json(model.stored_prior, names.FACTOR_PRIOR).items()
     for prefix, side, penalty in zip(names.SIDES, model.sides, model.penalties, strict=True):
         header[f"{prefix}_{names.NUMERIC_IDS}"] = side.ids.numeric
         header[f"{prefix}_{names.PENALTY_KEY}"] = to_json(penalty, names.PENALTY)
@@ -124,6 +129,15 @@ def _read_penalty(header: Mapping[str, Json], prefix: str, side: Side) -> RidgeP
     return RidgePenalty(**from_json(stored, names.PENALTY))
 
 
+def _read_prior(archive: Archive, n_factors: int) -> FactorPrior | None:
+    if names.FACTOR_PRIOR["basis"] not in archive.names():
+        return None
+    prior = FactorPrior(**{field: archive.array(n) for field, n in names.FACTOR_PRIOR.items()})
+    if [part.shape for part in prior] != [(n_factors,) * 2, (2, n_factors), (2, n_factors), (1,)]:
+        raise ValueError("its prior has the wrong shape")
+    return prior
+
+
 def _has_shape(array: np.ndarray | CSR, n_rows: int, entry_shape: tuple[int, ...]) -> bool:
     """Whether a dense array has `n_rows` of `entry_shape`, or a CSR matrix is well formed."""
     if not isinstance(array, CSR):
@@ -170,6 +184,8 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
         optional = {field: key for field, key in names.OPTIONAL_MODEL.items() if header.get(key)}
         reading = header.get(names.READING_KEY)
         binning = header.get(names.TIME_BINNING_KEY)
+        drift = header.get(names.DRIFT_KEY)
+        epochs = [EpochReport(**from_json(e, names.EPOCH_REPORT)) for e in training[names.EPOCHS]]
         model = Model(
             users,
             items,
@@ -180,8 +196,10 @@ def load_model(path: str | os.PathLike[str]) -> SavedModel:
             ),
             reading=reading and Reading(**from_json(reading, names.READING)),
             time_binning=binning and TimeBinning(**from_json(binning, names.TIME_BINNING)),
+            train_rmse=best_epoch(epochs).train_rmse,
+            stored_prior=_read_prior(archive, users.factors.shape[1]),
+            drift=Drift(**from_json(drift, names.DRIFT)) if drift else Drift(),
             **from_json(header, names.MODEL | optional),
         )
         _validate(model)
-        epochs = [EpochReport(**from_json(e, names.EPOCH_REPORT)) for e in training[names.EPOCHS]]
         return SavedModel(model, parameters, tuple(epochs))

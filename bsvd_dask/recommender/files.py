@@ -41,7 +41,8 @@ class FileMethods(RecommenderState):
             )
         if keep_ratings not in (None, True):
             model = model.without_ratings
-        parameters = {k: v for k, v in self._parameters().items() if k not in _NOT_SAVED}
+        parameters = self._parameters() | self._fit_parameters
+        parameters = {k: v for k, v in parameters.items() if k not in _NOT_SAVED}
         parameters = json.loads(json.dumps(parameters, default=_as_json))
         save_model(path, SavedModel(model, parameters, self._epochs))
 
@@ -49,7 +50,9 @@ class FileMethods(RecommenderState):
     def load(cls, path: PathLike) -> Self:
         """Open a model that `save` wrote, at a path or an fsspec URL."""
         saved = load_model(path)
-        return cls(**saved.parameters)._set_model(saved.model, saved.epochs)
+        loaded = cls(**saved.parameters)
+        loaded._fit_parameters = loaded._learning_parameters()
+        return loaded._set_model(saved.model, saved.epochs)
 
     def export(self, path: PathLike, *, side: str | None = None) -> None:
         """Write the ids, factors and biases for other tools, as .parquet, .csv, .xlsx or .npz.

@@ -1,6 +1,5 @@
-"""The methods that change the model: `fit`, `fold_in` and `update`."""
+"""Training from scratch: `fit`."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
@@ -13,15 +12,13 @@ from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.options import Reading
-from bsvd_dask.methods import fold_in
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
-from bsvd_dask.recommender.arguments import RatingsLike, optional_ratings, ratings_of
+from bsvd_dask.recommender.arguments import RatingsLike, ratings_of
 from bsvd_dask.recommender.reading import ReadingMethods, feature_attributes, refuse_fit_parameters
 from bsvd_dask.training.job import Job, choose_device
 from bsvd_dask.training.loop import train
 from bsvd_dask.training.progress import Progress
-from bsvd_dask.training.update import update
 
 
 def _validation_ratings(validation: RatingsLike | None, reading: Reading) -> Ratings | None:
@@ -63,6 +60,7 @@ class LearningMethods(ReadingMethods):
         """
         refuse_fit_parameters(unsupported)
         solver = make_solver(self._parameters())
+        parameters = self._learning_parameters()
         seed = checks.seed(self.random_state)
         n_stripes = check_stripes(self.n_blocks)
         checks.choice("keep_ratings", self.keep_ratings, ("auto", True, False))
@@ -99,38 +97,8 @@ class LearningMethods(ReadingMethods):
                 model, epochs = train(job, runner)
         self.device_ = device
         with self._write_lock():
-            vars(self).pop("unused_ratings_", None)
-            vars(self).pop("feature_names_in_", None)
+            for name in ("unused_ratings_", "last_update_", "feature_names_in_"):
+                vars(self).pop(name, None)
+            self._fit_parameters = parameters
             vars(self).update(feature_attributes(X, source))
             return self._set_model(replace(model, reading=source.origin.reading), epochs)
-
-    def fold_in(self, X: RatingsLike) -> Self:
-        """Add the new users and items of `X` by ridge regression, and change no existing row.
-
-        A warning and `unused_ratings_` say how many ratings were of no use: those of a known user
-        and a known item, which are for `update`, and those that no rating links to a known id.
-        """
-        with self._write_lock(), self._runner() as runner:
-            model = self._fitted()
-            with self._reporting(ratings := ratings_of(X, model=model), batch=True):
-                ids, columns = ratings.collect(runner)
-            model, unused = fold_in.fold_in(model, ids, columns)
-            if unused:
-                warnings.warn(
-                    f"fold_in could not use {unused:,} of {columns.size:,} ratings: their user "
-                    "and item are both known, or have no link to a known id. Pass them to update.",
-                    stacklevel=2,
-                )
-            self.unused_ratings_ = unused
-            return self._set_model(model)
-
-    def update(self, X: RatingsLike, *, history: RatingsLike | None = None) -> Self:
-        """Learn new or changed ratings, of old and new ids, far faster than a new fit.
-
-        A model that does not keep its ratings needs all earlier ones as `history`.
-        """
-        with self._write_lock(), self._runner() as runner:
-            model = self._fitted()
-            with self._reporting(ratings := ratings_of(X, model=model), batch=True):
-                model = update(model, ratings, optional_ratings(history, model), runner)
-            return self._set_model(model)

@@ -63,7 +63,7 @@ class ReadingMethods(RecommenderState):
         def warned_report() -> InputReport | None:
             if (report := ratings.report) is not None:
                 report = report.for_batch() if batch else report
-                report.warn(stacklevel=5)
+                report.warn(stacklevel=6 if batch else 5)  # a batch is read by a helper
             return report
 
         report = warned_report()

@@ -1,5 +1,6 @@
 """The estimator's parameters and its fitted state."""
 
+import copy
 import threading
 import warnings
 from contextlib import AbstractContextManager
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _SIDES = ("user", "item")
+# These parameters say where and how a fit runs. They do not change what it learns.
+_EXECUTION = ("client", "n_jobs", "device", "checkpoint_dir", "n_blocks", "keep_ratings", "verbose")
 
 
 @dataclass(eq=False, repr=False)
@@ -51,6 +54,7 @@ class RecommenderState:
     if TYPE_CHECKING:  # scikit-learn requires that these do not exist before a fit
         _model: Model = field(init=False)
         _epochs: tuple[EpochReport, ...] = field(init=False)
+        _fit_parameters: dict[str, object] = field(init=False)  # which `set_params` leaves alone
         user_ids_: np.ndarray = field(init=False)
         item_ids_: np.ndarray = field(init=False)
         history_: pd.DataFrame = field(init=False)
@@ -58,6 +62,10 @@ class RecommenderState:
 
     def _parameters(self) -> dict[str, object]:
         return {each.name: getattr(self, each.name) for each in fields(RecommenderState)}
+
+    def _learning_parameters(self) -> dict[str, object]:
+        """Return a copy of the parameters that decide what a fit learns."""
+        return {k: copy.deepcopy(v) for k, v in self._parameters().items() if k not in _EXECUTION}
 
     def _resources(self) -> Resources:
         return Resources(self.client, self.n_jobs)
@@ -83,7 +91,7 @@ class RecommenderState:
     def _set_model(self, model: Model, epochs: tuple[EpochReport, ...] | None = None) -> Self:
         """Swap in `model` and its public attributes. Without `epochs`, the old history stays."""
         if epochs is None:
-            _warn_if_ids_became_text(self._fitted(), model)
+            warn_if_ids_became_text(self._fitted(), model)
         state: dict[str, object] = {"_model": model, "global_mean_": model.offset}
         for name, side in zip(_SIDES, model.sides, strict=True):
             state[f"{name}_ids_"] = side.labels
@@ -97,7 +105,8 @@ class RecommenderState:
         return self
 
 
-def _warn_if_ids_became_text(old: Model, new: Model) -> None:
+def warn_if_ids_became_text(old: Model, new: Model) -> None:
+    """Warn if a new id has turned a side's integer ids into text."""
     for name, before, after in zip(_SIDES, old.sides, new.sides, strict=True):
         if before.ids.numeric and not after.ids.numeric:
             warnings.warn(f"A new {name} id is text, so all {name} ids now are.", stacklevel=4)

@@ -45,14 +45,15 @@ def assemble(
     solver: Solver,
     preliminaries: Preliminaries,
     values: LearntValues,
-    error: float,
+    train_rmse: float,
     svd: TruncatedSVD | None,
 ) -> Model:
-    """Return the model of the kept epoch, which has these `values` and mean squared `error`."""
+    """Return the model of the kept epoch, which has these `values` and this `train_rmse`."""
     units, deviation = preliminaries.layout.distribution, preliminaries.rating_deviation
     users, items = (
         _gather_side(runner, solver, preliminaries, values.stripes[axis], axis) for axis in range(2)
     )
+    error = (train_rmse / units.scale) ** 2
     max_product = solver.clip_bounds(units).max_product
     model = Model(
         users=replace(users, svd_vectors=svd and svd.users, rated=preliminaries.kept_ratings),
@@ -70,6 +71,7 @@ def assemble(
         ),
         eigenvalues=svd and svd.eigenvalues,
         clip_bounds=units.clip_bounds,
+        train_rmse=train_rmse,
     )
     time_bias = preliminaries.time_bias
     return model if time_bias is None else model.with_time_bias(time_bias)

@@ -110,7 +110,8 @@ class _Fit:
         if solver.settings.ranking:
             svd = fit_puresvd(training.on_cpu, preliminaries.rating_deviation, self.job.seed)
         del setup, training, state  # free the blocks before the factors are gathered
-        return FitResult(assemble(self.runner, solver, preliminaries, values, error, svd), reports)
+        model = assemble(self.runner, solver, preliminaries, values, kept.train_rmse, svd)
+        return FitResult(model, reports)
 
 
 def train(job: Job, runner: Runner) -> FitResult:

@@ -1,8 +1,9 @@
-"""Work on all ratings as lists, by user or by item, a batch of rows to a task."""
+"""A CSR matrix in batches of consecutive rows, on local threads or on a cluster's workers."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from operator import getitem
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,81 +11,83 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import Batches
-from bsvd_dask.kernels.memory import aligned_zeros
-from bsvd_dask.kernels.spmm import Confidence
-from bsvd_dask.methods.registry import solver_of
-from bsvd_dask.methods.ridge import RowValues, sum_rows
-from bsvd_dask.methods.solver import RowSolver
-from bsvd_dask.model.model import Model
+from bsvd_dask.kernels.csr_columns import transpose_columns
+from bsvd_dask.kernels.sorting import bincount
+
+Result = TypeVar("Result")
+
+_WORK_PER_RATING = 16  # in scores, the unit in which `Batches` weighs work
+_MAX_TRANSPOSED_BATCHES = 64  # each takes a piece from every batch of the other side
 
 
-def _counts(lists: CSR) -> np.ndarray:
-    return lists.counts
+def user_batches(n_users: int, n_ratings: int, runner: Runner) -> Batches:
+    """Choose the batches in which to work on all ratings by user."""
+    return Batches.of(n_users, n_ratings, _WORK_PER_RATING * n_ratings, runner)
 
 
-def _transpose(lists: CSR, first: int, items: Batches) -> list[CSR]:
-    return lists.transposed(items.total, first).split(items.bounds)
+def _row_counts(matrix: CSR) -> np.ndarray:
+    return matrix.counts
 
 
-def _join(*parts: CSR) -> CSR:
-    return CSR.join(len(parts[0]), parts, [slice(None)] * len(parts))
+def _column_counts(matrix: CSR, n_columns: int) -> np.ndarray:
+    return bincount(matrix.indices, n_columns)
 
 
-def _solve(lists: CSR, rest: tuple[Any, ...], solver: RowSolver) -> RowValues:
-    rows, *more = rest
-    return solver.solve(lists.take(rows), *more)
+def _transpose(
+    matrix: CSR, first_row: int, columns: np.ndarray, n_columns: int, bounds: list[int]
+) -> list[CSR]:
+    arrays = transpose_columns(
+        matrix.indptr, matrix.indices, matrix.data, columns, n_columns, first_row
+    )
+    return CSR(*arrays).split(bounds)
+
+
+def _side_by_side(*pieces: CSR) -> CSR:
+    if len(pieces) == 1:
+        return pieces[0]
+    return CSR.join(len(pieces[0]), pieces, [slice(None)] * len(pieces))
 
 
 @dataclass(frozen=True)
 class RowBatches:
-    """All ratings, as a list for each row of one side."""
+    """A matrix of ratings, by user or by item."""
 
     runner: Runner
-    axis: int
     batches: Batches
-    parts: list[Handle]
+    parts: list[Handle]  # a `CSR` for each batch
+    n_columns: int
 
-    def each(self, function: Any, *args: Any, beside: list[Any] | None = None) -> list[Any]:
-        """`function(lists, [its value of beside,] *args)` for each batch."""
-        graph, lists = Graph(), [self.parts] + ([self.runner.send(beside)] if beside else [])
+    @classmethod
+    def of(cls, matrix: CSR, n_columns: int, runner: Runner) -> "RowBatches":
+        """Cut a matrix that this process holds. Local threads get views of it."""
+        batches = user_batches(len(matrix), len(matrix.indices), runner)
+        return cls(runner, batches, runner.send(matrix.split(batches.bounds)), n_columns)
+
+    def map(
+        self, function: Callable[..., Result], *args: object, each: Sequence[object] | None = None
+    ) -> list[Result]:
+        """Return `function(part, *args)` for every batch, or `function(part, each[n], *args)`."""
+        graph, lists = Graph(), [self.parts]
+        if each is not None:
+            lists.append(self.runner.send(each))
         return self.runner.compute(graph, graph.each(function, lists, *self.runner.send(args)))
 
-    def counts(self) -> np.ndarray:
-        return np.concatenate(self.each(_counts))
+    def counts(self, axis: int) -> np.ndarray:
+        """Return the number of entries in each row (axis 0) or in each column (axis 1)."""
+        if axis == 0:
+            return np.concatenate(self.map(_row_counts))
+        totals: np.ndarray = self.runner.reduce(_column_counts, self.parts, self.n_columns)
+        return totals
 
-    def transposed(self, items: Batches) -> "RowBatches":
+    def transposed(self, columns: np.ndarray) -> "RowBatches":
+        """Return a matrix whose rows are these `columns`, without times."""
         graph = Graph()
-        cuts = graph.each(_transpose, [self.parts, self.batches.bounds[:-1]], items)
-        pieces = [graph.each(getitem, [cuts], n) for n in range(items.count)]
-        tasks = [graph.add(_join, *some, placement=n) for n, some in enumerate(pieces)]
-        return RowBatches(self.runner, 1, items, self.runner.persist(graph, tasks))
-
-    def solved(self, model: Model, fresh: CSR, before: np.ndarray) -> Model:
-        """`model` with this side's rows moved on by their `fresh` ratings, from `before` counts."""
-        own = RowValues._make(getattr(model.sides[self.axis], name) for name in RowValues._fields)
-        firsts, touched = self.batches.bounds, np.flatnonzero(fresh.counts)
-        batches = np.split(touched, np.searchsorted(touched, firsts[1:-1]))
-        rest = [
-            (
-                rows - first,
-                fresh.take(rows),
-                RowValues._make(part[rows] for part in own),
-                before[rows],
-            )
-            for rows, first in zip(batches, firsts, strict=False)
+        batches = Batches(len(columns), min(self.batches.count, _MAX_TRANSPOSED_BATCHES))
+        settings = *self.runner.send([columns]), self.n_columns, batches.bounds
+        split = graph.each(_transpose, [self.parts, self.batches.bounds[:-1]], *settings)
+        tasks = [
+            graph.add(_side_by_side, *graph.each(getitem, [split], n), placement=n)
+            for n in range(batches.count)
         ]
-        solver = solver_of(model).row_solver(model, self.axis, slice(None), folding_in=False)
-        parts = self.each(_solve, solver, beside=rest)
-        own = RowValues._make(part.copy() for part in own)
-        for rows, solved in zip(batches, parts, strict=True):
-            for part, values in zip(own, solved, strict=True):
-                part[rows] = values
-        return model.with_side(self.axis, replace(model.sides[self.axis], **own._asdict()))
-
-    def sums(self, table: np.ndarray, confidence: Confidence, n_columns: int) -> np.ndarray:
-        """For each row, the weighted sum of `table` over its ratings, as a view of a table."""
-        sums = aligned_zeros(self.batches.total, n_columns)[:, :n_columns]
-        np.concatenate(
-            [part[:, :n_columns] for part in self.each(sum_rows, table, confidence)], out=sums
-        )
-        return sums
+        parts = self.runner.persist(graph, tasks)
+        return RowBatches(self.runner, batches, parts, self.batches.total)

@@ -1,0 +1,63 @@
+"""Removing users and items from a fitted model, with all their ratings."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
+from bsvd_dask.model.model import Model
+from bsvd_dask.model.reindex import keep_rows
+from bsvd_dask.training.refit import Refit, kept_ratings_for_refit, refit_reason
+from bsvd_dask.training.update import Outcome, UpdateReport
+from bsvd_dask.training.update_batches import RowBatches
+from bsvd_dask.training.update_merge import Changes, with_counts
+from bsvd_dask.training.update_rows import learn_changes
+
+
+def _keep(model: Model, users: np.ndarray, items: np.ndarray) -> Model:
+    """Return the model with only the rows that two masks mark."""
+    if not (users.any() and items.any()):
+        raise InputError("That would forget every rating. Delete the model instead.")
+    return keep_rows(keep_rows(model, 0, users), 1, items)
+
+
+def _forget_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) -> Outcome:
+    """`forget` for a model without its ratings. The other rows catch up at the next update."""
+    n_removed = int(before.users.counts[~keep_users].sum() + before.items.counts[~keep_items].sum())
+    drift = before.drift.plus(n_removed)
+    drift = drift._replace(uncounted_items=drift.uncounted_items + int((~keep_items).sum()))
+    model = replace(_keep(before, keep_users, keep_items), drift=drift)
+    return Outcome(model, UpdateReport(n_removed, n_removed))
+
+
+def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) -> Outcome:
+    """Remove the rows `users` and `items`.
+
+    If the model keeps its ratings, any row that is left without one goes too, as it would in a new
+    fit, and the rows that lost some are solved again.
+    """
+    if not len(users) and not len(items):
+        return Outcome(before, UpdateReport())
+    keep_users, keep_items = (np.ones(n, bool) for n in before.shape)
+    keep_users[users], keep_items[items] = False, False
+    if (rated := before.users.rated) is None:
+        return _forget_rows(before, keep_users, keep_items)
+
+    remaining = rated.where(np.repeat(keep_users, rated.counts) & keep_items[rated.indices])
+    keep_items = np.zeros_like(keep_items)
+    keep_items[remaining.indices] = True
+    model = before.with_stored_prior().with_side(0, replace(before.users, rated=remaining))
+    model = _keep(model, remaining.counts > 0, keep_items)
+
+    assert model.users.rated is not None
+    by_user = RowBatches.of(model.users.rated, model.shape[1], runner.local)
+    user_counts, item_counts = by_user.counts(0), by_user.counts(1)
+    changes = Changes(abs(model.users.counts - user_counts), abs(model.items.counts - item_counts))
+    n_removed = len(rated.indices) - len(remaining.indices)
+    model = replace(with_counts(model, user_counts, item_counts), drift=model.drift.plus(n_removed))
+    reason = refit_reason(model, by_user)
+    report = UpdateReport(n_removed, n_removed, reason)
+    if reason is not None:
+        return Outcome(Refit(reason, kept_ratings_for_refit(model)), report)
+    return Outcome(learn_changes(model, before, by_user, changes), report)

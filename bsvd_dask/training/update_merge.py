@@ -1,0 +1,159 @@
+"""The first step of an update: lay the new ratings over the earlier ones, and see what changed."""
+
+import warnings
+from dataclasses import replace
+from operator import getitem
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.graph import Graph
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
+from bsvd_dask.inference.batches import ratings_by_batch
+from bsvd_dask.kernels.csr import find_entries
+from bsvd_dask.kernels.sorting import bincount
+from bsvd_dask.model.model import Model
+from bsvd_dask.model.time_bias import no_times_error
+from bsvd_dask.training.update_batches import RowBatches, user_batches
+
+
+class Changes(NamedTuple):
+    """For each row, the number of its ratings that are new, changed or gone since it was solved."""
+
+    per_user: np.ndarray
+    per_item: np.ndarray
+
+
+class Merged(NamedTuple):
+    """The state of an update before anything is learnt."""
+
+    model: Model  # with the final counts, kept ratings, bounds and drift, and the old factors
+    by_user: RowBatches  # all the final ratings
+    changes: Changes
+    n_changed: int  # of the ratings that were passed, those that are new or may have changed
+
+
+class _Overlay(NamedTuple):
+    ratings: CSR  # the final ones
+    # For each new entry: 1 if its pair is new, otherwise how far the rating moved in deviations, up
+    # to 1. It is 0 for a rating that is sent again, or is older than the one that stands.
+    sizes: np.ndarray
+
+
+def _overlay(old: CSR, new: CSR, scale: float) -> _Overlay:
+    """Put `new` ratings over the `old` ones of the same users."""
+    positions, found = find_entries(old.indptr, old.indices, new.rows, new.indices)
+    positions = positions[found]
+    moves = np.abs(new.data[found].astype(np.float64) - old.data[positions]) / scale
+    if old.times is not None and new.times is not None:
+        moves[new.times[found] > old.times[positions]] = 1  # it is in another time bin, perhaps
+        moves[new.times[found] < old.times[positions]] = 0
+    sizes = np.ones(len(found))
+    sizes[found] = np.minimum(moves, 1)
+    return _Overlay(old.merged(new.where(sizes > 0)), sizes)
+
+
+def _overlay_history(
+    model: Model, new: CSR, history: Ratings, runner: Runner
+) -> tuple[RowBatches, np.ndarray, int]:
+    """`_overlay` for a model that keeps no ratings. Also counts the ids left out of `history`.
+
+    Those are the ids that the model had not learnt before this update, forgotten ones among them.
+    """
+    encoded, binning = history.encoded(runner), model.time_binning
+    if binning is not None and not encoded.timed:
+        raise no_times_error()
+    rows, n_unknown = [], 0
+    for side, ids in zip(model.sides, encoded.ids, strict=True):
+        found = side.ids.locate(ids.values)
+        n_unknown += int(np.count_nonzero(found < 0))
+        rows.append(np.where(side.counts[found] > 0, found, -1))
+    batches = user_batches(len(new), len(encoded) + len(new.indices), runner)
+    old = ratings_by_batch(encoded, rows, batches, runner, unit=binning and binning.unit)
+    graph = Graph()
+    overlays = graph.each(_overlay, [old, runner.send(new.split(batches.bounds))], model.scale)
+    tasks = graph.each(getitem, [overlays], 0) + graph.each(getitem, [overlays], 1)
+    results = runner.persist(graph, tasks)
+    by_user = RowBatches(runner, batches, results[: batches.count], model.shape[1])
+    return by_user, np.concatenate(runner.gather(results[batches.count :])), n_unknown
+
+
+def final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> RowBatches:
+    """Return `history` with the `new` ratings over it, in the model's numbering."""
+    return _overlay_history(model, new, history, runner)[0]
+
+
+def _check_history(model: Model, user_counts: np.ndarray, n_unknown: int) -> None:
+    """Refuse a history that lacks ratings which the model has learnt."""
+    learnt = model.users.counts
+    if len(short := np.flatnonzero(user_counts + model.drift.uncounted_items < learnt)):
+        user = model.users.ids.values[int(short[0])].as_py()
+        raise InputError(
+            f"history has {user_counts[short[0]]:,} ratings of the user {user!r}, but the model "
+            f"has learnt from {learnt[short[0]]:,}. Pass all ratings so far, those of earlier "
+            "updates too. To remove a user or an item, use forget.",
+            "history",
+        )
+    if n_unknown:
+        warnings.warn(
+            f"history has {n_unknown:,} users or items that the model has not learnt or has "
+            "forgotten, and they are left out. To add them, pass their ratings as new ones.",
+            stacklevel=2,
+        )
+
+
+def with_counts(model: Model, user_counts: np.ndarray, item_counts: np.ndarray) -> Model:
+    """Return the model with other numbers of ratings in its rows."""
+    return replace(
+        model,
+        users=replace(model.users, counts=user_counts),
+        items=replace(model.items, counts=item_counts),
+    )
+
+
+def _with_wider_bounds(model: Model, ratings: np.ndarray) -> Model:
+    """Let predictions reach any of the new `ratings` that is not an outlier."""
+    ends = np.append(ratings[ratings == model.rating_scale.winsorise(ratings)], model.bounds)
+    return replace(
+        model,
+        bounds=(float(ends.min()), float(ends.max())),
+        clip_bounds=model.clip_bounds or model.bounds,  # which go on saying what the fit saw
+    )
+
+
+def merge(model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Merged:
+    """Merge `new` into the model's kept ratings or, if it has none, into `history`.
+
+    The model already has a row for every id of `new`.
+    """
+    if (kept := model.users.rated) is not None:
+        rated, sizes = _overlay(kept, new, model.scale)
+        model = model.with_side(0, replace(model.users, rated=rated))
+        by_user = RowBatches.of(rated, model.shape[1], runner)
+        user_counts = rated.counts
+    else:
+        assert history is not None
+        by_user, sizes, n_unknown = _overlay_history(model, new, history, runner)
+        user_counts = by_user.counts(0)
+        _check_history(model, user_counts, n_unknown)
+        # A rating that equals the one in `history` may still be news to the model, since a
+        # folder of daily files often holds today's already.
+        sizes[sizes == 0] = 1
+
+    changed, item_counts = new.where(sizes > 0), by_user.counts(1)
+    # A row's count also differs after ratings that it never learnt, as those of folded-in ids.
+    changes = Changes(
+        np.maximum(changed.counts, np.abs(user_counts - model.users.counts)),
+        np.maximum(
+            bincount(changed.indices, model.shape[1]), abs(item_counts - model.items.counts)
+        ),
+    )
+    only_in_history = 0 if kept is not None else int(changes.per_user.sum()) - len(changed.data)
+    drift = model.drift._replace(uncounted_items=0).plus(
+        float(sizes.sum()) + only_in_history, model.count_out_of_range(changed.data)
+    )
+    model = with_counts(_with_wider_bounds(model, changed.data), user_counts, item_counts)
+    return Merged(replace(model, drift=drift), by_user, changes, len(changed.data))
