@@ -13,6 +13,7 @@ from bsvd_dask import __version__
 from bsvd_dask.data.ratings import as_ratings
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
+from bsvd_dask.kernels.fma import NO_FMA, has_fma
 from bsvd_dask.kernels.hashing import random_bits
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
@@ -92,6 +93,7 @@ def examine(size: int = 10**6, seconds: float = 1) -> dict[str, object]:
         "system": platform.platform(),
         "cores": CPU_COUNT,
         "vector_bits": _vector_bits(),
+        "fused_multiply_add": "yes" if has_fma() else f"no. This CPU {NO_FMA}",
         "gpus": f"none: {problem}" if problem else "; ".join(describe_gpus()),
     }
     devices = ["cpu"] if problem else ["cpu", "cuda"]

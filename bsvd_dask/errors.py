@@ -51,5 +51,9 @@ class ClusterError(RuntimeError):
         self.options = options
 
 
+class ConflictError(InputError):
+    """A model file was changed by someone else, and saving over it would undo their change."""
+
+
 class MissingFileError(FileNotFoundError, ValueError):
     """A path leads to nothing."""

@@ -8,10 +8,11 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags, estimator_html_repr
 
 from bsvd_dask.errors import InputError
+from bsvd_dask.io.location import PathLike, StorageOptions
 from bsvd_dask.model.epochs import best_epoch
 from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender
-from bsvd_dask.recommender.arguments import PathLike, RatingsLike
+from bsvd_dask.recommender.arguments import RatingsLike
 
 
 class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
@@ -50,6 +51,7 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         copied or saved.
     checkpoint_dir
         A folder in which to save as training goes. The same fit, started again, resumes there.
+        The checkpoint is deleted when the model is saved.
     keep_ratings
         Keep the training ratings in the model, for `recommend` and `update`. "auto" keeps up to 50
         million, unless only the workers held them.
@@ -100,6 +102,7 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     def __getstate__(self) -> dict[str, object]:
         state = super().__getstate__() | {"client": None}
         state.pop("_lock", None)
+        state.pop("_checkpoint", None)  # it may hold credentials
         return state
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
@@ -124,6 +127,6 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         return tags
 
 
-def load(path: PathLike) -> BlockSVD:
+def load(path: PathLike, *, storage_options: StorageOptions | None = None) -> BlockSVD:
     """Open a model that `BlockSVD.save` wrote, at a path or an fsspec URL."""
-    return BlockSVD.load(path)
+    return BlockSVD.load(path, storage_options=storage_options)

@@ -35,7 +35,8 @@ def test_a_fit_resumes_on_another_grid(train, held_out, tmp_path, before, after,
     model.fit(train[::-1], validation=held_out, callback=lambda report: epochs.append(report.epoch))
     assert 1 < epochs[0] <= at
     assert_same_bits(model, expected)
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+    model.save(tmp_path / "m")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m", "notes.txt"]
 
 
 def test_another_fits_checkpoint_is_refused_and_kept(train, held_out, tmp_path):

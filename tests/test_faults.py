@@ -226,7 +226,7 @@ def test_a_killed_client_resumes(cluster, data, expected, tmp_path):
     model.fit(data[0], validation=data[1], callback=lambda report: epochs.append(report.epoch))
     assert_same_bits(model, expected)
     assert epochs[0] > 1
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["finished.bsvd"]
 
 
 def test_ctrl_c_in_the_middle_of_an_epoch_leaves_nothing(cluster, data):

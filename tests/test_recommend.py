@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 from helpers import assert_same_lists, for_method, small_ratings
 from hypothesis import given
 from hypothesis import strategies as st
@@ -223,12 +222,10 @@ def test_a_folder_keeps_its_old_lists_if_the_new_cannot_move_in(fitted, tmp_path
     fitted.recommend(n=1, out=tmp_path / "lists")
     (tmp_path / "lists" / "_SUCCESS").touch()
 
-    def move(self, source, target, real=LocalFileSystem.mv):
-        if ".tmp/bsvd-part" in source:
-            raise OSError("no room")
-        real(self, source, target)
+    def exchange(*_):
+        raise OSError("no room")
 
-    monkeypatch.setattr(LocalFileSystem, "mv", move)
+    monkeypatch.setattr("bsvd_dask.io.parquet_folder._exchange", exchange)
     with pytest.raises(OSError, match="no room"):
         fitted.recommend(out=tmp_path / "lists")
     assert pd.read_parquet(tmp_path / "lists").equals(fitted.recommend(n=1))

@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -18,6 +18,7 @@ from bsvd_dask import __version__
 from bsvd_dask.cli.flags import with_flags
 from bsvd_dask.cli.output import plain
 from bsvd_dask.errors import ClusterError, InputWarning
+from bsvd_dask.signals import Terminated, exit_on_termination
 
 _COMMANDS = (
     *("demo", "train", "predict", "recommend", "similar", "evaluate", "update", "tune", "report"),
@@ -60,9 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _input_warnings_once():
+        with _input_warnings_once(), exit_on_termination():
             status = args.run(args)
-        sys.stdout.flush()
+            sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`; Python would flush again on exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -72,6 +73,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("bsvd: interrupted", file=sys.stderr)
         return 130
+    except Terminated as termination:
+        with suppress(OSError):  # after SIGHUP, the terminal is gone
+            print("bsvd: terminated", file=sys.stderr)
+        return termination.status
     return status or 0
 
 

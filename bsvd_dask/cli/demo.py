@@ -4,7 +4,7 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.files import read
-from bsvd_dask.cli.output import aligned, note, records, show
+from bsvd_dask.cli.output import note, print_aligned, records, show
 from bsvd_dask.cli.train import fit
 
 _SCORES = "rmse", "mae", "baseline_rmse", "ndcg", "baseline_ndcg", "n_ratings"
@@ -38,4 +38,5 @@ def run(args: argparse.Namespace) -> None:
         show(results | {"recommendations": records(table)}, as_json=True)
     else:
         show(results, as_json=False, test=True)
-        print(f"\nRecommendations for the first users:\n{aligned(table)}")
+        print("\nRecommendations for the first users:")
+        print_aligned(table)

@@ -1,6 +1,8 @@
 """Opening the ratings and the model that a command names."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from bsvd_dask.cli import options
@@ -43,3 +45,13 @@ def load(args: argparse.Namespace) -> "Recommender":
     model = Recommender.load(args.model)
     model.n_jobs = getattr(args, "jobs", None)
     return model
+
+
+@contextmanager
+def editing(args: argparse.Namespace) -> Iterator["Recommender"]:
+    """Yield the command's model, and then save it to `--out`. Other writers of that file wait."""
+    from bsvd_dask import Recommender
+
+    with Recommender.editing(args.model, args.out) as model:
+        model.n_jobs = args.jobs
+        yield model

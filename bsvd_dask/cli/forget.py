@@ -4,7 +4,7 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import load
+from bsvd_dask.cli.files import editing
 from bsvd_dask.cli.output import show
 from bsvd_dask.errors import InputError
 
@@ -20,16 +20,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.io.writers import check_out
-
     if not (args.users or args.items):
         raise InputError("Say what to forget, with --user or --item.")
-    check_out(args.out, [])
-    model = load(args)
-    users_before, items_before = len(model.user_ids_), len(model.item_ids_)
-    with connected(args):
+    with editing(args) as model, connected(args):
+        users_before, items_before = len(model.user_ids_), len(model.item_ids_)
         report = model.forget(args.users, args.items).last_update_
-        model.save(args.out)
     results = {
         "model": args.out,
         "removed_users": users_before - len(model.user_ids_),

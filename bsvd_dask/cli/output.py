@@ -2,14 +2,17 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from bsvd_dask.io.chunk import Source
+    from bsvd_dask.io.writers import Write
 
+_JSON_ROWS = 2**14  # converted at a time
 _ACRONYMS = ("rmse", "mae", "ndcg", "map")
 _TEST_SCORES = ("rmse", "mae", "ndcg", "n_ratings")
 
@@ -58,25 +61,62 @@ def records(table: "pa.Table") -> list[dict[str, object]]:
     return [dict(zip(table.column_names, row, strict=True)) for row in rows_of(table)]
 
 
-def aligned(table: "pa.Table") -> str:
-    """Format a table in right-aligned columns. Titles, the last column, are not padded."""
-    rows = [table.column_names]
-    for record in records(table):
-        rows.append(["" if cell is None else plain(cell) for cell in record.values()])
-    columns = zip(*rows, strict=True)
-    widths = [0 if column[0] == "title" else max(map(len, column)) for column in columns]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+class _AlignedPrinter:
+    """Prints tables in right-aligned columns under one header. A column widens when it must."""
+
+    def __init__(self) -> None:
+        self._widths: list[int] = []
+
+    def __call__(self, table: "pa.Table") -> None:
+        names = table.column_names
+        rows = [] if self._widths else [names]
+        for record in records(table):
+            rows.append(["" if cell is None else plain(cell) for cell in record.values()])
+        self._widths = self._widths or [0] * len(names)
+        for n, column in enumerate(zip(*rows, strict=True)):
+            if names[n] != "title":  # titles come last, and are not padded
+                self._widths[n] = max(self._widths[n], *map(len, column))
+        for row in rows:
+            print("  ".join(map(str.rjust, row, self._widths)))
 
 
-def print_table(table: "pa.Table", as_json: bool) -> None:
-    """Print a table as JSON, or else as aligned columns on a terminal and as CSV in a pipe."""
-    from bsvd_dask.io.writers import csv_writer
+def print_aligned(table: "pa.Table") -> None:
+    """Print a table in aligned columns."""
+    _AlignedPrinter()(table)
 
-    if as_json:
-        print(json.dumps(records(table)))
+
+@contextmanager
+def _json_printer() -> Iterator["Write"]:
+    """Yield a function that prints tables as the elements of one JSON array."""
+    started = False
+
+    def write(table: "pa.Table") -> None:
+        nonlocal started
+        for first in range(0, len(table), _JSON_ROWS):
+            elements = json.dumps(records(table.slice(first, _JSON_ROWS)))[1:-1]
+            print(", " if started else "[", elements, sep="", end="")
+            started = True
+
+    yield write
+    print("]" if started else "[]")
+
+
+@contextmanager
+def out_or_printer(out: str | None, as_json: bool) -> Iterator["str | Write"]:
+    """Yield the `out=` of a call: the path of `--out`, or else a function that prints each piece.
+
+    It prints JSON, or else aligned columns on a terminal and CSV in a pipe.
+    """
+    from bsvd_dask.io.writers import appending, csv_writer
+
+    if out:
+        yield out
+    elif as_json:
+        with _json_printer() as write:
+            yield write
     elif sys.stdout.isatty():
-        print(aligned(table))
+        yield _AlignedPrinter()
     else:
         sys.stdout.flush()
-        with csv_writer(sys.stdout.buffer, table.schema) as write:
-            write(table)
+        with appending(csv_writer, sys.stdout.buffer) as write:
+            yield write

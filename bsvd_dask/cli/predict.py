@@ -1,12 +1,11 @@
 """Predict a rating for each pair of user and item."""
 
 import argparse
-from functools import partial
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import load
-from bsvd_dask.cli.output import note, note_columns, print_table
+from bsvd_dask.cli.output import note, note_columns, out_or_printer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +31,7 @@ def run(args: argparse.Namespace) -> None:
         writers.check_out(args.out, [args.model, args.pairs], writers.WRITERS)
     pairs = model.read_pairs(args.pairs, **options.reading(args))
     note_columns(pairs)
-    with connected(args):
-        out = args.out or partial(print_table, as_json=args.json)
+    with connected(args), out_or_printer(args.out, args.json) as out:
         n_pairs, n_unknown = model.predict(pairs, unknown=args.unknown, out=out)
     if n_unknown:
         note(f"{n_unknown:,} of {n_pairs:,} pairs have an id that the model has not seen.")

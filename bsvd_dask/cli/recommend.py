@@ -1,12 +1,11 @@
 """List the best items for users."""
 
 import argparse
-from functools import partial
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import load, read_history
-from bsvd_dask.cli.output import note, print_table, show
+from bsvd_dask.cli.output import note, out_or_printer, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         users = integers_if_plain(pa.array(users, TEXT))
     if users and (n_unknown := model.count_unknown(users=users)):
         note(f"The model has not seen {n_unknown:,} of the users. Their rows have known = false.")
-    with connected(args):
+    with connected(args), out_or_printer(args.out, args.json) as out:
         model.recommend(
             users,
             args.n,
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             history=read_history(args, model),
             at=args.at,
             titles=args.titles,
-            out=args.out or partial(print_table, as_json=args.json),
+            out=out,
         )
     if args.out and args.json:
         n_users = len(set(args.users)) if args.users else len(model.user_ids_)

@@ -1,12 +1,11 @@
 """List the items that are most like an item, or the users most like a user."""
 
 import argparse
-from functools import partial
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import load
-from bsvd_dask.cli.output import print_table
+from bsvd_dask.cli.output import out_or_printer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +28,7 @@ def run(args: argparse.Namespace) -> None:
     model = load(args)
     if args.out:
         writers.check_out(args.out, [args.model, args.titles], writers.WRITERS)
-    out = args.out or partial(print_table, as_json=args.json)
-    with connected(args):
+    with connected(args), out_or_printer(args.out, args.json) as out:
         if args.users:
             model.similar_users(
                 args.users, args.n, by=args.by, min_ratings=args.min_ratings, out=out

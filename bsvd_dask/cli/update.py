@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import input_results, load, read, read_history
+from bsvd_dask.cli.files import editing, input_results, read, read_history
 from bsvd_dask.cli.output import note, show
 from bsvd_dask.errors import InputError, NoRatingsError
 
@@ -44,10 +44,9 @@ def run(args: argparse.Namespace) -> None:
     if args.fold_in and args.history:
         raise InputError("--fold-in needs no --history. Leave one of them out.")
     check_out(args.out, [args.ratings, args.history])
-    model = load(args)
-    users_before, items_before = len(model.user_ids_), len(model.item_ids_)
     unused, refit_reason = 0, None
-    with connected(args):
+    with editing(args) as model, connected(args):
+        users_before, items_before = len(model.user_ids_), len(model.item_ids_)
         ratings, began = _read_if_any(args, model), time.perf_counter()
         if ratings is not None and args.fold_in:
             with warnings.catch_warnings():
@@ -66,5 +65,4 @@ def run(args: argparse.Namespace) -> None:
             "refit_reason": refit_reason,
             "seconds": round(time.perf_counter() - began, 2),
         }
-        model.save(args.out)
     show(results | input_results(model, args), args.json)

@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -20,13 +21,13 @@ from distributed import Client, Future, KilledWorker
 
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Result, Runner, Threads, power_of_two, stripes_for_blocks_of
+from bsvd_dask.engine.watchdog import POLL, Watchdog, watched
 from bsvd_dask.engine.workers import Workers
 from bsvd_dask.errors import ClusterError, InputError
 
 logger = logging.getLogger("bsvd_dask")
 
 _ATTEMPTS = 8  # in a row, without getting further
-_POLL = 1.0  # seconds between checks of the workers while tasks run
 _LARGEST_BLOCK = 2**25  # ratings
 _BYTES_PER_RATING = 160  # of a worker thread's memory, for each rating of a block: 5x a task's need
 
@@ -69,13 +70,15 @@ class Cluster(Runner):
 
     def _wait(self, futures: list[Future]) -> list[Future]:
         """Wait for every future. `distributed.wait` would need ours to be the default client."""
+        watchdog = Watchdog(self.client, [future.key for future in futures])
         with _detecting_loss():
             for future in futures:
                 while future.status in ("pending", "lost"):
                     try:
-                        future.exception(timeout=_POLL)
+                        future.exception(timeout=POLL)
                     except TimeoutError:
                         self.workers.refresh()
+                        watchdog.check()
                 if future.status != "finished":
                     future.result()
         return futures
@@ -104,20 +107,20 @@ class Cluster(Runner):
             return self._track_and_wait(self._submit(graph, wanted)) if wanted else []
 
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
-        # `Client.gather` would wait with no limit for a result that has to be computed again.
-        self._wait(list(handles))
+        futures = self._wait(list(handles))  # a lost result may have to be computed again
         with _detecting_loss(OSError):
-            return self.client.gather(list(handles))
+            gather = partial(self.client.gather, futures)
+            return watched(self.client, gather, [future.key for future in futures])
 
     def _scatter(self, value: object, placement: int) -> Future:
         key = f"bsvd-sent-{uuid.uuid4().hex}"
-        with _detecting_loss(OSError, KeyError):  # the worker has gone, or is paused
+        scatter = partial(self.client.scatter, {key: value})
+        with _detecting_loss(OSError, KeyError):  # the worker has gone
             try:
-                return self.client.scatter(
-                    {key: value}, [self.workers.placement(placement)], timeout=0.2
-                )[key]
-            except TimeoutError:
-                return self.client.scatter({key: value})[key]
+                preferred = [self.workers.placement(placement)]
+                return watched(self.client, partial(scatter, preferred, timeout=0.2))[key]
+            except TimeoutError:  # it is paused; if all are, the watchdog limits this wait
+                return watched(self.client, partial(scatter, timeout=math.inf))[key]
 
     def send(self, values: Iterable[Any], *, once: bool = False) -> list[Handle]:
         self.workers.refresh()
@@ -167,8 +170,8 @@ class Cluster(Runner):
                 self._failures += 1
                 if self._failures == _ATTEMPTS:
                     raise ClusterError(
-                        f"The cluster lost work {_ATTEMPTS} times in a row: {error} If workers run "
-                        "out of memory, give them more or raise n_blocks; their logs will say.",
+                        f"The cluster lost work {_ATTEMPTS} times in a row: {error} "
+                        + self.workers.memory_advice(),
                         "n_blocks",
                     ) from error
                 logger.warning("Data was lost on the cluster; going on from the last snapshot.")
@@ -178,7 +181,12 @@ class Cluster(Runner):
 
     def everywhere(self, function: Callable[[], Result]) -> list[Result]:
         addresses = [worker.address for worker in self.workers.refresh()]
-        return list(self.client.run(function, workers=addresses, on_error="ignore").values())
+        return list(self.workers.run(function, addresses).values())
+
+    def true_everywhere(self, condition: Callable[[], bool]) -> bool:
+        self.workers.refresh()
+        answers = watched(self.client, partial(self.client.run, condition, on_error="return"))
+        return all(answer and not isinstance(answer, Exception) for answer in answers.values())
 
     def keep_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
         if super().keep_to_gpus(has_gpu):

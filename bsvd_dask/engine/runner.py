@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 import dask
@@ -17,6 +18,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
 from bsvd_dask.engine.graph import Call, Graph, Handle, TaskFunction
+from bsvd_dask.signals import exit_on_termination
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -53,7 +55,10 @@ class Readable(Protocol):
 
 
 class Runner(ABC):
-    """Runs task graphs. Use it as a context manager: on exit it frees its threads and futures."""
+    """Runs task graphs. Use it as a context manager: on exit it frees its threads and futures.
+
+    That includes an exit by Ctrl-C or SIGTERM.
+    """
 
     remote: bool  # whether tasks run in other processes, and may run twice
     local: "Threads"  # for work on what this process holds
@@ -121,8 +126,15 @@ class Runner(ABC):
         """Reset `retrying`'s count of failures, because this attempt got further than the last."""
 
     def everywhere(self, function: Callable[[], Result]) -> list[Result]:
-        """Call `function` once in each process that runs tasks, and return the results."""
+        """Call `function` once in each process that runs tasks, and return the results.
+
+        A worker on which it fails is left out.
+        """
         return [function()]
+
+    def true_everywhere(self, condition: Callable[[], bool]) -> bool:
+        """Return whether `condition()` is true in each of those. An error counts as false."""
+        return condition()
 
     def keep_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
         """Return whether any process has a GPU. If so, tasks run only on those from now on."""
@@ -137,10 +149,13 @@ class Runner(ABC):
         return False
 
     def __enter__(self) -> Self:
+        self._on_exit = ExitStack()
+        self._on_exit.enter_context(exit_on_termination())
+        self._on_exit.callback(self.close)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self._on_exit.close()
 
     def compute(self, graph: Graph, wanted: Sequence[Handle]) -> list[Any]:
         """Run `graph`, and bring the results of the `wanted` tasks into this process."""

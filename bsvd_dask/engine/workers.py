@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import dask
@@ -9,6 +10,7 @@ from dask.utils import parse_timedelta
 from distributed import Client
 
 from bsvd_dask import __version__
+from bsvd_dask.engine.watchdog import Result, ask_scheduler, describe_limit, watched
 from bsvd_dask.errors import ClusterError
 
 
@@ -51,22 +53,29 @@ class Workers:
 
     def _connected(self) -> dict[str, Worker]:
         """Ask the scheduler for its workers, by address."""
-        try:
-            if self.client.status != "running":
-                raise OSError(f"the client is {self.client.status}")
-            threads = self.client.nthreads()  # unlike `scheduler_info`, this fails when cut off
-            known = self.client.scheduler_info(n_workers=-1)["workers"]
-        except OSError as error:
-            raise ClusterError(
-                f"The scheduler cannot be reached: {error}. Check that it runs, and connect a new "
-                "Client. A fit with checkpoint_dir resumes when it is started again.",
-                "checkpoint_dir",
-            ) from error
+        if self.client.status != "running":
+            raise OSError(f"the client is {self.client.status}")
+        threads = self.client.nthreads()  # unlike `scheduler_info`, this fails when cut off
+        known = self.client.scheduler_info(n_workers=-1)["workers"]
         return {
             address: Worker(address, info["nthreads"], info["memory_limit"] or 0)
             for address, info in known.items()
             if address in threads
         }
+
+    def run(self, function: Callable[[], Result], addresses: list[str]) -> dict[str, Result]:
+        """Call `function` on some workers, and return the results of those where it succeeds."""
+        call = partial(self.client.run, function, workers=addresses, on_error="ignore")
+        return watched(self.client, call)
+
+    def memory_advice(self) -> str:
+        """Return what to tell a user whose workers keep dying."""
+        limits = [worker.memory for worker in self.workers if worker.memory]
+        limit = f"their memory limit of {describe_limit(min(limits))}" if limits else "the memory"
+        return (
+            f"Workers are killed when they exceed {limit}; their logs say if that was the cause. "
+            "Then raise the workers' memory_limit, or raise n_blocks so that each task needs less."
+        )
 
     def require(self, condition: Callable[[], bool]) -> None:
         """From now on, count only the workers on which `condition()` holds."""
@@ -74,19 +83,18 @@ class Workers:
 
     def _usable_now(self) -> dict[str, Worker]:
         """Return the workers that meet the condition. Each is checked when it is first seen."""
-        present = self._connected()
+        present = ask_scheduler(self._connected)
         if present and not self._usable:
-            _check_version("The scheduler", self.client.run_on_scheduler(_version_probe()))
+            found = ask_scheduler(partial(self.client.run_on_scheduler, _version_probe()))
+            _check_version("The scheduler", found)
         if new := sorted(present.keys() - self._usable.keys()):
-            versions = self.client.run(_version_probe(), workers=new, on_error="ignore")
+            versions = self.run(_version_probe(), new)
             for address, found in versions.items():
                 _check_version(f"The worker {address}", found)
             if self._condition is None:
                 self._usable |= dict.fromkeys(versions, True)
             elif versions:
-                self._usable |= self.client.run(
-                    self._condition, workers=list(versions), on_error="ignore"
-                )
+                self._usable |= self.run(self._condition, list(versions))
         return {address: worker for address, worker in present.items() if self._usable.get(address)}
 
     def refresh(self) -> list[Worker]:
@@ -98,7 +106,8 @@ class Workers:
                 raise ClusterError(
                     f"The cluster has had no workers{' with a GPU' * bool(self._condition)} for "
                     f"{timeout:g} s. Start some, or wait for queued ones with "
-                    "client.wait_for_workers() first."
+                    "client.wait_for_workers() first. "
+                    f"{self.memory_advice() if self.workers else ''}".rstrip()
                 )
             time.sleep(0.1)
         order = {worker.address: n for n, worker in enumerate(self.workers)}

@@ -19,6 +19,7 @@ from bsvd_dask import __version__, checks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.evaluation import plots
 from bsvd_dask.io.atomic import replacing
+from bsvd_dask.io.location import StorageOptions, locate
 from bsvd_dask.io.titles import read_titles
 from bsvd_dask.io.writers import check_out
 from bsvd_dask.model.model import Model
@@ -104,6 +105,7 @@ def write_report(
     *,
     history: object = None,
     titles: str | os.PathLike[str] | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> None:
     """Write an HTML page with a model's metrics, plots and sample recommendations.
 
@@ -117,6 +119,8 @@ def write_report(
         The training ratings, for a model that does not keep them.
     titles
         A file of item ids and their titles.
+    storage_options
+        fsspec's options for an `out` that is a URL.
     """
     fitted = model._fitted()
     item_titles = None
@@ -125,7 +129,7 @@ def write_report(
     test = None if ratings is None else model.read_ratings(ratings)
     train = None if history is None else model.read_ratings(history)
     inputs = [path for part in (test, train) if part is not None for path in part.origin.paths]
-    path = checks.path("out", out)
+    path = locate(checks.path("out", out), storage_options)
     check_out(path, [*inputs, titles], [".html", ".htm"])
     has_training_ratings = train is not None or fitted.users.rated is not None
 

@@ -8,6 +8,8 @@ plus the known side's bias, "nan" gives NaN, and "raise" gives an error.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -30,6 +32,8 @@ from bsvd_dask.model.model import Model
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
+
+_PARTS_PER_THREAD = 2
 
 
 def pair_options(model: Model, **reading: Any) -> Options:
@@ -83,20 +87,27 @@ def _read_and_predict(read: Reader, model: Model, unknown: str) -> list[Predicte
 def predict_source(
     source: Source, model: Model, unknown: str, runner: Runner
 ) -> Iterator[Predicted]:
-    """Yield the predictions for each chunk of a source, in the source's order."""
+    """Yield the predictions for each chunk of a source, in the source's order.
+
+    Only a few parts of the source are in memory at a time.
+    """
     if not source.lazy and len(source.parts) == 1:  # a few pairs should not wait for a scheduler
         yield from _read_and_predict(source.parts[0], model, unknown)
         return
     runner = runner.for_job(source)
 
-    def attempt() -> list[list[Predicted]]:
+    def attempt(parts: Source) -> list[list[Predicted]]:
         (sent_model,) = runner.send([model.without_ratings], once=True)
         return runner.gather(
-            runner.map(_predict_chunks, read_chunks(source, runner), sent_model, unknown)
+            runner.map(_predict_chunks, read_chunks(parts, runner), sent_model, unknown)
         )
 
-    for part in runner.retrying(attempt):
-        yield from part
+    at_once = _PARTS_PER_THREAD * runner.threads()
+    for first in range(0, len(source.parts), at_once):
+        some_parts = replace(source, parts=source.parts[first : first + at_once])
+        for part in runner.retrying(partial(attempt, some_parts)):
+            yield from part
+        runner.made_progress()
 
 
 def _all_scores(parts: Iterable[Predicted]) -> np.ndarray:

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bsvd_dask import checks
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph
@@ -32,6 +31,7 @@ from bsvd_dask.inference.listing import ListColumns, Listing, consume_concatenat
 from bsvd_dask.inference.top_n import TopNQuery, neighbours
 from bsvd_dask.io import writers
 from bsvd_dask.io.cells import to_arrow, to_ratings
+from bsvd_dask.io.location import Location
 from bsvd_dask.io.parquet_folder import part_path, replacing_folder
 from bsvd_dask.methods.fold_in import with_visitor
 from bsvd_dask.model.model import Model
@@ -54,7 +54,7 @@ def _write_batch(
     batch: UserBatch,
     model: Model,
     query: TopNQuery,
-    folder: str,
+    folder: Location,
     user_ids: pa.Array,
     finish: TableTransform,
 ) -> None:
@@ -64,12 +64,8 @@ def _write_batch(
     writers.write_table(finish(table), part_path(folder, batch.number))
 
 
-def _unchanged(table: pa.Table) -> pa.Table:
-    return table
-
-
 class Recommendations:
-    """The top-N lists of some users, checked and planned. `collect` or `write` computes them.
+    """The top-N lists of some users, checked and planned. Each public method computes them.
 
     `Recommender.recommend` describes the arguments.
     """
@@ -138,15 +134,7 @@ class Recommendations:
             columns = consume_concatenating(parts, self.batches.bounds)
         return _listing(columns, self.selection, model)
 
-    def write(self, out: object, finish: TableTransform = _unchanged) -> None:
-        """Stream the lists to a file or a Parquet folder. `finish` may edit each batch first."""
-        path = checks.path("out", out)
-        if writers.is_folder(path):
-            self._write_folder(path, finish)
-        else:
-            self._write_file(path, finish)
-
-    def _write_folder(self, path: str, finish: TableTransform) -> None:
+    def write_folder(self, path: Location, finish: TableTransform) -> None:
         """Let each task write its own file, so that no list passes through this process."""
         slices = self.batches.slices
         with replacing_folder(path, self.runner) as folder:
@@ -158,17 +146,18 @@ class Recommendations:
 
             self._run_batches(_write_batch, extra_args=extra_args)
 
-    def _write_file(self, path: str, finish: TableTransform) -> None:
-        """Append each batch to one file as it arrives."""
-        writers.check_out(path, self.inputs, writers.WRITERS)
+    def stream(self, write: Callable[[pa.Table], object], finish: TableTransform) -> None:
+        """Pass each batch's table through `finish` to `write`, as soon as it is computed."""
+        if self.batches.count == 1:
+            write(finish(self.collect().to_arrow()))
+            return
         first_owners = self.batches.bounds
-        with writers.table_writer(path) as write:
 
-            def append(number: int, columns: ListColumns) -> None:
-                columns.owner[:] += first_owners[number]
-                write(finish(_listing(columns, self.selection, self.model).to_arrow()))
+        def append(number: int, columns: ListColumns) -> None:
+            columns.owner[:] += first_owners[number]
+            write(finish(_listing(columns, self.selection, self.model).to_arrow()))
 
-            self._run_batches(_recommend_batch, on_result=append)
+        self._run_batches(_recommend_batch, on_result=append)
 
 
 def _visitor_ratings(model: Model, ratings: object) -> CSR:

@@ -3,19 +3,22 @@
 Zip keeps a CRC-32 of each member, which is checked on reading. Nothing is pickled.
 """
 
+import hashlib
+import io
 import json
 import math
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
 from numpy.lib import format as npy
 
 from bsvd_dask import __version__
 from bsvd_dask.errors import InputError, MissingFileError
-from bsvd_dask.io.atomic import PathLike, locate, replacing
+from bsvd_dask.io.atomic import replacing
+from bsvd_dask.io.location import Location, Target, locate
 
 Json: TypeAlias = Any  # a value in a header: whatever JSON can hold
 
@@ -36,16 +39,92 @@ class _DamageError(InputError):
     """An archive is truncated or fails a checksum."""
 
 
+class _StorageError(Exception):
+    """The storage failed, which says nothing about the file. Its `__cause__` is the failure.
+
+    This is no `OSError`, because `zipfile` reports those as a bad zip file.
+    """
+
+
+class _Stream(io.RawIOBase):
+    """A file whose read failures are raised as `_StorageError`."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            return self._file.read(size)
+        except MemoryError:
+            raise
+        except Exception as error:  # each remote file system has exceptions of its own
+            raise _StorageError from error
+
+
+def _unreadable(location: Location, error: BaseException | None) -> OSError:
+    kind = PermissionError if isinstance(error, PermissionError) else OSError
+    return kind(
+        f"{location} cannot be read: {getattr(error, 'strerror', None) or error}. The file itself "
+        "may be fine. Check your permissions and the connection, and try again."
+    )
+
+
+@contextmanager
+def _open_stream(location: Location, block_size: int | None = None) -> Iterator[IO[bytes]]:
+    """Open a file to read. A failure of the storage becomes an `OSError` that says so."""
+    try:
+        is_file = location.exists() and location.fs.isfile(location.path)
+        file = location.fs.open(location.path, "rb", block_size=block_size) if is_file else None
+    except Exception as error:
+        raise _unreadable(location, error) from error
+    if file is None:
+        raise MissingFileError(f"{location} does not exist, or is not a file. Check the path.")
+    with file:
+        try:
+            yield cast(IO[bytes], _Stream(file))
+        except _StorageError as error:
+            raise _unreadable(location, error.__cause__) from error.__cause__
+
+
+def _checksum(archive: zipfile.ZipFile) -> str:
+    members = [(member.filename, member.file_size, member.CRC) for member in archive.infolist()]
+    return hashlib.sha256(repr(members).encode()).hexdigest()
+
+
+def read_checksum(location: Location) -> str | None:
+    """Return what `write_archive` returned for this file, or None if there is no file.
+
+    Only the zip's table of contents is read. A file that has none gets the empty string.
+    """
+    try:
+        with _open_stream(location, block_size=2**16) as stream:
+            try:
+                return _checksum(zipfile.ZipFile(stream))
+            except _SIGNS_OF_DAMAGE:
+                return ""
+    except MissingFileError:
+        return None
+
+
 def write_archive(
-    path: PathLike,
+    path: Target,
     kind: str,
     version: int,
     header: dict[str, Json],
     arrays: Iterable[tuple[str, np.ndarray]],
     *,
     durable: bool = True,
-) -> None:
-    """Write `header` and the named `arrays` to `path`, atomically.
+) -> str:
+    """Write `header` and the named `arrays` to `path` atomically, and return a checksum.
 
     `kind` ("model" or "checkpoint") and the format `version` are added to the header.
     """
@@ -55,17 +134,19 @@ def write_archive(
         for name, array in arrays:
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 npy.write_array(member, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
+    return _checksum(archive)
 
 
 class Archive:
     """An open file that `write_archive` wrote."""
 
-    def __init__(self, stream: IO[bytes], size: int, path: PathLike, kind: str) -> None:
-        self._size, self._path, self._kind = size, path, kind
+    def __init__(self, stream: IO[bytes], path: Target, kind: str) -> None:
+        self._path, self._kind = path, kind
         foreign = InputError(f"{path} is not a bsvd-dask {kind}. Pass a file that it saved.")
         if stream.read(30 + len(_HEADER))[30:] != _HEADER.encode():  # the first member's name
             raise foreign
         with self.damage_explained():
+            self._size = stream.seek(0, io.SEEK_END)
             self._zip = zipfile.ZipFile(stream)
             self.header: dict[str, Json] = json.loads(self._open(_HEADER).read())
         if not isinstance(self.header, dict) or self.header.get("format") != f"bsvd-dask {kind}":
@@ -109,13 +190,10 @@ class Archive:
 
 
 @contextmanager
-def open_archive(path: PathLike, kind: str, newest: int) -> Iterator[Archive]:
+def open_archive(path: Target, kind: str, newest: int) -> Iterator[Archive]:
     """Open a file of this `kind`, in any format version up to `newest`."""
-    fs, inner, _ = locate(path)
-    if not fs.isfile(inner):
-        raise MissingFileError(f"{path} does not exist, or is not a file. Check the path.")
-    with fs.open(inner, "rb") as stream:
-        archive = Archive(stream, fs.size(inner), path, kind)
+    with _open_stream(locate(path)) as stream:
+        archive = Archive(stream, path, kind)
         if (version := archive.header.get("version")) not in range(1, newest + 1):
             raise InputError(
                 f"{path} has format version {version}, which is newer than bsvd-dask "

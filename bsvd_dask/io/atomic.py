@@ -1,101 +1,229 @@
-"""Atomic replacement of a file: write a temporary file beside it, then rename that over it.
+"""Atomic replacement of a file: readers see the old one or the new one, never a part of either.
 
-Readers see the old file or the new one, never a part of either. Paths may be fsspec URLs.
+The content goes to a temporary file beside the target, which is then renamed over it. S3 needs no
+such file, because an upload is atomic by itself.
 """
 
+import logging
 import os
+import posixpath
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, NamedTuple, TypeAlias
-
-import fsspec
+from functools import partial
+from pathlib import Path
+from typing import IO
 
 from bsvd_dask.errors import InputError
+from bsvd_dask.io.location import Location, Target, locate
+from bsvd_dask.signals import exit_on_termination
 
-PathLike: TypeAlias = str | os.PathLike[str]
+logger = logging.getLogger("bsvd_dask")
 
-
-class Location(NamedTuple):
-    """A file or a folder on an fsspec file system."""
-
-    fs: fsspec.AbstractFileSystem
-    path: str  # without the protocol; symbolic links are resolved
-    is_local: bool
+_QUIET_WAIT = 5  # seconds for which a lock is awaited without a message
 
 
-def locate(path: PathLike) -> Location:
-    """Return the file system of a path or a URL, and the path within it."""
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"Expected a path or a URL, not {path!r}.")
-    try:
-        fs, inner = fsspec.url_to_fs(os.fspath(path))
-    except ImportError as error:
-        raise InputError(f"{path} cannot be opened: {error}") from error
-    is_local = "file" in fs.protocol
-    return Location(fs, os.path.realpath(inner) if is_local else inner, is_local)
+def _hidden_prefix(target: Location) -> str:
+    """Return how the names of a target's temporary files start. A name may have 255 bytes."""
+    name = os.fsencode(target.base_name)
+    if len(name) > 200:
+        return f".{uuid.uuid5(uuid.NAMESPACE_URL, name.hex())}."
+    return f".{target.base_name}."
 
 
-def temporary_beside(path: str) -> str:
-    """Return a new hidden name in the folder of `path`."""
-    folder, slash, name = path.rpartition("/")
-    return f"{folder}{slash}.{name[:100]}.{uuid.uuid4().hex[:8]}.tmp"
+def temporary_beside(target: Location) -> Location:
+    """Return a new hidden name in the folder of `target`."""
+    return target.sibling(f"{_hidden_prefix(target)}{uuid.uuid4().hex[:8]}.tmp")
 
 
-def exists(path: str) -> bool:
-    """Return whether there is a file or a folder at `path`."""
-    fs, inner = fsspec.url_to_fs(path)
-    return bool(fs.exists(inner))
+def discard(location: Location) -> None:
+    """Delete a temporary file or folder if that is possible, and raise no error if it is not."""
+    with suppress(Exception):  # each remote file system has exceptions of its own
+        if not location.is_local:
+            location.fs.rm(location.path, recursive=True)
+        elif Path(location.path).is_dir():
+            shutil.rmtree(location.path)
+        else:
+            Path(location.path).unlink()
 
 
-def check_writable(path: PathLike) -> None:
-    """Refuse a path that `replacing` could not write, before any work is spent on its content."""
-    fs, target, is_local = locate(path)
-    if fs.isdir(target) or os.fspath(path).endswith("/"):
-        raise InputError(f"{path} is a folder. Give the name of a file.")
-    if is_local and fs.exists(target) and not fs.isfile(target):
-        raise InputError(f"{path} is not a regular file. Give the name of one.")
-    probe = temporary_beside(target)
-    try:
-        fs.pipe_file(probe, b"")
-        fs.rm_file(probe)
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror or error}. "
-            "Check that its folder exists and that you may write there."
-        ) from error
+def _discard_leftovers(target: Location) -> None:
+    """Delete the temporary files that killed writers of a local `target` left behind."""
+    ours = re.compile(re.escape(_hidden_prefix(target)) + r"[0-9a-f]{8}\.tmp")
+    with suppress(OSError), os.scandir(posixpath.dirname(target.path)) as entries:
+        for name in [entry.name for entry in entries if ours.fullmatch(entry.name)]:
+            discard(target.sibling(name))
 
 
 @contextmanager
-def replacing(path: PathLike, *, durable: bool = True) -> Iterator[IO[bytes]]:
-    """Yield a stream whose content replaces the file at `path` if the block raises no error.
+def locked(target: Location) -> Iterator[None]:
+    """Keep other writers of a local `target` waiting. The thread that holds it may enter again.
 
-    A `durable` file is flushed to the disk first, so that it also survives a power cut.
+    The lock is the operating system's, so it ends with a process that is killed. Remote file
+    systems have no locks. There, `Location.precondition` detects a second writer.
     """
-    check_writable(path)
-    fs, target, is_local = locate(path)
-    temporary = temporary_beside(target)
+    with exit_on_termination():
+        if not target.is_local:
+            yield
+            return
+        import filelock
+
+        path = target.sibling(f"{_hidden_prefix(target)}lock").path
+        lock = filelock.FileLock(path, mode=0o666, is_singleton=True)  # any user may wait for it
+        try:
+            lock.acquire(timeout=_QUIET_WAIT)
+        except filelock.Timeout:
+            logger.warning("Waiting for another process to finish writing %s.", target)
+            lock.acquire()
+        try:
+            if lock.lock_counter == 1:
+                _discard_leftovers(target)
+            yield
+        finally:
+            if lock.lock_counter == 1:
+                with suppress(OSError):  # a waiter notices this, and locks a new file
+                    Path(path).unlink()
+            lock.release()
+
+
+@contextmanager
+def explaining_unwritable(target: Location, *options: str) -> Iterator[None]:
+    """Report any failure of the block as "`target` cannot be written", with the cure.
+
+    `options` is the parameter that gave `target`, if the message should name it.
+    """
     try:
-        with fs.open(temporary, "wb") as stream:
-            if is_local and fs.exists(target):  # a private file stays private
-                fs.chmod(temporary, fs.info(target)["mode"] & 0o777)
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each remote file system has exceptions of its own
+        container = "folder" if target.is_local else "bucket or folder"
+        raise InputError(
+            f"{' '.join([*options, target.name])} cannot be written: "
+            f"{getattr(error, 'strerror', None) or error}. "
+            f"Check that its {container} exists and that you may write there.",
+            *options,
+        ) from error
+
+
+def check_writable(path: Target, *options: str) -> None:
+    """Refuse a path that `replacing` could not write, before any work is spent on its content."""
+    target = locate(path)
+    fs = target.fs
+    with explaining_unwritable(target, *options), exit_on_termination():
+        if target.name.endswith(("/", os.sep)) or fs.isdir(target.path):
+            raise InputError(f"{target} is a folder. Give the name of a file.")
+        if target.is_local and target.exists() and not fs.isfile(target.path):
+            raise InputError(f"{target} is not a regular file. Give the name of one.")
+        probe = temporary_beside(target)
+        try:
+            fs.pipe_file(probe.path, b"")
+        finally:
+            discard(probe)
+
+
+def copy_owner_and_mode(old: str, new: str) -> None:
+    """Give the local file or folder `new` the owner, group and permissions of `old`.
+
+    Only root may change an owner, and other users only to their own groups. What may not be
+    changed is left as it is.
+    """
+    status = Path(old).stat()
+    if hasattr(os, "chown"):  # not on Windows
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, owner, group)
+    with suppress(OSError):  # some file systems have no permissions
+        shutil.copystat(old, new)  # with extended attributes, and so with access control lists
+        os.utime(new)
+
+
+def flush_folder(path: str) -> None:
+    """Make a rename in a local folder survive a power cut, where the system offers that."""
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _check_precondition(target: Location) -> None:
+    if target.precondition is not None:
+        target.precondition()
+
+
+@contextmanager
+def _replacing_local(target: Location, durable: bool) -> Iterator[IO[bytes]]:
+    temporary, exists = temporary_beside(target), target.exists()
+    # A private file's successor must not be readable even for a moment.
+    opener = partial(os.open, mode=0o600 if exists else 0o666)
+    try:
+        with open(temporary.path, "xb", opener=opener) as stream:
+            if exists:
+                copy_owner_and_mode(target.path, temporary.path)
             yield stream
-            if is_local and durable:
+            if durable:
                 stream.flush()
                 os.fsync(stream.fileno())
-        (os.replace if is_local else fs.mv)(temporary, target)
+        _check_precondition(target)
+        Path(temporary.path).replace(target.path)
     except BaseException:
-        with suppress(OSError):
-            fs.rm_file(temporary)
+        discard(temporary)
+        raise
+    if durable:
+        flush_folder(posixpath.dirname(target.path))
+
+
+@contextmanager
+def _replacing_on_s3(target: Location) -> Iterator[IO[bytes]]:
+    # With If-Match, S3 itself refuses the upload if the object changes after the precondition.
+    condition = {}
+    if target.precondition is not None and target.exists():
+        condition["IfMatch"] = target.fs.info(target.path)["ETag"]
+    stream = target.fs.open(target.path, "wb", **condition)
+    try:
+        yield stream
+        _check_precondition(target)
+        stream.close()
+    except BaseException as error:
+        stream.closed = True  # or else garbage collection would finish the upload
+        with suppress(Exception):
+            stream.discard()
+        if isinstance(error, OSError):
+            _check_precondition(target)  # its message is better than that of a refused If-Match
         raise
 
 
-def remove(path: PathLike) -> None:
-    """Delete a file if it exists, and any temporary files that a killed writer of it left."""
-    fs, target, _ = locate(path)
-    folder, _, name = target.rpartition("/")
-    ours = re.compile(rf"{re.escape(name)}|\.{re.escape(name[:100])}\.[0-9a-f]{{8}}\.tmp")
-    for entry in fs.find(folder, maxdepth=1):
-        if ours.fullmatch(entry.rpartition("/")[2]):
-            fs.rm_file(entry)
+@contextmanager
+def _replacing_remote(target: Location) -> Iterator[IO[bytes]]:
+    temporary = temporary_beside(target)
+    try:
+        with target.fs.open(temporary.path, "wb") as stream:
+            yield stream
+        _check_precondition(target)
+        target.fs.mv(temporary.path, target.path)
+    except BaseException:
+        discard(temporary)
+        raise
+
+
+@contextmanager
+def replacing(path: Target, *, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Yield a stream whose content replaces the file at `path` if the block raises no error.
+
+    A local file keeps its owner and permissions. If `durable`, it is flushed to the disk before
+    the rename, so that a power cut too leaves the old file or the new one.
+    """
+    target = locate(path)
+    check_writable(target)
+    if target.is_local:
+        replacement = _replacing_local(target, durable)
+    elif "s3" in target.fs.protocol:
+        replacement = _replacing_on_s3(target)
+    else:
+        replacement = _replacing_remote(target)
+    with locked(target), replacement as stream:
+        yield stream

@@ -69,7 +69,7 @@ class Source:
         """Whether `runner`'s tasks should read this source themselves."""
         if not runner.remote:
             return True
-        return self.lazy and (self.reachable is None or all(runner.everywhere(self.reachable)))
+        return self.lazy and (self.reachable is None or runner.true_everywhere(self.reachable))
 
 
 def empty_cells(values: pa.Array) -> np.ndarray | None:

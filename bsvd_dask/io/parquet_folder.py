@@ -1,60 +1,131 @@
-"""A folder of Parquet files that workers fill, and that replaces an older one only once whole."""
+"""A folder of Parquet files that workers fill, and that replaces an older one atomically.
 
+The parts are written to a temporary folder beside the target. On Linux, the two folders are then
+exchanged in one system call. Object stores, NFS and other systems can replace only a single file
+atomically, so there the parts are joined into one.
+"""
+
+import ctypes
+import os
+import posixpath
 import re
-import uuid
+import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-
-import fsspec
+from contextlib import contextmanager
+from pathlib import Path
 
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.io.atomic import exists
+from bsvd_dask.errors import InputError
+from bsvd_dask.io import atomic, writers
+from bsvd_dask.io.location import Location
 
-_OURS = re.compile(r"bsvd-part-\d+\.parquet")
-
-
-def part_path(folder: str, number: int) -> str:
-    """Return the path of one batch's file. Names sort in the order of batches."""
-    return f"{folder}/bsvd-part-{number:05}.parquet"
+_PART_NAME = re.compile(r"bsvd-part-\d+\.parquet")
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's <fcntl.h> and <linux/fs.h>
 
 
-def _visible(system: fsspec.AbstractFileSystem, folder: str) -> list[str]:
-    """Return the names in a folder, except the hidden ones that Parquet readers ignore."""
-    names = (path.rpartition("/")[2] for path in system.ls(folder, detail=False))
-    return [name for name in names if not name.startswith(("_", "."))]
+def part_path(folder: Location, number: int) -> Location:
+    """Return the location of one batch's file. Names sort in the order of the batches."""
+    return folder / f"bsvd-part-{number:05}.parquet"
 
 
-@contextmanager
-def replacing_folder(out: str, runner: Runner) -> Iterator[str]:
-    """Yield a temporary folder for the parts, which replace those in `out` when the block ends."""
-    system, inner = fsspec.url_to_fs(out)
-    parent, _, name = inner.rstrip("/").rpartition("/")
-    inner, scratch = f"{parent}/{name}", f"{parent}/.{name[:100]}.{uuid.uuid4().hex[:8]}.tmp"
-    old = _visible(system, inner) if system.isdir(inner) else []
-    if system.isfile(inner) or not all(map(_OURS.fullmatch, old)):
-        raise ValueError(
+def _names(folder: Location) -> list[str]:
+    if not folder.exists():
+        return []
+    return sorted(posixpath.basename(path) for path in folder.fs.ls(folder.path, detail=False))
+
+
+def _is_hidden(name: str) -> bool:
+    """Whether Parquet readers ignore a name. An object store may list the folder itself as ""."""
+    return not name or name.startswith(("_", "."))
+
+
+def _parts(folder: Location) -> list[Location]:
+    return [folder / name for name in _names(folder) if _PART_NAME.fullmatch(name)]
+
+
+def _check_replaceable(out: Location) -> None:
+    names = [name for name in _names(out) if not _is_hidden(name)]
+    if out.fs.isfile(out.path) or not all(map(_PART_NAME.fullmatch, names)):
+        raise InputError(
             f"{out} holds something other than recommendations. Name a new or an empty folder, or "
             "a file that ends in .csv, .parquet or .xlsx."
         )
-    moved = []
-    try:
-        system.makedirs(scratch)
-        system.touch(marker := f"{scratch}/_shared")
-        if not all(runner.everywhere(partial(exists, system.unstrip_protocol(marker)))):
-            raise ValueError(
-                f"Not every worker can see {out}. Name a shared folder, or a file that ends in "
-                ".parquet, which this process then writes."
-            )
-        yield system.unstrip_protocol(scratch)
-        system.makedirs(inner, exist_ok=True)
-        moves = [(f"{inner}/{part}", f"{scratch}/_{part}") for part in old]
-        for move in moves + [(f"{scratch}/{p}", f"{inner}/{p}") for p in _visible(system, scratch)]:
-            system.mv(*move)
-            moved.append(move)
-        moved.clear()
-    finally:
-        for source, target in reversed(moved):  # after a failure, the old parts go back
-            system.mv(target, source)
-        with suppress(OSError):
-            system.rm(scratch, recursive=True)
+
+
+def _exchange(one: str, other: str) -> bool:
+    """Swap the names of two local folders atomically, and return whether that was possible."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    names = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other)
+    return renameat2 is not None and renameat2(*names, _RENAME_EXCHANGE) == 0
+
+
+def _publish_by_rename(new: Location, out: Location) -> bool:
+    """Put the local folder `new` in the place of `out`, and return whether that was possible."""
+    if Path.cwd().is_relative_to(out.path):  # the user's shell would be left in a deleted folder
+        return False
+    for name in filter(_is_hidden, _names(new)):
+        atomic.discard(new / name)
+    atomic.flush_folder(new.path)
+    if not out.exists():
+        Path(new.path).rename(out.path)
+        return True
+    # The user's own hidden files stay in the folder.
+    for name in filter(_is_hidden, _names(out)):
+        source, copy = Path(out.path, name), Path(new.path, name)
+        if source.is_dir() and not source.is_symlink():
+            shutil.copytree(source, copy, symlinks=True)
+        else:
+            shutil.copy2(source, copy, follow_symlinks=False)
+    for old in _parts(out):
+        if (successor := new / old.base_name).exists():
+            atomic.copy_owner_and_mode(old.path, successor.path)
+    return _exchange(new.path, out.path)
+
+
+def _publish_as_one_file(new: Location, out: Location) -> None:
+    """Join the parts in `new` into the first part of `out`, a part at a time."""
+    import pyarrow.parquet
+
+    out.make_folder()
+    joined = part_path(out, 0)
+    with writers.table_writer(joined) as write:
+        for part in _parts(new):
+            with part.fs.open(part.path, "rb") as stream:
+                write(pyarrow.parquet.ParquetFile(stream).read())
+        # A folder from another system or version may have more parts. They go first, so that old
+        # and new rows are never mixed.
+        if surplus := [old.path for old in _parts(out) if old.path != joined.path]:
+            out.fs.rm(surplus)
+
+
+@contextmanager
+def replacing_folder(out: Location, runner: Runner) -> Iterator[Location]:
+    """Yield a temporary folder for the parts, which replace those in `out` when the block ends."""
+    with atomic.explaining_unwritable(out):
+        _check_replaceable(out)
+        out.sibling("").make_folder()
+    new = atomic.temporary_beside(out)
+    if not posixpath.dirname(out.path):  # the top of a bucket has nothing beside it
+        new = atomic.temporary_beside(part_path(out, 0))
+    with atomic.locked(out):
+        try:
+            marker = new / "_shared"
+            with atomic.explaining_unwritable(out):
+                new.make_folder()
+                if out.is_local and out.exists():
+                    atomic.copy_owner_and_mode(out.path, new.path)
+                marker.fs.pipe_file(marker.path, b"")
+            if not runner.true_everywhere(marker.exists):
+                raise InputError(
+                    f"Not every worker can see {out}. Name a shared folder, or a file that ends in "
+                    ".parquet, which this process then writes."
+                )
+            yield new
+            _check_replaceable(out)  # the user may have put a file there meanwhile
+            if out.is_local and _publish_by_rename(new, out):
+                atomic.flush_folder(posixpath.dirname(out.path))
+            else:
+                _publish_as_one_file(new, out)
+        finally:
+            atomic.discard(new)

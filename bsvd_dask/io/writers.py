@@ -3,23 +3,24 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
 
-import fsspec
 import pyarrow as pa
 import pyarrow.csv
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.atomic import PathLike, check_writable, locate, replacing
+from bsvd_dask.io.atomic import check_writable, replacing
 from bsvd_dask.io.files import list_files
+from bsvd_dask.io.location import PathLike, Target, locate
 from bsvd_dask.io.spreadsheets import escape_formulas
 
 if TYPE_CHECKING:
     from xlsxwriter.worksheet import Worksheet
 
 Write: TypeAlias = Callable[[pa.Table], None]  # appends a table's rows to a file
+OpenWriter: TypeAlias = Callable[[IO[bytes], pa.Schema], AbstractContextManager[Write]]
 
 # Excel's limits.
 _SHEET_ROWS = 2**20
@@ -102,7 +103,7 @@ def rows_of(table: pa.Table) -> Iterable[tuple[object, ...]]:
 WRITERS = {".csv": csv_writer, ".parquet": _parquet_writer, ".xlsx": _xlsx_writer}
 
 
-def check_room(out: str, n_rows: int) -> None:
+def check_room(out: Target, n_rows: int) -> None:
     """Refuse more rows than the file's format holds."""
     if suffix(out) == ".xlsx" and n_rows >= _SHEET_ROWS:
         raise InputError(
@@ -110,15 +111,17 @@ def check_room(out: str, n_rows: int) -> None:
         )
 
 
-def suffix(path: str) -> str:
+def suffix(path: Target) -> str:
     """Return a path's ending, such as ".csv", in lower case."""
-    return "." + path.rpartition(".")[2].lower()
+    return "." + str(path).rpartition(".")[2].lower()
 
 
-def is_folder(out: str) -> bool:
+def is_folder(out: Target) -> bool:
     """Return whether `out` names a folder: one that exists, or a name without an ending."""
-    system, inner = fsspec.url_to_fs(out)
-    return out.endswith("/") or "." not in inner.rpartition("/")[2] or bool(system.isdir(inner))
+    target = locate(out)
+    if target.name.endswith(("/", os.sep)) or "." not in Path(target.name).name:
+        return True
+    return bool(target.fs.isdir(target.path))
 
 
 class FileIdentity(NamedTuple):
@@ -128,15 +131,16 @@ class FileIdentity(NamedTuple):
     path: str
 
 
-def identity(path: str) -> FileIdentity:
+def identity(path: Target) -> FileIdentity:
     """Return the identity of a file. For a member of an archive, it is that of the archive."""
-    outermost = path.rpartition("::")[2] if "://" in path else path  # of fsspec's chained URLs
-    location = locate(outermost)
+    if "://" in str(path) and "::" in str(path):  # one of fsspec's chained URLs
+        path = str(path).rpartition("::")[2]
+    location = locate(path)
     return FileIdentity(type(location.fs), location.path)
 
 
 def check_out(
-    out: str, inputs: Sequence[PathLike | None], endings: Iterable[str] | None = None
+    out: Target, inputs: Sequence[PathLike | None], endings: Iterable[str] | None = None
 ) -> None:
     """Refuse a file that cannot be written, has the wrong ending, or is one of the `inputs`.
 
@@ -145,16 +149,23 @@ def check_out(
     if endings is not None and suffix(out) not in endings:
         raise InputError(f"{out} must end in one of {', '.join(endings)}.")
     check_writable(out)
-    fs, target, is_local = locate(out)
+    target = locate(out)
     paths = [os.fspath(path) for path in inputs if path]
-    if not paths or not fs.exists(target):
+    if not paths or not target.exists():
         return
-    with suppress(ValueError):  # ratings in memory may outlive their files
-        paths += [file.system.unstrip_protocol(file.path) for file in list_files(paths, None)]
     written = identity(out)
+    # Only the same kind of file system can hold the same file, and it takes the same options.
+    paths = [path for path in paths if identity(path).file_system is written.file_system]
+    with suppress(ValueError):  # ratings in memory may outlive their files
+        files = list_files(paths, target.fs.storage_options)
+        paths += [file.system.unstrip_protocol(file.path) for file in files]
     for other in map(identity, paths):
-        if is_local and other.file_system is written.file_system and fs.exists(other.path):
-            same = Path(other.path).samefile(target)  # right also where names ignore case
+        if (
+            target.is_local
+            and other.file_system is written.file_system
+            and Path(other.path).exists()
+        ):
+            same = Path(other.path).samefile(target.path)  # right also where names ignore case
         else:
             same = other == written
         if same:
@@ -162,24 +173,34 @@ def check_out(
 
 
 @contextmanager
-def table_writer(out: str, *, durable: bool = True) -> Iterator[Write]:
-    """Yield a function that appends tables with the same columns to the file `out`.
-
-    The ending of `out` selects the format. The file is replaced atomically when the block ends.
-    """
-    with replacing(out, durable=durable) as stream, ExitStack() as stack:
+def appending(open_writer: OpenWriter, stream: IO[bytes]) -> Iterator[Write]:
+    """Yield a function that appends tables to `stream`. The first table gives the schema."""
+    with ExitStack() as stack:
         append: Write | None = None
 
         def write(table: pa.Table) -> None:
             nonlocal append
-            if append is None:  # the first table gives the schema
-                append = stack.enter_context(WRITERS[suffix(out)](stream, table.schema))
+            if append is None:
+                append = stack.enter_context(open_writer(stream, table.schema))
             append(table)
 
         yield write
 
 
-def write_table(table: pa.Table, out: str) -> None:
+@contextmanager
+def table_writer(out: Target, *, durable: bool = True) -> Iterator[Write]:
+    """Yield a function that appends tables with the same columns to the file `out`.
+
+    The ending of `out` selects the format. The file is replaced atomically when the block ends.
+    """
+    with (
+        replacing(out, durable=durable) as stream,
+        appending(WRITERS[suffix(out)], stream) as write,
+    ):
+        yield write
+
+
+def write_table(table: pa.Table, out: Target) -> None:
     """Replace the file `out` with one table, atomically."""
     with table_writer(out) as write:
         write(table)

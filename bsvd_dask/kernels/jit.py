@@ -1,6 +1,7 @@
 """Just-in-time compilation with numba: the decorators that every CPU kernel uses."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numba
@@ -8,6 +9,8 @@ import numba.extending
 import numpy as np
 from llvmlite import ir
 from numba.core.typing import Signature
+
+from bsvd_dask.kernels.cache import SafeCache
 
 Arguments: TypeAlias = Sequence[ir.Value]  # of a call, as an intrinsic's code generator gets them
 Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # with its code generator
@@ -22,10 +25,10 @@ def kernel(function: Callable[..., object], *variant: int, **options: Any) -> An
     """
     function.__qualname__ += "".join(f"_{number}" for number in variant)
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(**options)(function)
+    dispatcher = numba.njit(**options)(function)
+    with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
+        dispatcher._cache = SafeCache(function)  # as `cache=True` does with numba's own class
+    return dispatcher
 
 
 def intrinsic(definition: Callable[..., Intrinsic]) -> Any:

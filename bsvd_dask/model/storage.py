@@ -1,6 +1,5 @@
 """Saving and loading a model. file_names.py has the names that the file uses."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import pyarrow as pa
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
 from bsvd_dask.io.ids import TEXT, Ids
+from bsvd_dask.io.location import Target
 from bsvd_dask.io.options import Reading
 from bsvd_dask.model import file_names as names
 from bsvd_dask.model.drift import Drift
@@ -64,8 +64,8 @@ def _side_arrays(side: Side) -> Iterator[tuple[str, np.ndarray]]:
     yield from side.solver_arrays.items()
 
 
-def save_model(path: str | os.PathLike[str], saved: SavedModel) -> None:
-    """Write a model file, atomically."""
+def save_model(path: Target, saved: SavedModel) -> str:
+    """Write a model file atomically, and return its checksum."""
     model = saved.model
     header = to_json(model, names.MODEL | names.OPTIONAL_MODEL)
     header[names.METHOD] = model.method
@@ -84,7 +84,7 @@ def save_model(path: str | os.PathLike[str], saved: SavedModel) -> None:
         names.PARAMETERS: saved.parameters,
         names.EPOCHS: [to_json(report, names.EPOCH_REPORT) for report in saved.epochs],
     }
-    write_archive(path, names.KIND, names.VERSION, header, arrays)
+    return write_archive(path, names.KIND, names.VERSION, header, arrays)
 
 
 def _pop_ids(arrays: dict[str, np.ndarray], numeric: bool) -> Ids:
@@ -174,7 +174,7 @@ def _validate(model: Model) -> None:
         raise ValueError("a rating is of an item that it lacks")
 
 
-def load_model(path: str | os.PathLike[str]) -> SavedModel:
+def load_model(path: Target) -> SavedModel:
     """Read a model file of any released version."""
     with open_archive(path, names.KIND, names.VERSION) as archive, archive.damage_explained():
         header = archive.header

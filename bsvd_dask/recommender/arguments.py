@@ -1,6 +1,5 @@
 """The kinds of argument that the public methods take, and their conversion."""
 
-import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -8,6 +7,7 @@ import pyarrow as pa
 
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings, as_ratings
+from bsvd_dask.io.location import PathLike
 from bsvd_dask.io.options import Options
 from bsvd_dask.model.model import Model
 
@@ -16,8 +16,6 @@ from bsvd_dask.model.model import Model
 RatingsLike: TypeAlias = object
 # One id, or a sequence, array or Series of ids.
 IdsLike: TypeAlias = object
-# A local path or an fsspec URL.
-PathLike: TypeAlias = str | os.PathLike[str]
 # Where a table of results goes: to a path, or to a function that is called with each piece of it.
 Destination: TypeAlias = PathLike | Callable[[pa.Table], object]
 

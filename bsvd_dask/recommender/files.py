@@ -1,19 +1,25 @@
 """The methods that write and read files: `save`, `load` and `export`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
 
 from bsvd_dask import checks
-from bsvd_dask.errors import InputError
+from bsvd_dask.errors import ConflictError, InputError
 from bsvd_dask.inference.export import as_arrays, as_table
 from bsvd_dask.io import writers
-from bsvd_dask.io.atomic import replacing
+from bsvd_dask.io.archive import read_checksum
+from bsvd_dask.io.atomic import check_writable, locked, replacing
+from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
 from bsvd_dask.model.storage import SavedModel, load_model, save_model
-from bsvd_dask.recommender.arguments import PathLike
 from bsvd_dask.recommender.state import RecommenderState
+from bsvd_dask.training.checkpoint_files import delete_finished
 
 EXPORT_ENDINGS = (*writers.WRITERS, ".npz")
 # These say where a fit runs, not what it learns, and would be wrong on another machine.
@@ -25,15 +31,22 @@ def _as_json(value: np.generic | Mapping[str, object]) -> object:
     return value.item() if isinstance(value, np.generic) else dict(value)
 
 
+def _check_unchanged(target: Location, checksum: str) -> None:
+    if read_checksum(target) not in (checksum, None):
+        raise ConflictError(
+            f"{target} was changed by someone else since this model was loaded or saved, so "
+            "nothing was written. Load it again and repeat your change. In Python, "
+            "BlockSVD.editing(path) makes writers take turns, and overwrite=True discards theirs."
+        )
+
+
 class FileMethods(RecommenderState):
     """The part of `Recommender` that stores a model."""
 
-    def save(self, path: PathLike, *, keep_ratings: bool | None = None) -> None:
-        """Write one file, at a path or an fsspec URL. A failure leaves an old file whole.
+    # The checksum of each file, by URL, when this estimator last loaded or saved it.
+    _file_checksums: Mapping[str, str | None] = MappingProxyType({})
 
-        The file holds the ratings that the model keeps, unless `keep_ratings` is False.
-        """
-        checks.choice("keep_ratings", keep_ratings, (None, True, False))
+    def _to_save(self, keep_ratings: bool | None) -> SavedModel:
         model = self._fitted()
         if keep_ratings and model.users.rated is None:
             raise InputError(
@@ -44,17 +57,81 @@ class FileMethods(RecommenderState):
         parameters = self._parameters() | self._fit_parameters
         parameters = {k: v for k, v in parameters.items() if k not in _NOT_SAVED}
         parameters = json.loads(json.dumps(parameters, default=_as_json))
-        save_model(path, SavedModel(model, parameters, self._epochs))
+        return SavedModel(model, parameters, self._epochs)
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        keep_ratings: bool | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
+        """Write one file, at a path or an fsspec URL. A failure leaves an old file whole.
+
+        Parameters
+        ----------
+        keep_ratings
+            The file holds the ratings that the model keeps, unless this is False.
+        overwrite
+            If this model stems from the file, and someone else has replaced the file since, saving
+            would undo their work. That raises `ConflictError`, unless `overwrite` is True.
+        storage_options
+            fsspec's options for a URL, such as credentials.
+        """
+        checks.choice("keep_ratings", keep_ratings, (None, True, False))
+        self._fitted()
+        target = locate(path, storage_options)
+        check_writable(target)
+        with locked(target), self._write_lock():
+            known = self._file_checksums.get(target.url)
+            if known is not None and not (overwrite or self._is_fresh_fit):
+                target = replace(target, precondition=partial(_check_unchanged, target, known))
+            checksum = save_model(target, self._to_save(keep_ratings))
+            self._file_checksums = {**self._file_checksums, target.url: checksum}
+            if checkpoint_dir := vars(self).pop("_checkpoint", None):
+                delete_finished(checkpoint_dir)
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
+    def load(cls, path: PathLike, *, storage_options: StorageOptions | None = None) -> Self:
         """Open a model that `save` wrote, at a path or an fsspec URL."""
-        saved = load_model(path)
+        source = locate(path, storage_options)
+        # The checksum is read first. If the file is replaced in between, a later save is refused.
+        checksum = read_checksum(source)
+        saved = load_model(source)
         loaded = cls(**saved.parameters)
+        loaded._file_checksums = {source.url: checksum}
         loaded._fit_parameters = loaded._learning_parameters()
         return loaded._set_model(saved.model, saved.epochs)
 
-    def export(self, path: PathLike, *, side: str | None = None) -> None:
+    @classmethod
+    @contextmanager
+    def editing(
+        cls,
+        path: PathLike,
+        out: PathLike | None = None,
+        *,
+        storage_options: StorageOptions | None = None,
+    ) -> Iterator[Self]:
+        """Load a model for a `with` block, and save it to `out` or `path` if the block succeeds.
+
+        Other writers of a local file wait meanwhile, so two jobs that update one model both land.
+        Remote storage has no locks. There, the later job gets a `ConflictError`.
+        """
+        target = locate(path if out is None else out, storage_options)
+        check_writable(target)
+        with locked(target):
+            model = cls.load(path, storage_options=storage_options)
+            yield model
+            model.save(target.name, storage_options=storage_options)
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        side: str | None = None,
+        storage_options: StorageOptions | None = None,
+    ) -> None:
         """Write the ids, factors and biases for other tools, as .parquet, .csv, .xlsx or .npz.
 
         `side` is "user" or "item" to write only those.
@@ -62,7 +139,7 @@ class FileMethods(RecommenderState):
         checks.choice("side", side, (None, "user", "item"))
         model = self._fitted()
         sides = [side] if side else ["user", "item"]
-        out = checks.path("path", path)
+        out = locate(path, storage_options)
         writers.check_out(out, [], EXPORT_ENDINGS)
         if writers.suffix(out) == ".npz":
             with replacing(out) as stream:

@@ -11,6 +11,7 @@ from bsvd_dask.blocks.grid import check_stripes
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.errors import InputError
+from bsvd_dask.io.location import StorageOptions, locate
 from bsvd_dask.io.options import Reading
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
@@ -42,6 +43,7 @@ class LearningMethods(ReadingMethods):
         *,
         validation: RatingsLike | None = None,
         callback: Callable[[EpochReport], object] | None = None,
+        storage_options: StorageOptions | None = None,
         **unsupported: object,
     ) -> Self:
         """Learn from ratings. A fit that fails leaves the estimator as it was.
@@ -57,6 +59,8 @@ class LearningMethods(ReadingMethods):
             five, have passed without a better one.
         callback
             Called with an `EpochReport` after each epoch. Returning True stops the fit.
+        storage_options
+            fsspec's options for a `checkpoint_dir` that is a URL.
         """
         refuse_fit_parameters(unsupported)
         solver = make_solver(self._parameters())
@@ -70,6 +74,10 @@ class LearningMethods(ReadingMethods):
             raise InputError(
                 f"callback must be a function of one argument, not {callback!r}.", "callback"
             )
+        checkpoint_dir = None
+        if self.checkpoint_dir is not None:
+            folder = checks.path("checkpoint_dir", self.checkpoint_dir)
+            checkpoint_dir = locate(folder, storage_options)
         ratings = X if isinstance(X, Blocks) and y is None else ratings_of(X, y)
         source = ratings_of(ratings)
         held_out = _validation_ratings(validation, source.origin.reading)
@@ -90,7 +98,7 @@ class LearningMethods(ReadingMethods):
                     seed=seed,
                     n_stripes=n_stripes,
                     device=device,
-                    checkpoint_dir=self.checkpoint_dir,
+                    checkpoint_dir=checkpoint_dir,
                     keep_ratings=self.keep_ratings,
                     on_epoch=report,
                 )
@@ -101,4 +109,6 @@ class LearningMethods(ReadingMethods):
                 vars(self).pop(name, None)
             self._fit_parameters = parameters
             vars(self).update(feature_attributes(X, source))
-            return self._set_model(replace(model, reading=source.origin.reading), epochs)
+            self._set_model(replace(model, reading=source.origin.reading), epochs)
+            self._is_fresh_fit, self._checkpoint = True, checkpoint_dir
+        return self

@@ -1,14 +1,17 @@
 """The methods that predict ratings and measure a model: `predict`, `evaluate` and `score`."""
 
-from typing import TYPE_CHECKING, NamedTuple, overload
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
 
 from bsvd_dask import checks
 from bsvd_dask.blocks.matrix import Blocks
+from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.inference.evaluate import evaluate
-from bsvd_dask.inference.predict import pair_options, predict, predict_source, to_table
+from bsvd_dask.inference.predict import pair_options, predict, predict_source
+from bsvd_dask.inference.predict_stream import PairCounts, write_predictions
 from bsvd_dask.io.chunk import Source
+from bsvd_dask.io.location import StorageOptions
 from bsvd_dask.io.sources import open_source
 from bsvd_dask.recommender.arguments import Destination, RatingsLike, optional_ratings, ratings_of
 from bsvd_dask.recommender.state import RecommenderState
@@ -16,13 +19,6 @@ from bsvd_dask.recommender.tables import open_destination
 
 if TYPE_CHECKING:
     from dask.dataframe import Series as DaskSeries
-
-
-class PairCounts(NamedTuple):
-    """How many predictions `predict` wrote to `out`."""
-
-    n_pairs: int
-    n_unknown: int  # pairs with a user or an item that the model has not seen
 
 
 class PredictionMethods(RecommenderState):
@@ -41,10 +37,22 @@ class PredictionMethods(RecommenderState):
     ) -> "np.ndarray | DaskSeries": ...
 
     @overload
-    def predict(self, X: RatingsLike, *, unknown: str = ..., out: Destination) -> PairCounts: ...
+    def predict(
+        self,
+        X: RatingsLike,
+        *,
+        unknown: str = ...,
+        out: Destination,
+        storage_options: StorageOptions | None = ...,
+    ) -> PairCounts: ...
 
     def predict(
-        self, X: RatingsLike, *, unknown: str = "baseline", out: Destination | None = None
+        self,
+        X: RatingsLike,
+        *,
+        unknown: str = "baseline",
+        out: Destination | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> "np.ndarray | DaskSeries | PairCounts":
         """Predict a rating for each pair in `X`, in order and clipped to the rating range.
 
@@ -59,6 +67,8 @@ class PredictionMethods(RecommenderState):
         out
             A .csv, .parquet or .xlsx file, or a function that takes Arrow tables. It receives the
             columns user, item and prediction, and the result is then a `PairCounts`.
+        storage_options
+            fsspec's options for an `out` that is a URL.
         """
         model = self._fitted()
         pairs = X.ratings if isinstance(X, Blocks) else X
@@ -66,11 +76,9 @@ class PredictionMethods(RecommenderState):
             if out is None:
                 return predict(pairs, model, unknown, runner)
             checks.choice("unknown", unknown, ("baseline", "nan", "raise"))
-            source = self.read_pairs(pairs)
-            with open_destination(out, source.paths) as write:
-                parts = list(predict_source(source, model, unknown, runner))
-                write(table := to_table(parts))
-            return PairCounts(len(table), sum(part.unknown for part in parts))
+            source = self.read_pairs(pairs.to_arrow() if isinstance(pairs, Ratings) else pairs)
+            with open_destination(out, storage_options, source.paths) as write:
+                return write_predictions(predict_source(source, model, unknown, runner), write)
 
     def evaluate(
         self,

@@ -13,9 +13,10 @@ import pandas as pd
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.io.location import Location, PathLike
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model
-from bsvd_dask.recommender.arguments import PathLike, RatingsLike, ratings_of
+from bsvd_dask.recommender.arguments import RatingsLike, ratings_of
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -55,6 +56,8 @@ class RecommenderState:
         _model: Model = field(init=False)
         _epochs: tuple[EpochReport, ...] = field(init=False)
         _fit_parameters: dict[str, object] = field(init=False)  # which `set_params` leaves alone
+        _is_fresh_fit: bool = field(init=False)  # neither loaded nor changed since `fit`
+        _checkpoint: Location | None = field(init=False)  # the folder that the last fit used
         user_ids_: np.ndarray = field(init=False)
         item_ids_: np.ndarray = field(init=False)
         history_: pd.DataFrame = field(init=False)
@@ -93,6 +96,7 @@ class RecommenderState:
         if epochs is None:
             warn_if_ids_became_text(self._fitted(), model)
         state: dict[str, object] = {"_model": model, "global_mean_": model.offset}
+        state["_is_fresh_fit"] = False
         for name, side in zip(_SIDES, model.sides, strict=True):
             state[f"{name}_ids_"] = side.labels
             state[f"{name}_factors_"] = side.factors

@@ -10,8 +10,9 @@ import pyarrow as pa
 from bsvd_dask import checks
 from bsvd_dask.io import writers
 from bsvd_dask.io.ids import Ids
+from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
 from bsvd_dask.io.titles import read_titles, with_titles
-from bsvd_dask.recommender.arguments import Destination, PathLike
+from bsvd_dask.recommender.arguments import Destination
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,17 @@ class Titles:
         return frame.assign(title=self.add_to_table(listed)["title"].to_pandas())
 
 
+def as_folder(out: Destination, storage_options: StorageOptions | None) -> Location | None:
+    """Return the location of `out` if it names a folder, and otherwise None."""
+    if callable(out):
+        return None
+    location = locate(checks.path("out", out), storage_options)
+    return location if writers.is_folder(location) else None
+
+
 @contextmanager
 def open_destination(
-    out: Destination, inputs: Sequence[PathLike | None] = ()
+    out: Destination, storage_options: StorageOptions | None, inputs: Sequence[PathLike | None]
 ) -> Iterator[Callable[[pa.Table], object]]:
     """Yield a function that passes each piece of a table on to `out`.
 
@@ -54,7 +63,7 @@ def open_destination(
     if callable(out):
         yield out
         return
-    path = checks.path("out", out)
+    path = locate(checks.path("out", out), storage_options)
     writers.check_out(path, inputs, writers.WRITERS)
     with writers.table_writer(path) as write:
         yield write

@@ -6,19 +6,19 @@ import pandas as pd
 from bsvd_dask.inference.queries import make_query, select_ids
 from bsvd_dask.inference.recommend import Recommendations, recommend_for, similar
 from bsvd_dask.inference.top_n import TopNQuery
-from bsvd_dask.io import writers
+from bsvd_dask.io.location import PathLike, StorageOptions
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import (
     Destination,
     IdsLike,
-    PathLike,
     RatingsLike,
     optional_ratings,
 )
 from bsvd_dask.recommender.state import RecommenderState
-from bsvd_dask.recommender.tables import Titles, open_destination
+from bsvd_dask.recommender.tables import Titles, as_folder, open_destination
 
 _USERS, _ITEMS = 0, 1  # the axes of the rating matrix
+_ROWS_AT_ONCE = 2**20  # of a table of neighbours that is streamed
 
 
 class TopNMethods(RecommenderState):
@@ -47,6 +47,7 @@ class TopNMethods(RecommenderState):
         at: object = None,
         titles: PathLike | None = None,
         out: Destination | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> pd.DataFrame | None:
         """Return each user's best `n` items: user, item, rank, score, predicted_rating and known.
 
@@ -71,21 +72,22 @@ class TopNMethods(RecommenderState):
         out
             Stream the rows, and return None: to a .csv, .parquet or .xlsx file, or to a function
             that takes Arrow tables. Any other name is a folder, which workers fill with Parquet.
+        storage_options
+            fsspec's options for an `out` that is a URL.
         """
         model = self._fitted()
         query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
         titled = Titles.read(titles, model.items.ids, "item")
-        if titles is not None and isinstance(out, str) and not writers.is_folder(out):
-            writers.check_out(out, [titles])
         with self._runner() as runner:
             earlier = optional_ratings(history, model)
             lists = Recommendations(model, users, query, exclude_seen, earlier, runner)
             if out is None:
                 return titled.add_to_frame(lists.collect().to_pandas())
-            if callable(out):
-                out(titled.add_to_table(lists.collect().to_arrow()))
+            if folder := as_folder(out, storage_options):
+                lists.write_folder(folder, titled.add_to_table)
             else:
-                lists.write(out, titled.add_to_table)
+                with open_destination(out, storage_options, [titles, *lists.inputs]) as write:
+                    lists.stream(write, titled.add_to_table)
             return None
 
     def recommend_for(
@@ -121,6 +123,7 @@ class TopNMethods(RecommenderState):
         min_ratings: int | None = None,
         titles: PathLike | None = None,
         out: Destination | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> pd.DataFrame | None:
         """Return the `n` nearest neighbours of `items`, or of all: item, neighbor, rank and score.
 
@@ -130,7 +133,7 @@ class TopNMethods(RecommenderState):
         """
         model = self._fitted()
         query = make_query(model, n, by, among, exclude_items, min_ratings, axis=_ITEMS)
-        return self._neighbors(model, _ITEMS, items, query, titles, out)
+        return self._neighbors(model, _ITEMS, items, query, titles, out, storage_options)
 
     def similar_users(
         self,
@@ -142,11 +145,12 @@ class TopNMethods(RecommenderState):
         exclude_users: IdsLike | None = None,
         min_ratings: int | None = None,
         out: Destination | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> pd.DataFrame | None:
         """Return the nearest neighbours of `users`, as `similar_items` does for items."""
         model = self._fitted()
         query = make_query(model, n, by, among, exclude_users, min_ratings, axis=_USERS)
-        return self._neighbors(model, _USERS, users, query, None, out)
+        return self._neighbors(model, _USERS, users, query, None, out, storage_options)
 
     def _neighbors(
         self,
@@ -156,11 +160,20 @@ class TopNMethods(RecommenderState):
         query: TopNQuery,
         titles: PathLike | None,
         out: Destination | None,
+        storage_options: StorageOptions | None,
     ) -> pd.DataFrame | None:
         titled = Titles.read(titles, model.items.ids, "neighbor")
         with self._runner() as runner:
             if out is None:
                 return titled.add_to_frame(similar(model, axis, ids, query, runner).to_pandas())
-            with open_destination(out, [titles]) as write:
-                write(titled.add_to_table(similar(model, axis, ids, query, runner).to_arrow()))
+            batches = [ids]
+            if ids is None:
+                everyone, size = model.sides[axis].ids.values, max(_ROWS_AT_ONCE // query.n, 1)
+                batches = [
+                    everyone[first : first + size] for first in range(0, len(everyone), size)
+                ]
+            with open_destination(out, storage_options, [titles]) as write:
+                for batch in batches:
+                    neighbors = similar(model, axis, batch, query, runner)
+                    write(titled.add_to_table(neighbors.to_arrow()))
             return None

@@ -1,26 +1,16 @@
-"""Checkpoints: where a fit keeps its snapshot, and the fingerprint by which it is resumed.
+"""Checkpoints: the fingerprint by which a fit recognises its own checkpoint.
 
 Users' unfinished checkpoints hold fingerprints, so their keys and their text must not change.
 """
 
 import hashlib
-import os
-import posixpath
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import pairwise
 from typing import TypeAlias
 
-import dask
-import fsspec
 import numpy as np
 
-from bsvd_dask import checks
 from bsvd_dask.blocks.sweep import Sweeper
 from bsvd_dask.engine.graph import Graph
-from bsvd_dask.errors import InputError
-from bsvd_dask.io.atomic import check_writable, remove
 from bsvd_dask.kernels.hashing import mix
 from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.methods.hyperparameters import PerGroup
@@ -29,7 +19,6 @@ from bsvd_dask.training.job import Job
 # Each key names something that must match, in the words of the error for a mismatch.
 Fingerprint: TypeAlias = dict[str, str | None]
 
-_FILE_NAME = "checkpoint.bsvd"
 _GROUPS = "Groups(user_factors={!r}, item_factors={!r}, user_bias={!r}, item_bias={!r})"
 
 
@@ -79,32 +68,3 @@ def fingerprint(job: Job, training: Sweeper, validation: Sweeper | None) -> Fing
         "validation ratings": None if validation is None else str(_hash_ratings(validation)),
         "settings": _describe_settings(job),
     }
-
-
-@contextmanager
-def snapshot_path(
-    checkpoint_dir: str | os.PathLike[str] | None, needed: bool
-) -> Iterator[str | None]:
-    """Yield the file for a fit's snapshots, and delete it if the fit succeeds.
-
-    Without `checkpoint_dir` it is a temporary file if one is `needed`, and otherwise None.
-    """
-    if checkpoint_dir is None and not needed:
-        yield None
-    elif checkpoint_dir is None:
-        if parent := dask.config.get("temporary-directory", None):
-            os.makedirs(parent, exist_ok=True)  # noqa: PTH103
-        with tempfile.TemporaryDirectory(prefix="bsvd-", dir=parent) as scratch:
-            yield f"{scratch}/{_FILE_NAME}"
-    else:
-        folder = checks.path("checkpoint_dir", checkpoint_dir)
-        filesystem, inner_path = fsspec.url_to_fs(folder)
-        try:
-            filesystem.makedirs(inner_path, exist_ok=True)
-        except OSError as error:
-            message = f"checkpoint_dir cannot be made: {error}. Choose another."
-            raise InputError(message, "checkpoint_dir") from error
-        path = posixpath.join(folder, _FILE_NAME)
-        check_writable(path)
-        yield path
-        remove(path)

@@ -1,7 +1,7 @@
 """What one fit is asked to do, and the choice of its device."""
 
 import logging
-import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,7 +9,9 @@ from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.io.location import Location
 from bsvd_dask.kernels.devices import gpu_problem, has_gpu
+from bsvd_dask.kernels.fma import NO_FMA, has_fma
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.epochs import EpochReport
 
@@ -26,7 +28,7 @@ class Job:
     seed: int = 0
     n_stripes: int | None = None  # None lets the runner choose
     device: str = "cpu"  # or "cuda"
-    checkpoint_dir: str | os.PathLike[str] | None = None
+    checkpoint_dir: Location | None = None
     keep_ratings: bool | str = False
     on_epoch: Callable[[EpochReport], bool] | None = None  # called once each; True stops the fit
 
@@ -46,5 +48,8 @@ def choose_device(wanted: str, runner: Runner) -> str:
         problems = "; ".join(dict.fromkeys(map(str, runner.everywhere(gpu_problem))))
         message = f'device="cuda" finds no GPU {where}: {problems}. Or pass device="cpu".'
         raise InputError(message, "device")
+    if chosen == "cpu" and not all(runner.everywhere(has_fma)):
+        whose = "A worker's CPU" if runner.remote else "This CPU"
+        warnings.warn(f"{whose} {NO_FMA}", RuntimeWarning, stacklevel=3)
     logger.info("Training on %s.", chosen)
     return chosen

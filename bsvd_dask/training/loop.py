@@ -7,16 +7,21 @@ import time
 from typing import NamedTuple
 
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.io.atomic import exists
+from bsvd_dask.io.location import Location
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model
 from bsvd_dask.training.assemble import assemble
-from bsvd_dask.training.checkpoint import snapshot_path
+from bsvd_dask.training.checkpoint_files import snapshot_path
 from bsvd_dask.training.job import Job
 from bsvd_dask.training.puresvd import fit_puresvd
 from bsvd_dask.training.setup import Setup, set_up
-from bsvd_dask.training.snapshot import SnapshotSchedule, read_snapshot, write_snapshot
+from bsvd_dask.training.snapshot import (
+    SnapshotSchedule,
+    find_snapshot,
+    read_snapshot,
+    write_snapshot,
+)
 from bsvd_dask.training.state import LearntValues, State
 
 _DIVERGED_ERROR = 25  # as a multiple of the mean squared error of predicting the mean
@@ -54,15 +59,15 @@ def _run_epoch(solver: Solver, setup: Setup, state: State) -> State:
 class _Fit:
     """One fit. If a cluster loses data, `attempt` is called again and resumes from a snapshot."""
 
-    def __init__(self, job: Job, runner: Runner, snapshot: str | None) -> None:
+    def __init__(self, job: Job, runner: Runner, snapshot: Location | None) -> None:
         self.job, self.solver, self.runner, self.snapshot = job, job.solver, runner, snapshot
         self.last_reported = 0
         self.last_epoch = job.solver.settings.n_epochs  # the user's callback may lower it
 
     def _load_or_initialise(self, setup: Setup) -> State:
         layout = setup.preliminaries.layout
-        if self.snapshot is not None and exists(self.snapshot):
-            return read_snapshot(self.snapshot, layout, self.runner, setup.fingerprint)
+        if self.snapshot is not None and (found := find_snapshot(self.snapshot, setup.fingerprint)):
+            return read_snapshot(found, layout, self.runner, setup.fingerprint)
         start = setup.training.on_cpu.start
         return State(start(self.solver.initial_stripe, layout.distribution, self.job.seed))
 

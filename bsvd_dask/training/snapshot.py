@@ -7,6 +7,7 @@ the row layout of kernels/memory.py, are a released format.
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from bsvd_dask.blocks.sweep import Stripes
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.archive import Archive, open_archive, write_archive
+from bsvd_dask.io.location import Location
 from bsvd_dask.kernels import memory
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.file_names import EPOCH_REPORT
 from bsvd_dask.model.storage import from_json, to_json
 from bsvd_dask.training.checkpoint import Fingerprint
+from bsvd_dask.training.checkpoint_files import finished_beside
 from bsvd_dask.training.state import LearntValues, State
 
 _KIND, _VERSION = "checkpoint", 1
@@ -33,7 +36,7 @@ def _named_stripes(name: str, stripes: Stripes, runner: Runner) -> Iterator[tupl
             yield f"{name}_{side}_{n}", np.asarray(runner.gather([handle])[0])[:-1]
 
 
-def write_snapshot(path: str, state: State, runner: Runner, fingerprint: Fingerprint) -> None:
+def write_snapshot(path: Location, state: State, runner: Runner, fingerprint: Fingerprint) -> None:
     """Replace the file at `path`, atomically. With a `fingerprint`, it survives a power cut."""
     best = state.best
     best_is_separate = best is not None and best.stripes is not state.stripes
@@ -66,7 +69,20 @@ def _rechunk(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.nda
         yield stripe
 
 
-def read_snapshot(path: str, layout: GridLayout, runner: Runner, fingerprint: Fingerprint) -> State:
+def find_snapshot(path: Location, fingerprint: Fingerprint) -> Location | None:
+    """Return the file to resume from: `path`, or what the same fit left if it was never saved."""
+    if path.exists():
+        return path
+    # Another fit's finished checkpoint is no obstacle, even if it is damaged.
+    with suppress(ValueError), open_archive(finished_beside(path), _KIND, _VERSION) as archive:
+        if archive.header["version"] == _VERSION and archive.header["fit"] == fingerprint:
+            return finished_beside(path)
+    return None
+
+
+def read_snapshot(
+    path: Location, layout: GridLayout, runner: Runner, fingerprint: Fingerprint
+) -> State:
     """Send a saved state to `runner`. The state of a fit with another `fingerprint` is refused."""
     with open_archive(path, _KIND, _VERSION) as archive:
         header = archive.header

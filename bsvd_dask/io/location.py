@@ -1,0 +1,93 @@
+"""`Location`: a path or an fsspec URL, together with the file system that its options opened."""
+
+import os
+import posixpath
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import fsspec
+
+from bsvd_dask.errors import InputError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+StorageOptions: TypeAlias = Mapping[str, object]  # for fsspec: credentials, an endpoint and so on
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or a folder to write, or a model to read. It can be pickled to workers."""
+
+    fs: fsspec.AbstractFileSystem
+    path: str  # within `fs`, with forward slashes; symbolic links are resolved
+    name: str  # as the user gave it, for messages
+    # Called just before the file is replaced. It raises an error if that must not happen.
+    precondition: Callable[[], None] | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __truediv__(self, child: str) -> "Location":
+        return Location(self.fs, posixpath.join(self.path, child), posixpath.join(self.name, child))
+
+    @property
+    def base_name(self) -> str:
+        """The last part of the path."""
+        return posixpath.basename(self.path)
+
+    def sibling(self, name: str) -> "Location":
+        """Return the location of `name` in the same folder."""
+        folder = Location(self.fs, posixpath.dirname(self.path), posixpath.dirname(self.name))
+        return folder / name
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this is on a disk that the operating system has mounted."""
+        return "file" in self.fs.protocol
+
+    @property
+    def url(self) -> str:
+        """The path with its protocol, which is the same for all spellings of the location."""
+        return str(self.fs.unstrip_protocol(self.path))
+
+    def exists(self) -> bool:
+        """Return whether there is a file or a folder here. Failing to find out is an error."""
+        self.fs.invalidate_cache()
+        try:
+            self.fs.info(self.path)  # unlike `fs.exists`, this does not hide errors
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+    def make_folder(self) -> None:
+        """Create this folder and its parents, on a file system that has folders.
+
+        An object store has none, and its paths start with a bucket instead of a slash. There,
+        `makedirs` would create a bucket whose name was mistyped.
+        """
+        if self.is_local or self.path.startswith("/"):
+            self.fs.makedirs(self.path, exist_ok=True)
+
+
+Target: TypeAlias = PathLike | Location
+
+
+def locate(target: Target, storage_options: StorageOptions | None = None) -> Location:
+    """Return the location of a path or a URL. A `Location` is returned as it is."""
+    if isinstance(target, Location):
+        return target
+    if not isinstance(target, str | os.PathLike):
+        raise InputError(f"Expected a path or a URL, not {target!r}.")
+    if not isinstance(storage_options, Mapping | None):
+        raise InputError("storage_options must be a dict of fsspec's options.", "storage_options")
+    name = os.fspath(target)
+    try:
+        fs, path = fsspec.url_to_fs(name, **(storage_options or {}))
+    except ImportError as error:
+        raise InputError(f"{name} cannot be opened: {error}") from error
+    fs.invalidate_cache()  # fsspec reuses file systems, with the listings that they remember
+    location = Location(fs, path.rstrip("/") or path, name)
+    return (
+        replace(location, path=Path(path).resolve().as_posix()) if location.is_local else location
+    )

@@ -1,0 +1,140 @@
+"""Models, lists and checkpoints on an S3 server on this machine."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from helpers import assert_same_bits
+
+from bsvd_dask import BlockSVD, load, write_report
+from bsvd_dask.engine import runner
+from bsvd_dask.errors import ConflictError
+from bsvd_dask.inference import batches
+from bsvd_dask.io import atomic
+from bsvd_dask.io.location import locate
+from bsvd_dask.recommender import files
+
+
+@pytest.fixture
+def bucket(s3, monkeypatch):
+    """The bucket, reachable only by its options: the environment names a closed local port."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    return s3
+
+
+@pytest.fixture(params=["threads", "workers"])
+def where(request, monkeypatch):
+    monkeypatch.setattr(batches, "_ENTRIES", 2**14)
+    if request.param == "workers":
+        monkeypatch.setattr(runner, "_SCORES_WORTH_A_CLUSTER", 1)
+        request.getfixturevalue("client")
+
+
+def keys(bucket):
+    return [path.partition("/")[2] for path in bucket.system.find(bucket.url)]
+
+
+def test_save_load_and_export(bucket, fitted):
+    reach = {"storage_options": bucket.options}
+    fitted.save(f"{bucket.url}/models/m", **reach)
+    assert_same_bits(load(f"{bucket.url}/models/m", **reach), fitted)
+    fitted.export(f"{bucket.url}/items.parquet", side="item", **reach)
+    assert len(pd.read_parquet(f"{bucket.url}/items.parquet", **reach)) == len(fitted.item_ids_)
+    write_report(fitted, f"{bucket.url}/r.html", **reach)
+    assert keys(bucket) == ["items.parquet", "models/m", "r.html"]
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        load(f"{bucket.url}/other", **reach)
+
+
+@pytest.mark.parametrize("name", ["lists.parquet", "lists"])
+def test_lists(bucket, fitted, where, name):
+    out = f"{bucket.url}/{name}"
+    for n in (3, 2):
+        fitted.recommend(n=n, out=out, storage_options=bucket.options)
+    assert len(keys(bucket)) == 1
+    with bucket.system.open(f"{bucket.url}/{keys(bucket)[0]}") as stream:
+        assert pd.read_parquet(stream).equals(fitted.recommend(n=2))
+
+
+def test_predictions(bucket, fitted, train):
+    out = f"{bucket.url}/p.csv"
+    fitted.predict(train[:99], out=out, storage_options=bucket.options)
+    written = pd.read_csv(out, storage_options=bucket.options)
+    assert written.prediction.tolist() == pytest.approx(fitted.predict(train[:99]).tolist())
+
+
+def test_a_checkpoint_resumes(bucket, train, where):
+    def interrupt(report):
+        if report.epoch == 3:
+            raise KeyboardInterrupt
+
+    reach, epochs = {"storage_options": bucket.options}, []
+    model = BlockSVD(4, n_epochs=4, ranking=False, checkpoint_dir=f"{bucket.url}/c")
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(train, callback=interrupt, **reach)
+    assert keys(bucket) == ["c/checkpoint.bsvd"]
+    model.fit(train, callback=lambda report: epochs.append(report.epoch), **reach)
+    assert epochs[0] > 1
+    assert keys(bucket) == ["c/finished.bsvd"]
+    model.save(f"{bucket.url}/m", **reach)
+    assert keys(bucket) == ["m"]
+    assert b"testing" not in bucket.system.cat(f"{bucket.url}/m")
+    assert_same_bits(model, BlockSVD(4, n_epochs=4, ranking=False).fit(train))
+
+
+def test_a_mistyped_bucket_is_not_created(bucket, fitted, train):
+    wrong, reach = f"{bucket.url}x", {"storage_options": bucket.options}
+    for write in (
+        lambda: BlockSVD(checkpoint_dir=f"{wrong}/c").fit(train, **reach),
+        lambda: BlockSVD(checkpoint_dir=wrong).fit(train, **reach),
+        lambda: fitted.save(f"{wrong}/m", **reach),
+        lambda: fitted.recommend(out=f"{wrong}/lists", **reach),
+    ):
+        with pytest.raises(ValueError, match="Check that its bucket"):
+            write()
+        assert not bucket.system.exists(wrong)
+
+
+def test_a_server_that_is_down_is_not_a_damaged_model(bucket):
+    with pytest.raises(OSError, match="may be fine"):
+        load(f"{bucket.url}/m", storage_options=bucket.options | {"endpoint_url": None})
+
+
+def test_a_failed_upload_leaves_the_old_object(bucket):
+    bucket.system.pipe_file(f"{bucket.url}/m", b"old")
+    target = locate(f"{bucket.url}/m", bucket.options | {"default_block_size": 5 * 2**20})
+    for size in (3, 6 * 2**20):  # one request, and a multipart upload
+        with pytest.raises(KeyError), atomic.replacing(target) as stream:  # noqa: PT012
+            stream.write(bytes(size))
+            raise KeyError
+        del stream
+        assert bucket.system.cat(f"{bucket.url}/m") == b"old"
+    assert not bucket.system.list_multipart_uploads(bucket.url.removeprefix("s3://"))
+
+
+def test_a_writer_that_comes_between_the_check_and_the_upload(bucket, fitted, monkeypatch):
+    url, reach = f"{bucket.url}/m", {"storage_options": bucket.options}
+    fitted.save(url, **reach)
+    ours, theirs = (load(url, **reach).update([(user, 1, 4.0)]) for user in (9001, 9002))
+
+    def check_then_race(*args, check=files._check_unchanged):
+        check(*args)
+        theirs.save(url, overwrite=True, **reach)
+
+    monkeypatch.setattr(files, "_check_unchanged", check_then_race)
+    with pytest.raises(ConflictError):
+        ours.save(url, **reach)
+    assert load(url, **reach).user_ids_[-1] == 9002
+
+
+def test_the_command_takes_fsspecs_environment(bucket, train, fitted, tmp_path):
+    train.to_csv(tmp_path / "r.csv", index=False)
+    command = [sys.executable, "-m", "bsvd_dask", "train", tmp_path / "r.csv"]
+    command += ["--out", f"{bucket.url}/m", "--checkpoint-dir", f"{bucket.url}/c"]
+    subprocess.run(command, env=os.environ | {"FSSPEC_S3": json.dumps(bucket.options)}, check=True)
+    assert keys(bucket) == ["m"]
+    assert_same_bits(load(f"{bucket.url}/m", storage_options=bucket.options), fitted)

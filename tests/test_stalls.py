@@ -1,0 +1,107 @@
+"""A fit on a cluster ends, whatever keeps the cluster from working."""
+
+import os
+import signal
+import time
+
+import dask
+import dask.dataframe
+import pytest
+from distributed import Client
+from helpers import assert_same_bits, local_cluster, scheduler_tasks, wait_until
+
+from bsvd_dask import BlockSVD
+from bsvd_dask.engine import watchdog
+from bsvd_dask.engine.resources import Resources
+from bsvd_dask.errors import ClusterError
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster(2, memory_limit="2GB") as workers, Client(workers) as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(watchdog, "_SILENT_AFTER", 2)
+    with dask.config.set({"bsvd.stall-timeout": "2.5s"}):
+        yield
+
+
+def set_pause_fraction(fraction, dask_worker):
+    dask_worker.memory_manager.memory_pause_fraction = fraction
+
+
+def slowly(frame, seconds):
+    time.sleep(seconds)
+    return frame
+
+
+@pytest.mark.parametrize("n_paused", [1, 2])
+def test_a_worker_that_is_paused_for_memory(cluster, train, n_paused):
+    victims = sorted(cluster.nthreads())[:n_paused]
+
+    def pause(report):
+        cluster.run(set_pause_fraction, 1e-6, workers=victims)
+        time.sleep(0.3)
+
+    try:
+        with pytest.raises(ClusterError, match=r"paused .* memory limit of 2,000 MB"):
+            BlockSVD(n_blocks=2, client=cluster).fit(train, callback=pause)
+    finally:
+        cluster.run(set_pause_fraction, 0.8)
+    wait_until(lambda: scheduler_tasks(cluster) == 0)
+
+
+def test_a_frozen_worker(cluster, train):
+    victim = min(cluster.run(os.getpid).values())
+    try:
+        with pytest.raises(ClusterError, match="does not answer"):
+            BlockSVD(n_blocks=2, client=cluster).fit(
+                train, callback=lambda _: os.kill(victim, signal.SIGSTOP)
+            )
+    finally:
+        os.kill(victim, signal.SIGCONT)
+
+
+def test_a_frozen_scheduler(cluster, train):
+    def freeze(_):
+        cluster.cluster.loop.add_callback(time.sleep, 3.5)
+
+    with pytest.raises(ClusterError, match="scheduler cannot be reached: it has not answered"):
+        BlockSVD(client=cluster).fit(train, callback=freeze)
+
+
+def test_tasks_that_no_worker_may_run(cluster, train):
+    with dask.annotate(resources={"TPU": 1}):
+        part = dask.delayed(slowly)(train, 0)
+    with dask.config.set({"optimization.fuse.active": False}), Resources(cluster).open() as runner:  # noqa: SIM117
+        with pytest.raises(ClusterError, match="no worker may run"):
+            runner.adopt([part])
+
+
+def test_a_slow_task_is_awaited_up_to_its_own_limit(cluster, train):
+    def fit(seconds):
+        parts = [dask.delayed(slowly)(train, seconds)]
+        return BlockSVD(n_epochs=1, client=cluster).fit(
+            dask.dataframe.from_delayed(parts, train[:0])
+        )
+
+    assert_same_bits(fit(5), BlockSVD(n_epochs=1).fit(train))
+    with dask.config.set({"bsvd.task-timeout": "0.5s"}), pytest.raises(ClusterError) as failure:
+        fit(4)
+    assert "bsvd.task-timeout" in str(failure.value)
+
+
+def test_a_worker_that_fails_a_check_has_not_passed_it(cluster):
+    first = min(cluster.run(os.getpid).values())
+
+    def check():
+        if os.getpid() == first:
+            raise PermissionError
+        return True
+
+    with Resources(cluster).open() as runner:
+        assert runner.true_everywhere(lambda: True)
+        assert not runner.true_everywhere(check)
