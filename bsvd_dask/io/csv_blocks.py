@@ -12,10 +12,10 @@ import pyarrow.csv
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.dialect import Dialect, csv, split_lines
-from bsvd_dask.io.spelling import TEXT
-from bsvd_dask.io.text import LONGEST_LINE
+from bsvd_dask.io.spelling import TEXT, cast_or_none
+from bsvd_dask.io.text import LONGEST_LINE, TextFile
 
-DICTIONARY = pa.dictionary(pa.int32(), pa.string())
+DICTIONARY = pa.dictionary(pa.int32(), pa.binary())
 
 
 class ParsedBlock(NamedTuple):
@@ -24,6 +24,15 @@ class ParsedBlock(NamedTuple):
     columns: dict[int, pa.Array]  # by position
     lines: list[int]  # each row's line within the block, from 0
     unfinished: bytes  # a last record whose quote is still open, to be read with the next block
+
+
+def _decoded(column: pa.Array, text: TextFile) -> pa.Array:
+    """A column of type `DICTIONARY` with its distinct cells as text. Others stay as they are."""
+    if column.type != DICTIONARY:
+        return column
+    if (cells := cast_or_none(column.dictionary, pa.string())) is None:
+        cells = pa.array(map(text.to_utf8, column.dictionary.to_pylist())).cast(pa.string())
+    return pa.DictionaryArray.from_arrays(column.indices, cells, safe=False)
 
 
 def parse_with_arrow(
@@ -54,7 +63,7 @@ def parse_with_arrow(
     )
     if quoted and len(table) != data.count(b"\n") + (not data.endswith(b"\n")):
         raise ValueError("a quote may have swallowed lines")
-    return {n: table[str(step * n)].combine_chunks() for n in types}
+    return {n: _decoded(table[str(step * n)].combine_chunks(), dialect.text) for n in types}
 
 
 def parse_with_python(
@@ -64,7 +73,7 @@ def parse_with_python(
 
     The block starts `lines_before` lines above the line at `offset` of the file.
     """
-    raw_lines = data.splitlines(keepends=True)
+    raw_lines = dialect.text.to_utf8(data).splitlines(keepends=True)
     decoded = (line.decode(errors="surrogateescape") for line in raw_lines)
     reader = split_lines(decoded, dialect.separator)
     cells: dict[int, list[str]] = {n: [] for n in positions}

@@ -25,8 +25,10 @@ Convert = Callable[[Columns, Where], Chunk]
 
 
 def _has_blank_row(columns: Columns) -> bool:
+    """Whether all parsed cells of some row are empty."""
     masks = []
-    for column in columns.values():
+    # Dictionaries are the quickest to check, and one column without a gap settles it.
+    for column in sorted(columns.values(), key=lambda c: not pa.types.is_dictionary(c.type)):
         if (mask := empty_cells(column)) is None:
             return False
         masks.append(mask)

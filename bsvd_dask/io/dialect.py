@@ -29,7 +29,7 @@ SEPARATORS = {
     ",": "commas",
     " ": "spaces",
 }
-_HEAD_LINES = 4096
+_HEAD_LINES = 1024
 _WORD = re.compile(r"[^\W\d_]+")
 
 Row = list[str]

@@ -55,7 +55,7 @@ class JsonLines:
     def _parse_with_python(self, block: Block) -> dict[int, Record]:
         """The records by their line within the block, from 0."""
         records = {}
-        for n, line in enumerate(block.data.splitlines()):
+        for n, line in enumerate(self.text.to_utf8(block.data).splitlines()):
             if not line.strip():
                 continue
             try:

@@ -12,6 +12,7 @@ from bsvd_dask.io.roles import MATRIX_ROLES
 from bsvd_dask.io.text import TextFile
 
 _SHORTEST_ENTRY = len("1 1\n")
+_IN_INTEGERS = b"0123456789+- \t\r\n"
 _HEADER = re.compile(rb"(?:[ \t]*(?:%.*|\r)?\n)*.*\n")  # comments, then the line of sizes
 _VALUE = rb"([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf|nan)"
 _ENTRY = re.compile(rb"\s*(\d+\s+\d+(\s+" + _VALUE + rb"(\s.*)?)?\s*)?")
@@ -32,19 +33,23 @@ class MatrixMarket:
         It would read Fortran's 0.45D+01 as 0.45, 4,5 as 4, and 4.5 in an "integer" file as 4.
         """
         size = match.end() if (match := _HEADER.match(data)) else len(data)
-        header = data[:size].lower().replace(b" integer ", b" real ", 1)
-        entries = data[size:].translate(bytes.maketrans(b"DdE", b"eee"))
-        if entries.translate(None, b"0123456789.e+- \t\r\n"):
-            for number, line in enumerate(entries.lower().splitlines(), header.count(b"\n") + 1):
+        header = data[:size]
+        symbols = data.translate(None, _IN_INTEGERS)[len(header.translate(None, _IN_INTEGERS)) :]
+        if not symbols.translate(None, b".eE" if b" real " in header else b""):
+            return data
+        entries = data[size:].lower().replace(b"d", b"e")
+        if symbols.translate(None, b".eEdD"):
+            for number, line in enumerate(entries.splitlines(), header.count(b"\n") + 1):
                 if not _ENTRY.fullmatch(line):
                     raise ValueError(f"line {number} is not a row, a column and a number")
-        return b"%%MatrixMarket" + header.removeprefix(b"%%matrixmarket") + entries
+        return re.sub(rb"(?i)\binteger\b", b"real", header, count=1) + entries
 
     def _parse(self, data: bytes) -> dict[str, pa.Array]:
         import scipy.io
 
         _, _, n_entries, form, field, _ = scipy.io.mminfo(io.BytesIO(data))
-        if form != "coordinate" or (field != "real" and "rating" in self.options.required_roles):
+        needs_values = "rating" in self.options.required_roles
+        if form != "coordinate" or (needs_values and field not in ("real", "integer")):
             raise ValueError(f"its type is '{form} {field}', and ratings need 'coordinate real'")
         if n_entries * _SHORTEST_ENTRY > len(data):  # SciPy would set that much memory aside
             raise ValueError(f"its header claims {n_entries:,} entries, more than it can hold")

@@ -1,4 +1,4 @@
-"""A text file as blocks of whole lines in UTF-8, each of which knows its place in the file."""
+"""A text file as blocks of whole lines, each of which knows its place in the file."""
 
 import codecs
 import io
@@ -111,13 +111,16 @@ class TextFile:
             if (skipped := max(self.start - offset, 0)) < len(data):
                 yield Block(offset + skipped, data[skipped:])
 
-    def _decode(self, data: bytes) -> bytes:
+    def to_utf8(self, data: bytes) -> bytes:
+        """Any whole lines or cells of `blocks` as UTF-8."""
         return data if self.encoding else _as_utf8(data)
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Block]:
-        """The lines that begin in the byte range [start, stop). A range needs `splittable`."""
-        for offset, data in self._wanted(start, stop, BLOCK_BYTES):
-            yield Block(offset, self._decode(data))
+        """The lines that begin in the byte range [start, stop). A range needs `splittable`.
+
+        Their ASCII bytes can be parsed as they are. What is kept of the rest needs `to_utf8`.
+        """
+        return self._wanted(start, stop, BLOCK_BYTES)
 
     def peek(self) -> bytes:
         """The first bytes to be read, which need not end with a line."""
@@ -130,7 +133,7 @@ class TextFile:
         """The lines one by one. This is slow, and meant for the top of a file."""
         for offset, data in self._wanted(0, None, HEAD_BYTES):
             for line in data.splitlines(keepends=True):
-                yield Block(offset, self._decode(line))
+                yield Block(offset, self.to_utf8(line))
                 offset += len(line)
 
     def head(self, n_lines: int) -> list[Block]:
@@ -145,7 +148,7 @@ class TextFile:
     def read(self) -> bytes:
         """The whole text, however long its lines are."""
         data = b"".join(block.data for block in self._read(0, None, BLOCK_BYTES))
-        return self._decode(data[self.start :])
+        return self.to_utf8(data[self.start :])
 
     def line_at(self, offset: int) -> int:
         """The number, from 1, of the line that starts at `offset`. Reads the file up to there."""
