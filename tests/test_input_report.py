@@ -128,6 +128,12 @@ def test_guesses_and_placeholders_are_reported(small):
     assert "numbers except '#N/A'" in only_warning(small.assign(user=users))
 
 
+def test_a_first_line_that_may_be_pandas_header_is_reported(read):
+    (warning,) = read("0,1,2\n0,6,3\n").describe()["warnings"]
+    assert "skip_rows=1" in warning
+    assert [len(read("0,1,2\n0,6,3\n", skip_rows=n)) for n in (0, 1)] == [2, 1]
+
+
 def test_a_batch_may_have_each_user_once(small):
     batch = np.column_stack([np.arange(5000, 5040), small.item[:40], np.full(40, 5)])
     assert said(lambda: quick().fit(small).update(batch)) == []

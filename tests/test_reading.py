@@ -69,6 +69,11 @@ def test_misplaced_columns_are_refused_with_the_options_that_read_them(
         assert found == triples(table[: len(found)])
 
 
+def test_row_numbers_before_four_columns(read, table):
+    with pytest.raises(InputError, match="user=1, item=2, rating=3, timestamp=4"):
+        read(table[["user", "item", "rating", "time"]].to_csv(header=False))
+
+
 def test_ordinary_tables_without_a_header_are_not_refused(read, table):
     rng = np.random.default_rng(0)
     ordinary = table[["user", "item", "rating", "time"]]
@@ -129,6 +134,7 @@ def test_ways_of_writing_one_table(read, content, options):
         ("user,item,rank,score\n1,2,1,7.5\n", "recommendations"),
         ("user,101,102,103\n1,5,3,4\n2,1,2,4\n", 'layout="wide"'),
         (",101,102,103\nann,5,3,4\nbo,1,2,4\n", 'layout="wide"'),
+        (",1,2,3\n7,5,3,4\n8,1,2,4\n", 'layout="wide"'),
         ("name,Pier,Mill,Fort\nann,5,3,4\n", 'layout="wide"'),
         ("<!DOCTYPE html>\n<html>", "web page"),
         (b"\x1f\x8b\x08\0", "gzip"),

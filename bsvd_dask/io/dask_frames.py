@@ -38,11 +38,9 @@ def _read_partition(
 ) -> list[Chunk]:
     """Read a partition that holds the roles' columns, and after them perhaps `y`."""
     columns = dict(zip([*roles.positions, "rating"], from_pandas(frame, "").columns, strict=False))
-    if number == 0 and len(roles.positions) == roles.schema.width:
-        check_columns(
-            roles,
-            [columns[role] for role in sorted(roles.positions, key=roles.positions.__getitem__)],
-        )
+    if len(roles.positions) == roles.schema.width:
+        by_position = {position: columns[role] for role, position in roles.positions.items()}
+        check_columns(roles, [by_position[n] for n in sorted(by_position)])
     readers = row_readers(columns, options, f"Partition {number}")
     return [chunk for read in readers for chunk in read()]
 

@@ -15,8 +15,8 @@ from bsvd_dask.io.chunk import Chunk, empty_cells, make_chunk, rows_of
 from bsvd_dask.io.csv_blocks import DICTIONARY, parse_with_arrow, parse_with_python, unclosed_quote
 from bsvd_dask.io.dialect import Dialect
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.role_checks import check_guessed_roles
-from bsvd_dask.io.roles import Roles, Schema, find_roles
+from bsvd_dask.io.role_checks import check_for_row_numbers, check_guessed_roles
+from bsvd_dask.io.roles import Finding, Roles, Schema, find_roles
 from bsvd_dask.io.spelling import TEXT
 from bsvd_dask.io.wide import JESTER_MISSING, find_wide_roles, item_positions, melt, to_grid
 
@@ -51,9 +51,18 @@ class Delimited:
 
     def _find_columns(self) -> None:
         """Set `roles` and `types`."""
-        roles, sample = find_roles(self.schema, self.options), self.dialect.sample_columns()
+        sample = self.dialect.sample_columns()
+        check_for_row_numbers(self.schema, self.options, sample)
+        roles = find_roles(self.schema, self.options)
         check_guessed_roles(roles, sample)
         self.roles = replace(roles, skipped_data_row=self.dialect.skipped_data_row())
+        may_be_header = self.dialect.sample[:1] == [["0", "1", "2"]] and not self.dialect.names
+        if may_be_header and self.dialect.separator == "," and self.options.skip_rows is None:
+            message = (
+                "The first line, 0,1,2, was read as a rating. If it is the header that pandas "
+                "gives unnamed columns, pass skip_rows=1. If not, pass skip_rows=0."
+            )
+            self.roles = replace(self.roles, findings=(Finding("header", message, ("skip_rows",)),))
         self.types = dict.fromkeys(roles.positions.values(), DICTIONARY)
         for role, n in roles.positions.items():
             if role != "rating" and all(map(str.isdecimal, sample[n])):

@@ -184,7 +184,7 @@ def _is_header_of_numbers(row: Row, below: Sequence[Row], options: Options) -> b
     following = below[0]
     continues = following[0] == "0" and all(cell.isdecimal() for cell in following[1:3])
     is_rating = continues and len(row) < len(ROLES) and following[1:2] not in (["0"], ["1"])
-    return row[0] == "0" and not is_rating
+    return not is_rating
 
 
 def _find_table(rows: Sequence[Row], separator: str, options: Options) -> tuple[int, bool]:

@@ -220,7 +220,7 @@ def _list(source: str, storage_options: Mapping[str, object]) -> list[File]:
         for folder in [match for match, entry in matches.items() if entry["type"] == "directory"]:
             matches |= system.find(folder, detail=True)
         return _files_below(system, posixpath.dirname(path[: wildcard.end()]), matches)
-    if system.isdir(path) if entry.get("islink") else entry["type"] == "directory":
+    if entry["type"] == "directory":
         return _files_below(system, path.rstrip("/"), system.find(path, detail=True))
     return [File(system, path, name, entry["size"] or 0)]
 

@@ -186,6 +186,7 @@ def open_files(paths: Sequence[PathLike], options: Options) -> Source:
     name = display_name(paths[0]) + (" and the other paths" if len(paths) > 1 else "")
     source = open_listed(files, name, options)
     large = sum(file.size for file in files) >= LAZY_BYTES
-    one_local_file = len(paths) == 1 and "::" not in name and os.path.isfile(name)  # noqa: PTH113
+    system = files[0].system
+    one_local_file = len(paths) == 1 and "file" in system.protocol and system.isfile(name)
     given = tuple(os.fspath(path) for path in paths)
     return replace(source, lazy=large or not one_local_file, small=not large, paths=given)

@@ -17,7 +17,7 @@ from bsvd_dask.io.roles import Schema, find_roles
 from bsvd_dask.io.text import Block, TextFile
 
 Record = dict[str, object]
-_SAMPLE_LINES = 1000
+_SAMPLE_LINES = 2000
 
 
 def _examples(records: Iterable[Record]) -> Record:

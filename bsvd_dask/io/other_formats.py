@@ -17,6 +17,7 @@ _SIGNATURES = {
         "a NumPy .npz archive. Open it with scipy.sparse.load_npz or numpy.load, and pass the "
         "matrix or the array"
     ),
+    rb"PK\x03\x04.{26}header\.json": "a saved model. Check the order of the arguments",
     rb"PK\x03\x04.{26}mimetypeapplication/vnd\.oasis": "an OpenDocument file. Save it as xlsx",
     rb"\x93NUMPY": "a NumPy .npy file. Open it with numpy.load, and pass the array",
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain xlsx",

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import NULL_WORDS, is_number
-from bsvd_dask.io.options import ROLES
-from bsvd_dask.io.roles import Roles
+from bsvd_dask.io.options import ROLES, Options
+from bsvd_dask.io.roles import Roles, Schema
 
 SAMPLE_ROWS = 200
 _ENOUGH_ROWS = 10  # fewer rows show no pattern
@@ -107,8 +107,21 @@ def check_guessed_roles(roles: Roles, sample: Sequence[Sequence[str]]) -> None:
     if "rating" not in roles.guessed or not sample or not sample[0]:
         return
     columns = [_profile(column) for column in sample]
-    if (problem := _find_problem(roles, columns, len(sample[0]))) is None:
-        return
+    if problem := _find_problem(roles, columns, len(sample[0])):
+        raise _refusal(roles.schema, columns, problem)
+
+
+def check_for_row_numbers(
+    schema: Schema, options: Options, sample: Sequence[Sequence[str]]
+) -> None:
+    """Name the likely roles of five columns with no header, if the first counts the rows."""
+    if schema.names is None and schema.width == len(ROLES) + 1 and not options.columns:
+        columns = [_profile(column) for column in sample]
+        if columns[0].counts_from is not None and options.remembered is None:
+            raise _refusal(schema, columns, "column 0 counts the rows")
+
+
+def _refusal(schema: Schema, columns: Sequence[_Profile], problem: str) -> InputError:
     likely = _likely_roles(columns)
     if "rating" in likely:
         # Without timestamp=False, a column that is left over would be taken for the time.
@@ -118,4 +131,4 @@ def check_guessed_roles(roles: Roles, sample: Sequence[Sequence[str]]) -> None:
         cure = f"It is likely read with {listed}."
     else:
         cure = "Give user=, item= and rating= their positions from 0."
-    raise InputError(f"{roles.schema.source} has no header, and {problem}. {cure}", *ROLES)
+    return InputError(f"{schema.source} has no header, and {problem}. {cure}", *ROLES)

@@ -182,10 +182,8 @@ def are_placeholders(names: Sequence[str]) -> bool:
     """Whether the names only number the columns, as 0, 1, 2 or V1, V2, V3 do."""
     matches = [_PLACEHOLDER.fullmatch(name) for name in names if not is_index_name(name)]
     numbers = [int(match[1]) if match else -1 for match in matches]
-    return len(numbers) > 1 and numbers in (
-        list(range(len(numbers))),
-        list(range(1, len(numbers) + 1)),
-    )
+    first = 1 if numbers[:1] == [1] and "1" not in names else 0  # 1, 2, 3 may well be item ids
+    return len(numbers) > 1 and numbers == list(range(first, first + len(numbers)))
 
 
 def are_recommendations(names: Sequence[str] | None) -> bool:
