@@ -244,6 +244,19 @@ def test_a_model_from_0_2_0_updates(path, tmp_path):
     assert_same_bits(model, BlockSVD(**load(path).get_params()).fit(more))
 
 
+def test_a_model_of_format_1_updates():
+    model = load(FORMATS / "model-1.bsvd")
+    counts = zip(model.user_ids_, model._model.users.counts, strict=True)
+    history = pd.DataFrame(
+        [(user, item) for user, count in counts for item in model.item_ids_[:count]], columns=PAIR
+    )
+    history["rating"] = model.predict(history)
+    new = history[:2].assign(rating=model._model.bounds[0])
+    before = rmse(model, new)
+    assert not model.update(new, history=history).last_update_.refitted
+    assert rmse(model, new) < 0.9 * before
+
+
 SECRET = "zq-forget-me-7731"
 
 
