@@ -61,6 +61,12 @@ def test_every_caller_gives_the_same_report_once(untidy, small, bsvd):
         assert "--missing" in printed.err
 
 
+def test_an_update_that_refits_warns_once(small, untidy):
+    model = quick().fit(small[:500])
+    assert said(lambda: model.update(untidy)) == read_ratings(untidy).describe()["warnings"]
+    assert model.last_update_.refitted
+
+
 def test_a_lazy_source_is_judged_once(untidy, monkeypatch):
     made, make = [], ratings_module.make_report
     monkeypatch.setattr(ratings_module, "make_report", lambda *a: made.append(1) or make(*a))

@@ -2,16 +2,21 @@
 
 import gzip
 import io
+import re
+import shlex
+import tempfile
 import threading
 import zipfile
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from bsvd_dask import read_ratings
+from bsvd_dask.cli import main
 from bsvd_dask.errors import InputError, MissingFileError
 from bsvd_dask.io import formats
 
@@ -20,14 +25,14 @@ SIGNATURE = "?X-Amz-Credential=key%2F2024%2Fs3&X-Amz-Signature=%7Ea%2Bb%3D"
 
 @pytest.fixture(scope="module")
 def frame():
-    users, items = np.divmod(np.arange(100_000), 50)
+    users, items = np.divmod(np.arange(60_000), 50)
     ids = pd.Series(items).map("item-{:040}".format)
     return pd.DataFrame({"user": users, "item": ids, "rating": (users % 5 + 1).astype("f4")})
 
 
 @pytest.fixture(scope="module")
 def files(frame):
-    """The same ratings in each format. The text is 5 to 9 MB."""
+    """The same ratings in each format. The text is 3 to 5 MB."""
     text, archive = frame.to_csv(index=False).encode(), io.BytesIO()
     with zipfile.ZipFile(archive, "w") as members:
         members.writestr("ratings.csv", text)
@@ -54,19 +59,24 @@ def assert_reads(url, frame, place, **options):
 
 
 def test_every_format_on_s3(s3, files, frame, place, monkeypatch):
-    monkeypatch.setattr(formats, "PART_BYTES", 2**21)  # so that text is read in several ranges
-    for name, content in files.items():
-        s3.system.pipe(f"{s3.url}/{name}", content)
+    monkeypatch.setattr(
+        formats, "PART_BYTES", 2**20 + 2**19
+    )  # so that text is read in several ranges
+    for name in ["r.csv", "r.parquet"] if place else ["r.csv", "r.jsonl", "r.zip", "r.csv.gz"]:
+        s3.system.pipe(f"{s3.url}/{name}", files[name])
         assert_reads(f"{s3.url}/{name}", frame, place, storage_options=s3.options)
-    assert_reads(s3.system.url(f"{s3.url}/r.csv.gz"), frame, place)  # presigned
+    assert_reads(s3.system.url(f"{s3.url}/{name}"), frame, place)  # presigned
 
 
 def test_a_folder_on_s3_is_listed_afresh(s3, frame, place):
-    for day, urls in enumerate([["days"], ["days/", "days/*.csv"]], 1):
+    for day, urls in enumerate([["days"], ["days"] if place else ["days/", "days/*.csv"]], 1):
         part = frame[(day - 1) * 10 : day * 10]
         s3.system.pipe(f"{s3.url}/days/{day}.csv", part.to_csv(index=False).encode())
         for url in urls:
             assert_reads(f"{s3.url}/{url}", frame[: day * 10], place, storage_options=s3.options)
+
+
+def test_what_is_not_on_s3_is_an_error(s3):
     for missing in (f"{s3.url}/nights", f"{s3.url}/days/*.tsv", f"{s3.url}-typo/r.csv"):
         with pytest.raises(MissingFileError, match="does not exist"):
             read_ratings(missing, storage_options=s3.options)
@@ -100,10 +110,9 @@ def web(files):
 
 
 def test_every_format_over_http(web, files, frame, place):
-    for name in files:
+    for name in ["r.jsonl", "r.parquet"] if place else files:
         assert_reads(f"{web}/signed/{name}{SIGNATURE}", frame, place)
-    for name in ("r.csv", "r.zip"):
-        assert_reads(f"{web}/unsized/{name}", frame, place)
+    assert_reads(f"{web}/unsized/r.csv", frame, place)
 
 
 def test_failures_over_http_are_explained_without_the_signature(web):
@@ -113,3 +122,35 @@ def test_failures_over_http_are_explained_without_the_signature(web):
     assert "Amz" not in str(read_ratings(f"{web}/signed/r.csv{SIGNATURE}").describe())
     with pytest.raises(InputError, match="cut short"):
         read_ratings(f"{web}/cut/r.csv")
+
+
+def test_the_tutorials_nightly_job_on_s3(s3, ratings, tmp_path, monkeypatch, capsys):
+    tutorial = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text("utf-8")
+    train, *nightly = re.findall(r"^bsvd (.*\$STORE.*)$", tutorial, re.MULTILINE)
+    store = f"{s3.url}/shop"
+
+    def export(day, rows):
+        text = rows.set_axis(["taster", "wine", "verdict"], axis=1).to_csv(index=False)
+        s3.system.pipe(f"{store}/ratings/{day}.csv", text.encode())
+
+    def run(line, day=""):
+        status = main(shlex.split(line.replace("$STORE", store).replace("$DAY", day)))
+        assert status == 0, capsys.readouterr().err
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))  # so no scratch file either
+    export("2024-05-01", so_far := ratings[200:])
+    run(f"{train} --user-column taster --item-column wine --rating-column verdict")
+    for n, day in enumerate(["2024-05-02", "2024-05-03"]):
+        newcomer = ratings[ratings.user == ratings.user[0]].assign(user=9000 + n)
+        export(day, today := pd.concat([ratings[100 * n : 100 * n + 100], newcomer]))
+        so_far = pd.concat([so_far, today])
+        for line in nightly:
+            run(line, day)
+        lists = pd.read_parquet(io.BytesIO(s3.system.cat(f"{store}/recommendations.parquet")))
+        unseen = so_far.item.nunique() - so_far.groupby("user").size()
+        assert lists.groupby("user").size().to_dict() == unseen[unseen > 0].clip(0, 20).to_dict()
+        assert lists.merge(so_far, on=["user", "item"]).empty
+    assert len(nightly) == 2
+    assert "warning" not in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []

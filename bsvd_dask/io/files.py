@@ -98,15 +98,13 @@ class File:
     def open(self, *, unpack: bool = True) -> Iterator[IO[bytes]]:
         """A buffered stream of the file's bytes."""
         with _explain_errors(self.name), ExitStack() as stack:
-            if not self.is_unchanged():
-                raise InputError(
-                    f"{self.name} has changed or gone since it was listed. Read it again."
-                )
             stream: IO[bytes] = io.BytesIO(self.content or b"")
             if self.content is None:
                 block_size = 0 if _is_http(self.system) else _READ_AHEAD  # 0: no range requests
-                stored = self.system.open(self.path, "rb", block_size=block_size)
-                stream = io.BufferedReader(stack.enter_context(stored))
+                stored = stack.enter_context(self.system.open(self.path, block_size=block_size))
+                if getattr(stored, "size", None) not in (None, self.size):
+                    raise InputError(f"{self.name} has changed since it was listed. Read it again.")
+                stream = io.BufferedReader(stored)
             if unpack and self.member is not None:
                 stream = stack.enter_context(zipfile.ZipFile(stream).open(self.member))
             elif unpack and self.compression is not None:
