@@ -112,7 +112,7 @@ class TextFile:
                 yield Block(offset + skipped, data[skipped:])
 
     def to_utf8(self, data: bytes) -> bytes:
-        """Any whole lines or cells of `blocks` as UTF-8."""
+        """Whole lines or cells of `blocks` as UTF-8."""
         return data if self.encoding else _as_utf8(data)
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Block]:
