@@ -177,7 +177,7 @@ class Cluster(Runner):
                 logger.warning("Data was lost on the cluster; going on from the last snapshot.")
 
     def made_progress(self) -> None:
-        self._failures = 0
+        self._failures = self.workers.n_lost = 0
 
     def everywhere(self, function: Callable[[], Result]) -> list[Result]:
         addresses = [worker.address for worker in self.workers.refresh()]

@@ -13,6 +13,8 @@ from bsvd_dask import __version__
 from bsvd_dask.engine.watchdog import Result, ask_scheduler, describe_limit, watched
 from bsvd_dask.errors import ClusterError
 
+_TURNOVERS = 3  # how often the equivalent of all workers may be lost without any progress
+
 
 class Worker(NamedTuple):
     """A worker's address and resources."""
@@ -50,6 +52,10 @@ class Workers:
         self.workers: list[Worker] = []
         self._usable: dict[str, bool] = {}  # for each worker that has been checked
         self._condition: Callable[[], bool] | None = None
+        self._present: dict[str, Worker] = {}  # at the last look, whether usable or not
+        self._memory_limit = 0  # the lowest among the workers that were last seen
+        self._most_present = 1
+        self.n_lost = 0  # workers that have gone since the work last got further
 
     def _connected(self) -> dict[str, Worker]:
         """Ask the scheduler for its workers, by address."""
@@ -70,12 +76,27 @@ class Workers:
 
     def memory_advice(self) -> str:
         """Return what to tell a user whose workers keep dying."""
-        limits = [worker.memory for worker in self.workers if worker.memory]
-        limit = f"their memory limit of {describe_limit(min(limits))}" if limits else "the memory"
+        limit = "the machine's memory"
+        if self._memory_limit:
+            limit = f"their memory limit of {describe_limit(self._memory_limit)}"
         return (
             f"Workers are killed when they exceed {limit}; their logs say if that was the cause. "
             "Then raise the workers' memory_limit, or raise n_blocks so that each task needs less."
         )
+
+    def _count_losses(self, present: dict[str, Worker]) -> None:
+        """Give up on workers that die again and again. Nannies would restart them for ever."""
+        self.n_lost += len(self._present.keys() - present.keys())
+        self._present = present
+        self._most_present = max(self._most_present, len(present))
+        if limits := [worker.memory for worker in present.values() if worker.memory]:
+            self._memory_limit = min(limits)
+        if self.n_lost >= _TURNOVERS * self._most_present:
+            raise ClusterError(
+                f"{self.n_lost} workers were lost before the work got any further. "
+                + self.memory_advice(),
+                "n_blocks",
+            )
 
     def require(self, condition: Callable[[], bool]) -> None:
         """From now on, count only the workers on which `condition()` holds."""
@@ -84,6 +105,7 @@ class Workers:
     def _usable_now(self) -> dict[str, Worker]:
         """Return the workers that meet the condition. Each is checked when it is first seen."""
         present = ask_scheduler(self._connected)
+        self._count_losses(present)
         if present and not self._usable:
             found = ask_scheduler(partial(self.client.run_on_scheduler, _version_probe()))
             _check_version("The scheduler", found)
@@ -107,7 +129,7 @@ class Workers:
                     f"The cluster has had no workers{' with a GPU' * bool(self._condition)} for "
                     f"{timeout:g} s. Start some, or wait for queued ones with "
                     "client.wait_for_workers() first. "
-                    f"{self.memory_advice() if self.workers else ''}".rstrip()
+                    f"{self.memory_advice() if self.n_lost else ''}".rstrip()
                 )
             time.sleep(0.1)
         order = {worker.address: n for n, worker in enumerate(self.workers)}
