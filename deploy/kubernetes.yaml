@@ -1,55 +1,144 @@
-# A cluster for the dask-kubernetes operator. Push the image where your nodes can pull it, then:
+# A scheduler and two workers, with TLS and a shared volume at /data. Push the image where your
+# nodes can pull it, and put its name under `image`. Then:
+#   deploy/make-certificates.sh ~/.bsvd-tls
+#   kubectl create secret generic bsvd-tls --from-file="$HOME/.bsvd-tls"
 #   kubectl apply -f deploy/kubernetes.yaml
-#   kubectl port-forward service/bsvd-scheduler 8786
-# The operator speaks plain TCP, so the service stays inside the cluster, and the policy below
-# admits only the cluster's own pods and the operator. It needs a network plug-in that enforces it.
-apiVersion: kubernetes.dask.org/v1
-kind: DaskCluster
+#   kubectl exec deployment/bsvd-client -- /deploy/with-tls.sh \
+#       bsvd train /data/ratings --out /data/model.bsvd --scheduler tls://bsvd-scheduler:8786
+# For S3, put AWS_ACCESS_KEY_ID and the like in a secret named bsvd-storage.
+apiVersion: v1
+kind: PersistentVolumeClaim
 metadata:
-  name: bsvd
+  name: bsvd-data
 spec:
-  worker:
-    replicas: 2
+  # This needs a storage class that several nodes can mount. If your data is on S3, you can instead
+  # delete this claim and make each volume named `data` an `emptyDir: {}`.
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: { storage: 100Gi }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: bsvd-scheduler
+spec:
+  type: ClusterIP
+  selector: { app: bsvd, role: scheduler }
+  ports: [{ name: tls, port: 8786 }]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: bsvd-scheduler
+spec:
+  replicas: 1
+  strategy: { type: Recreate } # two schedulers would split the workers between them
+  selector:
+    matchLabels: { app: bsvd, role: scheduler }
+  template:
+    metadata:
+      labels: { app: bsvd, role: scheduler }
     spec:
-      containers:
-        - name: worker
-          image: bsvd-dask
-          imagePullPolicy: IfNotPresent
-          args: [dask, worker, --name, $(DASK_WORKER_NAME), --nthreads, "4", --memory-limit, 8GiB, --no-dashboard]
-          resources:
-            limits: { cpu: "4", memory: 8Gi }
-  scheduler:
-    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        fsGroup: 1000
+        seccompProfile: { type: RuntimeDefault }
       containers:
         - name: scheduler
           image: bsvd-dask
           imagePullPolicy: IfNotPresent
-          args: [dask, scheduler]
-          ports:
-            - { name: tcp-comm, containerPort: 8786, protocol: TCP }
-            - { name: http-dashboard, containerPort: 8787, protocol: TCP }
-          readinessProbe:
-            httpGet: { port: http-dashboard, path: /health }
-    service:
-      type: ClusterIP
-      selector:
-        dask.org/cluster-name: bsvd
-        dask.org/component: scheduler
-      ports:
-        - { name: tcp-comm, port: 8786, targetPort: tcp-comm, protocol: TCP }
-        - { name: http-dashboard, port: 8787, targetPort: http-dashboard, protocol: TCP }
+          command: [/deploy/scheduler.sh, 0.0.0.0]
+          env: [{ name: BSVD_TLS_DIR, value: /tls }]
+          resources:
+            limits: { cpu: "1", memory: 2Gi }
+          securityContext: { allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
+          volumeMounts:
+            - { name: tls, mountPath: /tls, readOnly: true }
+      volumes:
+        - { name: tls, secret: { secretName: bsvd-tls, defaultMode: 288 } } # 0440
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: bsvd-worker
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app: bsvd, role: worker }
+  template:
+    metadata:
+      labels: { app: bsvd, role: worker }
+    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        fsGroup: 1000
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: worker
+          image: bsvd-dask
+          imagePullPolicy: IfNotPresent
+          command: [/deploy/worker.sh, bsvd-scheduler, "8786", --nthreads, "4", --memory-limit, 8GiB]
+          env: [{ name: BSVD_TLS_DIR, value: /tls }]
+          envFrom: [{ secretRef: { name: bsvd-storage, optional: true } }]
+          resources:
+            limits: { cpu: "4", memory: 8Gi }
+          securityContext: { allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
+          volumeMounts:
+            - { name: tls, mountPath: /tls, readOnly: true }
+            - { name: data, mountPath: /data }
+      volumes:
+        - { name: tls, secret: { secretName: bsvd-tls, defaultMode: 288 } } # 0440
+        - { name: data, persistentVolumeClaim: { claimName: bsvd-data } }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: bsvd-client
+spec:
+  replicas: 1
+  selector:
+    matchLabels: { app: bsvd, role: client }
+  template:
+    metadata:
+      labels: { app: bsvd, role: client }
+    spec:
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        fsGroup: 1000
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: client
+          image: bsvd-dask
+          imagePullPolicy: IfNotPresent
+          command: [sleep, infinity] # a place to run commands, which sees /data too
+          env: [{ name: BSVD_TLS_DIR, value: /tls }]
+          envFrom: [{ secretRef: { name: bsvd-storage, optional: true } }]
+          resources:
+            limits: { cpu: "1", memory: 4Gi }
+          securityContext: { allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }
+          volumeMounts:
+            - { name: tls, mountPath: /tls, readOnly: true }
+            - { name: data, mountPath: /data }
+      volumes:
+        - { name: tls, secret: { secretName: bsvd-tls, defaultMode: 288 } } # 0440
+        - { name: data, persistentVolumeClaim: { claimName: bsvd-data } }
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: bsvd
 spec:
+  # A second barrier beside TLS: only pods with the label `app: bsvd` may connect.
   podSelector:
-    matchLabels: { dask.org/cluster-name: bsvd }
+    matchLabels: { app: bsvd }
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
-            matchLabels: { dask.org/cluster-name: bsvd }
-        - namespaceSelector:
-            matchLabels: { kubernetes.io/metadata.name: dask-operator } # where the operator runs
+            matchLabels: { app: bsvd }

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 from helpers import assert_same_bits, wait_until
 
 from bsvd_dask import BlockSVD, load, read_ratings
@@ -88,6 +90,53 @@ def test_a_cluster_gives_the_bits_of_a_local_fit(site, train, fitted, tls):
     assert site.start(sys.executable, example, address, "*.csv", "m").wait() == 0
     part, validation = read_ratings(train).split(0.02)
     assert_same_bits(load(site.folder / "m"), BlockSVD().fit(part, validation=validation))
+
+
+def test_the_commands_of_the_kubernetes_manifest_use_tls(site, fitted):
+    """Each container's command runs here, with the image's paths and addresses mapped to ours."""
+    documents = list(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text()))
+    pods = {
+        each["metadata"]["name"]: each["spec"]["template"]["spec"]
+        for each in documents
+        if each["kind"] == "Deployment"
+    }
+    for name, pod in pods.items():
+        (container,) = pod["containers"]
+        volumes = {volume["name"]: volume for volume in pod["volumes"]}
+        mounts = {each["mountPath"]: volumes[each["name"]] for each in container["volumeMounts"]}
+        variables = {each["name"]: each["value"] for each in container["env"]}
+        assert "secret" in mounts[variables["BSVD_TLS_DIR"]]
+        assert name == "bsvd-scheduler" or "persistentVolumeClaim" in mounts["/data"]
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    ours = {"0.0.0.0": "127.0.0.1", "bsvd-scheduler": "127.0.0.1", "8786": port}
+    site.use_tls()
+    for name, more in {"bsvd-scheduler": [port], "bsvd-worker": []}.items():
+        script, *words = pods[name]["containers"][0]["command"]
+        site.start(ROOT / script.lstrip("/"), *(ours.get(word, word) for word in words), *more)
+    command = DEPLOY / "with-tls.sh", *BSVD, "train", "r.csv", "--out", "m"
+    subprocess.run(
+        [*command, "--scheduler", f"tls://127.0.0.1:{port}"],
+        env=site.env,
+        cwd=site.folder,
+        check=True,
+    )
+    assert_same_bits(load(site.folder / "m"), fitted)
+
+
+def test_sigterm_leaves_no_worker_and_no_temporary_file(site):
+    (scratch := site.folder / "tmp").mkdir()
+    site.env["TMPDIR"] = str(scratch)
+    command = site.start(*BSVD, "train", "r.csv", "--out", "m", "--epochs=99999", "--workers=1")
+    wait_until(lambda: list(scratch.glob("bsvd-*/checkpoint.bsvd")), 120)
+    children = psutil.Process(command.pid).children(recursive=True)
+    command.terminate()
+    assert command.wait(60) == 143
+    running = psutil.wait_procs(children, 5)[1]
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in running)
+    assert not [*scratch.glob("bsvd-*"), *scratch.glob("*/worker-*")]
+    assert sorted(path.name for path in site.folder.iterdir()) == ["r.csv", "tmp"]
 
 
 def test_another_interface_needs_tls(site):

@@ -6,6 +6,8 @@ import json
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -241,6 +243,14 @@ def test_the_next_writer_removes_what_a_killed_one_left(fitted, saved):
     assert_same_bits(load(saved), fitted)
     fitted.save(saved)
     assert names(saved.parent) == ["m"]
+
+
+def test_real_processes_that_race_and_are_killed():
+    script = Path(__file__).parent.parent / "examples" / "benchmarks" / "crashes.py"
+    small = ["--ratings=20000", "--pairs=1", "--moments=1"]
+    done = subprocess.run([sys.executable, script, *small], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("| SIG") == 6
 
 
 def test_sigterm_cleans_up_in_python_and_in_the_command(bsvd, fitted, monkeypatch):

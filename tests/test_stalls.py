@@ -54,6 +54,12 @@ def test_a_worker_that_is_paused_for_memory(cluster, train, n_paused):
     wait_until(lambda: scheduler_tasks(cluster) == 0)
 
 
+def test_workers_that_are_killed_at_their_memory_limit(train):
+    with local_cluster(1, memory_limit="150MB") as workers, Client(workers) as client:  # noqa: SIM117
+        with pytest.raises(ClusterError, match="memory limit of 150 MB"):
+            BlockSVD(client=client).fit(train)
+
+
 def test_a_frozen_worker(cluster, train):
     victim = min(cluster.run(os.getpid).values())
     try:
