@@ -1,5 +1,6 @@
 """Models, lists and checkpoints on an S3 server on this machine."""
 
+import errno
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pandas as pd
 import pytest
 from helpers import assert_same_bits
+from s3fs import S3File
 
 from bsvd_dask import BlockSVD, load, write_report
 from bsvd_dask.engine import runner
@@ -17,11 +19,13 @@ from bsvd_dask.io import atomic
 from bsvd_dask.io.location import locate
 from bsvd_dask.recommender import files
 
+CLOSED_PORT = "http://127.0.0.1:1"
+
 
 @pytest.fixture
 def bucket(s3, monkeypatch):
     """The bucket, reachable only by its options: the environment names a closed local port."""
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", CLOSED_PORT)
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     return s3
 
@@ -50,7 +54,7 @@ def test_save_load_and_export(bucket, fitted):
         load(f"{bucket.url}/other", **reach)
 
 
-@pytest.mark.parametrize("name", ["lists.parquet", "lists"])
+@pytest.mark.parametrize("name", ["lists.parquet", "lists", ""])
 def test_lists(bucket, fitted, where, name):
     out = f"{bucket.url}/{name}"
     for n in (3, 2):
@@ -101,7 +105,7 @@ def test_a_mistyped_bucket_is_not_created(bucket, fitted, train):
 
 def test_a_server_that_is_down_is_not_a_damaged_model(bucket):
     with pytest.raises(OSError, match="may be fine"):
-        load(f"{bucket.url}/m", storage_options=bucket.options | {"endpoint_url": None})
+        load(f"{bucket.url}/m", storage_options=bucket.options | {"endpoint_url": CLOSED_PORT})
 
 
 def test_a_failed_upload_leaves_the_old_object(bucket):
@@ -129,6 +133,30 @@ def test_a_writer_that_comes_between_the_check_and_the_upload(bucket, fitted, mo
     with pytest.raises(ConflictError):
         ours.save(url, **reach)
     assert load(url, **reach).user_ids_[-1] == 9002
+
+
+def test_a_server_without_conditional_uploads(bucket, fitted, monkeypatch):
+    def commit(file, real=S3File.commit):
+        if "IfMatch" in file.s3_additional_kwargs:
+            raise OSError(errno.ENOSYS, "Not implemented")
+        real(file)
+
+    monkeypatch.setattr(S3File, "commit", commit)
+    url, reach = f"{bucket.url}/m", {"storage_options": bucket.options}
+    fitted.save(url, **reach)
+    with BlockSVD.editing(url, **reach) as model:
+        model.update([(9001, 1, 4.0)])
+    assert load(url, **reach).user_ids_[-1] == 9001
+
+
+def test_loading_over_http(bucket, fitted):
+    fitted.save(f"{bucket.url}/m", storage_options=bucket.options)
+    assert_same_bits(load(bucket.system.sign(f"{bucket.url}/m")), fitted)
+    with pytest.raises(FileNotFoundError) as missing:
+        load(bucket.system.sign(f"{bucket.url}/other"))
+    assert "Signature" not in str(missing.value)
+    with pytest.raises(OSError, match="may be fine"):
+        load(f"{CLOSED_PORT}/m")
 
 
 def test_the_command_takes_fsspecs_environment(bucket, train, fitted, tmp_path):

@@ -73,7 +73,8 @@ def test_a_frozen_worker(cluster, train):
 
 def test_a_frozen_scheduler(cluster, train):
     def freeze(_):
-        cluster.cluster.loop.add_callback(time.sleep, 3.5)
+        cluster.cluster.loop.add_callback(time.sleep, 2.5)
+        dask.config.set({"bsvd.stall-timeout": "0.5s"})  # `impatient` restores it
 
     with pytest.raises(ClusterError, match="scheduler cannot be reached: it has not answered"):
         BlockSVD(client=cluster).fit(train, callback=freeze)

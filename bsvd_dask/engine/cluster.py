@@ -22,7 +22,7 @@ from distributed import Client, Future, KilledWorker
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Result, Runner, Threads, power_of_two, stripes_for_blocks_of
 from bsvd_dask.engine.watchdog import POLL, Watchdog, watched
-from bsvd_dask.engine.workers import Workers
+from bsvd_dask.engine.workers import Worker, Workers
 from bsvd_dask.errors import ClusterError, InputError
 
 logger = logging.getLogger("bsvd_dask")
@@ -30,6 +30,7 @@ logger = logging.getLogger("bsvd_dask")
 _ATTEMPTS = 8  # in a row, without getting further
 _LARGEST_BLOCK = 2**25  # ratings
 _BYTES_PER_RATING = 160  # of a worker thread's memory, for each rating of a block: 5x a task's need
+_BASE_MEMORY = 300e6  # bytes that a worker needs for Python, its libraries and the kernels
 
 
 class _LostError(Exception):
@@ -49,6 +50,12 @@ def _detecting_loss(*also: type[Exception]) -> Iterator[None]:
         yield
     except signs as error:
         raise _LostError(str(error)) from error
+
+
+def _largest_block_for(worker: Worker) -> float:
+    """Return how many ratings a block may have, for its task to fit in the worker's memory."""
+    for_data = max(worker.memory - _BASE_MEMORY, worker.memory / 8)
+    return for_data / (worker.threads * _BYTES_PER_RATING)
 
 
 class Cluster(Runner):
@@ -149,7 +156,7 @@ class Cluster(Runner):
         # With a stripe each, no worker waits. Other counts need spare blocks to balance.
         spare = 2 if count > 64 else 1 if count == power_of_two(count) else 4 / 3
         worth_the_overhead = max(stripes_for_blocks_of(n_ratings, 2**21), 2)
-        block_limits = [w.memory // (w.threads * _BYTES_PER_RATING) for w in workers if w.memory]
+        block_limits = [_largest_block_for(worker) for worker in workers if worker.memory]
         within_memory = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *block_limits]))
         return max(min(power_of_two(count * spare), worth_the_overhead), within_memory)
 

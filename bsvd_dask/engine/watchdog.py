@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 POLL = 1.0  # seconds between checks
 _SILENT_AFTER = 10  # seconds without a heartbeat
-_DEFAULTS = {"bsvd.stall-timeout": "40s", "bsvd.task-timeout": "30m"}
+_DEFAULTS = {"bsvd.stall-timeout": "30s", "bsvd.task-timeout": "30m"}
 
 
 def _timeout(setting: str) -> float:
@@ -52,7 +52,8 @@ def in_background(call: Callable[[], Result]) -> Future[Result]:
 
 def ask_scheduler(call: Callable[[], Result]) -> Result:
     """Return the result of a quick call to the scheduler, or raise an error if it is gone."""
-    outcome, limit = in_background(call), _timeout("bsvd.stall-timeout")
+    limit = 2 * _timeout("bsvd.stall-timeout")  # it is silent while it takes in a large graph
+    outcome = in_background(call)
     try:
         if not wait([outcome], limit).done:
             raise TimeoutError(f"it has not answered for {limit:g} s")

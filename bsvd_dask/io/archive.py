@@ -18,6 +18,7 @@ from numpy.lib import format as npy
 from bsvd_dask import __version__
 from bsvd_dask.errors import InputError, MissingFileError
 from bsvd_dask.io.atomic import replacing
+from bsvd_dask.io.files import display_name
 from bsvd_dask.io.location import Location, Target, locate
 
 Json: TypeAlias = Any  # a value in a header: whatever JSON can hold
@@ -71,9 +72,10 @@ class _Stream(io.RawIOBase):
 
 
 def _unreadable(location: Location, error: BaseException | None) -> OSError:
+    reason = display_name(str(getattr(error, "strerror", None) or error))
     kind = PermissionError if isinstance(error, PermissionError) else OSError
     return kind(
-        f"{location} cannot be read: {getattr(error, 'strerror', None) or error}. The file itself "
+        f"{location} cannot be read: {reason}. The file itself "
         "may be fine. Check your permissions and the connection, and try again."
     )
 

@@ -101,7 +101,7 @@ def explaining_unwritable(target: Location, *options: str) -> Iterator[None]:
     except Exception as error:  # each remote file system has exceptions of its own
         container = "folder" if target.is_local else "bucket or folder"
         raise InputError(
-            f"{' '.join([*options, target.name])} cannot be written: "
+            f"{' '.join([*options, str(target)])} cannot be written: "
             f"{getattr(error, 'strerror', None) or error}. "
             f"Check that its {container} exists and that you may write there.",
             *options,

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import fsspec
 
 from bsvd_dask.errors import InputError
+from bsvd_dask.io.files import display_name
 
 PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, object]  # for fsspec: credentials, an endpoint and so on
@@ -21,12 +22,12 @@ class Location:
 
     fs: fsspec.AbstractFileSystem
     path: str  # within `fs`, with forward slashes; symbolic links are resolved
-    name: str  # as the user gave it, for messages
+    name: str  # as the user gave it
     # Called just before the file is replaced. It raises an error if that must not happen.
     precondition: Callable[[], None] | None = None
 
     def __str__(self) -> str:
-        return self.name
+        return display_name(self.name)
 
     def __truediv__(self, child: str) -> "Location":
         return Location(self.fs, posixpath.join(self.path, child), posixpath.join(self.name, child))
@@ -56,7 +57,11 @@ class Location:
         self.fs.invalidate_cache()
         try:
             self.fs.info(self.path)  # unlike `fs.exists`, this does not hide errors
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError) as error:
+            # fsspec reports every failure of an HTTP request as a missing file.
+            cause = error.__cause__
+            if "http" in self.fs.protocol and cause and getattr(cause, "status", None) != 404:
+                raise cause from None
             return False
         return True
 
@@ -82,10 +87,13 @@ def locate(target: Target, storage_options: StorageOptions | None = None) -> Loc
     if not isinstance(storage_options, Mapping | None):
         raise InputError("storage_options must be a dict of fsspec's options.", "storage_options")
     name = os.fspath(target)
+    options = dict(storage_options or {})
+    if name.startswith(("http://", "https://")):
+        options.setdefault("encoded", "?" in name)  # keeps a presigned URL's signature as it is
     try:
-        fs, path = fsspec.url_to_fs(name, **(storage_options or {}))
+        fs, path = fsspec.url_to_fs(name, **options)
     except ImportError as error:
-        raise InputError(f"{name} cannot be opened: {error}") from error
+        raise InputError(f"{display_name(name)} cannot be opened: {error}") from error
     fs.invalidate_cache()  # fsspec reuses file systems, with the listings that they remember
     location = Location(fs, path.rstrip("/") or path, name)
     return (

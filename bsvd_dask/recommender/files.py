@@ -1,5 +1,6 @@
 """The methods that write and read files: `save`, `load` and `export`."""
 
+import errno
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -38,6 +39,17 @@ def _check_unchanged(target: Location, checksum: str) -> None:
             "nothing was written. Load it again and repeat your change. In Python, "
             "BlockSVD.editing(path) makes writers take turns, and overwrite=True discards theirs."
         )
+
+
+def _write(target: Location, saved: SavedModel) -> str:
+    """Write a model file, and return its checksum."""
+    try:
+        return save_model(target, saved)
+    except OSError as error:
+        if target.precondition is None or error.errno != errno.ENOSYS:
+            raise
+    # The precondition held, but this S3-compatible store does not implement conditional uploads.
+    return save_model(replace(target, precondition=None), saved)
 
 
 class FileMethods(RecommenderState):
@@ -87,7 +99,7 @@ class FileMethods(RecommenderState):
             known = self._file_checksums.get(target.url)
             if known is not None and not (overwrite or self._is_fresh_fit):
                 target = replace(target, precondition=partial(_check_unchanged, target, known))
-            checksum = save_model(target, self._to_save(keep_ratings))
+            checksum = _write(target, self._to_save(keep_ratings))
             self._file_checksums = {**self._file_checksums, target.url: checksum}
             if checkpoint_dir := vars(self).pop("_checkpoint", None):
                 delete_finished(checkpoint_dir)
