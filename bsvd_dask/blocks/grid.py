@@ -88,7 +88,7 @@ class Grid:
 
 
 def check_stripes(n_blocks: object) -> int | None:
-    """Validate `n_blocks`. Return it rounded up to a power of two, or None for "auto"."""
+    """Return the stripes per side that `n_blocks` asks for, as a power of two. None is "auto"."""
     if isinstance(n_blocks, str) and n_blocks == "auto":
         return None
     return power_of_two(checks.whole("n_blocks, unless it is 'auto',", n_blocks, 1, MAX_STRIPES))
@@ -127,6 +127,7 @@ def _sorted_times(
     locations: list[np.ndarray], shape: tuple[int, int], *pieces: Columns
 ) -> np.ndarray:
     """Return the times in these pieces, in the order of the entries of `_sorted_block`."""
+    # For pieces of two columns, the third row of the records is each entry's original position.
     order = sort_by_pair(local_records(locations, *[piece[:2] for piece in pieces]), shape)[2]
     return np.concatenate([piece[3] for piece in pieces])[order]
 

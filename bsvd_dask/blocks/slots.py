@@ -3,7 +3,7 @@
 Every user has a distinct *slot*, an integer below 2**bits, and so does every item. A rating's
 *wave* is the XOR of its user's and its item's slots. The ratings of one wave share no user and no
 item, so their SGD updates commute. The reference order of an epoch is by ascending wave. Any other
-order gives the same bits, provided that each user and item meets its own ratings in that order.
+order gives bitwise identical factors, if each user and item meets its own ratings in that order.
 
 A grid has 2**g *stripes* on each side. A row's stripe is the top g bits of its slot. The block of
 user stripe a and item stripe b then holds the ratings whose waves begin with the bits `a ^ b`, and
@@ -25,9 +25,9 @@ def slot_bits(shape: tuple[int, int]) -> int:
 
 
 def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndarray:
-    """Return a uint32 slot for each row, so that all stripes get similar numbers of ratings.
+    """Return a uint32 slot for each code, so that all stripes get similar numbers of ratings.
 
-    `counts` has each row's number of ratings. Rows are ranked by it, with ties in row order. The
+    `counts` has each code's number of ratings. Codes are ranked by it, with ties in code order. The
     slot is the rank with its bits reversed and randomly flipped (Owen scrambling). So ranks 0 and 1
     go to different halves of the grid, ranks 0 to 3 to different quarters, and in general each
     aligned run of 2**g ranks puts one row in each of 2**g stripes. The flips keep any one stripe
@@ -37,19 +37,23 @@ def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndar
     # settled for all ranks with `rank >> level == n`.
     slots = np.zeros(1, np.uint32)
     for level in reversed(range(bits)):
+        # The hash key packs a node's number and its level.
         nodes = np.arange(len(slots), dtype=np.uint64) << np.uint64(6) | np.uint64(level)
         flips = (random_bits(nodes, seed, Stream.SLOTS + axis) >> np.uint64(63)).astype(np.uint32)
         child_bits = np.stack([flips, flips ^ 1], axis=1) << np.uint32(bits - 1 - level)
         n_children = ((len(counts) - 1) >> level) + 1
         slots = (slots[:, None] | child_bits).ravel()[:n_children]
-    by_row = np.empty(len(counts), np.uint32)
-    by_row[np.argsort(-counts, kind="stable")] = slots
-    return by_row
+    by_code = np.empty(len(counts), np.uint32)
+    by_code[np.argsort(-counts, kind="stable")] = slots
+    return by_code
 
 
 @dataclass(frozen=True)
 class SideLayout:
-    """The users or the items as rows in the order of their slots. A stripe is a range of rows."""
+    """The users or the items, sorted by slot.
+
+    A row here is a row of the permuted rating matrix, and a stripe is a range of such rows.
+    """
 
     ids: Ids
     codes: np.ndarray  # (n_rows,): each row's position in `ids`

@@ -1,7 +1,7 @@
 """Validation ratings, shuffled into blocks that line up with the training grid's stripes.
 
-The model can then be scored after each epoch where it lies (scoring.py). Scoring changes nothing,
-so these blocks are not sorted.
+The model can then be scored after each epoch on the workers that hold its factors (scoring.py).
+Scoring changes nothing, so these blocks are not sorted.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,8 @@ class ValidationBlocks(NamedTuple):
 def _locations(side: SideLayout, training_codes: np.ndarray) -> np.ndarray:
     """Return `SideLayout.locations` for the validation set's ids.
 
-    Unknown ids, whose training code is -1, are spread over the stripes' last rows, which are zeros.
+    Every stripe ends with one padding row of zeros. Unknown ids, whose training code is -1, are
+    spread over those rows.
     """
     stripes = np.arange(len(training_codes)) % len(side.sizes)
     zero_rows = np.stack([stripes, np.array(side.sizes)[stripes]]).astype(np.uint32)
@@ -44,20 +45,21 @@ def _use_baseline_for_unknown_ids(
 ) -> RatingColumns:
     """Rewrite each pair with an unknown id, so that its error is that of the bias-only baseline.
 
-    `biases` has an array for each side, with NaN for unknown ids. Its last id is always unknown.
-    The pair gets those last ids, for which the model predicts a constant. Its rating becomes that
-    constant plus the baseline's error.
+    `biases` has an array for each side, with NaN for unknown ids. The last id of each is a sentinel
+    that is always unknown, and for which the model predicts a constant c. Such a pair gets the
+    sentinel ids and the rating c + (rating - baseline), which keeps the baseline's residual.
     """
     user_bias, item_bias = biases
     pair_biases = np.stack([user_bias[part.users], item_bias[part.items]])
     unknown = np.isnan(pair_biases).any(axis=0)
     baseline = (units.mean + np.nansum(pair_biases, axis=0, dtype=float)).clip(*units.bounds)
-    errors = part.ratings - baseline
+    residuals = part.ratings - baseline
     constant = np.clip(units.centre, *units.bounds)
     return RatingColumns(
         np.where(unknown, np.uint32(len(user_bias) - 1), part.users),
         np.where(unknown, np.uint32(len(item_bias) - 1), part.items),
-        np.where(unknown, constant + errors, part.ratings).astype(np.float32),
+        np.where(unknown, constant + residuals, part.ratings).astype(np.float32),
+        part.times,
     )
 
 
@@ -72,7 +74,7 @@ def _with_time_terms(
 def _validation_block(
     locations: list[np.ndarray], units: RatingDistribution, *pieces: Columns
 ) -> TiledBlock:
-    """Join one block's pieces, in training units, as a single sub-block."""
+    """Join one block's pieces, in training units, unsorted and undivided."""
     records = local_records(locations, *[piece[:3] for piece in pieces])
     standardise(records, units)
     if len(pieces[0]) > 3:

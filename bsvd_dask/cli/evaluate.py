@@ -13,7 +13,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL")
     add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
     add("-n", type=int, help="also score lists of this length")
-    add("--liked", type=float, metavar="RATING", help="the least that is liked; default: the mean")
+    add(
+        "--liked",
+        type=float,
+        metavar="RATING",
+        help="with -n, the lowest rating that counts as a hit; default: the training mean",
+    )
     options.add_history(parser)
     options.add_json(parser)
     options.add_place(parser)

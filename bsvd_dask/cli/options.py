@@ -64,8 +64,19 @@ def add_lists(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", type=int, default=10, help="the length of each list; default: 10")
     add("--by", choices=["blend", "rating"], help="default: blend, if the model has it")
-    add("--exclude-item", dest="exclude_items", action="append", metavar="ID", help="may repeat")
-    add("--min-ratings", type=int, metavar="N", help="list only what has so many training ratings")
+    add(
+        "--exclude-item",
+        dest="exclude_items",
+        action="append",
+        metavar="ID",
+        help="never list this item; may repeat",
+    )
+    add(
+        "--min-ratings",
+        type=int,
+        metavar="N",
+        help="list only items with at least N training ratings",
+    )
     add_titles(parser)
 
 

@@ -127,6 +127,6 @@ def block_sizes(estimator: Recommender, history: object, n_stripes: int) -> np.n
     stripes = []
     for axis, side in enumerate(model.sides):
         slots = assign_slots(side.counts, bits, estimator.random_state, axis).astype(np.int64)
-        stripes.append(slots * n_stripes >> bits)
+        stripes.append((slots * n_stripes) >> bits)
     sizes = _sum_over_partitions(estimator, history, _block_sizes, stripes, n_stripes)
     return sizes.reshape(n_stripes, n_stripes)
