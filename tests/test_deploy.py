@@ -217,3 +217,15 @@ def test_a_worker_whose_link_is_cut_changes_no_bit(hosts, site, fitted):
     )
     assert client.communicate("\n", timeout=240)[0].strip() == "1"
     assert_same_bits(load(site.folder / "m"), fitted)
+
+
+@pytest.mark.parametrize(
+    ("value", "command"), [("", "worker"), ("0", "worker"), ("1", "cuda worker"), ("no", "")]
+)
+def test_only_bsvd_gpu_1_starts_gpu_workers(tmp_path, value, command):
+    (tmp_path / "dask").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "dask").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "BSVD_GPU": value}
+    done = subprocess.run([DEPLOY / "worker.sh"], env=variables, capture_output=True, text=True)
+    assert done.stdout.partition(" tcp:")[0] == command
+    assert done.returncode == (0 if command else 2)

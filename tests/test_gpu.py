@@ -1,24 +1,25 @@
-"""The CUDA kernel and its launch code: emulated, and on a real GPU where there is one."""
+"""Fits on a GPU: an emulated one, and a real one where there is one."""
 
 import gc
 import json
 import os
-import re
 import shutil
 import sys
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
-from distributed import Client
+from dask.sizeof import sizeof
+from distributed import Client, get_task_stream
 from helpers import assert_same_bits, for_method, local_cluster, run_python
 
-from bsvd_dask import BlockSVD, doctor, load
+from bsvd_dask import BlockSVD, doctor, kernels, load
 from bsvd_dask.cli import main
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.kernels import cuda_source, devices
-from bsvd_dask.kernels.memory import RowField, RowLayout
+from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.methods.registry import SOLVERS
 
 EMULATOR = str(Path(__file__).parent / "emulator")
@@ -27,28 +28,44 @@ needs_compiler = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("g++"), reason="the emulator needs Linux and g++"
 )
 SMALL = make_ratings(60, 40, 1300)
+# The modules that are bound to one CuPy, the real or the emulated.
+CUDA_MODULES = "cuda", "cuda_runtime"
+CUPY_MODULES = ("cupy",)
+
+
+def forget_cuda_modules(patch):
+    for name in CUDA_MODULES:
+        patch.setattr(kernels, name, None, raising=False)  # so that undoing removes a new one too
+        patch.delattr(kernels, name)
+    for name in (*CUPY_MODULES, *(f"bsvd_dask.kernels.{name}" for name in CUDA_MODULES)):
+        patch.setitem(sys.modules, name, None)
+        patch.delitem(sys.modules, name)
 
 
 @pytest.fixture(scope="module")
 def emulated_modules():
-    """The emulator's cupy, and the launch code bound to it."""
-    names = "cupy", "bsvd_dask.kernels.cuda"
-    real = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    """The emulator's CuPy, and the package's CUDA modules bound to it."""
+    names = *CUPY_MODULES, *(f"bsvd_dask.kernels.{name}" for name in CUDA_MODULES)
     with pytest.MonkeyPatch.context() as patch:
+        forget_cuda_modules(patch)
         patch.syspath_prepend(EMULATOR)
-        import_module(names[1])
-    modules = {name: sys.modules.pop(name) for name in names}
-    sys.modules.update(real)
-    return modules
+        return {name: import_module(name) for name in names}
 
 
 @pytest.fixture
 def emulator(emulated_modules, monkeypatch):
+    """Put the emulator in CuPy's place, and give its settings and counters."""
+    forget_cuda_modules(monkeypatch)
     for name, module in emulated_modules.items():
         monkeypatch.setitem(sys.modules, name, module)
+    runtime = emulated_modules["bsvd_dask.kernels.cuda_runtime"]
+    for name in ("_module", "_kernel"):  # give them empty caches, since settings may change
+        monkeypatch.setattr(runtime, name, cache(getattr(runtime, name).__wrapped__))
     gpu = emulated_modules["cupy"].gpu
-    for name in ("memory", "processors", "order", "launches"):
-        monkeypatch.setattr(gpu, name, 0 if name == "launches" else getattr(gpu, name))
+    for name in ("memory", "groups", "shared_memory", "order"):
+        monkeypatch.setattr(gpu, name, getattr(gpu, name))
+    gpu.launches.clear()
+    gpu.pools_freed.clear()
     devices.gpu_problem.cache_clear()
     yield gpu
     devices.gpu_problem.cache_clear()
@@ -73,45 +90,6 @@ def assert_cpu_bits(ratings, **options):
     model = fit(ratings, "cuda", **options)
     assert_same_bits(model, fit(ratings, "cpu", **options | {"client": None, "n_blocks": 1}))
     return model
-
-
-def nvrtc_output(row_layout, arch):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    options = [o.encode() for o in (*cuda_source.options(row_layout), f"-arch={arch}", "-ftz=true")]
-    _, program = nvrtc.nvrtcCreateProgram(cuda_source.source().encode(), b"sgd.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log, ptx = (  # NVRTC writes into these, and `bytes` of length 1 are shared by the whole process
-        bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]),
-        bytearray(nvrtc.nvrtcGetPTXSize(program)[1]),
-    )
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert (status, log.strip(b"\0 ")) == (nvrtc.nvrtcResult.NVRTC_SUCCESS, b"")
-    assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0
-    nvrtc.nvrtcGetPTX(program, ptx)
-    assert b".entry sgd" in ptx
-    return ptx.decode()
-
-
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
-@pytest.mark.parametrize(
-    "row_layout",
-    [
-        RowLayout(0),
-        RowLayout(64),
-        RowLayout(1024),
-        RowLayout(16, RowField.PRIOR_MEAN, RowField.GRADIENT),
-    ],
-    ids=str,
-)
-def test_nvrtc_compiles_the_kernel_with_cupys_options(row_layout, arch):
-    ptx = nvrtc_output(row_layout, arch)
-    # Only these may flush subnormal numbers: their operands are counts and whole numbers.
-    assert {name.split(".")[0] for name in re.findall(r"\S+\.ftz\S*", ptx)} <= {
-        "div",
-        "sqrt",
-        "cvt",
-    }
-    assert not re.search(r"\b(atom|red)\.\S*f32", ptx)
 
 
 @pytest.mark.parametrize(("n_factors", "n_blocks"), [(0, 1), (1, 2), (16, 4), (20, 1), (64, 2)])
@@ -143,24 +121,35 @@ def test_subnormal_factors(ratings_for_gpu):
 def test_any_scheduling_of_gpu_threads_gives_the_same_bits(emulator, order):
     emulator.order = order
     assert_cpu_bits(SMALL)
-    assert emulator.launches
+    assert emulator.launches["sgd"]
 
 
 @needs_compiler
-def test_fewer_thread_blocks_than_stripes(emulator, emulated_modules, monkeypatch):
-    monkeypatch.setattr(emulated_modules["bsvd_dask.kernels.cuda"], "_GROUPS_PER_PROCESSOR", 3)
-    emulator.order = 7
+def test_fewer_thread_blocks_than_stripes_and_fewer_cached_rows_than_owned(emulator):
+    emulator.groups, emulator.order = 3, 7
+    emulator.shared_memory = 16 * (1024 + 400)  # two rows for each group
     assert_cpu_bits(SMALL)
 
 
+def remove_from_source(monkeypatch, file, text):
+    whole = cuda_source.source(file)
+    assert whole.count(text) == 1
+    original = cuda_source.source
+    changed = whole.replace(text, ";")
+    monkeypatch.setattr(cuda_source, "source", lambda f: changed if f == file else original(f))
+
+
 @needs_compiler
-@pytest.mark.parametrize("wait", ["wait_for(waves_done + shared, wave);", "__syncwarp(GROUP);"])
-def test_the_emulator_notices_a_missing_wait(emulator, emulated_modules, monkeypatch, wait):
-    launcher, source = emulated_modules["bsvd_dask.kernels.cuda"], cuda_source.source()
-    assert source.count(wait) == 1
-    monkeypatch.setattr(cuda_source, "source", lambda: source.replace(wait, ""))
-    for name in ("_module", "_kernel"):  # give them empty caches
-        monkeypatch.setattr(launcher, name, cache(getattr(launcher, name).__wrapped__))
+@pytest.mark.parametrize(
+    "text",
+    [
+        "wait_for(block.waves_done + passed_stripe, wave);",
+        "__syncwarp(GROUP);",
+        "next.passed = now.passed;",
+    ],
+)
+def test_the_emulator_notices_a_missing_wait(emulator, monkeypatch, text):
+    remove_from_source(monkeypatch, "sgd.cu", text)
 
     def try_many_orders():
         for emulator.order in range(4, 40):
@@ -168,6 +157,15 @@ def test_the_emulator_notices_a_missing_wait(emulator, emulated_modules, monkeyp
 
     with pytest.raises((AssertionError, RuntimeError), match=r"_factors_|deadlock"):
         try_many_orders()
+
+
+@needs_compiler
+def test_dask_knows_the_size_of_arrays_on_the_device(emulator):
+    block = TiledBlock(np.zeros((3, 10**5), np.uint32), np.zeros((1, 1, 2), np.int64))
+    cached = devices.device("cuda").cache_block(block)
+    assert not isinstance(cached.records, np.ndarray)
+    assert sizeof(cached) == pytest.approx(block.records.nbytes, rel=0.01)
+    assert hasattr(cached.records, "__cuda_array_interface__")  # by which dask-cuda knows them
 
 
 def traffic_per_epoch(gpu, **options):
@@ -214,6 +212,12 @@ def test_asking_for_a_missing_gpu_is_an_error(emulator, monkeypatch, capsys, tmp
         BlockSVD(device="cuda").fit(SMALL)
     assert main(["train", "r.csv", "--out", str(tmp_path / "m"), "--gpus", "1"]) == 2
     assert "no GPU" in capsys.readouterr().err
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("BSVD_GPU", "0")
+    devices.gpu_problem.cache_clear()
+    with pytest.raises(ValueError, match="BSVD_GPU=0 turns GPUs off"):
+        BlockSVD(device="cuda").fit(SMALL)
+    monkeypatch.delenv("BSVD_GPU")
     monkeypatch.setitem(sys.modules, "cupy", None)
     devices.gpu_problem.cache_clear()
     with pytest.raises(ValueError, match="pip install"):
@@ -221,38 +225,45 @@ def test_asking_for_a_missing_gpu_is_an_error(emulator, monkeypatch, capsys, tmp
 
 
 def test_importing_does_not_touch_cuda():
-    code = "import sys; from bsvd_dask import *; print('bsvd_dask.kernels.cuda' in sys.modules)"
+    code = "import sys; from bsvd_dask import *; print('cupy' in sys.modules)"
     assert run_python(code, env=os.environ | {"PYTHONPATH": EMULATOR}).strip() == "False"
 
 
 @needs_compiler
-def test_two_workers_with_gpus_and_then_mixed_workers(monkeypatch):
-    def launches():
-        return client.run(lambda: sys.modules["cupy"].gpu.launches)
-
-    def hide_gpu():
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        import_module("bsvd_dask.kernels.devices").gpu_problem.cache_clear()
-
-    def emulate():
-        for name in ("cupy", "bsvd_dask.kernels.cuda"):
-            sys.modules.pop(name, None)
+def test_gpu_workers_beside_a_cpu_worker():
+    def emulate(folder):
         sys.path.insert(0, folder)
 
-    folder = EMULATOR
-    with local_cluster(2) as cluster, Client(cluster, set_as_default=False) as client:
-        client.run(emulate)
-        assert_cpu_bits(SMALL, client=client, n_blocks=4)
-        assert_cpu_bits(SMALL, client=client, method="csvd")
-        before, (plain, equipped) = launches(), sorted(client.nthreads())
-        assert min(before.values()) > 0
+    def hide_gpu():
+        os.environ["BSVD_GPU"] = "0"
+        import_module("bsvd_dask.kernels.devices").gpu_problem.cache_clear()
 
+    def count_launches():
+        return sys.modules["cupy"].gpu.launches["sgd"]
+
+    with local_cluster(3) as cluster, Client(cluster, set_as_default=False) as client:
+        plain, *equipped = sorted(client.nthreads())
+        client.run(emulate, EMULATOR)
         client.run(hide_gpu, workers=[plain])
-        model = fit(SMALL, "auto", client=client)
-        assert_same_bits(model, fit(SMALL, "cpu"))
-        assert model.device_ == "cuda"
-        assert launches()[plain] == before[plain]
-        assert launches()[equipped] > before[equipped]
+        with get_task_stream(client) as stream:
+            assert_cpu_bits(SMALL, client=client, n_blocks=8)
+        # A stripe's blocks are one chain of tasks in each sweep: wave after wave, 8 tasks apart.
+        workers_of_stripes = {}
+        for task in stream.data:
+            if task["key"][0].startswith("bsvd-block-"):
+                stripe = task["key"][1] // 2 % 8  # each block's task is followed by a getitem
+                workers_of_stripes.setdefault(stripe, set()).add(task["worker"])
+        assert workers_of_stripes == {n: {equipped[n % 2]} for n in range(8)}
+        assert min(client.run(count_launches, workers=equipped).values()) > 0
+
+        # Tasks are strictly restricted to their workers, so they must not wait for a lost one.
+        def lose_a_worker(report):
+            if report.epoch == 1:
+                client.retire_workers(equipped[:1])
+
+        model = BlockSVD(16, n_epochs=3, device="cuda", client=client, n_blocks=2)
+        model.fit(SMALL, callback=lose_a_worker)
+        assert_same_bits(model, BlockSVD(16, n_epochs=3, device="cpu").fit(SMALL))
 
         client.run(hide_gpu)
         with pytest.raises(ValueError, match="no GPU on any worker"):

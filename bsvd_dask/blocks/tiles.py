@@ -4,8 +4,14 @@ A block is split into 2 x 2 quadrants, of which the two on the diagonal come fir
 split in the same way, down to *tiles* whose users and items fit in the CPU's cache. Inside a tile,
 ratings are in order of wave (slots.py). However deep the splits go, each user and item meets its
 ratings by ascending wave. The depth therefore changes the speed, and never the model.
+
+A GPU runs one block at a time, and each takes as long as its busiest row. It is therefore fastest
+on few large blocks, which it sorts itself. They are merged from the grid's many small ones, which
+keep all of the CPU's cores busy until then.
 """
 
+from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +21,14 @@ from bsvd_dask.blocks.grid import Grid, GridLayout
 from bsvd_dask.blocks.slots import slot_bits
 from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.engine.graph import Graph, Handle
-from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.memory import TiledBlock
-from bsvd_dask.kernels.sorting import find_keys, sort_by_keys, to_records
+from bsvd_dask.engine.runner import Runner, power_of_two
+from bsvd_dask.kernels.devices import GPU_SORT_BYTES, MAX_GPU_STRIPES, device
+from bsvd_dask.kernels.memory import LANES, RowLayout, SortKeys, TiledBlock
+from bsvd_dask.kernels.sorting import to_records
 
 _TILE_BITS = 8  # a tile has about 2**7 to 2**8 rows of the shorter side
-_MAX_GPU_LEVELS = 10  # a large GPU runs about 2**10 thread blocks at once
+_MAX_GPU_LEVELS = MAX_GPU_STRIPES.bit_length() - 1
+_MAX_GPU_BLOCK = 2**28  # ratings, so that Ctrl-C is prompt and no kernel runs for seconds
 _GPU_RATINGS_PER_SUB_BLOCK = 16  # far fewer would not repay the synchronisation
 
 
@@ -68,21 +76,42 @@ class Tiling(NamedTuple):
             keys |= bit * np.uint64(pattern << (tile_bits + 2 * level))
         return keys
 
-    def sub_blocks(
-        self, records: np.ndarray, user_keys: np.ndarray, item_keys: np.ndarray
-    ) -> np.ndarray:
-        """Return `TiledBlock.sub_blocks` for records that are sorted by these keys."""
+    def sort_keys(self, user_keys: np.ndarray, item_keys: np.ndarray) -> SortKeys:
+        """Return a block's order, with a boundary before each sub-block and after the last."""
+        # The top 2 * parallel_levels bits of a key are the position of its sub-block in the order.
+        bits, depth = self.bits + self.levels, self.parallel_levels
+        boundaries = np.arange(4**depth + 1, dtype=np.uint64) << (bits - 2 * depth)
+        return SortKeys(user_keys, item_keys, bits, boundaries)
+
+    def sub_blocks(self, starts: np.ndarray) -> np.ndarray:
+        """Return `TiledBlock.sub_blocks`, given the positions of the boundaries of `sort_keys`."""
         depth = self.parallel_levels
-        # The top 2 * depth bits of a sort key are the position of its sub-block in the order.
-        shift = self.bits + self.levels - 2 * depth
-        first_keys = np.arange(4**depth + 1, dtype=np.uint64) << shift
-        starts = find_keys(records, user_keys, item_keys, first_keys)
-        # Those bits for each [wave, user stripe].
-        user_stripes = np.arange(2**depth)
-        item_stripes = user_stripes[:, None] ^ user_stripes
-        top = Tiling(depth, depth, 0)
-        positions = top.keys(user_stripes, 0) ^ top.keys(item_stripes, 1)
+        stripes, top = np.arange(2**depth), Tiling(depth, depth, 0)
+        item_stripes = stripes[:, None] ^ stripes  # for each [wave, user stripe]
+        positions = top.keys(stripes, 0) ^ top.keys(stripes, 1)[item_stripes]
         return np.stack([starts[positions], starts[positions + 1]], axis=-1)
+
+
+def merged_for_gpus(layout: GridLayout, row_layout: RowLayout, memories: list[int]) -> GridLayout:
+    """Return `layout` with as few stripes as give each GPU one, and as fit in its memory.
+
+    `memories` has each GPU's size in bytes. The result never has more stripes than `layout`.
+    """
+    row_bytes = [4 * (row_layout.floats(axis) + LANES) for axis in range(2)]
+    model_bytes = layout.shape[0] * row_bytes[0] + layout.shape[1] * row_bytes[1]
+
+    def fits(n_stripes: int) -> bool:
+        block_size = layout.n_ratings / n_stripes**2
+        # A task may hold a copy of its stripes, and validation keeps the best ones.
+        needed = max(block_size * GPU_SORT_BYTES, 3 * model_bytes / n_stripes)
+        return block_size <= _MAX_GPU_BLOCK and needed <= min(memories) / 2
+
+    n_stripes = power_of_two(len(memories))
+    while n_stripes < layout.n_stripes and not fits(n_stripes):
+        n_stripes *= 2
+    step = max(layout.n_stripes // n_stripes, 1)
+    users, items = (replace(side, boundaries=side.boundaries[::step]) for side in layout.sides)
+    return replace(layout, sides=(users, items))
 
 
 def standardise(records: np.ndarray, distribution: RatingDistribution) -> None:
@@ -92,40 +121,104 @@ def standardise(records: np.ndarray, distribution: RatingDistribution) -> None:
     ratings /= np.float32(distribution.scale)
 
 
-def _tile(
+def _standardised_records(
     block: sparse.COO,
-    user_keys: np.ndarray,
-    item_keys: np.ndarray,
-    tiling: Tiling,
+    first_rows: tuple[int, int],
     distribution: RatingDistribution,
     offsets: np.ndarray | None = None,
-) -> TiledBlock:
-    """Clip a block's outliers, subtract any `offsets`, standardise, and sort into tiles."""
+) -> np.ndarray:
+    """Clip a block's outliers, subtract any `offsets`, and standardise.
+
+    The users' and the items' rows are numbered from `first_rows`.
+    """
     rows, columns = block.coords.astype(np.int32, copy=False)
     records = to_records([(rows, columns, block.data)])
+    for axis, first in enumerate(first_rows):
+        if first:
+            records[axis] += np.uint32(first)
     ratings = records[2].view(np.float32)
     ratings.clip(*np.array(distribution.clip_bounds, np.float32), out=ratings)
     if offsets is not None:
         ratings -= offsets
     standardise(records, distribution)
-    records = sort_by_keys(records, user_keys, item_keys, tiling.bits + tiling.levels)
-    return TiledBlock(records, tiling.sub_blocks(records, user_keys, item_keys))
+    return records
+
+
+def _sort_into_tiles(
+    user_keys: np.ndarray,
+    item_keys: np.ndarray,
+    tiling: Tiling,
+    device_name: str,
+    *pieces: np.ndarray,
+) -> TiledBlock:
+    kernels = device(device_name)
+    records, starts = kernels.sort_records(pieces, tiling.sort_keys(user_keys, item_keys))
+    return kernels.cache_block(TiledBlock(records, tiling.sub_blocks(starts)))
+
+
+def _tile(
+    block: sparse.COO,
+    user_keys: np.ndarray,
+    item_keys: np.ndarray,
+    tiling: Tiling,
+    device_name: str,
+    distribution: RatingDistribution,
+    offsets: np.ndarray | None = None,
+) -> TiledBlock:
+    records = _standardised_records(block, (0, 0), distribution, offsets)
+    return _sort_into_tiles(user_keys, item_keys, tiling, device_name, records)
+
+
+def _add_pieces(
+    graph: Graph, grid: Grid, layout: GridLayout, number: int, offsets: list[Handle] | None
+) -> list[Handle]:
+    """Add a task for each of the grid's blocks that merge into the block `number` of `layout`."""
+    n_small, (users, items) = grid.layout.n_stripes, grid.layout.sides
+    step = n_small // layout.n_stripes
+    first_a, first_b = (stripe * step for stripe in divmod(number, layout.n_stripes))
+    pieces = []
+    for a, b in product(range(first_a, first_a + step), range(first_b, first_b + step)):
+        small = a * n_small + b
+        first_rows = (
+            users.boundaries[a] - users.boundaries[first_a],
+            items.boundaries[b] - items.boundaries[first_b],
+        )
+        arguments = [grid.blocks[small], first_rows, layout.distribution]
+        if offsets is not None:
+            arguments.append(offsets[small])
+        placement = layout.placement(number)
+        pieces.append(graph.add(_standardised_records, *arguments, placement=placement))
+    return pieces
 
 
 def consume_grid_into_tiles(
-    grid: Grid, runner: Runner, tiling: Tiling, offsets: list[Handle] | None = None
+    grid: Grid,
+    runner: Runner,
+    tiling: Tiling,
+    offsets: list[Handle] | None = None,
+    layout: GridLayout | None = None,
+    device_name: str = "cpu",
 ) -> list[Handle]:
     """Return a `TiledBlock` for each block. This empties `grid.blocks`, to free each one early.
 
-    `offsets` has an array for each block, which is subtracted from its `data`.
+    `offsets` has an array for each of the grid's blocks, which is subtracted from its `data`.
+    `layout` is that of the result, if it has other units or fewer stripes than the grid. The blocks
+    are sorted on the device `device_name`, and stay there if they fit.
     """
-    layout, graph = grid.layout, Graph()
+    layout, graph = layout or grid.layout, Graph()
     keys = [
         runner.send(side.cut(tiling.keys(side.slots, axis)))
         for axis, side in enumerate(layout.sides)
     ]
-    tasks = layout.each_block(
-        graph, _tile, grid.blocks, keys, tiling, layout.distribution, per_block=offsets
-    )
+    if layout.n_stripes == grid.layout.n_stripes:
+        settings = tiling, device_name, layout.distribution
+        tasks = layout.each_block(graph, _tile, grid.blocks, keys, *settings, per_block=offsets)
+    else:
+        tasks = []
+        for number, (a, b) in enumerate(layout.coordinates):
+            pieces = _add_pieces(graph, grid, layout, number, offsets)
+            arguments = keys[0][a], keys[1][b], tiling, device_name, *pieces
+            placement = layout.placement(number)
+            tasks.append(graph.add(_sort_into_tiles, *arguments, placement=placement))
     grid.blocks.clear()
     return runner.persist(graph, tasks)

@@ -25,6 +25,8 @@ def _cpu_cluster(n_workers: int) -> "LocalCluster":
 
 
 def _gpu_cluster(n_gpus: int) -> "LocalCluster":
+    from dask.system import CPU_COUNT
+
     from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
 
     if problem := gpu_problem():
@@ -34,7 +36,9 @@ def _gpu_cluster(n_gpus: int) -> "LocalCluster":
         from dask_cuda import LocalCUDACluster
     except ImportError as error:
         raise InputError(f'--gpus needs dask-cuda ({error}). Run pip install ".[gpu]".') from error
-    return LocalCUDACluster(n_workers=count, **_LOOPBACK_ONLY)
+    # Its default of one thread would leave reading and blocking to one core for each GPU.
+    threads = max(CPU_COUNT // count, 1)
+    return LocalCUDACluster(n_workers=count, threads_per_worker=threads, **_LOOPBACK_ONLY)
 
 
 @contextmanager

@@ -73,6 +73,7 @@ class Cluster(Runner):
         self.workers = Workers(client)
         self._futures: WeakSet[Future] = WeakSet()  # to be released on closing
         self._sent_once: dict[int, _Scattered] = {}  # by the `id` of the value
+        self._pinned: set[str] = set()  # the workers to which tasks are strictly restricted
         self._failures = 0
 
     def _wait(self, futures: list[Future]) -> list[Future]:
@@ -84,7 +85,9 @@ class Cluster(Runner):
                     try:
                         future.exception(timeout=POLL)
                     except TimeoutError:
-                        self.workers.refresh()
+                        present = {worker.address for worker in self.workers.refresh()}
+                        if gone := self._pinned - present:
+                            raise _LostError(f"The worker {min(gone)} has gone.") from None
                         watchdog.check()
                 if future.status != "finished":
                     future.result()
@@ -100,8 +103,12 @@ class Cluster(Runner):
         placements = {
             key: [self.workers.placement(number)] for key, number in graph.placements.items()
         }
-        # A strict worker restriction would wait for ever for a worker that has gone.
-        annotations = {"workers": placements.get, "allow_other_workers": True}
+        # Idle workers steal tasks with a loose restriction, even those whose data is in another
+        # worker's GPU. A strict one would wait for ever for a worker that has gone, so `_wait`
+        # watches for that.
+        annotations = {"workers": placements.get, "allow_other_workers": not self.on_gpus}
+        if self.on_gpus:
+            self._pinned.update(address for (address,) in placements.values())
         layers = {graph.token: MaterializedLayer(tasks, annotations=annotations)}
         keys = [handle.key for handle in wanted]
         return list(self.client.get(HighLevelGraph(layers, {graph.token: set()}), keys, sync=False))
@@ -211,6 +218,7 @@ class Cluster(Runner):
         for future in list(self._futures):
             future.release()
         self._futures.clear()
+        self._pinned.clear()
 
     def close(self) -> None:
         self._futures.update(sent.future for sent in self._sent_once.values())

@@ -3,7 +3,7 @@
 cuda.py has the same functions for a GPU, and gives the same bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -16,6 +16,8 @@ from bsvd_dask.kernels.memory import (
     RowLayout,
     ScoreSettings,
     ScoreSums,
+    SortedRecords,
+    SortKeys,
     TiledBlock,
     as_float32,
     columns_of,
@@ -23,8 +25,17 @@ from bsvd_dask.kernels.memory import (
 )
 from bsvd_dask.kernels.sgd import clip, set_steps, sgd_block
 from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows
+from bsvd_dask.kernels.sorting import find_keys, sort_by_keys
 
-__all__ = ["cache_block", "put", "score_block", "set_steps", "sgd_block", "spill_if_low"]
+__all__ = [
+    "cache_block",
+    "put",
+    "score_block",
+    "set_steps",
+    "sgd_block",
+    "sort_records",
+    "spill_if_low",
+]
 
 
 def put(stripe: Stripe, *, copy: bool) -> np.ndarray:
@@ -42,6 +53,13 @@ def spill_if_low(stripe: np.ndarray) -> np.ndarray:
 def cache_block(block: TiledBlock) -> TiledBlock:
     """Return the block, which is in main memory already."""
     return block
+
+
+def sort_records(pieces: Sequence[np.ndarray], keys: SortKeys) -> SortedRecords:
+    """Join records (sorting.py) and sort them. A lone piece is overwritten as scratch space."""
+    records = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+    records = sort_by_keys(records, keys.users, keys.items, keys.bits)
+    return SortedRecords(records, find_keys(records, keys.users, keys.items, keys.boundaries))
 
 
 @cache

@@ -1,18 +1,21 @@
-"""The GPU as a `devices.Device`: moving arrays to it, and launching the CUDA kernels of sgd.cu.
+"""The GPU as a `devices.Device`. Each function gives the same bits as its namesake in cpu.py."""
 
-It gives the same bits as cpu.py. This is the only module that imports CuPy.
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+import threading
+from collections.abc import Sequence
 
 import cupy
 import numpy as np
-from numpy.typing import DTypeLike
 
-from bsvd_dask.kernels import cuda_source
-from bsvd_dask.kernels.devices import Stripe
+from bsvd_dask.kernels import cpu
+from bsvd_dask.kernels.cuda_runtime import (
+    DeviceArray,
+    explaining_out_of_memory,
+    has_room,
+    kernel,
+    on_gpu,
+)
+from bsvd_dask.kernels.cuda_source import Program, sgd_program, spmm_program
+from bsvd_dask.kernels.devices import GPU_SORT_BYTES, Stripe
 from bsvd_dask.kernels.fixed_point import join_halves
 from bsvd_dask.kernels.memory import (
     LANES,
@@ -20,118 +23,118 @@ from bsvd_dask.kernels.memory import (
     RowLayout,
     ScoreSettings,
     ScoreSums,
+    SortedRecords,
+    SortKeys,
     StepSettings,
     TiledBlock,
     as_float32,
 )
 
-# A "group" is a CUDA thread block of LANES threads. Every GPU since sm_75 can run this many at once
-# on each of its multiprocessors.
-_GROUPS_PER_PROCESSOR = 16
+# The shares of the GPU's memory that must stay free for something to be kept there.
+_FREE_BESIDE_BLOCKS = 2 / 5
+_FREE_BESIDE_STRIPES = 1 / 4
 
-
-class DeviceArray:
-    """An array in GPU memory. Whenever Dask transfers or spills it, it becomes a NumPy array."""
-
-    def __init__(self, array: "cupy.ndarray") -> None:
-        self.array = array
-        self.shape = array.shape
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.array.get(), dtype)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return np.asarray, (self.array.get(),)
-
-    def __sizeof__(self) -> int:  # in main memory, which is what Dask manages
-        return 256
-
-
-def describe() -> list[str]:
-    """Return the name and memory of each visible GPU. Raises if there is no driver."""
-    runtime = cupy.cuda.runtime
-    cards = map(runtime.getDeviceProperties, range(runtime.getDeviceCount()))
-    return [f"{card['name'].decode()}, {card['totalGlobalMem'] / 2**30:.0f} GiB" for card in cards]
+_sorting = threading.Lock()  # so that two threads do not count on the same free memory
 
 
 def check() -> None:
     """Raise unless kernels can be compiled and loaded in this process."""
-    _kernel(RowLayout(0), "set_steps")
+    kernel(spmm_program(LANES), "spmm")
 
 
-@contextmanager
-def _explain_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except cupy.cuda.memory.OutOfMemoryError as error:
-        raise MemoryError(
-            f"The GPU is out of memory ({error}). Raise n_blocks, so that it holds less at a "
-            'time; free what other programs hold there; or pass device="cpu".'
-        ) from None
-
-
-def _has_room(n_bytes: int, free_share: float) -> bool:
-    """Return whether `n_bytes` more would leave at least `free_share` of the GPU's memory free."""
-    free, total = cupy.cuda.runtime.memGetInfo()
-    free += cupy.get_default_memory_pool().free_bytes()
-    return bool(free - n_bytes >= free_share * total)
-
-
+@explaining_out_of_memory()
 def put(stripe: Stripe, *, copy: bool) -> DeviceArray:
     """Return the array in GPU memory. With `copy`, the result never shares memory with it."""
-    with _explain_out_of_memory():
-        if not isinstance(stripe, DeviceArray):
-            return DeviceArray(cupy.asarray(stripe, order="C"))
-        return DeviceArray(stripe.array.copy()) if copy else stripe
+    if not isinstance(stripe, DeviceArray):
+        return DeviceArray(on_gpu(stripe))
+    return DeviceArray(stripe.array.copy()) if copy else stripe
 
 
 def spill_if_low(stripe: DeviceArray) -> Stripe:
-    """Return the stripe, or a copy in main memory if under a quarter of the GPU's is free."""
-    return stripe if _has_room(0, 1 / 4) else np.asarray(stripe)
+    """Return the stripe, or a copy in main memory if the GPU's is nearly full."""
+    return stripe if has_room(0, _FREE_BESIDE_STRIPES) else np.asarray(stripe)
 
 
 def cache_block(block: TiledBlock) -> TiledBlock:
     """Return the block in GPU memory, if that leaves room for the stripes.
 
-    Otherwise it stays in main memory, and each epoch uploads it again.
+    Otherwise it is returned in main memory, and each sweep uploads it again.
     """
-    if not _has_room(block.records.nbytes + block.sub_blocks.nbytes, 2 / 5):
-        return block
-    return TiledBlock._make(put(array, copy=False) for array in block)
+    to_upload = sum(part.nbytes for part in block if isinstance(part, np.ndarray))
+    fits = has_room(to_upload, _FREE_BESIDE_BLOCKS)
+
+    def move(part: Stripe) -> Stripe:
+        return put(part, copy=False) if fits else np.asarray(part)
+
+    return TiledBlock._make(None if part is None else move(part) for part in block)
 
 
-@cache
-def _module(row_layout: RowLayout) -> "cupy.RawModule":
-    """Compile sgd.cu for one row layout."""
-    options = cuda_source.options(row_layout)
-    return cupy.RawModule(
-        code=cuda_source.source(), options=options, enable_cooperative_groups=True
+@explaining_out_of_memory()
+def sort_records(pieces: Sequence[np.ndarray], keys: SortKeys) -> SortedRecords:
+    """Upload records and sort them. If there is no room for that, the CPU sorts them."""
+    n_ratings = sum(piece.shape[1] for piece in pieces)
+    with _sorting:
+        if n_ratings and has_room(n_ratings * GPU_SORT_BYTES, 0):
+            return _sort_on_gpu(pieces, n_ratings, keys)
+    return cpu.sort_records(pieces, keys)
+
+
+def _sort_on_gpu(pieces: Sequence[np.ndarray], n_ratings: int, keys: SortKeys) -> SortedRecords:
+    records, start = cupy.empty((3, n_ratings), np.uint32), 0
+    for piece in pieces:
+        stop = start + piece.shape[1]
+        for field in range(3):
+            records[field, start:stop].set(piece[field])
+        start = stop
+    all_keys = cupy.take(on_gpu(keys.users), records[0]) ^ cupy.take(on_gpu(keys.items), records[1])
+    order = cupy.argsort(all_keys)
+    positions = cupy.searchsorted(cupy.take(all_keys, order), on_gpu(keys.boundaries)).get()
+    sorted_records: Stripe = DeviceArray(cupy.take(records, order, axis=1))
+    return SortedRecords(sorted_records, positions)
+
+
+def _sweep(
+    program: Program, name: str, block: TiledBlock, shape: tuple[int, ...], *args: object
+) -> None:
+    """Launch a kernel that sweeps (sweep.cuh). `shape` is the rows of the users and the items."""
+    n_stripes = block.sub_blocks.shape[0]
+    owned_axis = int(shape[1] <= shape[0])
+    kernel(program, name).launch(
+        n_stripes,
+        on_gpu(block.records),
+        np.int64(block.records.shape[1]),
+        on_gpu(block.sub_blocks),
+        np.int32(n_stripes),
+        np.int32(owned_axis),
+        cupy.zeros(n_stripes, np.int32),
+        *args,
     )
 
 
-@cache
-def _kernel(row_layout: RowLayout, name: str) -> "cupy.RawKernel":
-    return _module(row_layout).get_function(name)
-
-
-def _launch(row_layout: RowLayout, name: str, max_groups: int, *args: object) -> None:
-    """Launch a kernel with up to `max_groups` groups, but no more than can run at the same time."""
-    capacity = _GROUPS_PER_PROCESSOR * cupy.cuda.Device().attributes["MultiProcessorCount"]
-    n_groups = max(min(max_groups, capacity), 1)
-    _kernel(row_layout, name)((n_groups,), (LANES,), args)
-
-
-def _to_cupy(array: Stripe) -> "cupy.ndarray":
-    return put(array, copy=False).array
+def _accumulate(
+    program: Program,
+    name: str,
+    block: TiledBlock,
+    axis: int,
+    out: np.ndarray,
+    other: np.ndarray,
+    *args: object,
+) -> None:
+    """Sweep with a kernel that adds to `out`, which is of the side `axis` and in main memory."""
+    shape = (len(other), len(out)) if axis else (len(out), len(other))
+    sums = on_gpu(out)
+    _sweep(program, name, block, shape, np.int32(axis), sums, on_gpu(other), *args)
+    sums.get(out=out)
 
 
 def set_steps(stripe: DeviceArray, row_layout: RowLayout, steps: StepSettings) -> None:
-    """Write each row's step sizes and weight decays into its scalars, as `sgd.set_steps` does."""
+    """Write each row's step sizes and weight decays into its scalars."""
     n_rows, n_floats = stripe.shape[0] - 1, stripe.shape[1] - LANES
     arguments = stripe.array, np.int64(n_rows), np.int32(n_floats), *as_float32(steps)
-    _launch(row_layout, "set_steps", -(-n_rows // LANES), *arguments)
+    kernel(sgd_program(row_layout), "set_steps").launch(-(-n_rows // LANES), *arguments)
 
 
+@explaining_out_of_memory()
 def sgd_block(
     block: TiledBlock,
     users: DeviceArray,
@@ -140,42 +143,36 @@ def sgd_block(
     clip_bounds: ClipBounds,
     threads: int = 1,
 ) -> int:
-    """Make one SGD pass over a block, as `sgd.sgd_block` does. `threads` has no effect here."""
-    n_stripes, n_ratings = block.sub_blocks.shape[0], block.records.shape[1]
-    groups_own_users = users.shape[0] < items.shape[0]
-    waves_done = _to_cupy(np.zeros(n_stripes, np.int32))
-    squared_errors = _to_cupy(np.zeros(2, np.uint64))
-    arguments = (
-        _to_cupy(block.records),
-        np.int64(n_ratings),
-        _to_cupy(block.sub_blocks),
-        np.int32(n_stripes),
-        np.int32(groups_own_users),
-        users.array,
-        items.array,
-        *as_float32(clip_bounds),
-        waves_done,
-        squared_errors,
-    )
-    _launch(row_layout, "sgd", n_stripes, *arguments)
+    """Make one SGD pass over a block. `threads` has no effect here."""
+    squared_errors = cupy.zeros(2, np.uint64)
+    arguments = users.array, items.array, *as_float32(clip_bounds), squared_errors
+    _sweep(sgd_program(row_layout), "sgd", block, (users.shape[0], items.shape[0]), *arguments)
     return join_halves(*squared_errors.get())
 
 
+@explaining_out_of_memory()
 def score_block(
     block: TiledBlock, users: Stripe, items: Stripe, row_layout: RowLayout, settings: ScoreSettings
 ) -> ScoreSums:
-    """Predict a block's ratings and sum the errors, as `cpu.score_block` does."""
-    n_ratings = block.records.shape[1]
-    has_time_terms = block.records.shape[0] > 3
-    totals = _to_cupy(np.zeros(5, np.uint64))
-    arguments = (
-        _to_cupy(block.records),
+    """Predict a block's ratings and sum the errors."""
+    n_fields, n_ratings = block.records.shape
+    totals = cupy.zeros(5, np.uint64)
+    kernel(sgd_program(row_layout), "score").launch(
+        n_ratings,
+        on_gpu(block.records),
         np.int64(n_ratings),
-        np.int32(has_time_terms),
-        _to_cupy(users),
-        _to_cupy(items),
+        np.int32(n_fields > 3),  # whether it has time terms
+        on_gpu(users),
+        on_gpu(items),
         *as_float32(settings),
         totals,
     )
-    _launch(row_layout, "score", n_ratings, *arguments)
     return ScoreSums.from_halves(*totals.get())
+
+
+@explaining_out_of_memory()
+def spmm_block(
+    block: TiledBlock, axis: int, out: np.ndarray, dense: np.ndarray, threads: int
+) -> None:
+    """For each rating of a block, do `out[row] += dense[column]`. `threads` has no effect here."""
+    _accumulate(spmm_program(out.shape[1]), "spmm", block, axis, out, dense)

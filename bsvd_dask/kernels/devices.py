@@ -1,23 +1,34 @@
-"""The interface that the CPU and the GPU share, and the choice between them.
+"""The interface that the CPU and the GPU share, and how a task gets either by its name.
+
+A device's name is "cpu", "cuda" for a process's first GPU, or "cuda:N" for its GPU number N.
 
 Importing this module does not import CuPy or touch CUDA. Asking about a GPU does.
 """
 
+import os
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeAlias, cast
+
+import numpy as np
 
 from bsvd_dask.kernels.memory import (
     ClipBounds,
     RowLayout,
     ScoreSettings,
     ScoreSums,
+    SortedRecords,
+    SortKeys,
     StepSettings,
     TiledBlock,
 )
 
-Stripe: TypeAlias = Any  # see memory.py; a NumPy array, or on a GPU a `cuda.DeviceArray`
+Stripe: TypeAlias = Any  # see memory.py; a NumPy array, or on a GPU a `cuda_runtime.DeviceArray`
+
+MAX_GPU_STRIPES = 2**10  # in one block; a large GPU runs about so many thread blocks at once
+GPU_SORT_BYTES = 64  # for each rating of a block: its records twice, keys, order and scratch space
 
 
 class Device(Protocol):
@@ -31,6 +42,9 @@ class Device(Protocol):
 
     def cache_block(self, block: TiledBlock) -> TiledBlock:
         """Return the block, moved to the device if there is room to keep it there."""
+
+    def sort_records(self, pieces: Sequence[np.ndarray], keys: SortKeys) -> SortedRecords:
+        """Join records (sorting.py) and sort them on this device. A lone piece is overwritten."""
 
     def set_steps(self, stripe: Stripe, row_layout: RowLayout, steps: StepSettings) -> None:
         """Write each row's step sizes and weight decays for an epoch, in place."""
@@ -60,17 +74,21 @@ class Device(Protocol):
 @cache
 def gpu_problem() -> str | None:
     """Return why this process cannot train on a GPU, with the cure, or None if it can."""
+    if os.environ.get("BSVD_GPU") == "0":
+        return "BSVD_GPU=0 turns GPUs off. Unset it"
     if find_spec("cupy") is None:
         return 'CuPy is not installed. Install this package with its extra: pip install ".[gpu]"'
     try:
-        cuda = import_module("bsvd_dask.kernels.cuda")
-        if not cuda.describe():
+        from bsvd_dask.kernels import cuda, cuda_runtime
+
+        if not cuda_runtime.describe():
             return "no GPU is visible. Check CUDA_VISIBLE_DEVICES and nvidia-smi"
         cuda.check()
     except Exception as error:  # CuPy has no one class for a missing driver, library or compiler
         return (
             f"CUDA does not work ({str(error).strip()}). Check with nvidia-smi that there is a GPU "
-            "with a driver for CUDA 13, and that CUDA_VISIBLE_DEVICES does not hide it"
+            "with a driver for CUDA 13, that CUDA_VISIBLE_DEVICES does not hide it, and that "
+            'this package has its extra: pip install ".[gpu]"'
         )
     return None
 
@@ -82,14 +100,39 @@ def has_gpu() -> bool:
 
 def describe_gpus() -> list[str]:
     """Return the name and the memory of each GPU that this process can train on."""
-    return list(import_module("bsvd_dask.kernels.cuda").describe()) if has_gpu() else []
+    if not has_gpu():
+        return []
+    from bsvd_dask.kernels import cuda_runtime
+
+    return cuda_runtime.describe()
+
+
+def current_gpu() -> str:
+    """Return the name of the GPU that CuPy uses in this thread. The process must have one."""
+    from bsvd_dask.kernels import cuda_runtime
+
+    return f"cuda:{cuda_runtime.current_index()}"
+
+
+def gpu_memory() -> int:
+    """Return the bytes of memory of this thread's GPU. The process must have one."""
+    from bsvd_dask.kernels import cuda_runtime
+
+    return cuda_runtime.total_memory()
+
+
+def release_gpu_memory() -> None:
+    """Give back what CuPy keeps for reuse: GPU memory, and pinned main memory."""
+    from bsvd_dask.kernels import cuda_runtime
+
+    cuda_runtime.release_memory()
 
 
 def device(name: str) -> Device:
-    """Return the device called "cpu" or "cuda".
+    """Return the device called `name`, and make this thread use it. Every task must call this."""
+    if name == "cpu":
+        return cast(Device, import_module("bsvd_dask.kernels.cpu"))
+    from bsvd_dask.kernels import cuda_runtime
 
-    A task's placement is only a preference, so Dask may run a GPU's task on a worker without one.
-    The CPU is then returned instead, and gives the same bits.
-    """
-    module = "cuda" if name == "cuda" and has_gpu() else "cpu"
-    return cast(Device, import_module(f"bsvd_dask.kernels.{module}"))
+    cuda_runtime.select(int(name.partition(":")[2] or 0))
+    return cast(Device, import_module("bsvd_dask.kernels.cuda"))

@@ -209,6 +209,22 @@ class TiledBlock(NamedTuple):
     sub_blocks: np.ndarray
 
 
+class SortKeys(NamedTuple):
+    """The order of a block's ratings, which is by `users[user row] ^ items[item row]`."""
+
+    users: np.ndarray  # uint64
+    items: np.ndarray  # uint64
+    bits: int  # all keys are below 2**bits
+    boundaries: np.ndarray  # ascending uint64 keys, whose positions are wanted
+
+
+class SortedRecords(NamedTuple):
+    """A block's ratings in the order of some `SortKeys`."""
+
+    records: np.ndarray  # as in `TiledBlock`
+    positions: np.ndarray  # int64: for each boundary, the number of ratings with a lower key
+
+
 class BlockColumns(NamedTuple):
     """A block's ratings as three arrays of shape (n,). An axis indexes the first two."""
 

@@ -1,38 +1,17 @@
-// Stochastic gradient descent (SGD) for biased matrix factorization in CUDA, on DSGD's schedule
-// (Gemulla and others 2011). These are the kernels of sgd.py and cpu.py, with the same order of
-// updates and the same arithmetic, and so the same bits. cuda.py launches them.
+// Stochastic gradient descent (SGD) for biased matrix factorization in CUDA. These are the kernels
+// of sgd.py and cpu.py, with the same order of updates and the same arithmetic, and so the same
+// bits. sweep.cuh has the schedule, and cuda.py launches them.
 //
-// A "group" is a thread block of 16 threads, or lanes, which works on one rating at a time. Lane n
-// holds floats n, n + 16, ... of each row, as lane n of the CPU's SIMD vectors does, and only
-// lane 0 touches the biases. So within a group, no lane reads what another has written.
+// Lane n of a group holds floats n, n + 16, ... of each row, as lane n of the CPU's SIMD vectors
+// does. Only lane 0 loads and stores the biases.
 //
 // cuda_source.py passes the row layout of memory.py as macros: LANES, WIDTH, the positions of the
 // scalars, and for each side FLOATS (where its scalars start) and the offsets GRADIENT and
 // PRIOR_MEAN. An offset of 0 means that the rows do not have that field.
 
-typedef long long i64;
-typedef unsigned long long u64;
+#include "sweep.cuh"
 
-constexpr unsigned GROUP = (1u << LANES) - 1;  // the mask of a group's lanes
 constexpr int VECTORS = WIDTH / LANES;
-
-// CuPy compiles with -ftz=true, which flushes subnormal numbers to zero in every operation except
-// this intrinsic. Each of these rounds once, exactly as the plain operation does on a CPU.
-__device__ inline float fused(float a, float b, float c) { return __fmaf_ieee_rn(a, b, c); }
-__device__ inline float plus(float a, float b) { return fused(a, 1.0f, b); }
-__device__ inline float minus(float a, float b) { return fused(b, -1.0f, a); }
-__device__ inline float times(float a, float b) { return fused(a, b, -0.0f); }
-__device__ inline float negated(float a) { return times(a, -1.0f); }
-
-// a < b, read from the bits of b - a, because a comparison would flush subnormals. False for NaN.
-__device__ inline bool less(float a, float b) {
-    return __float_as_uint(minus(b, a)) - 1u < 0x7f800000u;
-}
-
-__device__ inline float clip(float value, float low, float high) {
-    value = less(value, high) ? value : high;
-    return less(low, value) ? value : low;
-}
 
 // A fixed-point sum in two halves, as in fixed_point.py. Integers add up alike in any order.
 struct FixedSum {
@@ -51,127 +30,113 @@ struct FixedSum {
     }
 };
 
-// This lane's part of one user's or item's row. The constructor loads it into registers.
+// A stripe of users or of items, as a side of `sweep`.
 template <int FLOATS, int GRADIENT, int PRIOR_MEAN>
-struct Row {
-    float* const at;
-    float* const scalars;
-    float factors[VECTORS ? VECTORS : 1];
-    float bias;  // in lane 0
+struct Rows {
+    float* stripe;
 
-    __device__ static float* start(float* stripe, unsigned row) {
-        return stripe + u64(row) * (FLOATS + LANES);
-    }
+    // The factors, followed by any gradient sums, which are the next field in memory too.
+    static_assert(GRADIENT == 0 || GRADIENT == WIDTH, "the gradient follows the factors");
+    static constexpr int CHANGING = GRADIENT ? 2 * VECTORS : VECTORS;
 
-    __device__ static void prefetch(float* stripe, unsigned row) {
-#ifdef __CUDA_ARCH__
+    struct State {
+        float vectors[CHANGING ? CHANGING : 1];
+        float bias;  // meaningful in lane 0
+    };
+
+    struct Constants {
+        float step, decay, bias_step, bias_decay, bias_prior_mean;
+        float prior_mean[PRIOR_MEAN ? VECTORS : 1];
+    };
+
+    __device__ float* start(unsigned row) const { return stripe + u64(row) * (FLOATS + LANES); }
+
+    __device__ State load(unsigned row) const {
+        State state{};
 #pragma unroll
-        for (int n = 0; n < FLOATS + LANES; n += 8)  // a cache sector holds 8 floats
-            asm volatile("prefetch.L1 [%0];" ::"l"(start(stripe, row) + n));
-#endif
+        for (int v = 0; v < CHANGING; ++v) state.vectors[v] = start(row)[v * LANES + threadIdx.x];
+        if (threadIdx.x == 0) state.bias = start(row)[FLOATS + BIAS];
+        return state;
     }
 
-    __device__ Row(float* stripe, unsigned row)
-        : at(start(stripe, row) + threadIdx.x), scalars(start(stripe, row) + FLOATS) {
+    __device__ void store(unsigned row, const State& state) const {
 #pragma unroll
-        for (int v = 0; v < VECTORS; ++v) factors[v] = at[v * LANES];
-        bias = threadIdx.x == 0 ? scalars[BIAS] : 0.0f;
+        for (int v = 0; v < CHANGING; ++v) start(row)[v * LANES + threadIdx.x] = state.vectors[v];
+        if (threadIdx.x == 0) start(row)[FLOATS + BIAS] = state.bias;
     }
 
-    // The update of sgd.sgd_block, written to global memory. `factors` keeps the old values.
-    __device__ void update(const float* other, float error) const {
-        const float step_times_error = times(scalars[STEP], error);
-        const float minus_decay = negated(scalars[DECAY]);
-        if (threadIdx.x == 0) {
-            const float deviation = PRIOR_MEAN ? minus(bias, scalars[BIAS_PRIOR_MEAN]) : bias;
-            const float decayed = fused(negated(scalars[BIAS_DECAY]), deviation, bias);
-            scalars[BIAS] = fused(scalars[BIAS_STEP], error, decayed);
+    __device__ Constants constants(unsigned row) const {
+        const float* const scalars = start(row) + FLOATS;
+        Constants found{scalars[STEP], scalars[DECAY], scalars[BIAS_STEP], scalars[BIAS_DECAY]};
+        if (PRIOR_MEAN) {
+            found.bias_prior_mean = scalars[BIAS_PRIOR_MEAN];
+#pragma unroll
+            for (int v = 0; v < VECTORS; ++v)
+                found.prior_mean[v] = start(row)[PRIOR_MEAN + v * LANES + threadIdx.x];
         }
+        return found;
+    }
+
+    __device__ void prefetch(unsigned row) const {
+        prefetch_bytes<CHANGING * LANES * sizeof(float)>(start(row));
+        if (PRIOR_MEAN) prefetch_bytes<WIDTH * sizeof(float)>(start(row) + PRIOR_MEAN);
+        prefetch_sector(start(row) + FLOATS);
+    }
+
+    // Return a row after the update of sgd.sgd_block. `other` has the other side's factors.
+    __device__ static State updated(State row, const Constants& own, const float* other,
+                                    float error) {
+        const float deviation = PRIOR_MEAN ? minus(row.bias, own.bias_prior_mean) : row.bias;
+        row.bias = fused(own.bias_step, error, fused(negated(own.bias_decay), deviation, row.bias));
+        const float step_times_error = times(own.step, error);
 #pragma unroll
         for (int v = 0; v < VECTORS; ++v) {
-            float* const own = at + v * LANES;
-            const float deviation = PRIOR_MEAN ? minus(factors[v], own[PRIOR_MEAN]) : factors[v];
-            own[0] = fused(step_times_error, other[v], fused(minus_decay, deviation, factors[v]));
-            if (GRADIENT) own[GRADIENT] = fused(error, other[v], own[GRADIENT]);
+            const float factor = row.vectors[v];
+            const float deviation = PRIOR_MEAN ? minus(factor, own.prior_mean[v]) : factor;
+            const float decayed = fused(negated(own.decay), deviation, factor);
+            row.vectors[v] = fused(step_times_error, other[v], decayed);
+            if constexpr (GRADIENT != 0)
+                row.vectors[VECTORS + v] = fused(error, other[v], row.vectors[VECTORS + v]);
         }
+        return row;
     }
 };
 
-typedef Row<USER_FLOATS, USER_GRADIENT, USER_PRIOR_MEAN> User;
-typedef Row<ITEM_FLOATS, ITEM_GRADIENT, ITEM_PRIOR_MEAN> Item;
+typedef Rows<USER_FLOATS, USER_GRADIENT, USER_PRIOR_MEAN> Users;
+typedef Rows<ITEM_FLOATS, ITEM_GRADIENT, ITEM_PRIOR_MEAN> Items;
 
 // Return p . q in every lane, by a butterfly reduction in the order of simd.dot.
-__device__ inline float product(const User& user, const Item& item) {
+__device__ inline float product(const Users::State& user, const Items::State& item) {
     float total = 0.0f;
 #pragma unroll
-    for (int v = 0; v < VECTORS; ++v) total = fused(user.factors[v], item.factors[v], total);
+    for (int v = 0; v < VECTORS; ++v) total = fused(user.vectors[v], item.vectors[v], total);
 #pragma unroll
     for (int distance = LANES / 2; distance; distance /= 2)
         total = plus(total, __shfl_xor_sync(GROUP, total, distance));
     return total;
 }
 
-// Spin until a stripe has finished the waves before `wave`. The fence makes the read an acquire.
-__device__ inline void wait_for(const volatile int* waves_done, int wave) {
-    while (*waves_done != wave) __nanosleep(32);
-    __threadfence();
-}
-
-// Record that a stripe has finished `wave`. The fences publish every lane's writes first.
-__device__ inline void release(int* waves_done, int wave) {
-    __threadfence();
-    __syncwarp(GROUP);
-    if (threadIdx.x == 0) {
-        __threadfence();
-        atomicExch(waves_done, wave + 1);
-    }
-}
-
-// One SGD pass over a TiledBlock of n_stripes x n_stripes sub-blocks. Updates `users` and `items`
-// in place, and adds the two halves of the sum of squared errors to `totals`.
-//
-// Each group owns some stripes of the side with fewer rows, whose rows have the most ratings. The
-// other side's stripes are shared: they pass from group to group, and `waves_done` counts the waves
-// that each has finished. Every group goes through the waves in order, and a cooperative launch
-// keeps all groups running at once, so waiting cannot deadlock.
+// One SGD pass over a block. Updates `users` and `items` in place, and adds the two halves of the
+// sum of squared errors to `totals`.
 extern "C" __global__ void __launch_bounds__(LANES) sgd(
-    const unsigned* __restrict__ records, i64 n_ratings, const i64* __restrict__ sub_blocks,
-    int n_stripes, int owns_users, float* users, float* items, float max_error, float min_product,
-    float max_product, int* waves_done, u64* totals) {
+    const unsigned* records, i64 n_ratings, const i64* sub_blocks, int n_stripes, int owned_axis,
+    int* waves_done, float* users, float* items, float max_error, float min_product,
+    float max_product, u64* totals) {
     FixedSum squared_errors;
-    for (int wave = 0; wave < n_stripes; ++wave) {
-        for (int owned = blockIdx.x; owned < n_stripes; owned += gridDim.x) {
-            const int shared = owned ^ wave;
-            const int user_stripe = owns_users ? owned : shared;
-            const i64* range = sub_blocks + 2 * (i64(wave) * n_stripes + user_stripe);
-            const i64 start = range[0], stop = range[1];
-            wait_for(waves_done + shared, wave);
-
-            // Each lane loads one of the next 16 ratings, and prefetches its rows.
-            for (i64 first = start; first < stop; first += LANES) {
-                const int count = stop - first < LANES ? int(stop - first) : LANES;
-                const i64 mine = first + (int(threadIdx.x) < count ? threadIdx.x : 0);
-                const unsigned my_user = records[mine], my_item = records[n_ratings + mine];
-                const float my_rating = __uint_as_float(records[2 * n_ratings + mine]);
-                User::prefetch(users, my_user);
-                Item::prefetch(items, my_item);
-
-                for (int n = 0; n < count; ++n) {
-                    const User user(users, __shfl_sync(GROUP, my_user, n));
-                    const Item item(items, __shfl_sync(GROUP, my_item, n));
-                    const float biases = __shfl_sync(GROUP, plus(user.bias, item.bias), 0);
-                    const float residual = minus(__shfl_sync(GROUP, my_rating, n), biases);
-                    const float clipped = clip(product(user, item), min_product, max_product);
-                    float error = minus(residual, clipped);
-                    squared_errors.add(times(error, error));
-                    error = clip(error, negated(max_error), max_error);
-                    user.update(item.factors, error);
-                    item.update(user.factors, error);
-                }
-            }
-            release(waves_done + shared, wave);
-        }
-    }
+    const auto update = [&](Users::State& user, const Users::Constants& user_constants,
+                            Items::State& item, const Items::Constants& item_constants,
+                            float rating) {
+        const float biases = __shfl_sync(GROUP, plus(user.bias, item.bias), 0);
+        const float clipped = clip(product(user, item), min_product, max_product);
+        float error = minus(minus(rating, biases), clipped);
+        squared_errors.add(times(error, error));
+        error = clip(error, negated(max_error), max_error);
+        const Users::State old_user = user;
+        user = Users::updated(user, user_constants, item.vectors, error);
+        item = Items::updated(item, item_constants, old_user.vectors, error);
+    };
+    const Block block{records, n_ratings, sub_blocks, n_stripes, owned_axis, waves_done};
+    sweep(block, 0, Users{users}, Items{items}, update);
     if (threadIdx.x == 0) squared_errors.add_to(totals);
 }
 
@@ -184,8 +149,8 @@ extern "C" __global__ void __launch_bounds__(LANES) score(
     FixedSum squared_errors, above_minimum;
     u64 unclipped = 0;
     for (i64 n = blockIdx.x; n < n_ratings; n += gridDim.x) {
-        const User user(users, records[n]);
-        const Item item(items, records[n_ratings + n]);
+        const Users::State user = Users{users}.load(records[n]);
+        const Items::State item = Items{items}.load(records[n_ratings + n]);
         const float clipped = clip(product(user, item), min_product, max_product);
         float raw = plus(plus(plus(user.bias, item.bias), shift), clipped);
         if (has_time_terms) raw = plus(raw, __uint_as_float(records[3 * n_ratings + n]));
