@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -75,4 +76,5 @@ def test_version_1_still_resumes(tmp_path):
         rows, callback=lambda r: epochs.append(r.epoch)
     )
     assert epochs[0] == 4
-    assert_same_bits(model, BlockSVD(3).fit(rows))
+    # What version 0.2.0 arrives at, with or without the interruption.
+    assert hashlib.sha256(model.item_factors_).hexdigest()[:16] == "c4541180b60f067b"

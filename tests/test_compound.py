@@ -25,7 +25,7 @@ def test_the_first_step_of_the_weights_is_the_documented_one():
     ratings = make_ratings(40, 25, 400)
     model = BlockSVD(5, method="compound", n_epochs=1, n_blocks=2).fit(ratings)._model
     rated = ratings.pivot(index="user", columns="item").notna().to_numpy()
-    units, ridge = np.r_[[model.scale**0.5] * 5, model.scale], np.r_[[15] * 5, 14]
+    units, ridge = np.r_[[model.scale**0.5] * 5, model.scale], np.r_[[11] * 5, 14]
     for own, other, marks in ((*model.sides, rated), (*model.sides[::-1], rated.T)):
         n = marks.sum(1, keepdims=True)
         a, c, x = marks * n ** (-9 / 16), 0.04 * (240 + n), np.c_[own.factors, own.bias] / units
@@ -61,7 +61,7 @@ def test_the_terms_of_a_tree_solve_its_ridge_regression():
     np.testing.assert_allclose(np.r_[totals[0], totals[2]], np.r_[terms[:2], design @ terms], 1e-5)
     price = np.linalg.slogdet(normal)[1] - np.log(np.repeat(ridges, [2, 3, 7])).sum()
     expected = terms @ design.T @ sums, price
-    np.testing.assert_allclose(evidence(leaves, edges, ridges)[0] / EVIDENCE_SCALE, expected, 1e-3)
+    np.testing.assert_allclose(evidence(leaves, edges, ridges) / EVIDENCE_SCALE, expected, 1e-3)
 
 
 def test_planted_moods_and_fashions_are_found(timed, temporal):

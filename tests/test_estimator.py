@@ -46,7 +46,10 @@ def test_the_baseline_is_as_good_as_biases_alone(fitted, train, held_out):
 def test_unknown_ids(fitted):
     user, item = fitted.user_ids_[3], fitted.item_ids_[4]
     pairs = [(user, "new"), ("new", item), (10**12, -1), (str(user), float(item))]
-    expected = fitted.global_mean_ + np.array([fitted.user_bias_[3], fitted.item_bias_[4], 0])
+    model = fitted._model
+    expected = model.mean + np.array(
+        [model.users.baseline_bias[3], model.items.baseline_bias[4], 0]
+    )
     np.testing.assert_allclose(fitted.predict(pairs)[:3], expected, rtol=1e-6)
     assert fitted.predict(pairs)[3] == fitted.predict([(user, item)])[0]
     assert np.isnan(fitted.predict(pairs, unknown="nan")).tolist() == [True, True, True, False]

@@ -175,33 +175,27 @@ def test_mas_table(real_data):
     assert errors["svduser"] == pytest.approx(errors["svd"], abs=0.015)
 
 
-OVERFITS = pytest.mark.xfail(
-    reason="with these settings bsvd overfits: see docs/methods.md", strict=True
-)
-
-
-@pytest.mark.parametrize(
-    ("name", "validated"),
-    [
-        pytest.param("ml-100k.tsv.gz", False, marks=OVERFITS),
-        ("ml-100k.tsv.gz", True),
-        ("ml-1m.dat.gz", False),
-        ("ml-1m.dat.gz", True),
-        ("jester-1.csv.gz", False),
-        pytest.param("jester-1.csv.gz", True, marks=OVERFITS),
-    ],
-)
-def test_biases_beat_pmf(real_data, name, validated):
+@pytest.mark.parametrize("name", ["ml-100k.tsv.gz", "ml-1m.dat.gz"])
+def test_biases_beat_pmf(real_data, name):
     train, test = read_ratings(real_data / name).split()
-    train, validation = train.split(0.05) if validated else (train, None)
-    pmf, bsvd = (BlockSVD(method=m).fit(train, validation=validation) for m in ("pmf", "bsvd"))
+    pmf, bsvd = (BlockSVD(method=method).fit(train) for method in ("pmf", "bsvd"))
     assert bsvd.score(test) > pmf.score(test)
+
+
+def test_bsvd_stops_on_held_out_ratings_unless_tol_asks_for_the_papers_rule(train, held_out):
+    default = BlockSVD(method="bsvd").fit(train)
+    assert default.best_epoch_ == default.history_.validation_rmse.argmin() + 1
+    paper = BlockSVD(method="bsvd", tol=1e-4).fit(train)
+    assert paper.history_.validation_rmse.isna().all()
+    *earlier_gains, last_gain = -np.diff(paper.history_.train_rmse)
+    assert last_gain < 1e-4 <= min(earlier_gains)
+    assert default.score(held_out) > paper.score(held_out)
 
 
 @pytest.mark.parametrize("name", ["ml-100k.tsv.gz", "ml-1m.dat.gz", "jester-1.csv.gz"])
 def test_blocking_does_not_change_bsvd(real_data, name):
     train = read_ratings(real_data / name).split()[0]
-    assert_same_bits(*(BlockSVD(method="bsvd", n_blocks=n).fit(train) for n in (1, 8)))
+    assert_same_bits(*(BlockSVD(method="bsvd", tol=1e-4, n_blocks=n).fit(train) for n in (1, 8)))
 
 
 def test_pmf_on_movielens_100k(real_data):

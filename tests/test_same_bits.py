@@ -41,6 +41,21 @@ def test_stripes_and_threads(large, serial, n_blocks, n_jobs):
     assert_same_bits(fit(large, n_blocks=n_blocks, n_jobs=n_jobs), serial)
 
 
+def test_the_calibration_on_the_probe(large, two_workers):
+    serial, *others = (
+        BlockSVD(20, n_epochs=3, ranking=False, **options).fit(large[0])
+        for options in (
+            {"n_blocks": 1, "n_jobs": 1},
+            {"n_blocks": 1, "n_jobs": 64},
+            {"n_blocks": 4, "n_jobs": 2},
+            {"n_blocks": 4, "client": two_workers},
+        )
+    )
+    assert serial._model.penalties[0].per_rating != 0.027
+    for other in others:
+        assert_same_bits(other, serial)
+
+
 def test_row_order(large, serial):
     assert_same_bits(fit([part.sample(frac=1, random_state=1) for part in large]), serial)
     assert_same_bits(fit([part.sort_values("user") for part in large]), serial)

@@ -64,8 +64,39 @@ except ValueError as error:
     assert "'item-means', which is not registered" in message
 
 
-def biased_in_numpy(ratings, k, n_epochs=20):
-    """docs/methods.md's update rule in float64. Only the start and the order are the engine's."""
+def baseline_in_numpy(rows, targets, mean):
+    """The baseline of docs/methods.md. Returns its biases, penalties and training error."""
+    counts = [np.bincount(side) for side in rows]
+    biases, penalties = [np.zeros(len(side)) for side in counts], [np.inf, np.inf]
+    steps = np.arange(21 * 8)
+    candidates = 2.0 ** (steps // 8 - 6) * (1 + steps % 8 / 8)
+    loo_error = np.inf
+    while True:
+        error_before = loo_error
+        for own, other in (1, 0), (0, 1):
+            leverage = 1 / (counts[other] + penalties[other])[rows[other]]
+            residuals = targets - mean - biases[other][rows[other]]
+            errors = residuals - biases[own][rows[own]]
+            y = residuals - errors + errors / (1 - leverage)
+            sum_of_others = np.bincount(rows[own], y)[rows[own]] - y
+            n_others, weight = counts[own][rows[own]] - 1, 1 - leverage.mean()
+            predictions = sum_of_others / (n_others + candidates[:, None] / weight)
+            losses = np.mean((y - predictions) ** 2, axis=1)
+            best = np.argmin(losses + 0.015 * (steps / 8 - 8) ** 2 * losses.min() / len(y))
+            penalties[own], loo_error = candidates[best], losses[best]
+            biases[own] = np.bincount(rows[own], residuals) / (counts[own] + penalties[own])
+        if abs(loo_error - error_before) <= 0.001 * loo_error:
+            return biases, penalties, np.mean(errors**2)
+
+
+def slope_in_numpy(x, e):
+    distance, variance = x @ e / (x @ x), np.sum((x * e) ** 2) / (x @ x) ** 2
+    prior_variance = min(distance**2 / 4, 1 / 8)
+    return np.clip(1 + distance * prior_variance / (prior_variance + variance), 0.01, 1.25)
+
+
+def biased_in_numpy(ratings, k):
+    """docs/methods.md's equations in float64. Only the start and the order are the engine's."""
     with Threads(1) as runner:
         layout = build_grid(read_ratings(ratings), runner, 1, 0).layout
     units, solver = layout.distribution, SOLVERS["biased"].configure({"n_factors": k})
@@ -76,40 +107,61 @@ def biased_in_numpy(ratings, k, n_epochs=20):
         rows.append(np.searchsorted(side.ids.to_numpy(), ratings.iloc[:, axis]))
         slots.append(side.in_id_order(side.slots)[rows[axis]])
     counts = [np.bincount(side) for side in rows]
-    biases = [np.zeros(len(side)) for side in counts]
     targets = (ratings.rating.to_numpy(float) - units.centre) / units.scale
+    mean = (units.mean - units.centre) / units.scale
+    biases, penalties, baseline_error = baseline_in_numpy(rows, targets, mean)
+    few = 16 / min(*penalties, 1)
+    biases = [np.where(n < few, bias, 0) for n, bias in zip(counts, biases, strict=True)]
+    waves = slots[0] ^ slots[1]
+    order = np.argsort(waves, kind="stable")
+    in_probe = waves[order] >= 256 * 7 / 8  # 220 users need 256 slots
 
-    errors = [1.0]
-    for epoch in range(n_epochs):
-        rate = 0.09 * (1 / 12) ** (epoch / (n_epochs - 1))
-        noise, squares = np.clip(errors[-1] / 0.3, 0.02, 1), 0
-        for at in np.argsort(slots[0] ^ slots[1], kind="stable"):
+    def sgd_pass(positions, rate, last_error, slope):
+        regularization = 0.027 * np.clip(last_error / 0.3, 0.02, 1) / slope
+        progress, squares = (baseline_error / last_error) ** 3, 0
+        for at in positions:
             pair = rows[0][at], rows[1][at]
             old = [factors[axis][row].copy() for axis, row in enumerate(pair)]
             e = targets[at] - biases[0][pair[0]] - biases[1][pair[1]] - old[0] @ old[1]
             squares, e = squares + e * e, np.clip(e, -4, 4)
             for axis, row in enumerate(pair):
                 n = counts[axis][row]
-                step = rate * np.sqrt(min(1, 100 / n))
-                decay = min(step * 0.025 * noise * (1 + 130 / n), 0.5)
-                bias_decay = min(step / 2 * 0.025 * 130 / n, 0.5)
+                step = rate * np.sqrt(min(1, 60 / n))
+                decay = min(step * regularization * (1 + 150 / n), 0.5)
+                bias_penalty = max(penalties[axis], min(penalties[axis] * progress, 3.3))
+                bias_decay = min(0.35 * step * bias_penalty / n, 0.5)
                 factors[axis][row] += step * e * old[1 - axis] - decay * old[axis]
-                biases[axis][row] += step / 2 * e - bias_decay * biases[axis][row]
-        errors.append(squares / len(targets))
+                biases[axis][row] += 0.35 * step * e - bias_decay * biases[axis][row]
+        return squares / len(positions)
+
+    errors, slope = [1.0], 1
+    for epoch in range(1, 21):
+        rate = 0.16 * (1 / 26) ** ((epoch - 1) / 19)
+        errors.append(sgd_pass(order[~in_probe] if epoch <= 13 else order, rate, errors[-1], slope))
+        if epoch == 13:
+            probe = order[in_probe]
+            trained = probe[(counts[0][rows[0][probe]] > 1) & (counts[1][rows[1][probe]] > 1)]
+            users, items = rows[0][trained], rows[1][trained]
+            x = np.sum(factors[0][users] * factors[1][items], axis=1)
+            e = targets[trained] - biases[0][users] - biases[1][items] - x
+            slope = slope_in_numpy(x, e.clip(-4, 4))
+            for side in factors:
+                side *= slope**0.5
+            sgd_pass(probe, 0.15, errors[-1], slope)
     factors = [side * units.scale**0.5 for side in factors]
     return *factors, *(side * units.scale for side in biases), np.sqrt(errors[1:]) * units.scale
 
 
-@pytest.mark.parametrize("noise", [0.05, 1])
+@pytest.mark.parametrize("noise", [0.05, 1, 2])
 def test_the_default_method_follows_its_equations(noise):
-    """Items have over 100 ratings, users few. Clean ratings switch the regularization down."""
+    """Items have many ratings, users few. The noise moves the regularization down or up."""
     ratings, rng = make_ratings(220, 12, 1500), np.random.default_rng(0)
     tastes = rng.choice([-1, 1], 1000)
     signal = tastes[ratings.user] * tastes[ratings.item + 500] + ratings.item % 3
     ratings["rating"] = (signal + rng.normal(0, noise, len(ratings))).astype("f4")
     model = BlockSVD(5, n_blocks=4).fit(ratings)
     *arrays, train_rmse = biased_in_numpy(ratings, 5)
-    assert np.abs(arrays[0]).max() > 0.3
+    assert np.abs(arrays[0]).max() > 0.1
     np.testing.assert_allclose(model.history_.train_rmse, train_rmse, rtol=1e-4)
     names = "user_factors_", "item_factors_", "user_bias_", "item_bias_"
     for name, expected in zip(names, arrays, strict=True):

@@ -40,35 +40,42 @@ def _locations(side: SideLayout, training_codes: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.where(training_codes >= 0, known_rows, zero_rows))
 
 
+def _with_time_terms(
+    part: RatingColumns,
+    training_codes: list[np.ndarray],
+    time_terms: Callable[..., np.ndarray] | None,
+) -> Columns:
+    """Return the users, items and ratings, and what time adds to each prediction."""
+    if time_terms is None:
+        return *part.arrays[:3], np.zeros(len(part.ratings), np.float32)
+    users, items = training_codes[0][part.users], training_codes[1][part.items]
+    return *part.arrays[:3], time_terms(users, items, part.times)
+
+
 def _use_baseline_for_unknown_ids(
-    part: RatingColumns, biases: list[np.ndarray], units: RatingDistribution
-) -> RatingColumns:
-    """Rewrite each pair with an unknown id, so that its error is that of the bias-only baseline.
+    part: Columns, biases: list[np.ndarray], units: RatingDistribution, centred: bool
+) -> Columns:
+    """Rewrite each pair with an unknown id, so that its error is that of the baseline's biases.
 
     `biases` has an array for each side, with NaN for unknown ids. The last id of each is a sentinel
     that is always unknown, and for which the model predicts a constant c. Such a pair gets the
     sentinel ids and the rating c + (rating - baseline), which keeps the baseline's residual.
+    A `centred` method adds a shift that changes with each epoch, so there a time term of minus
+    infinity holds c at the lowest rating.
     """
+    users, items, ratings, time_terms = part
     user_bias, item_bias = biases
-    pair_biases = np.stack([user_bias[part.users], item_bias[part.items]])
+    pair_biases = np.stack([user_bias[users], item_bias[items]])
     unknown = np.isnan(pair_biases).any(axis=0)
     baseline = (units.mean + np.nansum(pair_biases, axis=0, dtype=float)).clip(*units.bounds)
-    residuals = part.ratings - baseline
-    constant = np.clip(units.centre, *units.bounds)
-    return RatingColumns(
-        np.where(unknown, np.uint32(len(user_bias) - 1), part.users),
-        np.where(unknown, np.uint32(len(item_bias) - 1), part.items),
-        np.where(unknown, constant + residuals, part.ratings).astype(np.float32),
-        part.times,
+    residuals = ratings - (baseline + time_terms).clip(*units.bounds)
+    constant = units.bounds[0] if centred else np.clip(units.centre, *units.bounds)
+    return (
+        np.where(unknown, np.uint32(len(user_bias) - 1), users),
+        np.where(unknown, np.uint32(len(item_bias) - 1), items),
+        np.where(unknown, constant + residuals, ratings).astype(np.float32),
+        np.where(unknown & centred, np.float32(-np.inf), time_terms),
     )
-
-
-def _with_time_terms(
-    part: RatingColumns, training_codes: list[np.ndarray], time_terms: Callable[..., np.ndarray]
-) -> Columns:
-    """Return the users, items and ratings, and what time adds to each prediction."""
-    users, items = training_codes[0][part.users], training_codes[1][part.items]
-    return *part.arrays[:3], time_terms(users, items, part.times)
 
 
 def _validation_block(
@@ -77,8 +84,8 @@ def _validation_block(
     """Join one block's pieces, in training units, unsorted and undivided."""
     records = local_records(locations, *[piece[:3] for piece in pieces])
     standardise(records, units)
-    if len(pieces[0]) > 3:
-        time_terms = np.concatenate([piece[3] for piece in pieces]) / np.float32(units.scale)
+    time_terms = np.concatenate([piece[3] for piece in pieces]) / np.float32(units.scale)
+    if time_terms.any():
         records = np.vstack([records, time_terms.view(np.uint32)])
     return TiledBlock(records, np.array([[[0, records.shape[1]]]]))
 
@@ -89,12 +96,13 @@ def tile_validation(
     runner: Runner,
     baseline: list[np.ndarray] | None,
     time_terms: Handle | None,
+    centred: bool,
 ) -> ValidationBlocks:
     """Shuffle validation `ratings` into the blocks of the training grid `layout`.
 
     `baseline` has the users' and the items' biases in id order. If it is given, it predicts the
     pairs with an unknown id. `time_terms` is a handle to a function of user codes, item codes and
-    times, whose result is added to each prediction.
+    times, whose result is added to each prediction. `centred` is `Solver.centred`.
     """
     encoded, n = ratings.encoded(runner), layout.n_stripes
     # For each side, every validation id's position among the training ids, or -1. The extra -1 at
@@ -108,21 +116,20 @@ def tile_validation(
             "validation has no user and no item of the training ratings, so it cannot tell one "
             "epoch from another. Check its columns, or cut it from the same ratings with split()."
         )
-    parts = encoded.parts
+    (sent_codes,) = runner.send([training_codes])
+    parts = runner.map(_with_time_terms, encoded.parts, sent_codes, time_terms)
     if baseline is not None:
         biases = [
             np.append(bias, np.nan)[codes]
             for bias, codes in zip(baseline, training_codes, strict=True)
         ]
         (sent_biases,) = runner.send([biases])
-        parts = runner.map(_use_baseline_for_unknown_ids, parts, sent_biases, layout.distribution)
-    if time_terms is not None:
-        (sent_codes,) = runner.send([training_codes])
-        parts = runner.map(_with_time_terms, parts, sent_codes, time_terms)
+        parts = runner.map(
+            _use_baseline_for_unknown_ids, parts, sent_biases, layout.distribution, centred
+        )
     (locations,) = runner.send([list(map(_locations, layout.sides, training_codes))])
-    n_columns = 3 if time_terms is None else 4
     pieces_by_block = consume_and_shuffle(
-        runner, parts, n * n, block_numbers, locations, n, columns=n_columns
+        runner, parts, n * n, block_numbers, locations, n, columns=4
     )
 
     def add_task(graph: Graph, number: int, pieces: list[Handle]) -> Handle:

@@ -73,7 +73,8 @@ def _item_offsets(model: Model, by: str, seconds: float | None) -> np.ndarray:
     """Return the term of each item's score that is the same for every user."""
     items = model.items
     times = None if seconds is None else np.array([seconds])
-    bias = items.bias if model.centred or by in ("blend", "rating") else items.baseline_bias
+    is_baseline = by in ("bias", "popular") and model.uses_baseline_for_unknown
+    bias = items.baseline_bias if is_baseline else items.bias
     bias = bias + model.time_terms(1, np.arange(len(bias)), times)
     if by in ("rating", "bias"):
         return bias
@@ -122,7 +123,8 @@ def best_items(model: Model, rows: np.ndarray, seen: CSR, query: TopNQuery) -> T
             )
             if by in ("rating", "bias"):  # add the terms that do not change a user's ranking
                 times = None if query.seconds is None else np.full(len(users), query.seconds)
-                found += model.offset if model.centred or by == "rating" else model.mean
+                is_baseline = by == "bias" and model.uses_baseline_for_unknown
+                found += model.mean if is_baseline else model.offset
                 found += (
                     take_or_zero(model.users.bias, users) + model.time_terms(0, users, times)
                 )[:, None]

@@ -207,6 +207,10 @@ class TiledBlock(NamedTuple):
     # int64 (S, S, 2): `sub_blocks[wave, a]` is the start and the stop, in `records`, of that wave's
     # sub-block for user stripe a. Threads can work on a wave's sub-blocks in parallel (threads.py).
     sub_blocks: np.ndarray
+    # In a block with probe ratings (blocks/probe.py), the two parts of each sub-block. Either may
+    # stand in for `sub_blocks`, so an SGD kernel must not assume that those cover all `records`.
+    sub_blocks_without_probe: np.ndarray | None = None
+    probe_sub_blocks: np.ndarray | None = None
 
 
 class SortKeys(NamedTuple):

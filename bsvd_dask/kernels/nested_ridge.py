@@ -85,47 +85,29 @@ def solve_tree(
     return solution
 
 
-def candidates(penalties: LevelPenalties) -> list[LevelPenalties]:
-    """Return `penalties`, then each variant with one level below the roots 4 or 16 times weaker."""
-    return [penalties] + [
-        (*penalties[:level], penalties[level] / divisor, *penalties[level + 1 :])
-        for level in range(1, len(penalties))
-        for divisor in (4, 16)
-    ]
-
-
 def evidence(
     leaves: np.ndarray, indptrs: list[np.ndarray], penalties: LevelPenalties
 ) -> np.ndarray:
-    """Return two terms of the marginal likelihood for each of the `candidates`, as an array (n, 2).
+    """Return two terms of the marginal likelihood, as an array (2,).
 
     With s and n a node's effective sum and count, they are the explained sum of squares,
     sum(s^2 / (n + penalty)), and the log-determinant, sum(log(1 + n / penalty)). Both are
     multiplied by EVIDENCE_SCALE. The results for separate forests can be added.
     """
-    terms = []
-    for candidate in candidates(penalties):
-        explained = log_determinant = 0.0
-        levels = _effective_sums(leaves, indptrs, candidate)
-        for nodes, penalty in zip(levels, candidate, strict=True):
-            sums, counts = nodes.T.astype(np.float64)
-            explained += np.rint(sums * sums / (counts + penalty) * EVIDENCE_SCALE).sum()
-            log_determinant += np.rint(np.log1p(counts / penalty) * EVIDENCE_SCALE).sum()
-        terms.append([explained, log_determinant])
-    return np.array(terms)
+    explained = log_determinant = 0.0
+    for nodes, penalty in zip(_effective_sums(leaves, indptrs, penalties), penalties, strict=True):
+        sums, counts = nodes.T.astype(np.float64)
+        explained += np.rint(sums * sums / (counts + penalty) * EVIDENCE_SCALE).sum()
+        log_determinant += np.rint(np.log1p(counts / penalty) * EVIDENCE_SCALE).sum()
+    return np.array([explained, log_determinant])
 
 
-def most_likely_penalties(
-    penalties: LevelPenalties, terms: np.ndarray, sum_of_squares: float, count: float, margin: float
-) -> LevelPenalties:
-    """Return the one of the `candidates` that has the highest marginal likelihood.
+def deviances(terms: np.ndarray, sum_of_squares: float, count: float) -> np.ndarray:
+    """Return the deviance per observation, up to a constant, for each row of `terms`.
 
-    `terms` come from `evidence`. There are `count` observations, and their `sum_of_squares` is
-    multiplied by EVIDENCE_SCALE too. To win, a variant must lower the deviance per observation by
-    `margin`, which is roughly to save that share of the squared error.
+    Each row is a result of `evidence`. There are `count` observations, and their `sum_of_squares`
+    is multiplied by EVIDENCE_SCALE too. The lowest deviance is the highest marginal likelihood.
     """
     explained, log_determinant = terms.T
-    deviance = np.log(np.maximum(sum_of_squares - explained, 1))
-    deviance += log_determinant / (EVIDENCE_SCALE * max(count, 1))
-    deviance[0] -= margin
-    return candidates(penalties)[int(np.argmin(deviance))]
+    unexplained = np.maximum(sum_of_squares - explained, 1)
+    return np.log(unexplained) + log_determinant / (EVIDENCE_SCALE * max(count, 1))

@@ -45,23 +45,6 @@ def _weight(rating: np.float32, mean: np.float32, scale: np.float32) -> np.float
     return np.float32(0.65) + np.float32(0.35) * z / np.sqrt(np.float32(1) + z * z)
 
 
-@kernel
-def _add_residuals(
-    rows: np.ndarray, columns: np.ndarray, ratings: np.ndarray, out: np.ndarray, other: np.ndarray
-) -> None:
-    for n in range(len(ratings)):
-        out[rows[n], 0] += ratings[n] - other[columns[n], 0]
-
-
-def add_residuals(block: TiledBlock, axis: int, out: np.ndarray, other: np.ndarray) -> None:
-    """For each rating, do `out[row, 0] += rating - other[column, 0]`, in place.
-
-    `out` belongs to the side `axis`, and column 0 of `other` holds the other side's biases.
-    """
-    coo = columns_of(block)
-    _add_residuals(coo[axis], coo[1 - axis], coo.ratings, out, other)
-
-
 @cache
 def _block_kernel(width: int) -> Callable[..., int]:
     """Return the loop of `spmm_block` for one width, as work for `run_sub_blocks`."""

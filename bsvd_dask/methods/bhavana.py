@@ -1,13 +1,17 @@
 """The methods of Bhavana, Kumar and Padmanabhan 2019, with that paper's settings.
 
 "Block based Singular Value Decomposition approach to matrix factorization for recommender systems",
-arXiv 1907.07410. Both are plain SGD on raw ratings, and stop when an epoch gains too little.
+arXiv 1907.07410. Both are plain SGD on raw ratings.
+
+The paper stops when an epoch gains too little on the training ratings, by which time the model may
+have overfitted badly. So that rule applies only if the user sets `tol`, or if no rating can be held
+out. By default, training stops on held-out ratings.
 """
 
 from bsvd_dask.methods.hyperparameters import Hyperparameters, PerGroup
 from bsvd_dask.methods.sgd import RawSGD
 
-_EARLY_STOPPING = RawSGD.early_stopping._replace(training_tol=1e-4)
+_EARLY_STOPPING = RawSGD.early_stopping._replace(training_tol=1e-4, holds_out=True)
 
 
 class PMF(RawSGD):

@@ -12,6 +12,7 @@ exact line search, on the ridge regression of the factors on who rated what
 """
 
 from operator import getitem
+from typing import ClassVar
 
 import numpy as np
 
@@ -25,9 +26,6 @@ from bsvd_dask.methods.biased import Biased
 from bsvd_dask.methods.hyperparameters import Hyperparameters, PerGroup
 from bsvd_dask.methods.prior_weights import saved_prior_weights
 from bsvd_dask.model.model import RidgePenalty, Side
-
-_WEIGHT_PENALTY = 15  # L2, on the weights behind the factors' prior mean
-_BIAS_WEIGHT_PENALTY = 14  # and behind the bias's
 
 
 def _take_steps(
@@ -50,16 +48,19 @@ class Compound(Biased):
     name = "compound"
     defaults = Hyperparameters(
         n_factors=64,
-        learning_rate=PerGroup.all(0.15),
+        learning_rate=PerGroup.all(0.16),
         regularization=PerGroup(0.04, 0.04, 0.021, 0.021),
         n_epochs=24,
-        final_rate_share=1 / 19,
+        final_rate_share=1 / 15,
         ranking=True,
     )
     needs_cpu_blocks = True
+    bias_rate_share = 0.4
     initial_norm = 0.7  # under this much regularization, small factors would never grow
     prior_count = 240
-    damping_count = 130
+    damping_count = 80
+    weight_penalty: ClassVar[float] = 11  # L2, on the weights behind the factors' prior mean
+    bias_weight_penalty: ClassVar[float] = 14  # and behind the bias's
 
     @property
     def row_layout(self) -> RowLayout:
@@ -70,7 +71,7 @@ class Compound(Biased):
         per_rating = self.settings.regularization.factors(axis)
         per_row = per_rating * self.prior_count
         return PriorRegression(
-            self.row_layout, per_row, per_rating, _WEIGHT_PENALTY, _BIAS_WEIGHT_PENALTY
+            self.row_layout, per_row, per_rating, self.weight_penalty, self.bias_weight_penalty
         )
 
     def after_sweep(self, blocks: Sweeper, stripes: Stripes) -> Stripes:

@@ -1,7 +1,7 @@
 """The settings that every method has, and how a user's parameters override a method's defaults."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bsvd_dask import checks
@@ -9,7 +9,16 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 
 MAX_FACTORS = 1024
-_MAX_SCHEDULED_RATE = 0.25  # a short schedule starts no higher than this
+MAX_SCHEDULED_RATE = 0.25  # a short schedule starts no higher than this
+_PARAMETERS = (
+    "n_factors",
+    "n_epochs",
+    "learning_rate",
+    "regularization",
+    "momentum",
+    "tol",
+    "ranking",
+)
 
 
 class PerGroup(NamedTuple):
@@ -61,6 +70,12 @@ class Hyperparameters:
     momentum: float | None = None  # None for a method that has none
     tol: float | None = None
     ranking: bool = False
+    given: Mapping[str, object] = field(default_factory=dict)  # the parameters that the user set
+
+    def is_regularization_given(self, group: str) -> bool:
+        """Whether the user set the regularization of a field of `PerGroup`."""
+        value = self.given.get("regularization")
+        return group in value if isinstance(value, Mapping) else value is not None
 
     @property
     def has_schedule(self) -> bool:
@@ -79,7 +94,7 @@ class Hyperparameters:
         if not self.has_schedule:
             return replace(self, n_epochs=n_epochs)
         speed_up = self.n_epochs / n_epochs
-        first_speed_up = min(speed_up, _MAX_SCHEDULED_RATE / max(self.learning_rate))
+        first_speed_up = min(speed_up, MAX_SCHEDULED_RATE / max(self.learning_rate))
         return replace(
             self,
             n_epochs=n_epochs,
@@ -109,9 +124,18 @@ class Hyperparameters:
         rate, penalty = parameters.get("learning_rate"), parameters.get("regularization")
         return replace(
             result,
+            given={name: v for name in _PARAMETERS if (v := parameters.get(name)) is not None},
             learning_rate=result.learning_rate.overridden("learning_rate", rate, zero=False),
             regularization=result.regularization.overridden("regularization", penalty, zero=True),
         )
+
+
+class LearntRegularization(NamedTuple):
+    """What a fit has found out about its ratings, for a method that sets its penalties by that."""
+
+    bias_penalties: tuple[float, float] = (4, 4)  # the baseline's, for users and for items
+    baseline_error: float = 1  # its mean squared training error, in training units
+    factor_multiplier: float = 1  # on the factors' regularization
 
 
 class EarlyStopping(NamedTuple):
@@ -123,6 +147,13 @@ class EarlyStopping(NamedTuple):
     min_rise: float = 0
     training_tol: float | None = None  # `tol` for a fit that has no validation ratings
     holds_out: bool = False  # without validation ratings, hold out one rating of each user
+
+    def needs_validation(self, settings: Hyperparameters) -> bool:
+        """Whether a fit without validation ratings should hold some out.
+
+        If the method's paper stops on the training error, the user's `tol` asks for that rule.
+        """
+        return self.holds_out and (self.training_tol is None or settings.tol is None)
 
     def is_finished(self, reports: Sequence[EpochReport], settings: Hyperparameters) -> bool:
         """Whether training should stop after the last of these epochs."""

@@ -46,4 +46,5 @@ def solver_of(model: Model) -> Solver:
             f"This model was fitted with the method {model.method!r}, which is not registered. "
             "Import the module that registers it."
         )
-    return SOLVERS[model.method].configure({})
+    solver = SOLVERS[model.method].configure({})
+    return solver.with_learnt(solver.learnt._replace(bias_penalties=model.baseline_penalties))

@@ -21,7 +21,7 @@ from bsvd_dask.kernels.csr import residual_row_sums
 from bsvd_dask.kernels.memory import LANES, aligned_zeros, padded_width
 from bsvd_dask.kernels.spmm import UNIT_CONFIDENCE, spmm_csr
 from bsvd_dask.methods.prior_weights import PRIOR_WEIGHTS
-from bsvd_dask.model.model import BASELINE_PENALTY, Model, RatingScale, RidgePenalty, Side
+from bsvd_dask.model.model import Model, RatingScale, RidgePenalty, Side
 
 _MAX_STEPS = 30  # of conjugate gradients, for a row whose ratings are all new
 _TYPICAL_SQUARE = 0.03  # of a factor, for the preconditioner of a model without a `FactorPrior`
@@ -99,6 +99,7 @@ class RidgeRegression:
 
     fixed: cg.FixedSide
     fixed_baseline_bias: np.ndarray
+    baseline_penalty: float
     prior_weights: np.ndarray | None  # of the fixed side, if there is an implicit-feedback prior
     penalty: cg.Penalty
     trained: RidgePenalty
@@ -120,6 +121,7 @@ class RidgeRegression:
                 _count_groups(other.counts[others]),
             ),
             fixed_baseline_bias=other.baseline_bias[others],
+            baseline_penalty=model.baseline_penalties[axis],
             prior_weights=None
             if weights is None
             else _padded(weights[others], padded_width(k + 1)),
@@ -156,7 +158,8 @@ class RidgeRegression:
         """Return each row's bias in the model without factors, which has a closed form."""
         clipped, counts = self.rating_scale.winsorise(ratings.data), ratings.counts
         sums = residual_row_sums(ratings.indptr, ratings.indices, clipped, self.fixed_baseline_bias)
-        bias: np.ndarray = (sums - self.rating_scale.mean * counts) / (counts + BASELINE_PENALTY)
+        sums = sums - self.rating_scale.mean * counts
+        bias: np.ndarray = sums / (counts + self.baseline_penalty)
         return bias.astype(np.float32)
 
     def solve(self, ratings: CSR, start: RowValues, staleness: np.ndarray) -> RowValues:

@@ -6,10 +6,12 @@ differs only in its starting values, its step sizes, and what it does after the 
 
 import math
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import ClassVar
 
 import numpy as np
 
+from bsvd_dask.blocks.probe import only_probe, without_probe
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.kernels.devices import Device, Stripe
@@ -24,6 +26,27 @@ _INITIAL_NOISE = 0.01
 _MIN_FOLD_IN_PENALTY = 2  # the papers' own penalties would let one rating set a new row freely
 
 
+class Subset(Enum):
+    """Which of the training ratings a pass learns from. blocks/probe.py defines the probe."""
+
+    ALL = auto()
+    ALL_BUT_PROBE = auto()
+    PROBE = auto()
+
+    def of(self, block: TiledBlock) -> TiledBlock | None:
+        """Return a view of these ratings of `block`, or None if it has none."""
+        if self is Subset.ALL:
+            return block
+        return only_probe(block) if self is Subset.PROBE else without_probe(block)
+
+    def size(self, blocks: TrainingBlocks) -> int:
+        """Return the number of these ratings."""
+        n_all, n_probe = blocks.on_device.n_ratings, blocks.n_probe_ratings
+        if self is Subset.ALL:
+            return n_all
+        return n_probe if self is Subset.PROBE else n_all - n_probe
+
+
 @dataclass(frozen=True)
 class _SGDPass:
     """The step of a sweep that makes one SGD update for each rating."""
@@ -31,6 +54,7 @@ class _SGDPass:
     row_layout: RowLayout
     steps: tuple[StepSettings, StepSettings]  # for the users and for the items
     clip_bounds: ClipBounds
+    subset: Subset
 
     def begin(self, device: Device, stripe: Stripe, axis: int) -> None:
         device.set_steps(stripe, self.row_layout, self.steps[axis])
@@ -38,7 +62,10 @@ class _SGDPass:
     def run(
         self, device: Device, block: TiledBlock, users: Stripe, items: Stripe, threads: int
     ) -> int:
-        return device.sgd_block(block, users, items, self.row_layout, self.clip_bounds, threads)
+        ratings = self.subset.of(block)
+        if ratings is None:
+            return 0
+        return device.sgd_block(ratings, users, items, self.row_layout, self.clip_bounds, threads)
 
 
 class SGD(Solver):
@@ -64,15 +91,29 @@ class SGD(Solver):
         """Do any work that ends an epoch, on the CPU, and return the stripes."""
         return stripes
 
+    def sgd_pass(
+        self,
+        blocks: TrainingBlocks,
+        stripes: Stripes,
+        steps: tuple[StepSettings, StepSettings],
+        subset: Subset,
+    ) -> EpochResult:
+        """Make one SGD update for each rating in `subset`, with the users' and items' `steps`."""
+        training = blocks.on_device
+        clip_bounds = self.clip_bounds(training.layout.distribution)
+        stripes, squared_errors = training.sweep(
+            _SGDPass(self.row_layout, steps, clip_bounds, subset), stripes
+        )
+        n_ratings = max(subset.size(blocks), 1)
+        return EpochResult(stripes, squared_errors / (n_ratings * FIXED_POINT_ONE))
+
     def run_epoch(
         self, blocks: TrainingBlocks, stripes: Stripes, epoch: int, last_error: float
     ) -> EpochResult:
-        training = blocks.on_device
         steps = self.step_settings(0, epoch, last_error), self.step_settings(1, epoch, last_error)
-        sgd_pass = _SGDPass(self.row_layout, steps, self.clip_bounds(training.layout.distribution))
-        stripes, squared_errors = training.sweep(sgd_pass, stripes)
-        error = squared_errors / (training.n_ratings * FIXED_POINT_ONE)
-        return EpochResult(self.after_sweep(blocks.on_cpu, stripes), error)
+        subset = Subset.ALL_BUT_PROBE if epoch <= self.probe_epochs else Subset.ALL
+        result = self.sgd_pass(blocks, stripes, steps, subset)
+        return result._replace(stripes=self.after_sweep(blocks.on_cpu, result.stripes))
 
 
 class RawSGD(SGD):

@@ -4,6 +4,7 @@ The epoch loop, fold-in, update and the model file call these members, and never
 they have. docs/adding-a-method.md walks through an example.
 """
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -19,7 +20,12 @@ from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.errors import DivergenceError
 from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout
-from bsvd_dask.methods.hyperparameters import EarlyStopping, Hyperparameters
+from bsvd_dask.methods.baseline import Baseline
+from bsvd_dask.methods.hyperparameters import (
+    EarlyStopping,
+    Hyperparameters,
+    LearntRegularization,
+)
 from bsvd_dask.methods.ridge import RidgeRegression, RowValues
 from bsvd_dask.model.model import Model, RatingScale, RidgePenalty, Side
 from bsvd_dask.model.time_bias import TimeBias
@@ -30,6 +36,7 @@ class TrainingBlocks(NamedTuple):
 
     on_device: Sweeper  # on the CPU or on GPUs, as the fit runs
     on_cpu: Sweeper  # the same blocks on the CPU; empty unless the solver has `needs_cpu_blocks`
+    n_probe_ratings: int = 0  # see blocks/probe.py; 0 unless the solver has `probe_epochs`
 
 
 class EpochResult(NamedTuple):
@@ -37,6 +44,7 @@ class EpochResult(NamedTuple):
 
     stripes: Stripes
     mean_squared_error: float  # on the training ratings, in training units
+    learnt: LearntRegularization | None = None  # if set, the solver's `learnt` from now on
 
 
 class RowSolver(Protocol):
@@ -55,7 +63,8 @@ class Solver(Protocol):
 
     Subclass it, set `name` and `defaults`, write `run_epoch`, and pass the class to `register`.
     Every other member has a default. A solver is pickled to workers, and keeps no state of its own
-    between epochs: all that changes lies in the stripes, so that a checkpoint holds it.
+    between epochs: all that changes lies in the stripes or in `EpochResult.learnt`, so that a
+    checkpoint holds it.
     """
 
     name: ClassVar[str]  # the value of `BlockSVD`'s `method`
@@ -67,9 +76,16 @@ class Solver(Protocol):
     needs_cpu_blocks: ClassVar[bool] = True  # whether an epoch uses `TrainingBlocks.on_cpu`
 
     settings: Hyperparameters
+    learnt: LearntRegularization  # the fit sets it, from the baseline and then from the epochs
 
     def __init__(self, settings: Hyperparameters) -> None:
-        self.settings = settings
+        self.settings, self.learnt = settings, LearntRegularization()
+
+    def with_learnt(self, learnt: LearntRegularization) -> Self:
+        """Return a copy of this solver that has another `learnt`."""
+        changed = copy.copy(self)
+        changed.learnt = learnt
+        return changed
 
     @classmethod
     def configure(cls, parameters: Mapping[str, object]) -> Self:
@@ -107,6 +123,15 @@ class Solver(Protocol):
         stripe = memory.new_stripe(len(slots), self.row_layout.floats(axis))
         memory.scalars(stripe)[:, memory.COUNT] = counts
         return stripe
+
+    def initial_stripes(self, blocks: Sweeper, baseline: Baseline, seed: int) -> Stripes:
+        """Return every `initial_stripe`. Override this to start from the baseline's biases."""
+        return blocks.start(self.initial_stripe, blocks.layout.distribution, seed)
+
+    @property
+    def probe_epochs(self) -> int:
+        """How many of the first epochs skip the probe (blocks/probe.py). With 0, there is none."""
+        return 0
 
     # The epochs
 

@@ -1,8 +1,8 @@
 """Fitting the time-dependent biases of model/time_bias.py by alternating ridge regressions.
 
 Users and items take turns (backfitting). Each side is a multilevel model that is solved exactly.
-On each side, one level's penalty is lowered if that clearly raises the marginal likelihood
-(empirical Bayes). Sums over ratings are whole numbers, so no partitioning changes a bit.
+Each side's penalties change if that clearly raises the marginal likelihood (time_penalties.py).
+Sums over ratings are whole numbers, so no partitioning changes a bit.
 """
 
 from dataclasses import replace
@@ -15,19 +15,14 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.distribution import union_of_ranges
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.engine.graph import Graph, Handle
-from bsvd_dask.kernels.nested_ridge import (
-    EVIDENCE_SCALE,
-    LevelPenalties,
-    evidence,
-    most_likely_penalties,
-    solve_tree,
-)
+from bsvd_dask.kernels.nested_ridge import EVIDENCE_SCALE, LevelPenalties, solve_tree
+from bsvd_dask.methods.time_penalties import PenaltySearch
 from bsvd_dask.methods.time_trees import TimeTrees
 from bsvd_dask.model.model import RatingScale
 from bsvd_dask.model.time_bias import MINUTES_A_DAY, TimeBias, TimeBinning, no_times_error
 
-_USER_PENALTIES = 2, 40, 50, 18, 25  # of the static bias, period, day, session and minute
-_ITEM_PENALTIES = 2, 80  # of the static bias and the period
+_USER_PENALTIES = 40, 50, 18, 25  # of the period, day, session and minute
+_ITEM_PENALTY = 80  # of the period
 # The share of the squared error that a lower penalty must save. The users' is larger because the
 # ratings of a session also share a taste, which the factors explain better.
 _USER_MARGIN, _ITEM_MARGIN = 0.006, 0.001
@@ -66,7 +61,7 @@ def _choose_binning(ratings: RatingsByUser, unit: float) -> TimeBinning:
     days = int((last - start) // SECONDS_A_DAY) + 1
     n_periods = min(max(_MAX_ITEM_BINS // ratings.shape[1], 2), _MAX_PERIODS)
     days_per_period = -(-days // n_periods)
-    return TimeBinning(unit, start, last, days_per_period * MINUTES_A_DAY, _USER_PENALTIES)
+    return TimeBinning(unit, start, last, days_per_period * MINUTES_A_DAY, user_penalties=())
 
 
 def _sum_of_squares(residuals: np.ndarray) -> float:
@@ -88,15 +83,12 @@ def _item_sums(
     return np.append([sums, counts], _sum_of_squares(residuals))
 
 
-def _fit_items(item_sums: np.ndarray, n_periods: int) -> _ItemFit:
+def _fit_items(item_sums: np.ndarray, n_periods: int, search: PenaltySearch) -> _ItemFit:
     """Solve the items' biases from `_item_sums`, added up over all partitions."""
     sums, counts = item_sums[:-1].reshape(2, -1)
     leaves = np.stack([sums / EVIDENCE_SCALE, counts], axis=1).astype(np.float32)
     indptrs = [np.arange(0, len(leaves) + 1, n_periods)]
-    found = evidence(leaves, indptrs, _ITEM_PENALTIES)
-    penalties = most_likely_penalties(
-        _ITEM_PENALTIES, found, item_sums[-1], counts.sum(), _ITEM_MARGIN
-    )
+    penalties = search.best(search.evidence(leaves, indptrs), item_sums[-1], counts.sum())
     static, total = solve_tree(leaves, indptrs, penalties)
     return _ItemFit(static, total, counts)
 
@@ -108,11 +100,12 @@ def _user_evidence(
     item_bias: np.ndarray,
     binning: TimeBinning,
     rating_scale: RatingScale,
+    search: PenaltySearch,
 ) -> np.ndarray:
-    """Return `evidence` from every `stride`-th user, and a last row: sum of squares and count."""
+    """Return the evidence from every `stride`-th user, and a last row: sum of squares and count."""
     sample = by_user.take(np.flatnonzero(users % stride == 0))
     trees = TimeTrees.of(sample, binning, rating_scale)
-    found = evidence(trees.leaves(item_bias), trees.indptrs[:-1], _USER_PENALTIES)
+    found = search.evidence(trees.leaves(item_bias), trees.indptrs[:-1])
     residuals = trees.ratings - item_bias[trees.item_bins]
     return np.vstack([found, [_sum_of_squares(residuals), len(residuals)]])
 
@@ -123,16 +116,17 @@ def _choose_user_penalties(
     item_bias: Handle,
     binning: TimeBinning,
     rating_scale: RatingScale,
+    search: PenaltySearch,
 ) -> LevelPenalties:
     runner, graph = ratings.runner, Graph()
     users = runner.send(np.arange(ratings.shape[0])[rows] for rows in ratings.users)
     stride = int(n_ratings // _EVIDENCE_SAMPLE + 1)
     tasks = graph.each(
-        _user_evidence, [ratings.parts, users], stride, item_bias, binning, rating_scale
+        _user_evidence, [ratings.parts, users], stride, item_bias, binning, rating_scale, search
     )
     found = np.sum(runner.compute(graph, tasks), axis=0)
     squares, count = found[-1]
-    return most_likely_penalties(_USER_PENALTIES, found[:-1], squares, count, _USER_MARGIN)
+    return search.best(found[:-1], squares, count)
 
 
 def _period_bias(items: _ItemFit, scale: float) -> np.ndarray:
@@ -143,21 +137,36 @@ def _period_bias(items: _ItemFit, scale: float) -> np.ndarray:
     return np.take_along_axis(bias, np.maximum.accumulate(rated_periods, axis=1), axis=1)
 
 
-def fit_time_bias(ratings: RatingsByUser, unit: float, rating_scale: RatingScale) -> TimeBias:
+def fit_time_bias(
+    ratings: RatingsByUser,
+    unit: float,
+    rating_scale: RatingScale,
+    static_penalties: tuple[float, float],
+    *,
+    may_raise_penalties: bool,
+) -> TimeBias:
     """Fit the users' and the items' time biases.
 
-    Static biases are fitted beside them and then dropped, since the epochs learn those.
+    Static biases, with the users' and the items' `static_penalties`, are fitted beside them and
+    then dropped, since the epochs learn those.
     """
     runner, binning = ratings.runner, _choose_binning(ratings, unit)
+    user_static, item_static = static_penalties
+    user_search = PenaltySearch.around(
+        (user_static, *_USER_PENALTIES), _USER_MARGIN, heavier=may_raise_penalties
+    )
+    item_search = PenaltySearch.around(
+        (item_static, _ITEM_PENALTY), _ITEM_MARGIN, heavier=may_raise_penalties
+    )
     trees = runner.map(TimeTrees.of, ratings.parts, binning, rating_scale)
     (item_bias,) = runner.send([np.zeros(ratings.shape[1] * binning.n_periods, np.float32)])
     user_penalties: LevelPenalties | None = None
     for _ in range(_ROUNDS):
         item_sums = runner.reduce(_item_sums, trees, item_bias, user_penalties)
-        items = _fit_items(item_sums, binning.n_periods)
+        items = _fit_items(item_sums, binning.n_periods, item_search)
         (item_bias,) = runner.send([items.total])
         user_penalties = user_penalties or _choose_user_penalties(
-            ratings, items.counts.sum(), item_bias, binning, rating_scale
+            ratings, items.counts.sum(), item_bias, binning, rating_scale, user_search
         )
     assert user_penalties is not None
     bins = runner.map(TimeTrees.user_bins, trees, item_bias, user_penalties, rating_scale.scale)

@@ -17,7 +17,12 @@ MODEL = {
     "centred": "centred",
     "max_product": "most_product",
 }
-OPTIONAL_MODEL = {"eigenvalues": "strengths", "clip_bounds": "fences"}
+OPTIONAL_MODEL = {
+    "eigenvalues": "strengths",
+    "clip_bounds": "fences",
+    "baseline_penalties": "baseline_penalties",
+    "baseline_for_unknown": "baseline_for_unknown",
+}
 METHOD = "method"
 TRAINING = "training"
 PARAMETERS = "parameters"  # inside TRAINING: the estimator's

@@ -24,7 +24,7 @@ from bsvd_dask.model.time_bias import TimeBias, TimeBinning
 
 Cached = TypeVar("Cached")
 
-BASELINE_PENALTY = 4  # a baseline bias is shrunk as if it had this many more ratings at the mean
+FIXED_BASELINE_PENALTY = 4  # that of models from before the baseline chose its own
 _WINSOR_DEVIATIONS = 5  # a new rating within this many deviations of the mean is never clipped
 
 
@@ -155,6 +155,9 @@ class Model:
     train_rmse: float = 0.0  # of the epoch that the model is from
     stored_prior: FactorPrior | None = None  # see `factor_prior`
     drift: Drift = field(default_factory=Drift)
+    # For users and for items: a baseline bias is shrunk as if it had this many more ratings of 0.
+    baseline_penalties: tuple[float, float] = (FIXED_BASELINE_PENALTY, FIXED_BASELINE_PENALTY)
+    baseline_for_unknown: bool = False  # see `uses_baseline_for_unknown`
 
     def __sizeof__(self) -> int:
         return self.users.__sizeof__() + self.items.__sizeof__()
@@ -198,6 +201,15 @@ class Model:
         A prior that followed the solved rows would shrink them further with every update.
         """
         return replace(self, stored_prior=self.factor_prior)
+
+    @property
+    def uses_baseline_for_unknown(self) -> bool:
+        """Whether a pair with an unknown id gets the baseline's biases in place of the model's.
+
+        The model's own were fitted beside the factors, and predict worse without them. Only centred
+        models from bsvd-dask 0.2.0 and before use their own.
+        """
+        return self.baseline_for_unknown or not self.centred
 
     def with_side(self, axis: int, side: Side) -> "Model":
         """Return this model with other users (axis 0) or items (axis 1)."""
@@ -249,10 +261,11 @@ class Model:
         scores += self.offset
         for axis, rows in enumerate((users, items)):
             scores += take_or_zero(self.sides[axis].bias, rows)
-            scores += self.time_terms(axis, rows, seconds)
-        if not self.centred:
+        if self.uses_baseline_for_unknown:
             unknown = np.flatnonzero((users < 0) | (items < 0))
             scores[unknown] = self.baseline(users[unknown], items[unknown])
+        for axis, rows in enumerate((users, items)):
+            scores += self.time_terms(axis, rows, seconds)
         return scores.clip(*self.bounds, out=scores)
 
     def baseline(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ def _gather_side(
         for array in (factors, bias, *solver_arrays.values()):
             if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
                 raise solver.divergence_error()
-    baseline_bias, counts = preliminaries.baseline_bias[axis], side.in_id_order(side.counts)
+    baseline_bias, counts = preliminaries.baseline.biases[axis], side.in_id_order(side.counts)
     return Side(side.ids, factors, bias, baseline_bias, counts, solver_arrays=solver_arrays)
 
 
@@ -72,6 +72,8 @@ def assemble(
         eigenvalues=svd and svd.eigenvalues,
         clip_bounds=units.clip_bounds,
         train_rmse=train_rmse,
+        baseline_penalties=preliminaries.baseline.penalties,
+        baseline_for_unknown=preliminaries.baseline_for_unknown,
     )
     time_bias = preliminaries.time_bias
     return model if time_bias is None else model.with_time_bias(time_bias)

@@ -31,6 +31,7 @@ class Job:
     checkpoint_dir: Location | None = None
     keep_ratings: bool | str = False
     on_epoch: Callable[[EpochReport], bool] | None = None  # called once each; True stops the fit
+    resumes_version_1: bool = False  # whether it finishes a checkpoint of that format version
 
     @property
     def ratings(self) -> Ratings:

@@ -4,10 +4,12 @@ It runs in the user's process and asks the solver for one epoch at a time.
 """
 
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io.location import Location
+from bsvd_dask.methods import version_1
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model
@@ -19,6 +21,7 @@ from bsvd_dask.training.setup import Setup, set_up
 from bsvd_dask.training.snapshot import (
     SnapshotSchedule,
     find_snapshot,
+    is_version_1,
     read_snapshot,
     write_snapshot,
 )
@@ -39,7 +42,10 @@ def _run_epoch(solver: Solver, setup: Setup, state: State) -> State:
     began, epoch = time.perf_counter(), len(state.reports) + 1
     training = setup.training.on_device
     units = training.layout.distribution
-    stripes, error = solver.run_epoch(setup.training, state.stripes, epoch, state.last_error)
+    solver = solver.with_learnt(state.regularization)
+    result = solver.run_epoch(setup.training, state.stripes, epoch, state.last_error)
+    stripes, error = result.stripes, result.mean_squared_error
+    regularization = result.learnt or state.regularization
     if error > _DIVERGED_ERROR * units.mean_square:
         raise solver.divergence_error(epoch)
 
@@ -52,8 +58,8 @@ def _run_epoch(solver: Solver, setup: Setup, state: State) -> State:
     report = EpochReport(epoch, error**0.5 * units.scale, validation_rmse, seconds)
     reports = (*state.reports, report)
     if setup.validation is not None and best_epoch(reports) is report:
-        best = LearntValues(training.preserved(stripes), shift)
-    return State(stripes, reports, error, best)
+        best = LearntValues(training.preserved(stripes), shift, regularization)
+    return State(stripes, regularization, reports, error, best)
 
 
 class _Fit:
@@ -68,8 +74,9 @@ class _Fit:
         layout = setup.preliminaries.layout
         if self.snapshot is not None and (found := find_snapshot(self.snapshot, setup.fingerprint)):
             return read_snapshot(found, layout, self.runner, setup.fingerprint)
-        start = setup.training.on_cpu.start
-        return State(start(self.solver.initial_stripe, layout.distribution, self.job.seed))
+        baseline = setup.preliminaries.baseline
+        stripes = self.solver.initial_stripes(setup.training.on_cpu, baseline, self.job.seed)
+        return State(stripes, baseline.learnt)
 
     def _is_finished(self, state: State) -> bool:
         if len(state.reports) >= self.last_epoch:
@@ -92,7 +99,13 @@ class _Fit:
             self._report(state.reports[-1])
             if self.snapshot is not None and not self._is_finished(state) and schedule.is_due():
                 began = time.perf_counter()
-                write_snapshot(self.snapshot, state, self.runner, setup.fingerprint)
+                write_snapshot(
+                    self.snapshot,
+                    state,
+                    self.runner,
+                    setup.fingerprint,
+                    version_1=self.job.resumes_version_1,
+                )
                 if self.runner.remote:
                     # Stripes read from the file have no dependencies, so the scheduler can forget
                     # the tasks of past epochs.
@@ -108,8 +121,9 @@ class _Fit:
         kept = best_epoch(reports)
         error = (kept.train_rmse / preliminaries.layout.distribution.scale) ** 2
         values = state.best or LearntValues(
-            state.stripes, solver.fit_shift(training.on_device, state.stripes)
+            state.stripes, solver.fit_shift(training.on_device, state.stripes), state.regularization
         )
+        solver = solver.with_learnt(values.regularization)
         solver.check_result(training.on_device, values.stripes, values.shift, kept.epoch, error)
         svd = None
         if solver.settings.ranking:
@@ -122,4 +136,6 @@ class _Fit:
 def train(job: Job, runner: Runner) -> FitResult:
     """Fit a model."""
     with snapshot_path(job.checkpoint_dir, needed=runner.remote) as snapshot:
+        if snapshot is not None and is_version_1(snapshot):
+            job = replace(job, solver=version_1.solver_for(job.solver), resumes_version_1=True)
         return runner.retrying(_Fit(job, runner, snapshot).attempt)

@@ -9,6 +9,7 @@ import sparse
 from bsvd_dask.blocks.by_user import group_by_user, time_unit
 from bsvd_dask.blocks.grid import Grid, GridLayout, build_grid
 from bsvd_dask.blocks.matrix import Blocks
+from bsvd_dask.blocks.probe import set_probe_apart
 from bsvd_dask.blocks.sweep import Sweeper
 from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
 from bsvd_dask.blocks.validation import tile_validation
@@ -17,8 +18,9 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import NoUserToSplitError, Split
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.methods.baseline import fit_baseline
-from bsvd_dask.methods.solver import TrainingBlocks
+from bsvd_dask.methods import version_1
+from bsvd_dask.methods.baseline import Baseline, fit_baseline
+from bsvd_dask.methods.solver import Solver, TrainingBlocks
 from bsvd_dask.model.model import RatingScale
 from bsvd_dask.model.time_bias import TimeBias
 from bsvd_dask.training.checkpoint import Fingerprint, fingerprint
@@ -32,7 +34,8 @@ class Preliminaries(NamedTuple):
 
     layout: GridLayout  # its distribution is in the solver's training units
     rating_deviation: float  # the ratings' standard deviation, whatever those units
-    baseline_bias: list[np.ndarray]  # of the users and of the items
+    baseline: Baseline
+    baseline_for_unknown: bool  # see `Model.uses_baseline_for_unknown`
     kept_ratings: CSR | None
     time_bias: TimeBias | None
 
@@ -48,7 +51,8 @@ class Setup(NamedTuple):
 
 def _hold_out(job: Job, runner: Runner) -> tuple[Ratings | Blocks, Ratings | None]:
     """Return what to train on and what to validate on. Some methods hold ratings out themselves."""
-    if job.validation is not None or not job.solver.early_stopping.holds_out:
+    solver = job.solver
+    if job.validation is not None or not solver.early_stopping.needs_validation(solver.settings):
         return job.source, job.validation
     try:
         return job.ratings.split_on(runner, Split(0.2, "random", per_user=1, seed=job.seed))
@@ -63,15 +67,17 @@ def _keeps_ratings(job: Job, runner: Runner, n_ratings: int) -> bool:
     return n_ratings <= MAX_KEPT_RATINGS and not only_on_workers
 
 
-def _from_user_rows(job: Job, grid: Grid, runner: Runner) -> tuple[CSR | None, TimeBias | None]:
+def _from_user_rows(
+    job: Job, solver: Solver, grid: Grid, runner: Runner
+) -> tuple[CSR | None, TimeBias | None]:
     """Return what needs the ratings grouped by user: the matrix to keep, and any time biases."""
     keeps = _keeps_ratings(job, runner, grid.layout.n_ratings)
-    if not (keeps or job.solver.needs_times):
+    if not (keeps or solver.needs_times):
         return None, None
     unit, found = time_unit(grid, runner), grid.layout.distribution
     by_user = group_by_user(grid, runner, unit)
     rating_scale = RatingScale.of(found.mean, found.scale, found.clip_bounds)
-    time_bias = job.solver.fit_time_bias(by_user, unit, rating_scale)
+    time_bias = solver.fit_time_bias(by_user, unit, rating_scale)
     return by_user.gather() if keeps else None, time_bias
 
 
@@ -114,41 +120,52 @@ def set_up(job: Job, runner: Runner) -> Setup:
         grid = source.grid(runner, job.n_stripes, job.seed, times=solver.needs_times)
     else:
         grid = build_grid(source, runner, job.n_stripes, job.seed, times=solver.needs_times)
-    kept, time_bias = _from_user_rows(job, grid, runner)
-    if kept is not None and held_out is not None and job.validation is None:
-        kept = kept.merged(_as_csr(held_out, grid.layout, runner))  # their users have seen them too
-
     distribution = grid.layout.distribution
-    layout = grid.layout = replace(grid.layout, distribution=solver.training_units(distribution))
+    layout = replace(grid.layout, distribution=solver.training_units(distribution))
     threads = runner.block_threads(layout.n_stripes)
     tiling = Tiling.for_gpu(layout) if job.device == "cuda" else Tiling.for_cpu(layout, threads)
 
     def consume(grid: Grid, subtract: list[Handle] | None = None) -> Sweeper:
-        blocks = consume_grid_into_tiles(grid, runner, tiling, subtract)
+        blocks = consume_grid_into_tiles(replace(grid, layout=layout), runner, tiling, subtract)
         return Sweeper(runner, layout, blocks, layout.n_ratings, threads)
 
-    sent_time_bias = None
-    if time_bias is None:
-        on_cpu = consume(grid)
-        baseline = fit_baseline(on_cpu)
-    else:  # the baseline sees the ratings as they are, and the epochs see them less the time bias
-        baseline = fit_baseline(consume(replace(grid, blocks=list(grid.blocks))))
+    baseline_of = version_1.fit_baseline if job.resumes_version_1 else fit_baseline
+    baseline = None
+    if solver.needs_times:
+        # The baseline sees the ratings as they are, and the epochs see them less the time bias.
+        baseline = baseline_of(consume(replace(grid, blocks=list(grid.blocks))))
+        solver = solver.with_learnt(baseline.learnt)
+    kept, time_bias = _from_user_rows(job, solver, grid, runner)
+    if kept is not None and held_out is not None and job.validation is None:
+        kept = kept.merged(_as_csr(held_out, layout, runner))  # their users have seen them too
+
+    sent_time_bias = time_terms = None
+    if time_bias is not None:
         (sent_time_bias,) = runner.send([time_bias])
-        on_cpu = consume(grid, _consume_times_into_terms(grid, runner, sent_time_bias))
+        time_terms = _consume_times_into_terms(grid, runner, sent_time_bias)
+    on_cpu = consume(grid, time_terms)
+    del time_terms
+    baseline = baseline or baseline_of(on_cpu)
+    baseline_for_unknown = not (job.resumes_version_1 and solver.centred)
 
     validation = None
     if held_out is not None:
-        for_unknown_ids = None if solver.centred else baseline
-        blocks, count = tile_validation(held_out, layout, runner, for_unknown_ids, sent_time_bias)
+        for_unknown_ids = baseline.biases if baseline_for_unknown else None
+        blocks, count = tile_validation(
+            held_out, layout, runner, for_unknown_ids, sent_time_bias, solver.centred
+        )
         validation = Sweeper(runner, layout, blocks, count)
     identity = {} if job.checkpoint_dir is None else fingerprint(job, on_cpu, validation)
 
+    n_probe_ratings = 0
+    if solver.probe_epochs:
+        on_cpu, n_probe_ratings = set_probe_apart(on_cpu)
     on_device = on_cpu.on(job.device)
     if not (solver.needs_cpu_blocks or solver.settings.ranking):
         on_cpu = replace(on_cpu, blocks=[])
     return Setup(
-        TrainingBlocks(on_device, on_cpu),
+        TrainingBlocks(on_device, on_cpu, n_probe_ratings),
         validation and validation.on(job.device),
-        Preliminaries(layout, distribution.scale, baseline, kept, time_bias),
+        Preliminaries(layout, distribution.scale, baseline, baseline_for_unknown, kept, time_bias),
         identity,
     )

@@ -6,7 +6,7 @@ the row layout of kernels/memory.py, are a released format.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -15,9 +15,10 @@ from bsvd_dask.blocks.grid import GridLayout
 from bsvd_dask.blocks.sweep import Stripes
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.archive import Archive, open_archive, write_archive
+from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
 from bsvd_dask.io.location import Location
 from bsvd_dask.kernels import memory
+from bsvd_dask.methods.hyperparameters import LearntRegularization
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.file_names import EPOCH_REPORT
 from bsvd_dask.model.storage import from_json, to_json
@@ -25,7 +26,12 @@ from bsvd_dask.training.checkpoint import Fingerprint
 from bsvd_dask.training.checkpoint_files import finished_beside
 from bsvd_dask.training.state import LearntValues, State
 
-_KIND, _VERSION = "checkpoint", 1
+_KIND, _VERSION = "checkpoint", 2
+_REGULARIZATION = {
+    "bias_penalties": "bias_penalties",
+    "baseline_error": "baseline_error",
+    "factor_multiplier": "factor_multiplier",
+}
 _SIDES = ("users", "items")
 
 
@@ -36,15 +42,34 @@ def _named_stripes(name: str, stripes: Stripes, runner: Runner) -> Iterator[tupl
             yield f"{name}_{side}_{n}", np.asarray(runner.gather([handle])[0])[:-1]
 
 
-def write_snapshot(path: Location, state: State, runner: Runner, fingerprint: Fingerprint) -> None:
-    """Replace the file at `path`, atomically. With a `fingerprint`, it survives a power cut."""
+def is_version_1(path: Location) -> bool:
+    """Whether there is a snapshot of a fit that must be finished by methods/version_1.py."""
+    if not path.exists():
+        return False
+    with open_archive(path, _KIND, _VERSION) as archive:
+        return bool(archive.header["version"] == 1)
+
+
+def write_snapshot(
+    path: Location, state: State, runner: Runner, fingerprint: Fingerprint, *, version_1: bool
+) -> None:
+    """Replace the file at `path`, atomically. With a `fingerprint`, it survives a power cut.
+
+    A fit that resumed from `version_1` keeps to it, so that it can be interrupted again.
+    """
     best = state.best
     best_is_separate = best is not None and best.stripes is not state.stripes
     header = {
         "fit": fingerprint,
         "history": [to_json(report, EPOCH_REPORT) for report in state.reports],
         "last_error": state.last_error,
-        "best": best and {"shift": best.shift, "stripes": "best" if best_is_separate else "last"},
+        "regularization": to_json(state.regularization, _REGULARIZATION),
+        "best": best
+        and {
+            "shift": best.shift,
+            "stripes": "best" if best_is_separate else "last",
+            "regularization": to_json(best.regularization, _REGULARIZATION),
+        },
     }
 
     def arrays() -> Iterator[tuple[str, np.ndarray]]:
@@ -52,7 +77,8 @@ def write_snapshot(path: Location, state: State, runner: Runner, fingerprint: Fi
         if best is not None and best_is_separate:
             yield from _named_stripes("best", best.stripes, runner)
 
-    write_archive(path, _KIND, _VERSION, header, arrays(), durable=bool(fingerprint))
+    version = 1 if version_1 else _VERSION
+    write_archive(path, _KIND, version, header, arrays(), durable=bool(fingerprint))
 
 
 def _rechunk(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.ndarray]:
@@ -67,6 +93,12 @@ def _rechunk(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.nda
             stripe[filled : filled + len(taken)] = taken
             filled += len(taken)
         yield stripe
+
+
+def _read_regularization(saved: Mapping[str, Json]) -> LearntRegularization:
+    if "regularization" not in saved:  # version 1
+        return LearntRegularization()
+    return LearntRegularization(**from_json(saved["regularization"], _REGULARIZATION))
 
 
 def find_snapshot(path: Location, fingerprint: Fingerprint) -> Location | None:
@@ -107,9 +139,10 @@ def read_snapshot(
         if saved := header["best"]:
             # Local threads change stripes in place, so there the best values need their own copy.
             shared = saved["stripes"] == "last" and runner.remote
-            best = LearntValues(stripes if shared else send(saved["stripes"]), saved["shift"])
+            best_stripes = stripes if shared else send(saved["stripes"])
+            best = LearntValues(best_stripes, saved["shift"], _read_regularization(saved))
     reports = tuple(EpochReport(**from_json(each, EPOCH_REPORT)) for each in header["history"])
-    return State(stripes, reports, header["last_error"], best)
+    return State(stripes, _read_regularization(header), reports, header["last_error"], best)
 
 
 class SnapshotSchedule:

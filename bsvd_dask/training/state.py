@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bsvd_dask.blocks.sweep import Stripes
+from bsvd_dask.methods.hyperparameters import LearntRegularization
 from bsvd_dask.model.epochs import EpochReport
 
 
@@ -12,6 +13,7 @@ class LearntValues(NamedTuple):
 
     stripes: Stripes
     shift: float  # see `Solver.fit_shift`
+    regularization: LearntRegularization
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class State:
     """The stripes are handles of the fit's runner."""
 
     stripes: Stripes
+    regularization: LearntRegularization
     reports: tuple[EpochReport, ...] = ()
     last_error: float = 1.0  # the last epoch's mean squared error, in training units
     best: LearntValues | None = None  # of the epoch with the lowest validation error so far

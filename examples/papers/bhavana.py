@@ -7,6 +7,7 @@ from folder import PREFIXES, arguments, find_sets
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.kernels.devices import has_gpu
 
+PAPERS_TOL = 1e-4  # stop as the paper does, once an epoch lowers the training RMSE by less
 ALGORITHMS = {
     "PMF": {"method": "pmf", "n_blocks": 1, "n_jobs": 1, "device": "cpu"},
     "SVD": {"method": "bsvd", "n_blocks": 1, "n_jobs": 1, "device": "cpu"},
@@ -22,11 +23,12 @@ def table(name, ratings, repeats, curves):
     for algorithm, settings in ALGORITHMS.items():
         errors, validated, histories = [], [], []
         for seed, (train, test) in enumerate(splits):
-            model = BlockSVD(**settings, random_state=seed, verbose=False).fit(train)
+            model = BlockSVD(**settings, tol=PAPERS_TOL, random_state=seed, verbose=False).fit(
+                train
+            )
             errors.append(-model.score(test))
             histories.append(model.history_)
-            part, validation = train.split(0.05)
-            validated.append(-model.fit(part, validation=validation).score(test))
+            validated.append(-model.set_params(tol=None).fit(train).score(test))
         seconds = np.mean([history.seconds.median() for history in histories])
         epochs = np.mean([len(history) for history in histories])
         print(
@@ -46,7 +48,7 @@ def growth(ratings, times, sizes):
     seconds, largest = [], []
     for n in GRIDS:
         blocks = to_blocks(ratings, n)
-        model = BlockSVD(method="bsvd", n_epochs=5, device="cpu", verbose=False).fit(blocks)
+        model = BlockSVD(method="bsvd", n_epochs=5, tol=0, device="cpu", verbose=False).fit(blocks)
         seconds.append(model.history_.seconds.median())
         largest.append(
             max(block.compute().nbytes for block in blocks.array.to_delayed().ravel()) / 1e6

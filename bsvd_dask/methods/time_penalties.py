@@ -1,0 +1,48 @@
+"""Choosing the penalties of one side's time biases by their marginal likelihood (empirical Bayes).
+
+A side's penalties are those of its static bias and then of each level of time bins.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.kernels.nested_ridge import LevelPenalties, deviances, evidence
+
+_HEAVIER_MARGIN = -0.0002  # where the ratings cannot tell, time should have no effect
+
+
+class PenaltySearch(NamedTuple):
+    """Candidate penalties. The first is the default."""
+
+    candidates: list[LevelPenalties]
+    # What each candidate must lower the deviance per rating by, which is roughly the share of the
+    # squared error that it must save.
+    margins: list[float]
+
+    @classmethod
+    def around(cls, default: LevelPenalties, margin: float, *, heavier: bool) -> "PenaltySearch":
+        """Try each time level 4 and 16 times lighter, with this `margin`.
+
+        With `heavier`, also try all time levels heavier at once, for ratings that hardly vary with
+        time.
+        """
+        lighter = [
+            (*default[:level], default[level] / divisor, *default[level + 1 :])
+            for level in range(1, len(default))
+            for divisor in (4, 16)
+        ]
+        candidates, margins = [default, *lighter], [0] + [margin] * len(lighter)
+        for factor in (8, 4096) if heavier else ():
+            candidates.append((default[0], *(penalty * factor for penalty in default[1:])))
+            margins.append(_HEAVIER_MARGIN)
+        return cls(candidates, margins)
+
+    def evidence(self, leaves: np.ndarray, indptrs: list[np.ndarray]) -> np.ndarray:
+        """Return (n_candidates, 2): `evidence` for each. Results for parts of a side add up."""
+        return np.array([evidence(leaves, indptrs, each) for each in self.candidates])
+
+    def best(self, terms: np.ndarray, sum_of_squares: float, count: float) -> LevelPenalties:
+        """Return the most likely candidate. The arguments are those of `deviances`."""
+        costs = deviances(terms, sum_of_squares, count) + self.margins
+        return self.candidates[int(np.argmin(costs))]
