@@ -130,8 +130,9 @@ def test_guesses_and_placeholders_are_reported(small):
         small.rename(columns={"item": "kettle"})
     )
     assert 'method="implicit"' in only_warning(small.rename(columns={"rating": "plays"}))
-    users = small.user.astype(str).where(small.index > 0, "#N/A")
-    assert "numbers except '#N/A'" in only_warning(small.assign(user=users))
+    for odd in ("#N/A", "NA", "\N{FULLWIDTH DIGIT SEVEN}"):
+        users = small.user.astype(str).where(small.index > 0, odd)
+        assert f"numbers except {odd!r}" in only_warning(small.assign(user=users))
 
 
 def test_a_first_line_that_may_be_pandas_header_is_reported(read):

@@ -24,8 +24,9 @@ from bsvd_dask.io.roles import COUNT_NAMES, Finding, name_key
 _SAMPLE_SIZE = 2**16
 _ENOUGH_RATINGS = 10  # fewer say nothing about their scale
 _LIGHT_TAIL = 4  # a tail that ends within this many standard deviations of the mean
-# What R, pandas, databases and spreadsheets leave where a number should be.
-_PLACEHOLDER = r"(?i)^(n/?a|<na>|nan|null|none|\\n|-?inf|\?|-|#n/a|#[a-z/0]+[!?])$"
+# What R, pandas, databases and spreadsheets leave where a number should be, and digits of
+# other scripts.
+_PLACEHOLDER = r"(?i)^(n/?a|<na>|nan|null|none|\\n|-?inf|\?|-|#n/a|#[a-z/0]+[!?]|\p{Nd}+)$"
 # These findings are faults in a training set, but ordinary in one day's batch.
 _ONLY_IN_TRAINING_SETS = ("one rating each", "constant", "counts")
 
@@ -162,8 +163,8 @@ def _id_findings(role: str, ids: Ids, n_ratings: int) -> Iterator[Finding]:
     if are_few and pc.all(pc.match_substring_regex(words, _PLACEHOLDER)).as_py():
         yield Finding(
             "placeholder id",
-            f"All {role} ids are numbers except {', '.join(map(repr, words.to_pylist()))}. If "
-            f"that means 'unknown', empty those cells: their rows now count as one {role}'s.",
+            f"All {role} ids are numbers except {', '.join(map(repr, words.to_pylist()))}. Each "
+            f"now counts as one more {role}. Correct it, or empty it if it means 'unknown'.",
         )
 
 

@@ -157,8 +157,10 @@ def _to_float32(column: pa.Array, missing: MissingValues, where: Where) -> np.nd
         for value in missing:
             if not isinstance(value, str):
                 ratings[ratings == np.float32(value)] = np.nan
-    if (too_large := np.abs(ratings) > LARGEST_RATING).any():
-        row = int(np.argmax(too_large))
+    # fmin and fmax pass over NaN, and need no temporary array.
+    largest = max(-np.fmin.reduce(ratings, initial=0), np.fmax.reduce(ratings, initial=0))
+    if largest > LARGEST_RATING:
+        row = int(np.argmax(np.abs(ratings) > LARGEST_RATING))
         raise InputError(
             f"{where(row)}: the rating {numbers[row]} is infinite or beyond {LARGEST_RATING:g}. "
             "Correct it, or remove the row."

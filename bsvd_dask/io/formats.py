@@ -18,13 +18,15 @@ from bsvd_dask.io.matrix_market import MatrixMarket
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.other_formats import refuse_other_format
 from bsvd_dask.io.parquet import Parquet, WideParquet
-from bsvd_dask.io.roles import Roles, are_recommendations, list_names, name_key
+from bsvd_dask.io.roles import Roles, Schema, are_recommendations, list_names, name_key
 from bsvd_dask.io.text import HEAD_BYTES, TextFile, open_text
 from bsvd_dask.io.xlsx import sheet_as_text
 
 PARQUET_MAGIC, ZIP_MAGIC = b"PAR1", b"PK\x03\x04"
 PART_BYTES = 2**24  # about how much of a file one task reads
 LAZY_BYTES = 2**29  # files of this size in all are not read until they are needed
+_JSON_START = re.compile(rb'\{\s*"|\[\s*(\{|\[|\]\s*$)')  # but [a],b,3 is delimited text
+_JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 _FILLER = b" \t\r\n,;|"  # a file that holds only these is blank
 
 
@@ -45,6 +47,10 @@ class _First(NamedTuple):
     roles: Roles
     is_delimited: bool
 
+    @property
+    def schema(self) -> Schema:
+        return self.roles.schema
+
 
 def as_text(file: File, first_bytes: bytes, options: Options) -> TextFile:
     """A text file or a workbook as text."""
@@ -59,8 +65,8 @@ def _open(file: File, options: Options, first: _First | None) -> FileReader | No
     if first_bytes.startswith(PARQUET_MAGIC):
         return WideParquet(file, options) if options.layout == "wide" else Parquet(file, options)
     text = as_text(file, first_bytes, options)
-    is_plain = text.file is file and not text.transcoded and not text.start
-    start = (first_bytes if is_plain else text.peek()).lstrip()
+    starts_as_stored = text.file is file and not text.transcoded and not text.start
+    start = (first_bytes if starts_as_stored else text.peek()).lstrip()
     if not start.strip(_FILLER):
         if any(block.data.strip(_FILLER) for block in text.blocks()):
             raise InputError(f"{file.name} starts with thousands of blank lines. Remove them.")
@@ -73,21 +79,13 @@ def _open(file: File, options: Options, first: _First | None) -> FileReader | No
         )
     if start.lower().startswith(b"%%matrixmarket"):
         return MatrixMarket(text, options)
-    if re.match(rb'\{\s*"|\[\s*(\{|\[|\]\s*$)', start) or file.suffix in (
-        ".json",
-        ".jsonl",
-        ".ndjson",
-    ):
+    if _JSON_START.match(start) or file.suffix in _JSON_ENDINGS:
         return open_json(text, start, options)
     dialect = sniff(text, options)
-    if (
-        first
-        and first.is_delimited
-        and not dialect.names
-        and dialect.width == first.roles.schema.width
-    ):
+    has_no_header = not dialect.names
+    if first and first.is_delimited and has_no_header and dialect.width == first.schema.width:
         # In a file that was cut into parts, only the first part has the header.
-        dialect = replace(dialect, names=first.roles.schema.names)
+        dialect = replace(dialect, names=first.schema.names)
     reader = LAYOUTS[dialect.layout](dialect, options)
     if first_bytes.startswith(ZIP_MAGIC):
         reader.kind = "workbook"
@@ -98,16 +96,25 @@ def _open_as_remembered(
     file: File, options: Options, first: _First | None
 ) -> tuple[FileReader | None, Options]:
     """Open a file in the format that the model remembers if its columns then fit, else afresh."""
-    if options.remembered and (remembered := options.with_remembered_format()) != options:
+    before, as_before = options.remembered, options.with_remembered_format()
+    if before is not None and as_before != options:
         with suppress(InputError):
-            reader = _open(file, remembered, first)
-            if reader and reader.roles.as_remembered:
-                loses_data = (
-                    reader.roles.skipped_data_row and not options.remembered.skipped_data_row
-                )
-                if not loses_data:
-                    return reader, remembered
+            reader = _open(file, as_before, first)
+            if reader is not None and reader.roles.as_remembered:
+                skips_a_rating = reader.roles.skipped_data_row and not before.skipped_data_row
+                if not skips_a_rating:
+                    return reader, as_before
     return _open(file, options, first), options
+
+
+def _name_roles_alike(one: Roles, other: Roles, options: Options) -> bool:
+    """Whether two files call the user, the item and the rating the same."""
+    if are_recommendations(one.schema.names) != are_recommendations(other.schema.names):
+        return False  # ratings may be called "score" too
+    return all(
+        name_key(one.labels.get(role)) == name_key(other.labels.get(role))
+        for role in options.required_roles
+    )
 
 
 def _open_later(file: File, options: Options, first: _First) -> FileReader | None:
@@ -117,19 +124,13 @@ def _open_later(file: File, options: Options, first: _First) -> FileReader | Non
         return None
     if isinstance(reader, Jester):
         raise InputError(f"{file.name} numbers its users from 1, like the file before. Join them.")
-    schemas = first.roles.schema, reader.roles.schema
-    if schemas[0].names and schemas[1].names:
-        keys = [
-            [name_key(roles.labels.get(role)) for role in options.required_roles]
-            + [str(are_recommendations(roles.schema.names))]
-            for roles in (first.roles, reader.roles)
-        ]
-        if keys[0] != keys[1]:
-            raise InputError(
-                f"{file.name} has the columns {list_names(schemas[1].names)}, but "
-                f"{schemas[0].source} has {list_names(schemas[0].names)}. Keep other tables apart "
-                "from the ratings, or give the columns the same names."
-            )
+    names, first_names = reader.roles.schema.names, first.schema.names
+    if names and first_names and not _name_roles_alike(first.roles, reader.roles, options):
+        raise InputError(
+            f"{file.name} has the columns {list_names(names)}, but {first.schema.source} has "
+            f"{list_names(first_names)}. Keep other tables apart from the ratings, or give the "
+            "columns the same names."
+        )
     return reader
 
 
