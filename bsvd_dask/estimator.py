@@ -24,8 +24,10 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     Parameters
     ----------
     n_factors
-        The length of p and q, up to 1,024. 0 fits biases alone.
+        The length of p and q, up to 1,024. 0 fits biases alone. For events, the rank of the lists.
     method
+        "auto" is "biased" for ratings, and "implicit" for events. "implicit" fits only lists, and
+        takes any ratings as counts.
         "biased": SGD with settings that need no tuning. "compound" is more accurate, and slower;
         "temporal" adds biases that vary with time. Or a method of the papers, with their
         settings: "pmf", "bsvd", "avgb", "svdnr", "svd", "svduser", "svdbatch" or "csvd".
@@ -39,7 +41,13 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     tol
         Stop once an epoch improves the RMSE (of `validation` if given, else of training) by less.
     ranking
-        Also fit the vectors for blended recommendations. On, except for the papers' methods.
+        Also fit the top-N model, for blended recommendations. On, except for the papers' methods.
+    n_neighbors
+        Entries per item in the sparse part of list scores; 128 by default. With 0, a score is one
+        inner product.
+    half_life
+        For events with times: the days, or the `timedelta`, in which an event loses half its
+        weight. "auto" chooses it on the latest events. None ignores the times.
     n_blocks
         Stripes per side, rounded up to a power of two, or "auto".
     n_jobs
@@ -62,6 +70,10 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
 
     Attributes
     ----------
+    method_
+        The method that ran.
+    keeps_ratings_
+        Whether the model holds its ratings, or needs them as `history=`.
     user_ids_, item_ids_
         The ids, sorted: as integers if all are plain integers, else by their UTF-8 bytes.
     user_factors_, item_factors_, user_bias_, item_bias_, global_mean_
@@ -113,11 +125,12 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     def _repr_html_(self) -> str:
         if not hasattr(self, "_model"):
             return estimator_html_repr(self)
-        kept = best_epoch(self._epochs)
         facts = overview(self._model, len(self._epochs))
-        facts["Training RMSE"] = f"{kept.train_rmse:.4g}"
-        if kept.validation_rmse is not None:
-            facts["Validation RMSE"] = f"{kept.validation_rmse:.4g}"
+        if self._epochs:
+            kept = best_epoch(self._epochs)
+            facts["Training RMSE"] = f"{kept.train_rmse:.4g}"
+            if kept.validation_rmse is not None:
+                facts["Validation RMSE"] = f"{kept.validation_rmse:.4g}"
         return pd.Series(facts).to_frame().to_html(header=False) + estimator_html_repr(self)
 
     def __sklearn_tags__(self) -> Tags:

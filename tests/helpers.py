@@ -21,10 +21,20 @@ def assert_same_bits(one, other):
 
 
 def assert_same_lists(one, other):
-    """Ranking vectors agree to rounding, which may swap items whose scores are as close."""
+    """The top-N model agrees to rounding, which may swap items whose scores are as close."""
     assert one.user.tolist() == other.user.tolist()
     assert (one.item.to_numpy() == other.item.to_numpy()).mean() > 0.99
     np.testing.assert_allclose(one.score, other.score, rtol=1e-3, atol=1e-3)
+
+
+def clicks(n_users=400, n_items=200, per_user=12, groups=5, seed=0):
+    """Distinct pairs, nine in ten of which have `user % groups == item % groups`."""
+    rng = np.random.default_rng(seed)
+    users = np.repeat(np.arange(n_users), per_user)
+    group = np.where(rng.random(len(users)) < 0.9, users, rng.integers(groups, size=len(users)))
+    place = (rng.random(len(users)) ** 1.5 * (n_items // groups)).astype(int)
+    pairs = pd.DataFrame({"user": users, "item": place * groups + group % groups})
+    return pairs.drop_duplicates().sample(frac=1, random_state=seed, ignore_index=True)
 
 
 def with_times(ratings):

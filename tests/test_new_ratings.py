@@ -15,7 +15,6 @@ from bsvd_dask import BlockSVD, load
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference import batches
 from bsvd_dask.methods.registry import SOLVERS
-from bsvd_dask.model import puresvd
 
 
 def kept(model):
@@ -92,7 +91,7 @@ def test_every_method_learns_new_users_and_items(method, call, train, held_out, 
 
 
 @pytest.mark.parametrize("call", ["fold_in", "update"])
-def test_the_ranking_vectors_stay_current(call):
+def test_the_lists_stay_current(call):
     rows = [(u, i, 4) for u in range(200) for i in range(40) if i % 4 == u % 4 and (u + i) % 7]
     model = BlockSVD(0).fit(rows)  # the factors of equal ratings would only add noise
     new = [(u, 41, 4) for u in range(1, 100, 4)] + [(900, i, 4) for i in (2, 6, 10)]
@@ -100,7 +99,6 @@ def test_the_ranking_vectors_stay_current(call):
     assert (model.recommend(900, 5).item % 4 == 2).all()
     assert 41 in model.recommend(101, 3).item.tolist()
     assert (model.similar_items(41, 5).neighbor % 4 == 1).all()
-    assert model._model.users.svd_vectors.shape == (201, puresvd.RANK + 2)
 
 
 def test_a_changed_rating_moves_its_prediction_and_a_stray_does_no_harm(fitted, train, held_out):
@@ -189,7 +187,9 @@ def test_other_ratings_fold_in_about_as_well_as_they_train(ratings, kind):
 
 def test_a_failed_call_leaves_the_model_as_it_was(fitted, held_out, monkeypatch):
     model, before = copy.deepcopy(fitted), fitted.recommend()
-    monkeypatch.setattr(puresvd, "normalise_users", None)
+    monkeypatch.setattr("bsvd_dask.recommender.updating.fold_into_lists", None)
+    monkeypatch.setattr("bsvd_dask.training.update.update_lists", None)
+    monkeypatch.setattr("bsvd_dask.training.setup.fit_lists", None)
     for call in (model.fold_in, model.update):
         with pytest.raises(TypeError):
             call(held_out.assign(user=held_out.user + 1000))

@@ -17,7 +17,6 @@ from bsvd_dask.engine import runner
 from bsvd_dask.inference import batches
 from bsvd_dask.inference.index import TopKIndex
 from bsvd_dask.methods.registry import SOLVERS
-from bsvd_dask.model import puresvd
 
 COLUMNS = ["user", "item", "rank", "score", "predicted_rating", "known"]
 
@@ -74,37 +73,6 @@ def test_lists_by_rating_equal_brute_force(ratings, k, n):
     scores = hide_seen(ratings_matrix(model), model, ratings)
     assert_lists(model.recommend(n=n, by="rating"), scores, model, n)
     assert len(model.recommend(n=n)) == len(best(scores, n)[0])
-
-
-@pytest.mark.parametrize("shape", [(300, 50), (50, 300)])
-def test_the_blend_is_the_documented_formula(shape):
-    ratings = make_ratings(*shape, 4000)  # with so short a side, the SVD is whole
-    model, matrix = BlockSVD().fit(ratings), ratings.pivot(index="user", columns="item").to_numpy()
-    scale, z = ratings.rating.std(ddof=0), matrix - ratings.rating.mean()
-    w = np.nan_to_num(0.65 + 0.35 * z / np.sqrt(scale**2 + z**2))
-    n_u, n_i = (w > 0).sum(1, keepdims=True), (w > 0).sum(0)
-    _, s, v = np.linalg.svd(w / n_u**0.4 / n_i**0.25, full_matrices=False)
-    own = (w / n_i**0.25) @ v.T * s**0.8 @ v * n_i**0.25
-    t = 1 / (1 + w.sum(1, keepdims=True))
-    confidence = (model.user_factors_ @ model.item_factors_.T + model.item_bias_) / scale
-    scores = (1 - t) * own / np.sqrt(np.mean(own**2, 1, keepdims=True))
-    scores += 1.25 * (t * (n_i - n_i.mean()) / n_i.std() + confidence)
-    found = model.recommend(n=300, exclude_seen=False).pivot(index="user", columns="item").score
-    np.testing.assert_allclose(found, scores, atol=2e-3)
-
-
-def test_the_ranking_vectors_find_the_strongest_directions(fitted, train):
-    z = train.pivot(index="user", columns="item").to_numpy() - train.rating.mean()
-    w = np.nan_to_num(0.65 + 0.35 * z / np.sqrt(train.rating.var(ddof=0) + z**2))
-    n_u, n_i = (w > 0).sum(1, keepdims=True), (w > 0).sum(0)
-    matrix = w / n_u**0.4 / n_i**0.25
-    exact = np.linalg.svd(matrix, compute_uv=False)[: puresvd.RANK] ** 2
-
-    vectors = fitted._model.items.svd_vectors / n_i[:, None] ** 0.25
-    np.testing.assert_allclose(vectors.T @ vectors, np.eye(puresvd.RANK), atol=1e-4)
-    np.testing.assert_allclose(fitted._model.eigenvalues, exact, rtol=0.06)
-    # Random orthonormal vectors capture 30% of what the exact ones do.
-    assert np.square(matrix @ vectors).sum() > 0.995 * exact.sum()
 
 
 @pytest.mark.parametrize("method", SOLVERS)

@@ -20,14 +20,17 @@ PAIRS = pd.DataFrame(EXPECTED["pairs"], columns=["user", "item", "timestamp"])
 RATINGS = pd.read_csv(FOLDER / "ratings.csv")
 
 
-def assert_answers_as_released(model, name):
+def assert_answers_as_released(model, name, *, exact_blend=True):
     expected = EXPECTED["models"][name]
     np.testing.assert_allclose(model.predict(PAIRS), expected["predictions"], rtol=1e-6)
     users, history = model.user_ids_[:6], RATINGS if "without" in name else None
     lists = model.recommend(users, 3, history=history)
     assert lists.user.tolist() == expected["users"]
-    assert lists.item.tolist() == expected["items"]
-    np.testing.assert_allclose(lists.score, expected["scores"], rtol=1e-4)
+    if exact_blend:
+        assert lists.item.tolist() == expected["items"]
+        np.testing.assert_allclose(lists.score, expected["scores"], rtol=1e-4)
+    else:
+        assert (lists.item == expected["items"]).mean() > 0.7
     by_rating = model.recommend(users, 3, by="rating", history=history)
     assert by_rating.item.tolist() == expected["items_by_rating"]
 
@@ -37,7 +40,19 @@ def test_a_model_gives_the_released_answers_also_when_saved_again(name, tmp_path
     model = load(FOLDER / f"{name}.bsvd")
     assert_answers_as_released(model, name)
     model.save(tmp_path / "again.bsvd")
-    assert_answers_as_released(load(tmp_path / "again.bsvd"), name)
+    again = load(tmp_path / "again.bsvd")
+    # The users' ranking vectors give their ratings away, so only a file with ratings keeps them.
+    assert again.keeps_ratings_ or again._model.users.svd_vectors is None
+    assert_answers_as_released(again, name, exact_blend=again.keeps_ratings_)
+
+
+def test_an_update_replaces_the_released_ranking_vectors():
+    model = load(FOLDER / "biased-with-ratings.bsvd")
+    model.fold_in([(user, "new", 5) for user in model.user_ids_[:9]])
+    assert "new" in model.recommend(n=1000).item.tolist()
+    updated = model.update([(model.user_ids_[9], "new", 4)])._model
+    assert updated.users.svd_vectors is None
+    assert len(updated.lists.neighbors.indices)
 
 
 @pytest.mark.parametrize("method", EXPECTED["checkpoints"])

@@ -8,7 +8,7 @@ import sparse
 
 from bsvd_dask.blocks.grid import Grid
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.time_units import to_seconds, unit_for
+from bsvd_dask.data.time_units import largest_number, to_seconds, unit_for
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.sorting import take
@@ -28,17 +28,11 @@ class RatingsByUser:
         return CSR.join(self.shape[0], self.runner.gather(self.parts), self.users)
 
 
-def _largest_number(times: np.ndarray) -> float:
-    if times.dtype.kind == "M":
-        return 1e9  # if training had dates, a number in a later query counts seconds
-    return float(np.abs(times, dtype=np.float64).max(initial=0, where=np.isfinite(times)))
-
-
 def time_unit(grid: Grid, runner: Runner) -> float:
     """Return the seconds in 1 of the grid's numeric times, or 1 if it has no times."""
     if grid.times is None:
         return 1
-    return unit_for(runner.reduce(_largest_number, grid.times, merge=lambda *found: max(found)))
+    return unit_for(runner.reduce(largest_number, grid.times, merge=lambda *found: max(found)))
 
 
 def _stripe_to_csr(

@@ -17,6 +17,7 @@ from bsvd_dask.blocks.slots import waves
 from bsvd_dask.data.ratings import Ratings, as_ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
 
 if TYPE_CHECKING:
     import dask.array
@@ -105,6 +106,8 @@ def to_blocks(
     """
     n_stripes, seed = check_stripes(n_blocks), checks.seed(random_state)
     ratings = as_ratings(ratings)
+    if ratings.events:
+        raise InputError("Blocks hold ratings, and these are events. Pass them to fit as they are.")
     with Resources(client, n_jobs).open() as runner:
         if not ratings.lazy:
             ratings.load(runner)

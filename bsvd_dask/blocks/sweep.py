@@ -24,7 +24,7 @@ from bsvd_dask.engine.runner import Runner, add_up
 from bsvd_dask.kernels import cpu
 from bsvd_dask.kernels.devices import Device, Stripe, device
 from bsvd_dask.kernels.memory import TiledBlock, aligned_zeros
-from bsvd_dask.kernels.spmm import UNIT_CONFIDENCE, Confidence, spmm_block
+from bsvd_dask.kernels.spmm import spmm_block
 
 # The model in training: a `Stripe` for each stripe of users, and one for each stripe of items. It
 # is indexed by axis.
@@ -117,7 +117,6 @@ class _ProductSettings(NamedTuple):
     """What every block task of a product shares."""
 
     axis: int
-    confidence: Confidence
     threads: int
     copy: bool  # whether to leave the input sums unchanged
 
@@ -130,7 +129,7 @@ def _product(
         out = aligned_zeros(sums, dense.shape[1])
     else:
         out = cpu.put(sums, copy=settings.copy)
-    spmm_block(block, settings.axis, out, dense, settings.confidence, settings.threads)
+    spmm_block(block, settings.axis, out, dense, settings.threads)
     return out
 
 
@@ -267,16 +266,15 @@ class Sweeper:
         graph: Graph,
         axis: int,
         dense: list[Handle],
-        confidence: Confidence = UNIT_CONFIDENCE,
     ) -> list[Handle]:
         """Add a sparse times dense product to `graph`: `C @ dense`, or for axis 1, `C.T @ dense`.
 
-        C is users x items, and holds each rating's confidence weight (kernels/spmm.py). `dense` has
+        C is users x items, and has a one for each rating. `dense` has
         a matrix for each stripe of the side `1 - axis`. Returns a task for each stripe of the side
         `axis`. The sums are made in wave order, so their bits do not depend on the grid.
         """
         n = self.layout.n_stripes
-        settings = _ProductSettings(axis, confidence, self.block_threads, copy=self.runner.remote)
+        settings = _ProductSettings(axis, self.block_threads, copy=self.runner.remote)
         sums: list[Handle] = list(self.layout.sides[axis].sizes)
         for wave in waves(n):
             for at in wave:

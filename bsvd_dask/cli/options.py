@@ -26,6 +26,8 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             FLAGS[role], dest=f"{role}_column", type=_column, metavar="COLUMN", help=about
         )
+    about = "each row is a click, a play or a purchase, and has no rating"
+    group.add_argument("--events", action="store_true", help=about)
     group.add_argument(
         "--layout", choices=["auto", "long", "wide"], default="auto", help="wide: a column per item"
     )
@@ -45,6 +47,8 @@ def reading(args: argparse.Namespace) -> dict[str, Any]:
     options |= {
         name: getattr(args, name) for name in ("layout", "missing", "encoding", "skip_rows")
     }
+    if args.events and args.rating_column is None:
+        options["rating"] = False
     return options | {"timestamp": False} if args.timestamp_column == "none" else options
 
 

@@ -1,4 +1,4 @@
-"""Train a model on ratings, and save it."""
+"""Train a model on ratings or events, and save it."""
 
 import argparse
 import time
@@ -11,6 +11,11 @@ from bsvd_dask.cli.output import show
 
 if TYPE_CHECKING:
     from bsvd_dask import Ratings, Recommender
+
+
+def _half_life(text: str) -> float | str | None:
+    """Parse `--half-life`."""
+    return None if text == "none" else text if text == "auto" else float(text)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,14 +32,20 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add(
         "--test-size", type=options.share_or_count, metavar="SHARE", help="hold out and score these"
     )
-    add("--method", default="biased", help="biased (the default), compound, temporal, or a paper's")
+    about = (
+        "biased, compound, temporal, implicit or a paper's; default: biased, or implicit for events"
+    )
+    add("--method", default="auto", help=about)
     add("--factors", type=int, metavar="K", help="the length of each user's and item's vector")
     add("--epochs", type=int, metavar="N", help="the most passes over the ratings")
     add("--learning-rate", type=float, metavar="RATE", help="of the first epoch")
     add("--regularization", type=float, metavar="WEIGHT", help="larger fits more cautiously")
     add("--momentum", type=float, help="for svdbatch")
     add("--tol", type=float, help="stop once an epoch improves the RMSE by less")
-    add("--ranking", action=switch, help="fit the vectors for blended recommendations")
+    add("--ranking", action=switch, help="fit the top-N model for blended recommendations")
+    add("--neighbors", type=int, metavar="N", help="per item, in the top-N model; default: 128")
+    about = "after which an event counts half: auto (the default), a number, or none"
+    add("--half-life", type=_half_life, default="auto", metavar="DAYS", help=about)
     add("--keep-ratings", action=switch, help="keep the ratings in the model; default: up to 50M")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: any GPUs")
     add("--seed", type=int, default=0, help="of the split and the model; default: 0")
@@ -48,8 +59,10 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def parameters(args: argparse.Namespace) -> dict[str, Any]:
     """Return the options of `add_settings` as keyword arguments for the estimator."""
-    same = "method", "momentum", "learning_rate", "regularization", "tol", "ranking"
+    same = "half_life", "momentum", "learning_rate", "regularization", "tol", "ranking"
     return {name: getattr(args, name) for name in (*same, "checkpoint_dir")} | {
+        "method": "implicit" if args.events and args.method == "auto" else args.method,
+        "n_neighbors": args.neighbors,
         "n_factors": args.factors,
         "n_epochs": args.epochs,
         "n_blocks": "auto" if args.blocks is None else args.blocks,
@@ -75,12 +88,25 @@ def fit(
     began = time.perf_counter()
     model.fit(ratings, validation=validation)
     return {
+        "method": model.method_,
         "users": len(model.user_ids_),
         "items": len(model.item_ids_),
         "epochs": len(model.history_),
         "device": model.device_,
         "seconds": round(time.perf_counter() - began, 2),
     }
+
+
+def score_held_out(
+    model: "Recommender", ratings: "Ratings", test: "Ratings | None"
+) -> dict[str, float | None]:
+    """Score a model that was fitted on `ratings`, and keep the `test` pairs out of its lists."""
+    if test is None:
+        return {}
+    history = None if model.keeps_ratings_ else ratings
+    scores = model.evaluate(test, history=history)
+    model.mark_seen(test)
+    return scores
 
 
 def run(args: argparse.Namespace) -> None:
@@ -92,7 +118,6 @@ def run(args: argparse.Namespace) -> None:
     with connected(args):
         ratings, test = hold_out(read(args.ratings, args), args.test_size, args.seed)
         results = fit(model, ratings, read(args.validation, args) if args.validation else None)
-        if test is not None:
-            results |= model.evaluate(test)
+        results |= score_held_out(model, ratings, test)
         model.save(args.out)
     show({"model": args.out} | results | input_results(model, args), args.json, test=True)

@@ -7,6 +7,8 @@ from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import read
 from bsvd_dask.cli.output import show
 
+_MIXED_COLUMNS = "learning_rate", "regularization", "half_life"  # they hold more than numbers
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -15,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--trials", type=int, default=30, metavar="N", help="the most to run; default: 30")
     add("--timeout", type=float, metavar="SECONDS", help="start no trial after this time")
     add("--trials-out", metavar="FILE", help="write every trial as .csv, .parquet or .xlsx")
+    add("--metric", choices=["rmse", "ndcg"], help="default: rmse, or ndcg for events")
     train.add_settings(parser)
 
 
@@ -36,20 +39,23 @@ def run(args: argparse.Namespace) -> None:
     with connected(args):
         ratings, test = train.hold_out(read(args.ratings, args), args.test_size, args.seed)
         start = BlockSVD(**train.parameters(args))
-        model, trials = tune(start, ratings, n_trials=args.trials, timeout=args.timeout)
-        scores = {} if test is None else model.evaluate(test)
+        model, trials = tune(
+            start, ratings, n_trials=args.trials, timeout=args.timeout, metric=args.metric
+        )
+        scores = train.score_held_out(model, ratings, test)
     if args.out:
         model.save(args.out)
     if args.trials_out:
-        text = trials.astype({"learning_rate": str, "regularization": str})
+        text = trials.astype({name: str for name in _MIXED_COLUMNS if name in trials})
         writers.write_table(pa.Table.from_pandas(text), args.trials_out)
-    columns = "n_factors", "n_epochs", "learning_rate", "regularization", "validation_rmse"
+    columns = trials.columns.drop(["trial", "state", "seconds", "chosen"])
+    metric = columns[-1]
     rows = trials.astype(object).where(trials.notna(), None)
     chosen = rows[trials.chosen].to_dict("records")[0]
     results = {"model": args.out, "trials": len(trials), "chosen_trial": chosen["trial"]}
     results |= {name: chosen[name] for name in columns}
     show(
-        results | {"untuned_validation_rmse": rows.validation_rmse[0]} | scores,
+        results | {f"untuned_{metric}": rows[metric][0]} | scores,
         args.json,
         test=True,
     )

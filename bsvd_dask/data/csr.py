@@ -68,6 +68,14 @@ class CSR:
             cursors[targets] += part.counts
         return joined
 
+    @classmethod
+    def stack(cls, *parts: "CSR") -> "CSR":
+        """Return the rows of all `parts`, one after the other."""
+        if len(parts) == 1:
+            return parts[0]
+        arrays = map(np.concatenate, zip(*(part.arrays for part in parts), strict=True))
+        return cls(indptr_from_counts(np.concatenate([part.counts for part in parts])), *arrays)
+
     def __len__(self) -> int:
         """The number of rows."""
         return len(self.indptr) - 1
@@ -91,6 +99,17 @@ class CSR:
     def rows(self) -> np.ndarray:
         """The row of each entry, as in COO form: uint32 (nnz,)."""
         return np.repeat(np.arange(len(self), dtype=np.uint32), self.counts)
+
+    @property
+    def triple(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`indptr`, `indices` and `data`, as kernels take a matrix."""
+        return self.indptr, self.indices, self.data
+
+    def row_sums(self, values: np.ndarray) -> np.ndarray:
+        """Sum each row of `values`, which has a number for each entry."""
+        sums, filled = np.zeros(len(self), values.dtype), self.counts > 0
+        sums[filled] = np.add.reduceat(values, self.indptr[:-1][filled])
+        return sums
 
     def _allocate(self, counts: np.ndarray) -> "CSR":
         """Return an uninitialised matrix of this one's types, with `counts[r]` entries in row r."""
@@ -131,6 +150,17 @@ class CSR:
         is_last[:-1] = self.indices[1:] != self.indices[:-1]
         is_last[self.indptr[1:][self.counts > 0] - 1] = True  # the last entry of each row
         return self if is_last.all() else self.where(is_last)
+
+    def sum_duplicates(self) -> "CSR":
+        """Make one entry of those with the same row and column: their sum, at their latest time."""
+        last = self.distinct()
+        if last is self:
+            return self
+        starts = find_entries(self.indptr, self.indices, last.rows, last.indices)[0]
+        sums = np.add.reduceat(self.data, starts, dtype=np.float64)
+        data = sums.clip(max=np.finfo(np.float32).max).astype(np.float32)
+        times = None if self.times is None else np.fmax.reduceat(self.times, starts)
+        return CSR(last.indptr, last.indices, data, times)
 
     def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return whether there is an entry at (`rows[n]`, `columns[n]`), for each n."""

@@ -36,6 +36,7 @@ class EncodedRatings:
     timed: bool  # whether the partitions have times
     skipped: int = 0  # how many rows of the source lacked a user, an item or a rating
     repeats: int = 0  # how many rows were dropped because their pair has a later rating
+    superseded: Sequence[Handle] = ()  # partitions of those rows, in case they are to be events
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -57,7 +58,9 @@ class EncodedRatings:
         tasks = [graph.add(_filter, *pair, keep) for pair in zip(self.parts, masks, strict=True)]
         self.parts.clear()
         parts = runner.persist(graph, tasks)
-        return replace(self, parts=parts, sizes=runner.gather(runner.map(_size, parts)))
+        return replace(
+            self, parts=parts, sizes=runner.gather(runner.map(_size, parts)), superseded=()
+        )
 
     def counts(self, runner: Runner, axis: int) -> np.ndarray:
         """Return the number of ratings of each user (axis 0) or item (axis 1)."""
@@ -148,10 +151,13 @@ def _encode(
 ) -> RatingColumns:
     """Make one partition from the chunks `source_parts[n][positions[n]]`, for each n."""
     chunks = [part[position] for part, position in zip(source_parts, positions, strict=True)]
+    ratings = [
+        np.ones(len(c.users.codes), np.float32) if c.ratings is None else c.ratings for c in chunks
+    ]
     encoded = RatingColumns(
         users=_global_codes(chunks, 0, ids[0]),
         items=_global_codes(chunks, 1, ids[1]),
-        ratings=_concatenate([chunk.ratings for chunk in chunks if chunk.ratings is not None]),
+        ratings=_concatenate(ratings),  # an event counts 1
     )
     if time_format is None:
         return encoded

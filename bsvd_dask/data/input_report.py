@@ -29,6 +29,7 @@ _LIGHT_TAIL = 4  # a tail that ends within this many standard deviations of the 
 _PLACEHOLDER = r"(?i)^(n/?a|<na>|nan|null|none|\\n|-?inf|\?|-|#n/a|#[a-z/0]+[!?]|\p{Nd}+)$"
 # These findings are faults in a training set, but ordinary in one day's batch.
 _ONLY_IN_TRAINING_SETS = ("one rating each", "constant", "counts")
+_ONLY_IN_RATINGS = ("constant", "counts", "repeats", "sentinel")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,25 @@ class InputReport:
     def for_batch(self) -> "InputReport":
         """Return the report as it applies to new ratings for a model that exists."""
         return self.without(*_ONLY_IN_TRAINING_SETS)
+
+    def for_events(self, events: EncodedRatings, n_left_out: int) -> "InputReport":
+        """Return the report for `events`, from which `n_left_out` returns were removed."""
+        findings = self.without(*_ONLY_IN_RATINGS).findings
+        if n_left_out:
+            message = (
+                f"{n_left_out:,} of {len(events) + n_left_out:,} events were left out, because "
+                "their count is zero or less, as a return's is."
+            )
+            findings = (*findings, Finding("returns", message))
+        return replace(
+            self,
+            ratings=len(events),
+            users=events.shape[0],
+            items=events.shape[1],
+            skipped=self.skipped + n_left_out,
+            repeats=0,
+            findings=findings,
+        )
 
     @property
     def advice(self) -> list[Advice]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, encode_source
+from bsvd_dask.data.events import consume_keeping_positive, with_superseded
 from bsvd_dask.data.input_report import InputReport, PendingReport, make_report
 from bsvd_dask.data.repeats import consume_dropping_repeats
 from bsvd_dask.data.split import Split, train_test_split
@@ -38,6 +40,8 @@ class CollectedRatings(NamedTuple):
 class Ratings:
     """Distinct (user, item) pairs with a rating each, in partitions. Made by `read_ratings`.
 
+    Or events, if `events` is True: rows with a count each, whose pairs may repeat.
+
     The public methods run on the `client` and `n_jobs` that the ratings were read with. An
     estimator that is given the ratings uses its own.
     """
@@ -48,11 +52,17 @@ class Ratings:
         read: Callable[[Runner], EncodedRatings],
         resources: Resources,
         report: PendingReport,
+        *,
+        events: bool = False,
     ) -> None:
+        self.events = events
+        # Makes the result of `as_events`, where that needs rows which these ratings lack.
+        self._make_events: Callable[[], Ratings] | None = None
         self.origin = replace(origin, parts=())  # names and roles, without a reference to the data
         self._read: Callable[[Runner], EncodedRatings] | None = read
         self._resources = resources
         self._report = report
+        self._reads_source = False  # True unless these are a part, or a view, of other ratings
         self._loaded: EncodedRatings | None = None
         self._length: int | None = None
 
@@ -81,7 +91,27 @@ class Ratings:
                 for part in encoded.parts
             ]
             self._loaded = replace(encoded, parts=parts)
+            if self._reads_source:  # let go of it, since `superseded` has what events would add
+                self._make_events = None
         return self._loaded
+
+    def as_events(self) -> "Ratings":
+        """Return the rows of the source as events, with each rating taken as a count.
+
+        Every row of a repeated pair is there. Rows whose count is zero or less are not.
+        """
+        if self.events:
+            return self
+        if self._make_events is not None:
+            events = copy.copy(self._make_events())
+            events._resources = self._resources
+            return events
+
+        def read_rows(runner: Runner) -> EncodedRatings:
+            return with_superseded(self.load(runner))
+
+        origin = replace(self.origin, lazy=False)
+        return _events(origin, read_rows, self._resources, self._report)
 
     def for_reuse(self, resources: Resources) -> "Ratings":
         """Return these ratings, ready for many uses on `resources`.
@@ -124,17 +154,24 @@ class Ratings:
         if self._loaded is None:
             return f"<Ratings: lazy, from {self.origin.name}>"
         users, items = self._loaded.shape
-        return f"<Ratings: {len(self):,} by {users:,} users of {items:,} items>"
+        size = f"{len(self):,} events" if self.events else f"{len(self):,}"
+        return f"<Ratings: {size} by {users:,} users of {items:,} items>"
 
     def _decoded(self, decode: Callable[[Ids, np.ndarray], object]) -> dict[str, object]:
         """The columns by role, with `decode(ids, codes)` in place of the users and the items."""
         with self._resources.open() as runner:
             (users, items), columns = self.collect(runner)
         decoded = [decode(users, columns.users), decode(items, columns.items), *columns.arrays[2:]]
-        return dict(zip(ROLES, decoded, strict=False))
+        named = dict(zip(ROLES, decoded, strict=False))
+        if self.origin.reading.events:
+            del named["rating"]
+        return named
 
     def to_pandas(self) -> pd.DataFrame:
-        """The columns user, item, rating and, if there are times, timestamp, in source order."""
+        """The columns user, item, rating and, if there are times, timestamp, in source order.
+
+        Events that were read without a count have no rating column.
+        """
         return pd.DataFrame(self._decoded(lambda ids, codes: ids.to_numpy()[codes]), copy=False)
 
     def to_arrow(self) -> pa.Table:
@@ -176,13 +213,28 @@ class Ratings:
 
     def apply_split(self, split: Split) -> tuple["Ratings", "Ratings"]:
         """Return the training part and the test part. They are lazy if these ratings are."""
+        parts = self._split(replace(split, events=self.events))
+        lacks_rows = self._make_events is not None or (self._loaded and self._loaded.repeats)
+        if lacks_rows and not self.events:
+            # A pair's earlier rows may belong in the other part, so the events are split anew.
+            for index, part in enumerate(parts):
+                part._make_events = partial(self._part_of_events, split, index)
+        return parts
+
+    def _part_of_events(self, split: Split, index: int) -> "Ratings":
+        return self.as_events().apply_split(split)[index]
+
+    def _part(self, origin: Source, read: Callable[[Runner], EncodedRatings]) -> "Ratings":
+        return Ratings(origin, read, self._resources, self._report, events=self.events)
+
+    def _split(self, split: Split) -> tuple["Ratings", "Ratings"]:
         if self.lazy:
 
             def part(index: int) -> Ratings:
                 def read(runner: Runner) -> EncodedRatings:
                     return train_test_split(self.encoded(runner), split, runner)[index]
 
-                return Ratings(self.origin, read, self._resources, self._report)
+                return self._part(self.origin, read)
 
             return part(0), part(1)
         with self._resources.open() as runner:
@@ -195,10 +247,27 @@ class Ratings:
         """Compute both parts of a split at once, for use on this `runner` alone."""
         origin = replace(self.origin, lazy=True, reachable=None)
         train, test = train_test_split(self.encoded(runner), split, runner)
-        return (
-            Ratings(origin, lambda _: train, self._resources, self._report),
-            Ratings(origin, lambda _: test, self._resources, self._report),
-        )
+        return self._part(origin, lambda _: train), self._part(origin, lambda _: test)
+
+
+def _events(
+    origin: Source,
+    read_rows: Callable[[Runner], EncodedRatings],
+    resources: Resources,
+    as_ratings: PendingReport,
+) -> Ratings:
+    """Return the rows that `read_rows` gives as events. `as_ratings` may have a report on them."""
+    report = PendingReport()
+
+    def read(runner: Runner) -> EncodedRatings:
+        rows = read_rows(runner)
+        base = report.value or as_ratings.value or make_report(origin, rows, runner)
+        n_rows = len(rows)
+        events = consume_keeping_positive(rows, origin.name, runner)
+        report.value = report.value or base.for_events(events, n_rows - len(events))
+        return events
+
+    return Ratings(origin, read, resources, report, events=True)
 
 
 def _collect(encoded: EncodedRatings, runner: Runner) -> CollectedRatings:
@@ -222,12 +291,21 @@ def as_ratings(
     opened = open_source(source, options or Options(), y)
     report = PendingReport()
 
+    def read_rows(runner: Runner) -> EncodedRatings:
+        return encode_source(opened, runner, stored_ids)
+
+    if opened.reading.events:
+        return _events(opened, read_rows, Resources(), report)
+
     def read(runner: Runner) -> EncodedRatings:
-        encoded = consume_dropping_repeats(encode_source(opened, runner, stored_ids), runner)
+        encoded = consume_dropping_repeats(read_rows(runner), runner)
         report.value = report.value or make_report(opened, encoded, runner)
         return encoded
 
-    return Ratings(opened, read, Resources(), report)
+    ratings = Ratings(opened, read, Resources(), report)
+    ratings._reads_source = True
+    ratings._make_events = partial(_events, opened, read_rows, Resources(), PendingReport())
+    return ratings
 
 
 def read_ratings(
@@ -254,7 +332,8 @@ def read_ratings(
         array of rows; a sparse matrix, or a Dask array of sparse blocks.
     user, item, rating, timestamp
         A column's name or its position from 0, where the usual names do not find it.
-        `timestamp=False` leaves times out.
+        `timestamp=False` leaves times out. `rating=False` reads each row as an event, such as a
+        click. A source with only users, items and perhaps times is read so anyway.
     layout
         "wide" for a table with a row per user and a column per item.
     missing

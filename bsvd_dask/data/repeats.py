@@ -104,4 +104,7 @@ def consume_dropping_repeats(ratings: EncodedRatings, runner: Runner) -> Encoded
     if not n_repeats:
         return ratings
     superseded = mark_rows(runner, ratings.parts, _candidates, _hash_pairs, _superseded, repeats)
-    return replace(ratings.consume_filtering(runner, superseded, keep=False), repeats=n_repeats)
+    dropped = replace(ratings, parts=list(ratings.parts))
+    dropped = dropped.consume_filtering(runner, superseded, keep=True)
+    latest = ratings.consume_filtering(runner, superseded, keep=False)
+    return replace(latest, repeats=n_repeats, superseded=dropped.parts)

@@ -3,6 +3,8 @@
 Each rating gets a 64-bit key, which is its time or a seeded hash of its (user, item) pair. The
 test part is the ratings with the highest keys, overall or for each user. A fold of a k-fold split
 is a range of keys. No key depends on row order or partitioning, so no split does.
+
+Events may repeat a pair. Only a cut in time parts a pair's events; other splits count pairs.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +15,7 @@ import numpy as np
 from bsvd_dask import checks
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, drop_unused_ids
+from bsvd_dask.data.repeats import consume_dropping_repeats
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.order_statistics import order_statistics, sortable
 from bsvd_dask.engine.runner import Runner
@@ -35,6 +38,7 @@ class Split:
     per_user: int | None
     seed: int
     fold: tuple[int, int] | None = None  # (n, k): hold out fold n of k, instead of `test_size`
+    events: bool = False  # whether pairs may repeat
 
     def __post_init__(self) -> None:
         checks.choice("by", self.by, ("random", "time"))
@@ -70,7 +74,10 @@ def _in_range(keys: np.ndarray, lowest: int, highest: int = 2**64 - 1) -> np.nda
 
 def _test_masks_overall(ratings: EncodedRatings, split: Split, runner: Runner) -> list[Handle]:
     """Return a mask of the test rows for each partition, from one range of keys for all users."""
-    n, test_size = len(ratings), split.test_size
+    counted = ratings
+    if split.events and split.by != "time":
+        counted = consume_dropping_repeats(replace(ratings, parts=list(ratings.parts)), runner)
+    n, test_size = len(counted), split.test_size
     if split.fold is not None:
         fold, n_folds = split.fold
         if n < n_folds:
@@ -86,7 +93,8 @@ def _test_masks_overall(ratings: EncodedRatings, split: Split, runner: Runner) -
             )
         ranks = [n - n_test]  # of the lowest key in the test part
     keys = runner.map(_split_keys, ratings.parts, split)
-    key_range = order_statistics(runner, keys, ranks, 64, np.asarray)
+    counted_keys = keys if counted is ratings else runner.map(_split_keys, counted.parts, split)
+    key_range = order_statistics(runner, counted_keys, ranks, 64, np.asarray)
     return runner.map(_in_range, keys, *key_range)
 
 
@@ -113,10 +121,20 @@ def _last_of_each_user(bucket: Columns, split: Split) -> np.ndarray:
     return order[has_enough & among_last]
 
 
+def _events_of_last_pairs(bucket: Columns, split: Split) -> np.ndarray:
+    """`_last_of_each_user` for events. A pair has the highest key of its rows."""
+    users, tie_breakers, keys = bucket
+    distinct, first_rows, pairs = np.unique(tie_breakers, return_index=True, return_inverse=True)
+    pair_keys = keys[first_rows]
+    np.maximum.at(pair_keys, pairs, keys)
+    last = _last_of_each_user((users[first_rows], distinct, pair_keys), split)
+    return np.flatnonzero(np.isin(pairs, last))
+
+
 def _test_masks_per_user(ratings: EncodedRatings, split: Split, runner: Runner) -> list[Handle]:
     """Return a mask of the test rows for each partition, for a leave-k-out split."""
-    parts = ratings.parts
-    return mark_rows(runner, parts, _keys_by_user, _bucket_of_user, _last_of_each_user, split)
+    choose = _events_of_last_pairs if split.events else _last_of_each_user
+    return mark_rows(runner, ratings.parts, _keys_by_user, _bucket_of_user, choose, split)
 
 
 def train_test_split(

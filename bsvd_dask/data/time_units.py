@@ -5,6 +5,13 @@ import numpy as np
 SECONDS_A_DAY = 86400
 
 
+def largest_number(times: np.ndarray) -> float:
+    """Return the greatest magnitude among some times, for `unit_for`."""
+    if times.dtype.kind == "M":
+        return 1e9  # if training had dates, a number in a later query counts seconds
+    return float(np.abs(times, dtype=np.float64).max(initial=0, where=np.isfinite(times)))
+
+
 def unit_for(largest: float) -> float:
     """Return the seconds in 1 of numeric times up to `largest`: small ones count days."""
     return SECONDS_A_DAY if largest < 1e5 else 1

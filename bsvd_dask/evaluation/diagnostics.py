@@ -10,6 +10,7 @@ import numpy as np
 
 from bsvd_dask.blocks.slots import assign_slots, slot_bits
 from bsvd_dask.data.columns import RatingColumns
+from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import need_ratings
 from bsvd_dask.inference.evaluate import model_rows, prediction_errors
 from bsvd_dask.model.model import Model, take_or_zero
@@ -96,6 +97,8 @@ def _sum_over_partitions(
 
 def summarise_errors(estimator: Recommender, ratings: object) -> ErrorSummary:
     """Measure the errors on `ratings` or, for None, on the kept training ratings."""
+    if estimator._fitted().events is not None:
+        raise InputError("A model of events predicts no ratings, so it has no errors to plot.")
     sums = _sum_over_partitions(estimator, ratings, _error_sums)
     size = len(ErrorsByActivity._fields) * len(ACTIVITY_BIN_STARTS)
     by_user, by_item, residuals = np.split(sums, [size, 2 * size])

@@ -16,6 +16,7 @@ from bsvd_dask.data.split import Split
 from bsvd_dask.errors import InputError
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.recommender import load_for_reuse
+from bsvd_dask.recommender.state import training_data
 
 
 class Fold(NamedTuple):
@@ -74,7 +75,7 @@ def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[I
     if hasattr(cv, "split") and not isinstance(cv, str):
         # The splitter gets each pair only once, so that no pair is in both parts of a fold.
         table = load_for_reuse(model, source).to_pandas()
-        classes, _ = pd.factorize(table.rating)  # for a stratified splitter
+        classes, _ = pd.factorize(table.get("rating", table.user))  # for a stratified splitter
         folds = cv.split(table, classes)
     elif isinstance(cv, Iterable) and not isinstance(cv, str):
         folds = cv
@@ -109,7 +110,7 @@ def cross_validate(
         or pairs of a training and a test part, each as row positions or as ratings.
         Positions count the rows of a table as it is given, and otherwise those of `to_pandas`.
     n
-        Also compute the ranking metrics of top-N lists of this length.
+        Also compute the ranking metrics of top-N lists of this length. Events always get them.
 
     Returns
     -------
@@ -121,7 +122,8 @@ def cross_validate(
     rows: list[dict[str, object]] = []
     for train, test in _train_test_pairs(model, ratings, cv):
         fitted = clone(model).set_params(checkpoint_dir=None)
-        if n is None:  # only top-N lists need these
+        train = training_data(fitted, train)
+        if n is None and not train.events:  # only top-N lists need these
             fitted.set_params(ranking=False, keep_ratings=False)
         began = time.perf_counter()
         fitted.fit(train)

@@ -9,6 +9,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from bsvd_dask.blocks.grid import check_stripes
 from bsvd_dask.blocks.slots import waves
+from bsvd_dask.errors import InputError
 from bsvd_dask.evaluation.diagnostics import (
     ACTIVITY_BIN_STARTS,
     RESIDUAL_BIN_EDGES,
@@ -44,7 +45,8 @@ def _subplots(*widths: int, sharey: bool = False) -> tuple[Figure, list[Axes]]:
 
 def learning_curves(model: Recommender) -> Figure:
     """Plot the training RMSE by epoch, and the validation RMSE if the fit had such ratings."""
-    model._fitted()  # raises an error for a model that is not fitted
+    if model._fitted().events is not None:
+        raise InputError("A model of events has no epochs to plot. Use evaluate or the report.")
     reports = model._epochs
     figure, (axes,) = _subplots(1)
     epochs = [report.epoch for report in reports]

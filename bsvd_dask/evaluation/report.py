@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from bsvd_dask import __version__, checks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.evaluation import plots
+from bsvd_dask.inference.batches import need_ratings
 from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.location import StorageOptions, locate
 from bsvd_dask.io.titles import read_titles
@@ -33,7 +34,7 @@ _SAMPLE_QUANTILES = np.array([0.1, 0.5, 0.9])  # of the users' numbers of rating
 
 class _RatedItem(NamedTuple):
     name: object  # the item's title, or else its id
-    rating: float  # given or predicted
+    rating: float  # given or predicted; for events, the count or the score
 
 
 class _SampleUser(NamedTuple):
@@ -67,11 +68,12 @@ def _favourites(model: Model, titles: pa.Array | None, user: int) -> list[_Rated
 
 
 def _recommended(model: Model, titles: pa.Array | None, top_n: pd.DataFrame) -> list[_RatedItem]:
-    """Return the items of one user's list, with their predicted ratings."""
+    """Return the items of one user's list, with their predicted ratings or else their scores."""
+    ratings = top_n.get("predicted_rating", top_n.score)
     rows = map(model.items.ids.position, top_n.item.tolist())
     return [
         _RatedItem(_item_name(model, titles, row), rating)
-        for row, rating in zip(rows, top_n.predicted_rating, strict=True)
+        for row, rating in zip(rows, ratings, strict=True)
     ]
 
 
@@ -133,12 +135,15 @@ def write_report(
     check_out(path, [*inputs, titles], [".html", ".htm"])
     has_training_ratings = train is not None or fitted.users.rated is not None
 
-    figures = {"learning": plots.learning_curves(model)}
-    if test is not None or has_training_ratings:
+    events = fitted.events is not None
+    if events:
+        need_ratings(fitted, train)
+    figures = {} if events else {"learning": plots.learning_curves(model)}
+    if not events and (test is not None or has_training_ratings):
         plotted = train if test is None else test
         figures["activity"] = plots.error_by_activity(model, plotted)
         figures["residuals"] = plots.residuals(model, plotted)
-    if has_training_ratings:
+    if not events and has_training_ratings:
         figures["balance"] = plots.block_balance(model, train)
     scores = None
     if test is not None:
@@ -155,6 +160,7 @@ def write_report(
         version=__version__,
         overview=overview(fitted, len(model._epochs)),
         scores=scores,
+        events=events,
         n=_METRICS_CUTOFF,
         trained=has_training_ratings,
         images={name: _data_url(figure) for name, figure in figures.items()},

@@ -22,6 +22,7 @@ from bsvd_dask.blocks.matrix import to_blocks
 from bsvd_dask.errors import DivergenceError, InputError
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.evaluation.folds import Fold, check_model, shuffled_folds
+from bsvd_dask.evaluation.list_tuning import tune_lists
 from bsvd_dask.methods.hyperparameters import MAX_FACTORS, Hyperparameters, PerGroup
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
@@ -177,7 +178,12 @@ def _trials_table(results: list[_TrialResult]) -> pd.DataFrame:
 
 
 def tune(
-    model: BlockSVD, ratings: object, *, n_trials: int = 30, timeout: float | None = None
+    model: BlockSVD,
+    ratings: object,
+    *,
+    n_trials: int = 30,
+    timeout: float | None = None,
+    metric: str | None = None,
 ) -> Tuned:
     """Search for better settings than those of `model`, and fit a copy with the best on `ratings`.
 
@@ -191,16 +197,26 @@ def tune(
         The largest number of trials.
     timeout
         The number of seconds after which no further trial starts.
+    metric
+        "rmse", the default for ratings, searches for predictions. "ndcg", the default for events,
+        searches `n_factors`, `n_neighbors` and `half_life` for lists. It confirms a gain on two
+        other eighths, and holds out the latest events if they have times.
 
     Returns
     -------
-    The fitted model, and a DataFrame with each trial's settings, `validation_rmse`, `state`,
-    `seconds`, and whether it was `chosen`.
+    The fitted model, and a DataFrame with each trial's settings, `validation_rmse` or
+    `validation_ndcg`, `state`, `seconds`, and whether it was `chosen`.
     """
     check_model(model)
     checks.whole("n_trials", n_trials, 1)
     timeout = None if timeout is None else checks.number("timeout", timeout, zero=False)
+    checks.choice("metric", metric, (None, "rmse", "ndcg"))
     loaded = load_for_reuse(model, ratings)
+    if loaded.events and metric == "rmse":
+        raise InputError('Events have no ratings to predict. Use metric="ndcg".', "metric")
+    if loaded.events or metric == "ndcg":
+        settings, trials = tune_lists(model, loaded, n_trials, timeout)
+        return Tuned(clone(model).set_params(**settings._asdict()).fit(loaded), trials)
     seed = checks.seed(model.random_state)
     folds = shuffled_folds(loaded, _N_FOLDS, seed)
     objective = _Objective(model, next(folds))

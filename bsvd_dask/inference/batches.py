@@ -21,7 +21,7 @@ from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
 from bsvd_dask.errors import InputError
-from bsvd_dask.model.model import Model
+from bsvd_dask.model.model import Model, take_or_zero
 
 Result = TypeVar("Result")
 
@@ -70,14 +70,19 @@ class Batches:
 
 
 def _renumber(
-    part: RatingColumns, positions: list[np.ndarray], min_rating: float, unit: float | None
+    part: RatingColumns, positions: list[np.ndarray] | None, unit: float | None
 ) -> Columns:
     """Return the rows, columns, values and any times of the ratings that are wanted."""
-    users, items = positions[0][part.users], positions[1][part.items]
-    kept = np.flatnonzero((users >= 0) & (items >= 0) & (part.ratings >= np.float32(min_rating)))
-    columns = users[kept].astype(np.uint32), items[kept].astype(np.uint32), part.ratings[kept]
-    if unit is None or part.times is None:
+    kept: slice | np.ndarray = slice(None)
+    columns = part.users, part.items, part.ratings
+    if positions is not None:
+        users, items = positions[0][part.users], positions[1][part.items]
+        kept = np.flatnonzero((users >= 0) & (items >= 0))
+        columns = users[kept].astype(np.uint32), items[kept].astype(np.uint32), part.ratings[kept]
+    if unit is None:
         return columns
+    if part.times is None:  # they count as the latest
+        return *columns, np.full(len(columns[0]), np.inf)
     return *columns, to_seconds(part.times[kept], unit)
 
 
@@ -85,35 +90,40 @@ def _batch_of_user(columns: Columns, batch_size: int) -> np.ndarray:
     return columns[0] // np.uint32(batch_size)
 
 
-def _batch_matrix(users: slice, n_items: int, *parts: Columns) -> CSR:
+def _batch_matrix(users: slice, n_items: int, events: bool, *parts: Columns) -> CSR:
     """Build one batch's matrix. Its row 0 is the user `users.start`."""
     shifted = [(part[0] - np.uint32(users.start), *part[1:]) for part in parts]
     matrix = CSR.from_coo((users.stop - users.start, n_items), *shifted)
+    if events:
+        return matrix.sum_duplicates()
     return matrix.distinct()  # two ids of a source, such as 5 and "5.0", may be one in the model
 
 
 def ratings_by_batch(
     ratings: EncodedRatings,
-    positions: list[np.ndarray],
+    positions: list[np.ndarray] | None,
     batches: Batches,
     runner: Runner,
     *,
-    min_rating: float = -np.inf,
     unit: float | None = None,
+    events: bool = False,
 ) -> list[Handle]:
     """Group ratings by user. Return a handle to a `CSR` matrix for each batch of users.
 
     `positions[0][code]` is a user's row among all batches, and `positions[1][code]` is an item's
-    column. Ratings of a user or an item at position -1 are left out, as are those below
-    `min_rating`. If `unit` is given, the matrices keep the times; see `to_seconds`.
+    column. Ratings of a user or an item at position -1 are left out. Without `positions`, the
+    codes themselves serve. If `unit` is given, the matrices keep the times; see `to_seconds`. With
+    `events`, the counts of a repeated pair add up.
     """
-    parts = runner.map(_renumber, ratings.parts, *runner.send([positions]), min_rating, unit)
+    parts = runner.map(_renumber, ratings.parts, *runner.send([positions]), unit)
     targets = consume_and_shuffle(runner, parts, batches.count, _batch_of_user, batches.size)
     slices = batches.slices
-    n_items = int(positions[1].max()) + 1
+    n_items = ratings.shape[1] if positions is None else int(positions[1].max()) + 1
 
     def add_task(graph: Graph, number: int, batch_parts: list[Handle]) -> Handle:
-        return graph.add(_batch_matrix, slices[number], n_items, *batch_parts, placement=number)
+        return graph.add(
+            _batch_matrix, slices[number], n_items, events, *batch_parts, placement=number
+        )
 
     return consume_targets(runner, targets, add_task)
 
@@ -129,26 +139,56 @@ class Selection:
         return len(self.rows)
 
 
-def kept_ratings(model: Model, rows: np.ndarray) -> CSR:
-    """Return the training ratings of the users at `rows`. All are empty if the model keeps none."""
-    return CSR.empty(len(rows)) if model.users.rated is None else model.users.rated.take(rows)
+def _rows_of(matrix: CSR | None, rows: np.ndarray) -> CSR:
+    return CSR.empty(len(rows)) if matrix is None else matrix.take(rows)
+
+
+def without_times(matrix: CSR) -> CSR:
+    """Return the same entries, without any times."""
+    return CSR(*matrix.triple)
 
 
 class UserBatch(NamedTuple):
-    """What a task of a `BatchedPass` gets to know about its users."""
+    """Some users, and what is known of them. Each matrix has a row for each user."""
 
     number: int  # of the batch
     rows: np.ndarray  # each user's row in the model, or -1
-    seen: CSR  # a row for each user, with the items to leave out of their list
+    history: CSR  # their ratings or events, on which their lists rest
+    withheld: CSR  # see `Side.withheld`
+
+    @classmethod
+    def of(cls, model: Model, rows: np.ndarray, number: int = 0) -> "UserBatch":
+        """Return what the model keeps of the users at `rows`."""
+        history = _rows_of(model.users.rated, rows)
+        if model.events is None:
+            history = without_times(history)
+        return cls(number, rows, history, _rows_of(model.users.withheld, rows))
+
+    def seen(self) -> CSR:
+        """Return all the items that each user is known to have."""
+        return without_times(self.history).merged(self.withheld)
+
+
+def _check_history(history: CSR, rows: np.ndarray, model: Model) -> None:
+    """Refuse a history that has fewer pairs of a user than the model has learnt."""
+    learnt = take_or_zero(model.users.counts, rows)
+    if len(short := np.flatnonzero(history.counts + model.drift.uncounted_items < learnt)):
+        user = model.users.ids.values[int(rows[short[0]])].as_py()
+        raise InputError(
+            f"history has {history.counts[short[0]]:,} items of the user {user!r}, but the model "
+            f"has learnt from {learnt[short[0]]:,}, so their list would hold items that they have "
+            "seen. Pass all that the model was trained and updated on.",
+            "history",
+        )
 
 
 def _run_batch(
-    task: Callable[..., Result], batch: UserBatch, history: CSR | None, *args: object
+    task: Callable[..., Result], batch: UserBatch, history: CSR | None, model: Model, *args: object
 ) -> Result:
-    seen = CSR(batch.seen.indptr, batch.seen.indices, batch.seen.data)  # no times, like `history`
     if history is not None:
-        seen = seen.merged(history)
-    return task(batch._replace(seen=seen), *args)
+        batch = batch._replace(history=batch.history.merged(history))
+        _check_history(batch.history, batch.rows, model)
+    return task(batch, model, *args)
 
 
 @dataclass
@@ -158,8 +198,7 @@ class BatchedPass:
     model: Model
     selection: Selection
     batches: Batches  # over the positions in `selection`
-    history: EncodedRatings | None  # ratings that count as seen, besides those that the model keeps
-    exclude_seen: bool  # whether those that the model keeps count as seen
+    history: EncodedRatings | None  # the users' ratings, besides those that the model keeps
     runner: Runner
 
     def _history_by_batch(self) -> Sequence[Handle | None]:
@@ -171,24 +210,27 @@ class BatchedPass:
         users = np.full(len(user_ids), -1)  # each code's position in the selection
         users[codes[codes >= 0]] = np.flatnonzero(codes >= 0)
         items = self.model.items.ids.locate(item_ids.values)
-        return ratings_by_batch(self.history, [users, items], self.batches, self.runner)
-
-    def _batch(self, number: int, positions: slice) -> UserBatch:
-        rows = self.selection.rows[positions]
-        seen = kept_ratings(self.model, rows) if self.exclude_seen else CSR.empty(len(rows))
-        return UserBatch(number, rows, seen)
+        events = self.model.events
+        return ratings_by_batch(
+            self.history,
+            [users, items],
+            self.batches,
+            self.runner,
+            unit=events and events.time_unit,
+            events=events is not None,
+        )
 
     def results(
         self, task: Callable[..., Result], args: Callable[[int], Sequence[Handle]], start: int = 0
     ) -> Iterator[Result]:
         """Yield `task(batch, model, *args(batch.number))` for each `UserBatch` from `start` on."""
-        runner, slices = self.runner, self.batches.slices
+        runner, slices, rows = self.runner, self.batches.slices, self.selection.rows
         histories = self._history_by_batch()
         (model,) = runner.send([self.model.without_ratings], once=True)
         at_once = _TASKS_PER_THREAD * runner.threads()
         for first in range(start, len(slices), at_once):
             numbers = range(first, min(first + at_once, len(slices)))
-            sent = runner.send(self._batch(n, slices[n]) for n in numbers)
+            sent = runner.send(UserBatch.of(self.model, rows[slices[n]], n) for n in numbers)
             graph = Graph()
             tasks = [
                 graph.add(_run_batch, task, batch, histories[n], model, *args(n), placement=n)
@@ -209,7 +251,7 @@ def need_ratings(model: Model, history: Ratings | None, *, for_exclude_seen: boo
         "This model does not keep its training ratings, so it does not know what each user has "
         "rated. Pass them as history=, or fit with keep_ratings=True."
     )
-    if for_exclude_seen:
+    if for_exclude_seen and model.events is None:
         message += " Or pass exclude_seen=False."
         raise InputError(message, "history", "keep_ratings", "exclude_seen")
     raise InputError(message, "history", "keep_ratings")

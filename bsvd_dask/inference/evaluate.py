@@ -2,7 +2,8 @@
 
 Ranking follows the full-ranking protocol: each user's list is chosen from all items that they have
 not rated in training, with no sampled negatives. A held-out item is *relevant* if its rating
-reaches a threshold. The baselines are the bias-only predictor and a most-popular ranking.
+reaches a threshold; for events, if it is new to its user. The baselines are the bias-only
+predictor and a most-popular ranking.
 """
 
 import math
@@ -30,7 +31,9 @@ from bsvd_dask.inference.index import TopKIndex
 from bsvd_dask.inference.metrics import METRICS, ranking_metrics
 from bsvd_dask.inference.queries import make_query
 from bsvd_dask.inference.top_n import TopNQuery, best_items
-from bsvd_dask.model.model import Model
+from bsvd_dask.model.model import Model, take_or_zero
+
+_EVENT_LIST_LENGTH = 10
 
 Scores: TypeAlias = dict[str, float | None]  # by name; a mean over no users is None
 
@@ -77,7 +80,7 @@ def _error_sums(part: RatingColumns, model: Model, rows: list[np.ndarray]) -> _E
 def _score_predictions(
     test: EncodedRatings, model: Model, rows: list[np.ndarray], runner: Runner
 ) -> Scores:
-    """Return the errors over all of `test`, and how many of its ids the model has not seen."""
+    """Return the errors over all of `test`."""
     (sent_model,) = runner.send([model.without_ratings], once=True)
     (sent_rows,) = runner.send([rows])
     sums: list[_ErrorSums] = runner.gather(
@@ -88,9 +91,6 @@ def _score_predictions(
         "rmse": (math.fsum(part.squared for part in sums) / n) ** 0.5,
         "mae": math.fsum(part.absolute for part in sums) / n,
         "baseline_rmse": (math.fsum(part.baseline_squared for part in sums) / n) ** 0.5,
-        "n_ratings": n,
-        "unknown_users": int(np.count_nonzero(rows[0] < 0)),
-        "unknown_items": int(np.count_nonzero(rows[1] < 0)),
     }
 
 
@@ -105,23 +105,20 @@ def _count_likes_in_part(part: RatingColumns, threshold: float, n_items: int) ->
     return _count_likes(part.items, part.ratings, threshold, n_items)
 
 
-def _no_vectors(n_rows: int) -> list[np.ndarray]:
-    """Return vectors of length zero, with which an index ranks by its offsets alone."""
-    return [np.empty((n_rows, 0), np.float32)]
-
-
 def _most_popular_index(
     model: Model, history: EncodedRatings | None, threshold: float, runner: Runner
 ) -> TopKIndex:
     """Return an index that ranks items by their number of training ratings from `threshold` up."""
-    if (rated := model.users.rated) is not None:
+    if model.events is not None and model.lists is not None:
+        likes = model.lists.likes
+    elif (rated := model.users.rated) is not None:
         likes = _count_likes(rated.indices, rated.data, threshold, model.shape[1])
     else:
         assert history is not None
         by_code = runner.reduce(_count_likes_in_part, history.parts, threshold, history.shape[1])
         codes = history.ids[1].locate(model.items.ids.values)
         likes = np.append(by_code, 0)[codes]  # code -1 gets the 0
-    return TopKIndex.build(_no_vectors(len(likes)), likes, [0])
+    return TopKIndex.of_offsets(likes)
 
 
 class _BatchMetrics(NamedTuple):
@@ -132,13 +129,35 @@ class _BatchMetrics(NamedTuple):
     recommended: np.ndarray  # the distinct items in the known users' lists, perhaps with a -1
 
 
+def _training_part(batch: UserBatch, test: CSR, model: Model) -> CSR:
+    """Return the users' histories, less the `test` pairs of those who have more than was learnt.
+
+    `history=` may well be all the data, from which the test part was split.
+    """
+    history = batch.history
+    has_extra = history.counts > take_or_zero(model.users.counts, batch.rows)
+    if not has_extra.any():
+        return history
+    rows = history.rows
+    return history.where(~(has_extra[rows] & test.contains(rows, history.indices)))
+
+
 def _score_batch(
-    batch: UserBatch, model: Model, query: TopNQuery, most_popular: TopKIndex, relevant: CSR
+    batch: UserBatch,
+    model: Model,
+    query: TopNQuery,
+    most_popular: TopKIndex,
+    threshold: float,
+    test: CSR,
 ) -> _BatchMetrics:
+    history, is_relevant = _training_part(batch, test, model), test.data >= np.float32(threshold)
+    if model.events is not None:  # an item that the user had before is never listed
+        is_relevant &= ~history.contains(test.rows, test.indices)
+    relevant = test.where(is_relevant)
     scored = np.flatnonzero(relevant.counts)
-    rows, seen, relevant = batch.rows[scored], batch.seen.take(scored), relevant.take(scored)
-    top_items = best_items(model, rows, seen, query).rows
-    popular_items = most_popular.search(_no_vectors(len(rows)), seen, top_items.shape[1]).rows
+    rows, history, relevant = batch.rows[scored], history.take(scored), relevant.take(scored)
+    top_items = best_items(model, rows, history, history, query).rows
+    popular_items = most_popular.best_offsets(history, top_items.shape[1]).rows
     metrics = ranking_metrics(top_items, relevant, query.n)
     baseline_ndcg = ranking_metrics(popular_items, relevant, query.n)[:, METRICS.index("ndcg")]
     known = rows >= 0
@@ -165,9 +184,12 @@ def _score_lists(
     # An unknown item gets a column beyond the model's. It is relevant, but no list can hold it.
     columns = np.where(item_rows >= 0, item_rows, n_items + np.cumsum(item_rows < 0))
     positions = [np.arange(test.shape[0]), columns]
-    relevant = ratings_by_batch(test, positions, test_users.batches, runner, min_rating=threshold)
+    events = model.events is not None
+    tested = ratings_by_batch(test, positions, test_users.batches, runner, events=events)
     sent = runner.send([query, _most_popular_index(model, test_users.history, threshold, runner)])
-    results = list(test_users.results(_score_batch, lambda number: (*sent, relevant[number])))
+    results = list(
+        test_users.results(_score_batch, lambda number: (*sent, threshold, tested[number]))
+    )
 
     known = np.concatenate([batch.known for batch in results])
     metrics = np.concatenate([batch.metrics for batch in results])
@@ -191,12 +213,16 @@ def evaluate(
     history: Ratings | None = None,
 ) -> Scores:
     """Score `model` on held-out `ratings`. `Recommender.evaluate` describes options and result."""
+    if n is None and model.events is not None:
+        n = _EVENT_LIST_LENGTH
     if n is None and liked is not None:
         raise InputError(
             "liked= is for the metrics of lists. Also pass their length as n=.", "liked", "n"
         )
     query = None if n is None else make_query(model, n, None)
-    threshold = model.mean if liked is None else checks.real("liked", liked)
+    threshold = model.mean if model.events is None else 0
+    if liked is not None:
+        threshold = checks.real("liked", liked)
     if query is not None:
         need_ratings(model, history)
     runner = runner.for_job(ratings, None if query is None else history)
@@ -204,7 +230,10 @@ def evaluate(
     def attempt() -> Scores:
         test = ratings.encoded(runner)
         rows = model_rows(test, model)
-        scores = _score_predictions(test, model, rows, runner)
+        scores = {} if model.events else _score_predictions(test, model, rows, runner)
+        scores["n_ratings"] = len(test)
+        scores["unknown_users"] = int(np.count_nonzero(rows[0] < 0))
+        scores["unknown_items"] = int(np.count_nonzero(rows[1] < 0))
         if query is None:
             return scores
         n_users, n_items = test.shape[0], model.shape[1]
@@ -214,7 +243,6 @@ def evaluate(
             Selection(test.ids[0].values, rows[0]),
             Batches.of(n_users, entries, n_users * n_items, runner),
             history=None if history is None else history.encoded(runner),
-            exclude_seen=True,
             runner=runner,
         )
         return scores | _score_lists(test, test_users, rows[1], query, threshold)

@@ -17,7 +17,7 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.memory import aligned_zeros, as_float32
-from bsvd_dask.kernels.topk import PANEL, Panels, TopK, row_norms, top_k
+from bsvd_dask.kernels.topk import PANEL, Panels, SparseTerm, TopK, row_norms, top_k
 
 _PANELS_AT_A_TIME = 2**8  # bounds the temporary copies while an index is built
 
@@ -60,6 +60,11 @@ class TopKIndex:
         bounds = np.pad(norms[rows].max(axis=1), ((0, 0), (0, 1)))
         return cls(Panels(vectors, rows, offsets, bounds), size, max_product).with_offsets(offsets)
 
+    @classmethod
+    def of_offsets(cls, offsets: np.ndarray) -> "TopKIndex":
+        """Return an index without vectors, which `best_offsets` searches."""
+        return cls.build([np.empty((len(offsets), 0), np.float32)], offsets, [0])
+
     def with_offsets(self, offsets: np.ndarray) -> "TopKIndex":
         """Return an index that shares these vectors. A row with the offset -inf is never found."""
         vectors, rows, _, bounds = self.panels
@@ -69,10 +74,16 @@ class TopKIndex:
         bounds[:, -1] = panel_offsets.max(axis=1)
         return replace(self, panels=Panels(vectors, rows, panel_offsets, bounds))
 
-    def search(self, queries: list[np.ndarray], excluded: CSR, k: int) -> TopK:
+    def search(
+        self, queries: list[np.ndarray], excluded: CSR, k: int, sparse: SparseTerm | None = None
+    ) -> TopK:
         """Return the `k` best rows for each query. `queries` is in parts, like the vectors.
 
         Row q of `excluded` has an entry for each row of the index that query q must not find.
         """
         skipped = excluded.indptr, excluded.indices
-        return top_k(queries, self.panels, skipped, k, self.max_product)
+        return top_k(queries, self.panels, skipped, k, self.max_product, sparse)
+
+    def best_offsets(self, excluded: CSR, k: int) -> TopK:
+        """`search` for an index without vectors."""
+        return self.search([np.empty((len(excluded), 0), np.float32)], excluded, k)

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.inference.batches import Selection
+from bsvd_dask.inference.batches import Selection, UserBatch
 from bsvd_dask.inference.top_n import TopNQuery, best_items
 from bsvd_dask.io.ids import is_whole
 from bsvd_dask.kernels.topk import TopK
@@ -41,10 +41,14 @@ class ListColumns(NamedTuple):
         return {name: column for name, column in named if column is not None}
 
 
-def recommend_rows(model: Model, rows: np.ndarray, seen: CSR, query: TopNQuery) -> ListColumns:
-    """Return the lists of the users at `rows`, with predicted ratings. See `best_items`."""
-    columns = ListColumns.of(best_items(model, rows, seen, query))
+def recommend_rows(model: Model, batch: UserBatch, query: TopNQuery) -> ListColumns:
+    """Return the lists of a batch of users, with predicted ratings if there are any."""
+    rows = batch.rows
+    excluded = batch.seen() if query.exclude_seen else CSR.empty(len(rows))
+    columns = ListColumns.of(best_items(model, rows, batch.history, excluded, query))
     users = rows[columns.owner]
+    if model.events is not None:
+        return columns._replace(known=users >= 0)
     seconds = None if query.seconds is None else np.full(len(users), query.seconds)
     predicted = model.predict(users, columns.listed, seconds)
     return columns._replace(predicted_rating=predicted, known=users >= 0)
@@ -57,12 +61,10 @@ def consume_concatenating(parts: list[ListColumns], first_owners: list[int]) -> 
     """
     for n in range(len(parts)):
         parts[n].owner[:] += first_owners[n]
-    by_column = [arrays for arrays in zip(*parts, strict=True) if arrays[0] is not None]
+    by_column = {name: [getattr(part, name) for part in parts] for name in ListColumns._fields}
     parts.clear()
-    joined = []
-    while by_column:
-        joined.append(np.concatenate(by_column.pop(0)))
-    return ListColumns(*joined)
+    present = [name for name, arrays in by_column.items() if arrays[0] is not None]
+    return ListColumns(**{name: np.concatenate(by_column.pop(name)) for name in present})
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Rating prediction for (user, item) pairs from any source. `Model.predict` has the equation.
 
+A model of events gives its list scores instead.
+
 This module looks up the ids and chooses a route. A few pairs in memory are predicted at once, a
 Dask DataFrame lazily, and any other source chunk by chunk.
 
@@ -17,6 +19,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bsvd_dask import checks
+from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import read_chunks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
@@ -28,12 +31,14 @@ from bsvd_dask.io.frames import few_pairs
 from bsvd_dask.io.ids import FEW, Column, Ids, join
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.sources import is_dask_frame, open_source
+from bsvd_dask.kernels.csr import indptr_from_counts
 from bsvd_dask.model.model import Model
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
 
 _PARTS_PER_THREAD = 2
+_PAIRS_AT_A_TIME = 2**16  # bounds the users whose profiles are in memory
 
 
 def pair_options(model: Model, **reading: Any) -> Options:
@@ -65,11 +70,49 @@ def _model_rows(ids: Ids, column: Column, role: str, unknown: str) -> np.ndarray
     return rows
 
 
+def _list_scores(model: Model, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return the list score of each pair of rows. An unknown item counts as the least popular."""
+    lists, rated = model.lists, model.users.rated
+    assert lists is not None
+    if rated is None:
+        raise InputError(
+            "This model does not keep its events, on which its scores rest. Fit it with "
+            "keep_ratings=True, or call recommend with history=.",
+            "keep_ratings",
+            "history",
+        )
+    order = np.argsort(users, kind="stable")
+    scores = np.empty(len(users))
+    for start in range(0, len(order), _PAIRS_AT_A_TIME):
+        at = order[start : start + _PAIRS_AT_A_TIME]
+        rows, counts = np.unique(users[at], return_counts=True)
+        columns = items[at].clip(0).astype(np.uint32)
+        pairs = CSR(indptr_from_counts(counts), columns, np.empty(len(at), np.float32))
+        profiles = lists.profiles(rated.take(rows))
+        weights = np.repeat(lists.coefficients(profiles).popularity_weight, counts)
+        lowest = weights * lists.popularity.min()
+        scores[at] = np.where(items[at] >= 0, lists.scores(profiles, pairs), lowest)
+    return scores
+
+
+def _predict_rows(
+    model: Model, users: np.ndarray, items: np.ndarray, seconds: np.ndarray | None = None
+) -> np.ndarray:
+    if model.events is None:
+        return model.predict(users, items, seconds)
+    return _list_scores(model, users, items)
+
+
+def _for_workers(model: Model) -> Model:
+    """Return the part of the model that predictions need."""
+    return model.without_ratings if model.events is None else model
+
+
 def _predict_chunk(chunk: Chunk, model: Model, unknown: str) -> Predicted:
     users = _model_rows(model.users.ids, chunk.users, "user", unknown)
     items = _model_rows(model.items.ids, chunk.items, "item", unknown)
     seconds = model.seconds(times.alone(chunk.times, "The table of pairs"))
-    scores = model.predict(users, items, seconds)
+    scores = _predict_rows(model, users, items, seconds)
     has_unknown_id = (users < 0) | (items < 0)
     if unknown == "nan":
         scores[has_unknown_id] = np.nan
@@ -97,7 +140,7 @@ def predict_source(
     runner = runner.for_job(source)
 
     def attempt(parts: Source) -> list[list[Predicted]]:
-        (sent_model,) = runner.send([model.without_ratings], once=True)
+        (sent_model,) = runner.send([_for_workers(model)], once=True)
         return runner.gather(
             runner.map(_predict_chunks, read_chunks(parts, runner), sent_model, unknown)
         )
@@ -140,7 +183,7 @@ def _predict_lazily(frame: "dd.DataFrame", model: Model, unknown: str) -> "dd.Se
     import dask
 
     # One task holds the model, so it reaches each worker once, and outlives any of them.
-    shared_model = dask.delayed(model.without_ratings, traverse=False)
+    shared_model = dask.delayed(_for_workers(model), traverse=False)
     # The index stays as it is, even if it holds ids, so that the result lines up with the frame.
     needed, _ = dask_columns(frame, pair_options(model))
     pairs = frame[[name for name in needed.columns if name in frame.columns]]
@@ -159,7 +202,7 @@ def _predict_few(pairs: object, model: Model, unknown: str) -> np.ndarray | None
     items = np.array([model.items.ids.position(id_) for id_ in columns[1]], np.int64)
     if unknown != "baseline" and min(users.min(), items.min()) < 0:
         return None
-    return model.predict(users, items)
+    return _predict_rows(model, users, items)
 
 
 def predict(pairs: object, model: Model, unknown: str, runner: Runner) -> "np.ndarray | dd.Series":

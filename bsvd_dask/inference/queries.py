@@ -151,13 +151,15 @@ def make_query(
     `Recommender.recommend` describes the other options.
     """
     checks.choice("by", by, (None, "blend", "rating"))
-    can_blend = model.eigenvalues is not None
+    can_blend = model.lists is not None
     if by == "blend" and not can_blend:
         raise InputError(
             'This model has no vectors for by="blend". Fit it with ranking=True, or use "rating".',
             "by",
             "ranking",
         )
+    if by == "rating" and model.events is not None:
+        raise InputError("A model of events predicts no ratings. Leave by= out.", "by")
     name = "items" if axis else "users"
     return TopNQuery(
         n=checks.whole("n", n, 1, MAX_IDS),

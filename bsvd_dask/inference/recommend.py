@@ -5,8 +5,10 @@ cluster, and collects or streams the results. A visitor whom the model has not s
 in: their factors are solved from their ratings, with the items held fixed.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -16,7 +18,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import InputError
+from bsvd_dask.errors import InputWarning
 from bsvd_dask.inference import queries
 from bsvd_dask.inference.batches import (
     ENTRIES_PER_RESULT,
@@ -24,11 +26,11 @@ from bsvd_dask.inference.batches import (
     Batches,
     Selection,
     UserBatch,
-    kept_ratings,
     need_ratings,
 )
 from bsvd_dask.inference.listing import ListColumns, Listing, consume_concatenating, recommend_rows
-from bsvd_dask.inference.top_n import TopNQuery, neighbours
+from bsvd_dask.inference.neighbours import comparable, neighbours
+from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io import writers
 from bsvd_dask.io.cells import to_arrow, to_ratings
 from bsvd_dask.io.location import Location
@@ -47,7 +49,7 @@ def _listing(columns: ListColumns, users: Selection, model: Model) -> Listing:
 
 
 def _recommend_batch(batch: UserBatch, model: Model, query: TopNQuery) -> ListColumns:
-    return recommend_rows(model, batch.rows, batch.seen, query)
+    return recommend_rows(model, batch, query)
 
 
 def _write_batch(
@@ -64,6 +66,18 @@ def _write_batch(
     writers.write_table(finish(table), part_path(folder, batch.number))
 
 
+def _need_history(model: Model, history: Ratings | None, query: TopNQuery) -> None:
+    """Refuse lists that cannot be made without the users' ratings, or warn that they are weaker."""
+    if query.exclude_seen or model.events is not None:
+        need_ratings(model, history, for_exclude_seen=True)
+    elif history is None and model.users.rated is None and model.users.svd_vectors is None:
+        message = (
+            "This model does not keep its ratings, so these lists rest on predicted ratings and "
+            "popularity alone. For better ones, pass the ratings as history=."
+        )
+        warnings.warn(InputWarning(message, "history"), stacklevel=4)
+
+
 class Recommendations:
     """The top-N lists of some users, checked and planned. Each public method computes them.
 
@@ -75,18 +89,17 @@ class Recommendations:
         model: Model,
         users: object,
         query: TopNQuery,
-        exclude_seen: bool,
         history: Ratings | None,
         runner: Runner,
     ) -> None:
         self.model = model
         self.query = query
-        self.exclude_seen = exclude_seen
         self.selection = queries.select_ids(model.users, users, "users")
         self.inputs = [] if history is None else list(history.origin.paths)  # never overwritten
-        self.history = history if exclude_seen and len(self.selection) else None
-        if exclude_seen and (self.selection.rows >= 0).any():
-            need_ratings(model, history, for_exclude_seen=True)
+        uses_history = query.exclude_seen or query.by == "blend"
+        self.history = history if uses_history and len(self.selection) else None
+        if uses_history and (self.selection.rows >= 0).any():
+            _need_history(model, history, query)
 
         n_users, n_items = len(self.selection), model.shape[1]
         self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
@@ -112,9 +125,7 @@ class Recommendations:
         def attempt() -> None:
             nonlocal n_delivered
             history = None if self.history is None else self.history.encoded(runner)
-            users = BatchedPass(
-                self.model, self.selection, self.batches, history, self.exclude_seen, runner
-            )
+            users = BatchedPass(self.model, self.selection, self.batches, history, runner)
             (query,) = runner.send([self.query])
             for result in users.results(task, lambda n: (query, *extra_args(n)), n_delivered):
                 on_result(n_delivered, result)
@@ -126,8 +137,7 @@ class Recommendations:
         """Compute all the lists, and return them in memory."""
         model, rows = self.model, self.selection.rows
         if self.batches.count == 1 and self.history is None:  # not worth a task
-            seen = kept_ratings(model, rows) if self.exclude_seen else CSR.empty(len(rows))
-            columns = recommend_rows(model, rows, seen, self.query)
+            columns = recommend_rows(model, UserBatch.of(model, rows), self.query)
         else:
             parts: list[ListColumns] = []
             self._run_batches(_recommend_batch, on_result=lambda _, part: parts.append(part))
@@ -161,9 +171,15 @@ class Recommendations:
 
 
 def _visitor_ratings(model: Model, ratings: object) -> CSR:
-    """Convert {item: rating} to a matrix with one row. Unknown items and NaNs are left out."""
+    """Convert {item: rating} to a matrix with one row. Unknown items and NaNs are left out.
+
+    For a model of events, the values are counts, and a plain list of items counts each mention.
+    """
     if ratings is None:
         ratings = {}
+    if model.events is not None and not isinstance(ratings, Mapping | pd.Series):
+        several = isinstance(ratings, Iterable) and not isinstance(ratings, str | bytes)
+        ratings = Counter(cast(Iterable[object], ratings) if several else [ratings])
     if not isinstance(ratings, Mapping | pd.Series):
         raise ValueError(
             f"Give a visitor's ratings as {{item: rating}}, not as a {type(ratings).__name__}."
@@ -171,15 +187,17 @@ def _visitor_ratings(model: Model, ratings: object) -> CSR:
     items, cells = zip(*ratings.items(), strict=True) if len(ratings) else ((), ())
     rows = queries.locate(model.items, items, "items").rows
     values = to_ratings(to_arrow(list(cells)), None, lambda n: f"The item {items[n]!r}")
+    if model.events is not None:
+        usable = np.flatnonzero((rows >= 0) & (values > 0))
+        entries = np.zeros(len(usable), np.uint32), rows[usable].astype(np.uint32), values[usable]
+        return CSR.from_coo((1, model.shape[1]), entries).sum_duplicates()
     # Two keys, such as 5 and "5", may name one item. In reverse order, the later one is kept.
     usable = np.flatnonzero((rows >= 0) & ~np.isnan(values))[::-1]
     rows, kept = np.unique(rows[usable], return_index=True)
     return CSR(np.array([0, len(rows)]), rows.astype(np.uint32), values[usable[kept]])
 
 
-def recommend_for(
-    model: Model, ratings: object, query: TopNQuery, exclude_seen: bool
-) -> pd.DataFrame:
+def recommend_for(model: Model, ratings: object, query: TopNQuery) -> pd.DataFrame:
     """Return the list for a visitor with the `ratings` {item: rating}. Its `user` column is None.
 
     A visitor with no rating of a known item gets the list of an unknown user.
@@ -189,8 +207,7 @@ def recommend_for(
         scorer, row = with_visitor(model, rated), 0
     else:
         scorer, row = model, -1
-    seen = rated if exclude_seen else CSR.empty(1)
-    columns = recommend_rows(scorer, np.array([row]), seen, query)
+    columns = recommend_rows(scorer, UserBatch(0, np.array([row]), rated, CSR.empty(1)), query)
     ids = {"user": np.full(len(columns.owner), None), "item": model.items.labels[columns.listed]}
     return pd.DataFrame(ids | columns.details(), copy=False)
 
@@ -201,11 +218,8 @@ def _neighbours_batch(rows: np.ndarray, model: Model, axis: int, query: TopNQuer
 
 def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runner) -> Listing:
     """Return the nearest neighbours of the users (axis 0) or items `ids`, or of all for None."""
+    model = comparable(model, axis, query)
     side, name = model.sides[axis], _SIDE_NAMES[axis]
-    if not side.factors.shape[1] and query.by == "rating":
-        raise InputError(
-            "This model has no factors to compare. Fit one with n_factors above 0.", "n_factors"
-        )
     selection = queries.select_ids(side, ids, f"{name}s")
     if (selection.rows < 0).any():
         first = selection.ids[int(np.argmax(selection.rows < 0))].as_py()
@@ -220,7 +234,7 @@ def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runn
 
     def attempt() -> list[ListColumns]:
         rows = runner.send(selection.rows[positions] for positions in batches.slices)
-        (sent_model,) = runner.send([model.without_ratings], once=True)
+        (sent_model,) = runner.send([model], once=True)
         (sent_query,) = runner.send([query])
         graph = Graph()
         tasks = graph.each(_neighbours_batch, [rows], sent_model, axis, sent_query)

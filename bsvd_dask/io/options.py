@@ -30,6 +30,11 @@ class Reading:
     skip_rows: int | None = None
     skipped_data_row: bool = False  # the last skipped line had the form of a row of the table
 
+    @property
+    def events(self) -> bool:
+        """Whether the rows were events, without a rating."""
+        return self.columns.get("rating") is False
+
 
 @dataclass(frozen=True)
 class Options:
@@ -69,12 +74,20 @@ class Options:
     @property
     def columns(self) -> dict[str, ColumnChoice]:
         """The columns that were chosen by option, by role."""
-        return {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}
+        chosen = {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}
+        return {role: c for role, c in chosen.items() if not (role == "rating" and c is False)}
+
+    @property
+    def events(self) -> bool:
+        """Whether the rows are to be read as events, which have no rating."""
+        if self.rating is None and self.remembered is not None and not self.pairs:
+            return self.remembered.events
+        return self.rating is False and not self.pairs
 
     @property
     def required_roles(self) -> tuple[str, ...]:
         """The roles without which a source cannot be read."""
-        return ("user", "item") if self.pairs else ("user", "item", "rating")
+        return ("user", "item") if self.pairs or self.events else ("user", "item", "rating")
 
     @property
     def reads_times(self) -> bool:

@@ -130,5 +130,6 @@ def _refusal(schema: Schema, columns: Sequence[_Profile], problem: str) -> Input
         listed = ", ".join(f"{role}={options[role]}" for role in ROLES if role in options)
         cure = f"It is likely read with {listed}."
     else:
-        cure = "Give user=, item= and rating= their positions from 0."
-    return InputError(f"{schema.source} has no header, and {problem}. {cure}", *ROLES)
+        cure = "Give user=, item= and rating= their positions from 0, or rating=False for events."
+    message = f"{schema.source} has no header, and {problem}. {cure}"
+    return InputError(message, *ROLES, "rating=False")

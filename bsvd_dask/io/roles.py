@@ -85,6 +85,9 @@ class Roles:
             for role, position in self.positions.items()
             if role not in self.guessed and (names is not None or is_text_file)
         }
+        only_pairs = "item" in self.positions and "rating" not in self.labels
+        if options.events or (only_pairs and not options.pairs):
+            columns["rating"] = False
         return Reading(
             columns=columns | ({"timestamp": False} if options.timestamp is False else {}),
             width=width if names is None and is_text_file else None,
@@ -199,7 +202,13 @@ def _missing_roles(absent: Sequence[str], schema: Schema) -> InputError:
         f"Give {', '.join(f'{role}=' for role in absent)} a name or a position from 0."
     )
     options = list(absent)
-    if width > 2 and list(absent) != ["rating"]:
+    if list(absent) == ["rating"]:
+        message += (
+            " If it counts plays or purchases, also pass method='implicit'. If each row is just "
+            "one click or purchase, pass rating=False."
+        )
+        options += ["method", "rating=False"]
+    elif width > 2:
         message += ' For a table with a column per item, pass layout="wide".'
         options.append("layout")
     if names and is_text_file and len(absent) == len(ROLES) - 1:
@@ -265,7 +274,7 @@ def find_roles(schema: Schema, options: Options) -> Roles:
                 taken[role] = n
         absent = [role for role in options.required_roles if role not in taken]
         others = [n for n in free_columns() if name_key(names[n]) not in _ALL_USUAL_NAMES]
-        if options.pairs and schema.width == 2 and "timestamp" not in taken:
+        if (options.pairs or options.events) and schema.width == 2 and "timestamp" not in taken:
             guessed = dict(zip(absent, free_columns(), strict=False))
         elif absent in (["user"], ["item"]) and len(others) == 1:
             role = absent[0]
@@ -277,7 +286,9 @@ def find_roles(schema: Schema, options: Options) -> Roles:
             findings.append(Finding("last column", message, (role,)))
 
     taken |= guessed
-    if absent := [role for role in options.required_roles if role not in taken]:
+    absent = [role for role in options.required_roles if role not in taken]
+    # With no column left that could hold a rating, the rows are events.
+    if absent and not (absent == ["rating"] and not free_columns()):
         raise _missing_roles(absent, schema)
     positions = {role: taken[role] for role in ROLES if role in taken}
     labels = {role: names[n] if names else f"column {n}" for role, n in positions.items()}

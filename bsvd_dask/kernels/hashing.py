@@ -23,6 +23,8 @@ class Stream(IntEnum):
     FACTORS = 2
     SPLIT = 4
     SVD = 5
+    ROW_SAMPLE = 16
+    HOLDOUT = 17  # the users, and then their pairs
 
 
 def mix(keys: np.ndarray) -> np.ndarray:

@@ -3,11 +3,14 @@
 Prediction uses it to compute p . q for a list of (user, item) pairs.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 
 from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.memory import PREFETCH_DISTANCE
+from bsvd_dask.kernels.simd_rows import dot_rows, fetch_row
 
 
 # Reassociation lets LLVM vectorize the sum, but the last bits may then differ between CPUs. That is
@@ -33,3 +36,35 @@ def add_dots(
     `left` and `right` have k columns each. A pair with a negative index (an unknown id) is skipped.
     """
     _add_dots(read_only(left), read_only(rows), read_only(right), read_only(columns), out)
+
+
+@cache
+def _sampled_dots_kernel(width: int) -> Callable[..., None]:
+    """Return the loop of `sampled_dots` for one width."""
+
+    def multiply(
+        indptr: np.ndarray,
+        indices: np.ndarray,
+        left: np.ndarray,
+        right: np.ndarray,
+        out: np.ndarray,
+    ) -> None:
+        last = len(indices) - 1
+        for row in range(len(indptr) - 1):
+            for n in range(indptr[row], indptr[row + 1]):
+                fetch_row(width, right, indices[np.uint64(min(n + PREFETCH_DISTANCE, last))])
+                out[np.uint64(n)] = dot_rows(width, left, row, right, indices[np.uint64(n)])
+
+    return kernel(multiply, width)
+
+
+def sampled_dots(
+    indptr: np.ndarray, indices: np.ndarray, left: np.ndarray, right: np.ndarray
+) -> np.ndarray:
+    """Return `left[row] @ right[column]`, in float32, for each entry of a CSR pattern.
+
+    Both matrices have the same width, padded to whole SIMD vectors.
+    """
+    out = np.empty(len(indices), np.float32)
+    _sampled_dots_kernel(left.shape[1])(*map(read_only, (indptr, indices, left, right)), out)
+    return out

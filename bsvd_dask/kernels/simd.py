@@ -5,6 +5,8 @@ lanes, the order of each sum and every fused multiply-add are explicit. Results 
 same bits on every CPU, whatever the width of its vector registers.
 """
 
+from functools import reduce
+
 from llvmlite import ir
 from numba.core.cgutils import get_or_insert_function
 
@@ -58,6 +60,18 @@ def dot(builder: ir.IRBuilder, left: list[ir.Value], right: list[ir.Value]) -> i
         partners = [lane ^ distance for lane in range(LANES)]
         total = builder.fadd(total, _shuffle(builder, total, partners))
     return builder.extract_element(total, INT(0))
+
+
+def greatest(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
+    """Return the greatest float in some vectors."""
+
+    def larger(a: ir.Value, b: ir.Value) -> ir.Value:
+        return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+    top = reduce(larger, vectors)
+    for distance in (8, 4, 2, 1):
+        top = larger(top, _shuffle(builder, top, [lane ^ distance for lane in range(LANES)]))
+    return builder.extract_element(top, INT(0))
 
 
 def prefetch(builder: ir.IRBuilder, pointers: list[ir.Value]) -> None:

@@ -1,13 +1,12 @@
 """Sparse times dense matrix products (SpMM), on the CPU: `out = C @ dense`.
 
-C has an entry for each rating: its confidence weight. The dense matrices are float32, and padded as
-by `memory.aligned_zeros`. For a block, `axis` is the side that the rows of `out` belong to: 0 gives
-the product with the users x items matrix, and 1 the product with its transpose.
+The dense matrices are float32, and padded as by `memory.aligned_zeros`. For a block, C has a one
+for each rating, and `axis` is the side that the rows of `out` belong to: 0 gives the product with
+the users x items matrix, and 1 the product with its transpose.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,33 +15,10 @@ from bsvd_dask.kernels.memory import (
     PREFETCH_DISTANCE,
     TiledBlock,
     aligned_zeros,
-    as_float32,
     columns_of,
 )
 from bsvd_dask.kernels.simd_rows import add_row, fetch_row
 from bsvd_dask.kernels.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
-
-
-class Confidence(NamedTuple):
-    """The weight of a rating in a product. It rises with the rating, from about 0.3 to about 1.
-
-    With z = clip((rating - mean) / scale, -9, 9), it is 0.65 + 0.35 z / sqrt(1 + z^2). If `scale`
-    is 0, every weight is 1.
-    """
-
-    mean: float
-    scale: float
-
-
-UNIT_CONFIDENCE = Confidence(0, 0)  # every rating weighs 1
-
-
-@kernel
-def _weight(rating: np.float32, mean: np.float32, scale: np.float32) -> np.float32:
-    if scale == 0:
-        return np.float32(1)
-    z = min(max((rating - mean) / scale, np.float32(-9)), np.float32(9))
-    return np.float32(0.65) + np.float32(0.35) * z / np.sqrt(np.float32(1) + z * z)
 
 
 @cache
@@ -52,15 +28,12 @@ def _block_kernel(width: int) -> Callable[..., int]:
     def spmm(
         rows: np.ndarray,
         columns: np.ndarray,
-        ratings: np.ndarray,
         ranges: np.ndarray,
         out: np.ndarray,
         dense: np.ndarray,
-        confidence: np.ndarray,
         progress: np.ndarray,
         sub_block: int,
     ) -> int:
-        mean, scale = confidence[0], confidence[1]
         last = len(rows) - 1
         while True:
             sub_block, ready = claim(progress, sub_block)
@@ -70,7 +43,7 @@ def _block_kernel(width: int) -> Callable[..., int]:
                 at, ahead = np.uint64(n), np.uint64(min(n + PREFETCH_DISTANCE, last))
                 fetch_row(width, out, rows[ahead])
                 fetch_row(width, dense, columns[ahead])
-                add_row(width, out, rows[at], dense, columns[at], _weight(ratings[at], mean, scale))
+                add_row(width, out, rows[at], dense, columns[at], np.float32(1))
             release(progress, sub_block)
             sub_block = NO_SUB_BLOCK
 
@@ -82,20 +55,17 @@ def spmm_block(
     axis: int,
     out: np.ndarray,
     dense: np.ndarray,
-    confidence: Confidence,
     threads: int,
 ) -> None:
-    """For each rating of a block, do `out[row] += weight * dense[column]`, in place."""
+    """For each rating of a block, do `out[row] += dense[column]`, in place."""
     coo = columns_of(block)
     work = partial(
         _block_kernel(out.shape[1]),
         coo[axis],
         coo[1 - axis],
-        coo.ratings,
         read_only(block.sub_blocks.reshape(-1, 2)),
         out,
         read_only(dense),
-        as_float32(confidence),
     )
     run_sub_blocks(work, block.sub_blocks, threads)
 
@@ -107,18 +77,16 @@ def _csr_kernel(width: int) -> Callable[..., None]:
     def spmm(
         indptr: np.ndarray,
         indices: np.ndarray,
-        ratings: np.ndarray,
+        weights: np.ndarray,
         out: np.ndarray,
         dense: np.ndarray,
-        confidence: np.ndarray,
     ) -> None:
-        mean, scale = confidence[0], confidence[1]
         last = len(indices) - 1
         for row in range(len(indptr) - 1):
             for n in range(indptr[row], indptr[row + 1]):
                 at = np.uint64(n)
                 fetch_row(width, dense, indices[np.uint64(min(n + PREFETCH_DISTANCE, last))])
-                add_row(width, out, row, dense, indices[at], _weight(ratings[at], mean, scale))
+                add_row(width, out, row, dense, indices[at], weights[at])
 
     return kernel(spmm, width)
 
@@ -126,13 +94,12 @@ def _csr_kernel(width: int) -> Callable[..., None]:
 def spmm_csr(
     indptr: np.ndarray,
     indices: np.ndarray,
-    ratings: np.ndarray,
+    weights: np.ndarray,
     dense: np.ndarray,
-    confidence: Confidence,
 ) -> np.ndarray:
-    """Return `C @ dense`, of shape (n_rows, width), for ratings that are given in CSR form."""
+    """Return `C @ dense`, of shape (n_rows, width), where C is in CSR form and holds `weights`."""
     width = dense.shape[1]
     out = aligned_zeros(len(indptr) - 1, width)
-    csr = map(read_only, (indptr, indices, ratings))
-    _csr_kernel(width)(*csr, out, read_only(dense), as_float32(confidence))
+    csr = map(read_only, (indptr, indices, weights))
+    _csr_kernel(width)(*csr, out, read_only(dense))
     return out

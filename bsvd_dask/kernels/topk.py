@@ -13,6 +13,9 @@ the matrix of all scores.
    itself is tighter.
 4. The candidates are scored again in float64, and sorted.
 
+Scores may have a `SparseTerm` too. It is added to the offsets, of which each query of a batch then
+has a row of its own.
+
 The results do not depend on how queries are batched.
 """
 
@@ -26,13 +29,15 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 
 from bsvd_dask.kernels.csr import bisect_left
+from bsvd_dask.kernels.gram import Sparse, add_row_product, read_only_sparse
 from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic, kernel, read_only
 from bsvd_dask.kernels.memory import LANES, aligned_zeros
-from bsvd_dask.kernels.simd import INT, ZEROS, fma, load_vectors, splat, vectors_at
+from bsvd_dask.kernels.simd import INT, ZEROS, fma, greatest, load_vectors, splat, vectors_at
 
 PANEL = 2 * LANES  # vectors in a panel
 _GROUP = 4  # queries in one call of the micro-kernel
 _BATCH = 64  # queries that use a panel while it is in the L1 cache
+_MAX_OWN_OFFSETS = 2**23  # of a batch, which is smaller if it would need more
 _EXTRA_CANDIDATES = 4  # beyond n, in case rounding to float32 has misordered the last few
 _TIE_BREAK = 2.0**-30  # a clipped product keeps this share of what was cut off, to break ties
 
@@ -45,6 +50,14 @@ class Panels(NamedTuple):
     offsets: np.ndarray  # float32 (n_panels, PANEL); -inf for padding and for excluded rows
     # float32 (n_panels, n_parts + 1): each part's greatest norm, and then the greatest offset
     bounds: np.ndarray
+
+
+class SparseTerm(NamedTuple):
+    """`(weights @ matrix) * scales`: a term of the scores, with a row for each query."""
+
+    weights: Sparse
+    matrix: Sparse  # its columns are positions in the panels
+    scales: np.ndarray  # float32 (n_panels, PANEL)
 
 
 class TopK(NamedTuple):
@@ -68,7 +81,8 @@ def _multiply_panel(
     """The micro-kernel: `out[:] = queries[first : first + _GROUP] @ vectors[panel]`.
 
     Returns two 64-bit masks, with 32 bits for each query of the group. A bit is set where the
-    product plus the vector's offset reaches the query's threshold.
+    product plus the vector's offset reaches the query's threshold. `offsets` has the shape
+    (n, n_panels, PANEL), with one row for each query or one for all.
     """
 
     def codegen(
@@ -104,8 +118,11 @@ def _multiply_panel(
                     builder.store(fma(builder, x, half, builder.load(total)), total)
 
         masks = [int64(0), int64(0)]
-        panel_offsets = load_panel_row(offsets.data, panel)
+        n_rows, n_panels = (builder.extract_value(offsets.shape, axis) for axis in range(2))
+        stride = builder.select(builder.icmp_signed("==", n_rows, int64(1)), int64(0), n_panels)
         for n, query in enumerate(group):
+            offset_row = builder.add(builder.mul(query, stride), panel)
+            panel_offsets = load_panel_row(offsets.data, offset_row)
             out_pointers = vectors_at(builder, out.data, INT(n * PANEL), PANEL)
             threshold = broadcast(thresholds.data, query)
             for half in range(2):
@@ -166,6 +183,7 @@ def _collect_candidates(
     queries: np.ndarray,
     query_norms: np.ndarray,
     panels: tuple[np.ndarray, ...],
+    own: tuple[np.ndarray, np.ndarray],
     seen: tuple[np.ndarray, np.ndarray],
     max_product: float,
     heaps: tuple[np.ndarray, np.ndarray],
@@ -174,12 +192,15 @@ def _collect_candidates(
     """Scan the panels for one batch of queries, and fill each query's heap in place.
 
     `query_norms` has shape (n_parts, _BATCH). A candidate's key has its row number in the high 32
-    bits, which breaks ties, and its position in the panels in the low 32.
+    bits, which breaks ties, and its position in the panels in the low 32. `own` holds the offsets
+    as `_multiply_panel` takes them and, if each query has a row, their maxima (n_panels, _BATCH).
     """
-    vectors, rows, offsets, bounds = panels
+    vectors, rows, _, bounds = panels
+    offsets, offset_maxima = own
+    per_query = len(offsets) > 1
     indptr, indices = seen
     scores, keys = heaps
-    thresholds, product_bounds, products = scratch
+    thresholds, score_bounds, products = scratch
     n_parts = len(query_norms)
     max_offset = -np.inf
     for panel in range(len(vectors)):
@@ -189,16 +210,16 @@ def _collect_candidates(
     for panel in range(len(vectors)):
         offset_bound = bounds[panel, n_parts]
         for query in range(_BATCH):
-            product_bounds[query] = 0
+            score_bounds[query] = offset_maxima[panel, query] if per_query else offset_bound
         for part in range(n_parts):
             max_norm = np.float32(1.001) * bounds[panel, part]  # with a margin for rounding
             for query in range(_BATCH):
-                product_bounds[query] += query_norms[part, query] * max_norm
+                score_bounds[query] += query_norms[part, query] * max_norm
         for first in range(0, len(scores) if offset_bound > -np.inf else 0, _GROUP):
             may_qualify = False
             for n in range(_GROUP):
                 at = np.uint64(first + n)
-                may_qualify |= product_bounds[at] + offset_bound >= thresholds[at]
+                may_qualify |= score_bounds[at] >= thresholds[at]
             masks = (
                 _multiply_panel(queries, first, vectors, offsets, panel, thresholds, products)
                 if may_qualify
@@ -212,7 +233,7 @@ def _collect_candidates(
                     member, lane = 2 * word + (bit >> 5), bit & 31
                     query, row = first + member, rows[panel, lane]
                     product = _clip_product(products[member, lane], max_product)
-                    score = product + offsets[panel, lane]
+                    score = product + offsets[query * per_query, panel, lane]
                     key, worst = row << 32 | panel * PANEL + lane, scores[query, 0]
                     if score < worst or (score == worst and key > keys[query, 0]):
                         continue
@@ -228,7 +249,8 @@ def _collect_candidates(
 @kernel
 def _rescore_and_sort(
     queries: np.ndarray,
-    panels: tuple[np.ndarray, ...],
+    vectors: np.ndarray,
+    offsets: np.ndarray,
     max_product: float,
     keys: np.ndarray,
     heap: tuple[np.ndarray, np.ndarray],
@@ -238,7 +260,7 @@ def _rescore_and_sort(
 
     `heap` is scratch space for the scores and keys of one query.
     """
-    vectors, offsets = panels[0], panels[2]
+    per_query = len(offsets) > 1
     heap_scores, heap_keys = heap
     out_scores, out_rows = out
     size = keys.shape[1]
@@ -251,13 +273,61 @@ def _rescore_and_sort(
                 product = 0.0
                 for f in range(queries.shape[1]):
                     product += np.float64(queries[query, f]) * vectors[panel, f, lane]
-                score = _clip_product(product, max_product) + offsets[panel, lane]
+                offset = offsets[query * per_query, panel, lane]
+                score = _clip_product(product, max_product) + offset
                 _heap_replace(heap_scores, heap_keys, 0, score, key)
         for rank in range(size - 1, -1, -1):  # the worst comes off the heap first
             if rank < out_scores.shape[1]:
                 out_scores[query, rank] = heap_scores[0, 0]
                 out_rows[query, rank] = heap_keys[0, 0] >> 32
             _heap_replace(heap_scores, heap_keys, 0, np.inf, 0)
+
+
+@intrinsic
+def _move_panel(
+    _: object,
+    sums: types.Type,
+    scales: types.Type,
+    offsets: types.Type,
+    out: types.Type,
+    panel: types.Type,
+) -> Intrinsic:
+    """In one panel, set `out = sums * scales + offsets` and `sums = 0`. Returns `out`'s maximum."""
+
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    ) -> ir.Value:
+        def pointers(position: int) -> list[ir.Value]:
+            array = context.make_array(signature.args[position])(context, builder, args[position])
+            return vectors_at(builder, array.data, builder.mul(args[4], args[4].type(PANEL)), PANEL)
+
+        operands = [load_vectors(builder, pointers(position)) for position in range(3)]
+        results = [fma(builder, *half) for half in zip(*operands, strict=True)]
+        for result, source, target in zip(results, pointers(0), pointers(3), strict=True):
+            builder.store(result, target, align=4)
+            builder.store(ZEROS, source, align=4)
+        return greatest(builder, results)
+
+    return types.float32(sums, scales, offsets, out, types.int64), codegen
+
+
+@kernel
+def _add_sparse_term(
+    term: tuple[Sparse, Sparse, np.ndarray],
+    queries: tuple[int, int],
+    shared_offsets: np.ndarray,
+    sums: np.ndarray,
+    own: tuple[np.ndarray, np.ndarray],
+) -> None:
+    """Fill `own` for a range of `queries`. `sums` is scratch space, all zeros before and after."""
+    weights, matrix, scales = term
+    offsets, maxima = own
+    first, stop = queries
+    for query in range(stop - first):
+        add_row_product(weights, first + query, matrix, sums)
+        out = offsets[query]
+        for panel in range(len(shared_offsets)):
+            maxima[panel, query] = _move_panel(sums, scales, shared_offsets, out, panel)
 
 
 def row_norms(matrix: np.ndarray) -> np.ndarray:
@@ -271,6 +341,7 @@ def top_k(
     seen: tuple[np.ndarray, np.ndarray],
     n: int,
     max_product: float,
+    sparse: SparseTerm | None = None,
 ) -> TopK:
     """Return each query's n best rows. Among equal scores, the lower row comes first.
 
@@ -288,18 +359,30 @@ def top_k(
     packed = tuple(map(read_only, panels))
     indptr, indices = map(read_only, seen)
     best = TopK(np.empty((n_queries, n)), np.empty((n_queries, n), np.int64))
-    thresholds, product_bounds = np.zeros((2, _BATCH), np.float32)
-    scratch = thresholds, product_bounds, aligned_zeros(_GROUP, PANEL)
+    thresholds, score_bounds = np.zeros((2, _BATCH), np.float32)
+    scratch = thresholds, score_bounds, aligned_zeros(_GROUP, PANEL)
     final_heap = np.empty((1, heap_size)), np.empty((1, heap_size), np.int64)
-    for first in range(0, n_queries, _BATCH):
-        batch = slice(first, first + _BATCH)
-        shape = min(n_queries - first, _BATCH), heap_size
-        scores, keys = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
-        norms = query_norms[:, batch].copy()
-        batch_seen = indptr[first:], indices
-        _collect_candidates(
-            queries[first:], norms, packed, batch_seen, max_product, (scores, keys), scratch
-        )
-        out = best.scores[batch], best.rows[batch]
-        _rescore_and_sort(queries[first:], packed, max_product, keys, final_heap, out)
+    batch_size, n_panels = _BATCH, len(panels.vectors)
+    offsets, offset_maxima = panels.offsets[None], np.empty((0, _BATCH), np.float32)
+    if sparse is not None:
+        affordable = max(_MAX_OWN_OFFSETS // panels.offsets.size // _GROUP, 1)
+        batch_size = min(_GROUP * min(affordable, n_queries // _GROUP + 1), _BATCH)
+        # What a padding query reads of these is never used, since its threshold is infinite.
+        offsets = np.zeros((batch_size, n_panels, PANEL), np.float32)
+        offset_maxima = np.zeros((n_panels, _BATCH), np.float32)
+        sums = np.zeros(panels.offsets.size, np.float32)
+        term = *map(read_only_sparse, sparse[:2]), read_only(sparse.scales)
+    own = read_only(offsets), offset_maxima
+
+    for first in range(0, n_queries, batch_size):
+        stop = min(first + batch_size, n_queries)
+        if sparse is not None:
+            _add_sparse_term(term, (first, stop), packed[2], sums, (offsets, offset_maxima))
+        shape = stop - first, heap_size
+        heaps = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
+        norms = query_norms[:, first : first + _BATCH].copy()
+        rest, batch_seen = queries[first:], (indptr[first:], indices)
+        _collect_candidates(rest, norms, packed, own, batch_seen, max_product, heaps, scratch)
+        out = best.scores[first:stop], best.rows[first:stop]
+        _rescore_and_sort(rest, packed[0], own[0], max_product, heaps[1], final_heap, out)
     return best

@@ -1,16 +1,17 @@
 """Fold-in: rows for users and items that training did not see, with all other rows held fixed."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.events import add_events
 from bsvd_dask.data.merged_csr import LazilyMergedCSR
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.sorting import bincount
-from bsvd_dask.methods.fold_in_lists import fold_into_lists
 from bsvd_dask.methods.registry import solver_of
 from bsvd_dask.methods.ridge import RowValues
 from bsvd_dask.methods.time_trees import TimeTrees
@@ -25,7 +26,7 @@ def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> t
     """Give each id of `ratings` that the model lacks a row of zeros. Their codes count in `ids`.
 
     Returns that model, and `ratings` as a users x items matrix in its numbering. A side that gains
-    a row has new arrays.
+    a row has new arrays. A pair's events stay apart in the matrix.
     """
     model, columns = model.with_stored_prior(), []
     for axis, given in enumerate(ids):
@@ -37,10 +38,11 @@ def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> t
             rows = model.sides[axis].ids.locate(spelled)
         columns.append(rows[codes].astype(np.uint32))
     columns.append(ratings.ratings)
-    if model.time_binning is not None:
+    if model.time_unit is not None:
         seconds = model.seconds(ratings.times)
         columns.append(np.full(ratings.size, np.nan) if seconds is None else seconds)
-    return model, CSR.from_coo(model.shape, tuple(columns)).distinct()
+    matrix = CSR.from_coo(model.shape, tuple(columns))
+    return model, matrix if model.events else matrix.distinct()
 
 
 def subtract_time_bias(ratings: CSR, first_user: int, time_bias: TimeBias | None) -> CSR:
@@ -69,12 +71,14 @@ def _solve_in_place(model: Model, axis: int, rows: np.ndarray, ratings: CSR) -> 
     No other model may share the side's arrays.
     """
     side = model.sides[axis]
+    if model.events is not None:  # it has no factors or biases
+        side.counts[rows] = ratings.counts
+        return
     others, columns = np.unique(ratings.indices, return_inverse=True)
     ratings = CSR(ratings.indptr, columns.astype(np.uint32), ratings.data)
     solver = solver_of(model).row_solver(model, axis, others, folding_in=True)
     solver.solve(ratings, RowValues.read(side, rows), np.ones(len(rows))).write(side, rows)
     side.counts[rows] = ratings.counts
-    fold_into_lists(model, axis, rows, ratings, others)
 
 
 def with_visitor(model: Model, ratings: CSR) -> Model:
@@ -99,12 +103,22 @@ def _usable(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> np.nd
     return usable
 
 
-def fold_in(before: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, int]:
-    """Return the model with the new ids of `ratings`, and how many ratings could not be used."""
+class FoldedIn(NamedTuple):
+    """The result of `fold_in`."""
+
+    model: Model  # its top-N model has yet to learn the new items
+    added: CSR  # the pairs that were used
+    n_unused: int
+
+
+def fold_in(before: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> FoldedIn:
+    """Give the model rows for the new ids of `ratings`."""
     usable = _usable(before, ids, ratings)
     if not usable.any():
-        return before, ratings.size
+        return FoldedIn(before, CSR.empty(before.shape[0]), ratings.size)
     model, by_user = add_new_ids(before, ids, ratings.take(usable))
+    if model.events is not None:
+        by_user = add_events(CSR.empty(len(by_user)), by_user, model.now).pairs
     new_users, new_items = (
         np.flatnonzero(side.counts == 0) if side.ids is not old.ids else np.empty(0, np.int64)
         for side, old in zip(model.sides, before.sides, strict=True)
@@ -122,4 +136,5 @@ def fold_in(before: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tupl
     rated = model.users.rated
     users = replace(model.users, rated=None if rated is None else LazilyMergedCSR(rated, by_user))
     drift = model.drift.plus(len(by_user.data), model.count_out_of_range(by_user.data))
-    return replace(model, users=users, drift=drift), int(np.count_nonzero(~usable))
+    n_unused = int(np.count_nonzero(~usable))
+    return FoldedIn(replace(model, users=users, drift=drift), by_user, n_unused)

@@ -11,6 +11,9 @@ from bsvd_dask.model.model import Model
 
 SolverClass = TypeVar("SolverClass", bound=type[Solver])
 
+# Two values of `method` name no solver. A model of events is the top-N model alone.
+AUTO, IMPLICIT = "auto", "implicit"
+
 SOLVERS: dict[str, type[Solver]] = {}
 
 
@@ -34,9 +37,11 @@ register(ma.ConstrainedSVD)
 
 
 def make_solver(parameters: Mapping[str, object]) -> Solver:
-    """Validate `BlockSVD`'s parameters, and return the solver that they ask for."""
-    checks.choice("method", parameters["method"], SOLVERS)
-    return SOLVERS[str(parameters["method"])].configure(parameters)
+    """Validate `BlockSVD`'s parameters, and return the solver that they ask for on ratings."""
+    method = parameters["method"]
+    checks.choice("method", method, (AUTO, *SOLVERS))
+    solver = biased.Biased if method == AUTO else SOLVERS[str(method)]
+    return solver.configure(parameters)
 
 
 def solver_of(model: Model) -> Solver:

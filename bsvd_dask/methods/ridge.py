@@ -19,7 +19,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels import cg
 from bsvd_dask.kernels.csr import residual_row_sums
 from bsvd_dask.kernels.memory import LANES, aligned_zeros, padded_width
-from bsvd_dask.kernels.spmm import UNIT_CONFIDENCE, spmm_csr
+from bsvd_dask.kernels.spmm import spmm_csr
 from bsvd_dask.methods.prior_weights import PRIOR_WEIGHTS
 from bsvd_dask.model.model import Model, RatingScale, RidgePenalty, Side
 
@@ -147,9 +147,8 @@ class RidgeRegression:
             factors = aligned_zeros(n, width)
             factors[:, :k] = self.trained.prior_mean or 0
             return cg.Unknowns(factors, np.zeros(n, np.float32))
-        sums = spmm_csr(
-            ratings.indptr, ratings.indices, ratings.data, self.prior_weights, UNIT_CONFIDENCE
-        )
+        ones = np.ones_like(ratings.data)
+        sums = spmm_csr(ratings.indptr, ratings.indices, ones, self.prior_weights)
         norms = np.maximum(ratings.counts, 1) ** -float(self.trained.count_exponent)
         sums *= norms.astype(np.float32)[:, None]
         return self._standardised(sums[:, :k], sums[:, k])

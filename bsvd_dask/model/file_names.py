@@ -5,7 +5,7 @@ docs/model-file.md describes the format.
 """
 
 KIND = "model"
-VERSION = 2
+VERSION = 3
 SIDES = ("user", "item")
 
 # Keys of header.json, for fields of `Model`.
@@ -18,7 +18,6 @@ MODEL = {
     "max_product": "most_product",
 }
 OPTIONAL_MODEL = {
-    "eigenvalues": "strengths",
     "clip_bounds": "fences",
     "baseline_penalties": "baseline_penalties",
     "baseline_for_unknown": "baseline_for_unknown",
@@ -90,5 +89,53 @@ ARRAYS = {
     "period_bias": "periods",
     "in_last_fit": "in_last_fit",
 }
-MATRICES = {"time_bins": "moments", "rated": "rated"}  # each is stored as the arrays below
+# Each of these is stored as the `CSR_ARRAYS`.
+MATRICES = {"time_bins": "moments", "rated": "rated", "withheld": "withheld"}
 CSR_ARRAYS = {"indptr": "edges", "indices": "others", "data": "values", "times": "times"}
+
+# The top-N model. Its numbers are in one object of header.json.
+LISTS_KEY = "lists"
+LISTS = {"n_changes": "changes"}
+CONFIDENCE = {
+    "events": "events",
+    "mean": "mean",
+    "scale": "scale",
+    "now": "now",
+    "half_life": "half_life",
+}
+LIST_SETTINGS = {
+    "spectrum": "spectrum",
+    "sparse": "sparse",
+    "popularity": "popularity",
+    "trend": "trend",
+    "trend_half_life": "trend_half_life",
+    "fallback": "fallback",
+    "user_power": "user_power",
+    "item_power": "item_power",
+    "cold_start": "cold_start",
+    "rating_weight": "rating_weight",
+}
+LIST_OPTIONS = {
+    "rank": "asked_rank",
+    "n_neighbors": "asked_neighbors",
+    "half_life": "asked_half_life",
+    "seed": "seed",
+}
+LIST_ARRAYS = {
+    "vectors": "lists_vectors",
+    "eigenvalues": "lists_eigenvalues",
+    "counts": "lists_counts",
+    "likes": "lists_likes",
+    "trend": "lists_trend",
+}
+NEIGHBOR_ARRAYS = {
+    "indptr": "lists_neighbors_indptr",
+    "indices": "lists_neighbors_indices",
+    "data": "lists_neighbors_data",
+}
+EVENTS_KEY = "events"
+EVENT_LOG = {"time_unit": "time_unit", "digests": "batches"}
+
+# What version 2 had in place of the top-N model, with "user_picks". See migration.py.
+VERSION_2_EIGENVALUES = "strengths"
+VERSION_2_ITEM_VECTORS = "item_picks"

@@ -20,6 +20,7 @@ from bsvd_dask.io.options import Reading
 from bsvd_dask.kernels.sddmm import add_dots
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.factor_prior import FactorPrior, FittedSide, estimate_factor_prior
+from bsvd_dask.model.list_model import ListModel
 from bsvd_dask.model.time_bias import TimeBias, TimeBinning
 
 Cached = TypeVar("Cached")
@@ -47,11 +48,13 @@ class Side:
     bias: np.ndarray  # float32 (n,)
     baseline_bias: np.ndarray  # float32 (n,): the bias in a model that has no factors
     counts: np.ndarray  # (n,): the number of training ratings
-    svd_vectors: np.ndarray | None = None  # for top-N lists; see puresvd.py
+    # users only, and only from a file of version 2: their side of its top-N scores (migration.py)
+    svd_vectors: np.ndarray | None = None
     period_bias: np.ndarray | None = None  # items only; see `TimeBias`
     time_bins: CSR | None = None  # users only; see `TimeBias`
     rated: CSR | None = None  # users only: the training ratings, if the model keeps them
     in_last_fit: np.ndarray | None = None  # bool (n,): False for an id added since; None if none
+    withheld: CSR | None = None  # users only: pairs that were not learnt, but count as seen
     # Further arrays that only the training method reads. It chooses their names.
     solver_arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
 
@@ -134,6 +137,13 @@ class RidgePenalty(NamedTuple):
     prior_mean: Sequence[float] = ()
 
 
+class EventLog(NamedTuple):
+    """What a model of events knows about its input."""
+
+    time_unit: float | None = None  # the seconds in 1 of the source's times, if it had any
+    digests: tuple[str, ...] = ()  # of the latest batches, so that none is counted twice
+
+
 @dataclass(frozen=True)
 class Model:
     """A fitted factorization, and the bias-only baseline of the same ratings. It is immutable."""
@@ -148,7 +158,8 @@ class Model:
     centred: bool = True  # whether the offset and one side's bias make a prediction by themselves
     max_product: float | None = None  # if set, p . q is clipped to between 0 and this
     penalties: tuple[RidgePenalty, RidgePenalty] = (RidgePenalty(), RidgePenalty())
-    eigenvalues: tuple[float, ...] | None = None  # the squared singular values of `svd_vectors`
+    lists: ListModel | None = None  # the top-N model, if it was fitted
+    events: EventLog | None = None  # set if the model is of events, and so has no factors or biases
     time_binning: TimeBinning | None = None  # set if biases vary with time
     clip_bounds: tuple[float, float] | None = None  # the range to which training clipped ratings
     reading: Reading | None = None  # how the training source was read, if that is known
@@ -160,7 +171,7 @@ class Model:
     baseline_for_unknown: bool = False  # see `uses_baseline_for_unknown`
 
     def __sizeof__(self) -> int:
-        return self.users.__sizeof__() + self.items.__sizeof__()
+        return sum(part.__sizeof__() for part in (self.users, self.items, self.lists))
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -218,7 +229,29 @@ class Model:
     @cached_property
     def without_ratings(self) -> "Model":
         """This model without its training ratings, as workers get it."""
-        return replace(self, users=replace(self.users, rated=None))
+        return replace(self, users=replace(self.users, rated=None, withheld=None))
+
+    def without_histories(self) -> "Model":
+        """Return this model without its ratings, and without any array that gives them back."""
+        users = replace(self.users, rated=None, withheld=None, svd_vectors=None)
+        lists = self.lists and self.lists.without_single_users()
+        return replace(self, users=users).with_lists(lists)
+
+    def with_lists(self, lists: ListModel | None) -> "Model":
+        """Return this model with another top-N model, and without what its sides have cached."""
+        return replace(self, lists=lists, users=replace(self.users), items=replace(self.items))
+
+    @property
+    def now(self) -> float | None:
+        """The time, in seconds, from which the age of events is counted, if they have any."""
+        return None if self.lists is None else self.lists.confidence.now
+
+    @property
+    def time_unit(self) -> float | None:
+        """The seconds in 1 of a source's numeric times, or None if the model uses no times."""
+        if self.events is not None:
+            return self.events.time_unit
+        return None if self.time_binning is None else self.time_binning.unit
 
     @property
     def time_bias(self) -> TimeBias | None:
@@ -246,9 +279,9 @@ class Model:
 
     def seconds(self, times: np.ndarray | None) -> np.ndarray | None:
         """Convert a source's times to seconds. None if there are none, or the model uses none."""
-        if times is None or self.time_binning is None:
+        if times is None or self.time_unit is None:
             return None
-        return to_seconds(times, self.time_binning.unit)
+        return to_seconds(times, self.time_unit)
 
     def predict(
         self, users: np.ndarray, items: np.ndarray, seconds: np.ndarray | None = None

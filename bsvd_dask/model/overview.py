@@ -1,19 +1,30 @@
 """A fitted model in a few words."""
 
+import numpy as np
+
+from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.model.model import Model
 
 
 def overview(model: Model, n_epochs: int) -> dict[str, str]:
     """Named facts, for a report or a notebook."""
-    return {
-        "Method": model.method,
-        "Users": f"{model.shape[0]:,}",
-        "Items": f"{model.shape[1]:,}",
-        "Ratings": f"{max(int(side.counts.sum()) for side in model.sides):,}",
+    n_pairs = f"{max(int(side.counts.sum()) for side in model.sides):,}"
+    kept = "no" if model.users.rated is None else "yes"
+    facts = {"Method": model.method, "Users": f"{model.shape[0]:,}", "Items": f"{model.shape[1]:,}"}
+    if model.events is not None and model.lists is not None:
+        half_life = model.lists.confidence.half_life
+        return facts | {
+            "Pairs": n_pairs,
+            "Rank": str(np.count_nonzero(model.lists.eigenvalues)),
+            "Half-life": "none" if half_life is None else f"{half_life / SECONDS_A_DAY:.3g} days",
+            "Events kept": kept,
+        }
+    return facts | {
+        "Ratings": n_pairs,
         "Rating range": "{:.4g} to {:.4g}".format(*model.bounds),
         "Mean rating": f"{model.mean:.4g}",
         "Factors": str(model.users.factors.shape[1]),
         "Epochs": str(n_epochs),
-        "Lists rank by": "rating" if model.eigenvalues is None else "blend",
-        "Ratings kept": "no" if model.users.rated is None else "yes",
+        "Lists rank by": "rating" if model.lists is None else "blend",
+        "Ratings kept": kept,
     }

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.ids import TEXT, Ids, is_whole, join
 from bsvd_dask.model.model import Model
 
@@ -21,11 +22,18 @@ def _reindex(model: Model, axis: int, ids: Ids, new_rows: np.ndarray) -> Model:
     old_rows = np.full(len(ids), -1)
     old_rows[new_rows[stays]] = np.flatnonzero(stays)
     model = model.with_side(axis, side.take(old_rows, ids))
-    if axis == 0 or (rated := model.users.rated) is None:
+    if axis == 0:
         return model
-    if not stays.all():
-        rated = rated.where(stays[rated.indices])
-    return model.with_side(0, replace(model.users, rated=rated.remap_columns(new_rows.clip(0))))
+
+    def renumbered(pairs: CSR | None) -> CSR | None:
+        if pairs is not None and not stays.all():
+            pairs = pairs.where(stays[pairs.indices])
+        return None if pairs is None else pairs.remap_columns(new_rows.clip(0))
+
+    users = model.users
+    users = replace(users, rated=renumbered(users.rated), withheld=renumbered(users.withheld))
+    lists = model.lists and model.lists.renumbered(new_rows, len(ids))
+    return replace(model, users=users, lists=lists)
 
 
 def _search_sorted(known: pa.Array, new: pa.Array) -> np.ndarray:

@@ -15,8 +15,10 @@ from bsvd_dask.model import file_names as names
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.factor_prior import FactorPrior
-from bsvd_dask.model.model import Model, RidgePenalty, Side
-from bsvd_dask.model.puresvd import RANK
+from bsvd_dask.model.list_storage import lists_arrays, lists_header, read_lists
+from bsvd_dask.model.migration import VERSION_2_RANK
+from bsvd_dask.model.model import EventLog, Model, RidgePenalty, Side
+from bsvd_dask.model.records import from_json, has_shape, to_json
 from bsvd_dask.model.time_bias import TimeBinning
 
 
@@ -26,17 +28,6 @@ class SavedModel(NamedTuple):
     model: Model
     parameters: dict[str, Json]  # of the estimator
     epochs: tuple[EpochReport, ...]
-
-
-def to_json(record: object, stored_names: Mapping[str, str]) -> dict[str, Json]:
-    """Return the fields of `record` under their stored names."""
-    return {stored: getattr(record, field) for field, stored in stored_names.items()}
-
-
-def from_json(values: Mapping[str, Json], stored_names: Mapping[str, str]) -> dict[str, Json]:
-    """The inverse of `to_json`: return keyword arguments for the record. Lists become tuples."""
-    found = {field: values[stored] for field, stored in stored_names.items()}
-    return {field: tuple(v) if isinstance(v, list) else v for field, v in found.items()}
 
 
 def _id_arrays(ids: Ids) -> dict[str, np.ndarray]:
@@ -74,6 +65,10 @@ def save_model(path: Target, saved: SavedModel) -> str:
     header[names.TIME_BINNING_KEY] = binning and to_json(binning, names.TIME_BINNING)
     header[names.DRIFT_KEY] = to_json(model.drift, names.DRIFT)
     arrays: list[tuple[str, np.ndarray]] = []
+    header[names.EVENTS_KEY] = model.events and to_json(model.events, names.EVENT_LOG)
+    if model.lists is not None:
+        header[names.LISTS_KEY] = lists_header(model.lists)
+        arrays += lists_arrays(model.lists)
     if model.stored_prior is not None:
         arrays += to_json(model.stored_prior, names.FACTOR_PRIOR).items()
     for prefix, side, penalty in zip(names.SIDES, model.sides, model.penalties, strict=True):
@@ -112,7 +107,7 @@ def _read_side(archive: Archive, prefix: str) -> Side:
     arrays = {
         name.removeprefix(f"{prefix}_"): archive.array(name)
         for name in archive.names()
-        if name.startswith(f"{prefix}_")
+        if name.startswith(f"{prefix}_") and name != names.VERSION_2_ITEM_VECTORS
     }
     ids = _pop_ids(arrays, archive.header[f"{prefix}_{names.NUMERIC_IDS}"])
     fields = _pop_fields(arrays, names.ARRAYS)
@@ -138,40 +133,30 @@ def _read_prior(archive: Archive, n_factors: int) -> FactorPrior | None:
     return prior
 
 
-def _has_shape(array: np.ndarray | CSR, n_rows: int, entry_shape: tuple[int, ...]) -> bool:
-    """Whether a dense array has `n_rows` of `entry_shape`, or a CSR matrix is well formed."""
-    if not isinstance(array, CSR):
-        return bool(array.shape == (n_rows, *entry_shape))
-    return (
-        (len(array), array.indptr[0], array.data.shape[1:]) == (n_rows, 0, entry_shape)
-        and (array.indices.dtype, array.data.dtype) == (np.uint32, np.float32)
-        and all(len(column) == array.indptr[-1] for column in array.arrays)
-        and bool((array.counts >= 0).all())
-    )
-
-
 def _validate(model: Model) -> None:
     """Refuse arrays that do not fit together, since the kernels check no bounds."""
     for prefix, side in zip(names.SIDES, model.sides, strict=True):
         entry_shapes = {
             "factors": (model.n_factors,),
             "time_bins": (4,),
-            "svd_vectors": (RANK + 2 if side is model.users else RANK,),
+            "svd_vectors": (VERSION_2_RANK + 2,),
             "period_bias": getattr(side.period_bias, "shape", ())[1:],
         }
         entry_shapes |= {name: array.shape[1:] for name, array in side.solver_arrays.items()}
         for name, array in {**side.arrays, **side.solver_arrays}.items():
-            if not _has_shape(array, len(side.ids), entry_shapes.get(name, ())):
+            if not has_shape(array, len(side.ids), entry_shapes.get(name, ())):
                 raise ValueError(f"the {prefix}s' {name} have the wrong shape")
-    for group in (
-        (model.eigenvalues, model.users.svd_vectors, model.items.svd_vectors),
-        (model.time_binning, model.users.time_bins, model.items.period_bias),
+    time_parts = model.time_binning, model.users.time_bins, model.items.period_bias
+    if len({part is None for part in time_parts}) > 1:
+        raise ValueError("it has only some of its time biases")
+    rank = 0 if model.lists is None else len(model.lists.eigenvalues)
+    if (model.users.svd_vectors is not None and rank != VERSION_2_RANK) or (
+        model.events and not rank
     ):
-        if len({part is None for part in group}) > 1:
-            raise ValueError("it has only some of its ranking vectors or time biases")
-    rated = model.users.rated
-    if rated is not None and rated.indices.max(initial=0) >= model.shape[1]:
-        raise ValueError("a rating is of an item that it lacks")
+        raise ValueError("it has only some of its ranking vectors")
+    for pairs in (model.users.rated, model.users.withheld):
+        if pairs is not None and pairs.indices.max(initial=0) >= model.shape[1]:
+            raise ValueError("a rating is of an item that it lacks")
 
 
 def load_model(path: Target) -> SavedModel:
@@ -184,6 +169,7 @@ def load_model(path: Target) -> SavedModel:
         optional = {field: key for field, key in names.OPTIONAL_MODEL.items() if header.get(key)}
         reading = header.get(names.READING_KEY)
         binning = header.get(names.TIME_BINNING_KEY)
+        events = header.get(names.EVENTS_KEY)
         drift = header.get(names.DRIFT_KEY)
         epochs = [EpochReport(**from_json(e, names.EPOCH_REPORT)) for e in training[names.EPOCHS]]
         model = Model(
@@ -196,7 +182,9 @@ def load_model(path: Target) -> SavedModel:
             ),
             reading=reading and Reading(**from_json(reading, names.READING)),
             time_binning=binning and TimeBinning(**from_json(binning, names.TIME_BINNING)),
-            train_rmse=best_epoch(epochs).train_rmse,
+            train_rmse=best_epoch(epochs).train_rmse if epochs else 0.0,
+            lists=read_lists(archive, items.counts),
+            events=events and EventLog(**from_json(events, names.EVENT_LOG)),
             stored_prior=_read_prior(archive, users.factors.shape[1]),
             drift=Drift(**from_json(drift, names.DRIFT)) if drift else Drift(),
             **from_json(header, names.MODEL | optional),

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings, as_ratings
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.location import PathLike
 from bsvd_dask.io.options import Options
 from bsvd_dask.model.model import Model
@@ -26,13 +27,23 @@ def ratings_of(
     """Return `X` as `Ratings`. With `y`, `X` holds only the ids and `y` holds the ratings.
 
     With a `model`, `X` is read as its training source was, and ids are spelled as it spells them.
+    For a model of events, its rows are events.
     `options` are the fields of `Options`.
     """
     source = X.ratings if isinstance(X, Blocks) else X
     if model is None:
         return as_ratings(source, y, Options(**options))
     stored_ids = (model.users.ids, model.items.ids)
-    return as_ratings(source, y, Options(**options, remembered=model.reading), stored_ids)
+    ratings = as_ratings(source, y, Options(**options, remembered=model.reading), stored_ids)
+    if model.events is not None:
+        return ratings.as_events()
+    if ratings.events:
+        raise InputError(
+            f"{ratings.origin.name} has no ratings, and this is a model of ratings. Name their "
+            "column with rating=.",
+            "rating",
+        )
+    return ratings
 
 
 def optional_ratings(X: RatingsLike | None, model: Model) -> Ratings | None:

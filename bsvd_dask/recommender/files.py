@@ -21,6 +21,7 @@ from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
 from bsvd_dask.model.storage import SavedModel, load_model, save_model
 from bsvd_dask.recommender.state import RecommenderState
 from bsvd_dask.training.checkpoint_files import delete_finished
+from bsvd_dask.training.list_fit import in_days
 
 EXPORT_ENDINGS = (*writers.WRITERS, ".npz")
 # These say where a fit runs, not what it learns, and would be wrong on another machine.
@@ -64,10 +65,11 @@ class FileMethods(RecommenderState):
             raise InputError(
                 "This model has no ratings to save. Fit it with keep_ratings=True.", "keep_ratings"
             )
-        if keep_ratings not in (None, True):
-            model = model.without_ratings
+        if keep_ratings not in (None, True) or model.users.rated is None:
+            model = model.without_histories()
         parameters = self._parameters() | self._fit_parameters
         parameters = {k: v for k, v in parameters.items() if k not in _NOT_SAVED}
+        parameters["half_life"] = in_days(parameters["half_life"])
         parameters = json.loads(json.dumps(parameters, default=_as_json))
         return SavedModel(model, parameters, self._epochs)
 
@@ -84,7 +86,8 @@ class FileMethods(RecommenderState):
         Parameters
         ----------
         keep_ratings
-            The file holds the ratings that the model keeps, unless this is False.
+            The file holds the ratings that the model keeps, unless this is False. A file without
+            them also lacks the item neighbours that rest on one user alone.
         overwrite
             If this model stems from the file, and someone else has replaced the file since, saving
             would undo their work. That raises `ConflictError`, unless `overwrite` is True.
@@ -150,6 +153,8 @@ class FileMethods(RecommenderState):
         """
         checks.choice("side", side, (None, "user", "item"))
         model = self._fitted()
+        if model.events is not None:
+            raise InputError("A model of events has no factors or biases to export.")
         sides = [side] if side else ["user", "item"]
         out = locate(path, storage_options)
         writers.check_out(out, [], EXPORT_ENDINGS)

@@ -1,5 +1,6 @@
 """Training from scratch: `fit`."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
@@ -10,27 +11,35 @@ from bsvd_dask import checks
 from bsvd_dask.blocks.grid import check_stripes
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.errors import InputError
-from bsvd_dask.io.location import StorageOptions, locate
+from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.io.location import Location, StorageOptions, locate
 from bsvd_dask.io.options import Reading
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.recommender.arguments import RatingsLike, ratings_of
 from bsvd_dask.recommender.reading import ReadingMethods, feature_attributes, refuse_fit_parameters
+from bsvd_dask.recommender.state import training_data
+from bsvd_dask.training.events import train_on_events, unused_parameters
 from bsvd_dask.training.job import Job, choose_device
-from bsvd_dask.training.loop import train
+from bsvd_dask.training.list_fit import list_options
+from bsvd_dask.training.loop import FitResult, train
 from bsvd_dask.training.progress import Progress
 
 
 def _validation_ratings(validation: RatingsLike | None, reading: Reading) -> Ratings | None:
     """Return `fit`'s `validation`, which may also be scikit-learn's `(X, y)`, as `Ratings`."""
+    if validation is None:
+        return None
     if (
         isinstance(validation, tuple | list)
         and len(validation) == 2
         and np.ndim(validation[0]) == 2
     ):
         return ratings_of(*validation, remembered=reading)
-    return None if validation is None else ratings_of(validation, remembered=reading)
+    ratings = ratings_of(validation, remembered=reading)
+    if ratings.events:
+        raise InputError("validation has no ratings. Name their column with rating=.", "rating")
+    return ratings
 
 
 class LearningMethods(ReadingMethods):
@@ -46,7 +55,7 @@ class LearningMethods(ReadingMethods):
         storage_options: StorageOptions | None = None,
         **unsupported: object,
     ) -> Self:
-        """Learn from ratings. A fit that fails leaves the estimator as it was.
+        """Learn from ratings or events. A fit that fails leaves the estimator as it was.
 
         Parameters
         ----------
@@ -63,10 +72,8 @@ class LearningMethods(ReadingMethods):
             fsspec's options for a `checkpoint_dir` that is a URL.
         """
         refuse_fit_parameters(unsupported)
-        solver = make_solver(self._parameters())
         parameters = self._learning_parameters()
-        seed = checks.seed(self.random_state)
-        n_stripes = check_stripes(self.n_blocks)
+        check_stripes(self.n_blocks)
         checks.choice("keep_ratings", self.keep_ratings, ("auto", True, False))
         checks.choice("device", self.device, ("auto", "cpu", "cuda"))
         checks.choice("verbose", self.verbose, ("auto", True, False))
@@ -75,14 +82,55 @@ class LearningMethods(ReadingMethods):
                 f"callback must be a function of one argument, not {callback!r}.", "callback"
             )
         checkpoint_dir = None
-        if self.checkpoint_dir is not None:
+        source = training_data(self, X, y)
+        if self.checkpoint_dir is not None and not source.events:
             folder = checks.path("checkpoint_dir", self.checkpoint_dir)
             checkpoint_dir = locate(folder, storage_options)
-        ratings = X if isinstance(X, Blocks) and y is None else ratings_of(X, y)
-        source = ratings_of(ratings)
-        held_out = _validation_ratings(validation, source.origin.reading)
+        with self._reporting(source):
+            if source.events:
+                (model, epochs), device = self._fit_events(source, validation), "cpu"
+            else:
+                blocks = X if isinstance(X, Blocks) and y is None else None
+                held_out = _validation_ratings(validation, source.origin.reading)
+                result = self._fit_ratings(blocks or source, held_out, callback, checkpoint_dir)
+                (model, epochs), device = result
+        self.device_ = device
+        with self._write_lock():
+            for name in ("unused_ratings_", "last_update_", "feature_names_in_"):
+                vars(self).pop(name, None)
+            self._fit_parameters = parameters
+            vars(self).update(feature_attributes(X, source))
+            self._set_model(replace(model, reading=source.origin.reading), epochs)
+            self._is_fresh_fit, self._checkpoint = True, checkpoint_dir
+        return self
 
-        with self._reporting(source), self._runner() as runner:
+    def _fit_events(self, events: Ratings, validation: RatingsLike | None) -> FitResult:
+        options = list_options(self._parameters(), events=True)
+        unused = unused_parameters(self._parameters()) + ["validation"] * (validation is not None)
+        if unused:
+            message = f"A fit of events has no epochs, so it does not use {', '.join(unused)}."
+            warnings.warn(InputWarning(message, *unused), stacklevel=3)
+        with self._runner() as runner:
+            return FitResult(train_on_events(events, options, self.keep_ratings, runner), ())
+
+    def _fit_ratings(
+        self,
+        ratings: Ratings | Blocks,
+        held_out: Ratings | None,
+        callback: Callable[[EpochReport], object] | None,
+        checkpoint_dir: Location | None,
+    ) -> tuple[FitResult, str]:
+        """Return the result, and the device that it was trained on."""
+        solver = make_solver(self._parameters())
+        options = list_options(self._parameters(), events=False)
+        if isinstance(options.half_life, float):
+            raise InputError(
+                'half_life is for events. Leave it out, or pass method="implicit" to take the '
+                "ratings as counts.",
+                "half_life",
+                "method",
+            )
+        with self._runner() as runner:
             device = choose_device(self.device, runner)
             with Progress(self.verbose, solver.settings.n_epochs, device) as progress:
 
@@ -95,20 +143,12 @@ class LearningMethods(ReadingMethods):
                     ratings,
                     solver,
                     validation=held_out,
-                    seed=seed,
-                    n_stripes=n_stripes,
+                    seed=options.seed,
+                    n_stripes=check_stripes(self.n_blocks),
+                    list_options=options,
                     device=device,
                     checkpoint_dir=checkpoint_dir,
                     keep_ratings=self.keep_ratings,
                     on_epoch=report,
                 )
-                model, epochs = train(job, runner)
-        self.device_ = device
-        with self._write_lock():
-            for name in ("unused_ratings_", "last_update_", "feature_names_in_"):
-                vars(self).pop(name, None)
-            self._fit_parameters = parameters
-            vars(self).update(feature_attributes(X, source))
-            self._set_model(replace(model, reading=source.origin.reading), epochs)
-            self._is_fresh_fit, self._checkpoint = True, checkpoint_dir
-        return self
+                return train(job, runner), device

@@ -57,7 +57,7 @@ class PredictionMethods(RecommenderState):
         """Predict a rating for each pair in `X`, in order and clipped to the rating range.
 
         For a Dask DataFrame, the result is a lazy Series. A "temporal" model also reads a column
-        of times, if there is one.
+        of times, if there is one. A model of events gives the scores of its lists.
 
         Parameters
         ----------
@@ -96,6 +96,9 @@ class PredictionMethods(RecommenderState):
         With `n`, also `precision`, `recall`, `ndcg`, `map`, `coverage`, and the `baseline_ndcg` of
         the most liked items. These are over all unseen items, for the known users who have a rating
         of `liked` or more in `X`; the default is the training mean. New users are reported apart.
+
+        For events there are no errors, `n` defaults to 10, and every item that is new to its user
+        counts as liked.
         """
         with self._runner() as runner:
             model = self._fitted()
@@ -103,7 +106,7 @@ class PredictionMethods(RecommenderState):
             return evaluate(ratings, model, runner, n, liked, earlier)
 
     def score(self, X: RatingsLike, y: object = None) -> float:
-        """Return the negative RMSE, since scikit-learn takes a greater score to be better."""
-        rmse = self.evaluate(ratings_of(X, y, model=self._fitted()))["rmse"]
-        assert rmse is not None
-        return -float(rmse)
+        """Return the negative RMSE or, for events, NDCG@10, so that greater is better."""
+        model = self._fitted()
+        scores = self.evaluate(ratings_of(X, y, model=model))
+        return float(scores["ndcg"] or 0) if model.events else -float(scores["rmse"] or 0)

@@ -5,15 +5,19 @@ import threading
 import warnings
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
 
+from bsvd_dask import checks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
 from bsvd_dask.io.location import Location, PathLike
+from bsvd_dask.methods.registry import AUTO, IMPLICIT, SOLVERS
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import RatingsLike, ratings_of
@@ -36,13 +40,15 @@ class RecommenderState:
 
     n_factors: int | None = None
     _: KW_ONLY
-    method: str = "biased"
+    method: str = "auto"
     n_epochs: int | None = None
     learning_rate: float | dict[str, float] | None = None
     regularization: float | dict[str, float] | None = None
     momentum: float | None = None
     tol: float | None = None
     ranking: bool | None = None
+    n_neighbors: int | None = None
+    half_life: float | timedelta | str | None = "auto"
     n_blocks: int | str = "auto"
     n_jobs: int | None = None
     device: str = "auto"
@@ -58,6 +64,8 @@ class RecommenderState:
         _fit_parameters: dict[str, object] = field(init=False)  # which `set_params` leaves alone
         _is_fresh_fit: bool = field(init=False)  # neither loaded nor changed since `fit`
         _checkpoint: Location | None = field(init=False)  # the folder that the last fit used
+        method_: str = field(init=False)
+        keeps_ratings_: bool = field(init=False)
         user_ids_: np.ndarray = field(init=False)
         item_ids_: np.ndarray = field(init=False)
         history_: pd.DataFrame = field(init=False)
@@ -97,14 +105,18 @@ class RecommenderState:
             warn_if_ids_became_text(self._fitted(), model)
         state: dict[str, object] = {"_model": model, "global_mean_": model.offset}
         state["_is_fresh_fit"] = False
+        state["method_"] = model.method
+        state["keeps_ratings_"] = model.users.rated is not None
         for name, side in zip(_SIDES, model.sides, strict=True):
             state[f"{name}_ids_"] = side.labels
             state[f"{name}_factors_"] = side.factors
             state[f"{name}_bias_"] = side.bias
         if epochs is not None:
             state["_epochs"] = epochs
-            state["history_"] = pd.DataFrame(map(asdict, epochs)).astype({"validation_rmse": float})
-            state["best_epoch_"] = best_epoch(epochs).epoch
+            columns = [each.name for each in fields(EpochReport)]
+            history = pd.DataFrame(map(asdict, epochs), columns=columns)
+            state["history_"] = history.astype({"validation_rmse": float})
+            state["best_epoch_"] = best_epoch(epochs).epoch if epochs else 0
         vars(self).update(state)
         return self
 
@@ -116,6 +128,22 @@ def warn_if_ids_became_text(old: Model, new: Model) -> None:
             warnings.warn(f"A new {name} id is text, so all {name} ids now are.", stacklevel=4)
 
 
+def training_data(model: RecommenderState, source: RatingsLike, y: object = None) -> Ratings:
+    """Return `source` as the ratings or the events that the method of `model` learns from."""
+    checks.choice("method", model.method, (AUTO, *SOLVERS, IMPLICIT))
+    ratings = ratings_of(source, y)
+    if model.method == IMPLICIT:
+        return ratings.as_events()
+    if ratings.events and model.method != AUTO:
+        raise InputError(
+            f"{ratings.origin.name} has no ratings, which the method {model.method!r} needs. Name "
+            "their column with rating= or, if its rows are events, leave method= out.",
+            "rating",
+            "method",
+        )
+    return ratings
+
+
 def load_for_reuse(model: RecommenderState, source: RatingsLike) -> Ratings:
     """Return ratings that many fits of `model` can use. Only a lazy source is read for each."""
-    return ratings_of(source).for_reuse(model._resources())
+    return training_data(model, source).for_reuse(model._resources())

@@ -52,7 +52,7 @@ class TopNMethods(RecommenderState):
         """Return each user's best `n` items: user, item, rank, score, predicted_rating and known.
 
         The search is exact, and of equal scores the lower id comes first. Filters combine, and a
-        list is shorter where too few items pass them.
+        list is shorter where too few items pass them. A model of events predicts no rating.
 
         Parameters
         ----------
@@ -63,6 +63,7 @@ class TopNMethods(RecommenderState):
             the default where it is fitted. "rating" ranks by the predicted rating alone.
         exclude_seen, history
             Leave out what the user has rated, in the kept ratings and in the source `history`.
+            Both also shape the list. Without kept ratings, `history` must hold all of them.
         items, exclude_items, min_ratings
             List only these items, none of those, and only items with so many training ratings.
         at
@@ -77,10 +78,11 @@ class TopNMethods(RecommenderState):
         """
         model = self._fitted()
         query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
+        query = query._replace(exclude_seen=exclude_seen)
         titled = Titles.read(titles, model.items.ids, "item")
         with self._runner() as runner:
             earlier = optional_ratings(history, model)
-            lists = Recommendations(model, users, query, exclude_seen, earlier, runner)
+            lists = Recommendations(model, users, query, earlier, runner)
             if out is None:
                 return titled.add_to_frame(lists.collect().to_pandas())
             if folder := as_folder(out, storage_options):
@@ -105,12 +107,14 @@ class TopNMethods(RecommenderState):
     ) -> pd.DataFrame:
         """Recommend to a visitor who has the ratings `{item: rating}`, or none.
 
+        For a model of events, pass a list of items or `{item: count}`.
         The other options are those of `recommend`. The model does not change.
         """
         model = self._fitted()
         query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
+        query = query._replace(exclude_seen=exclude_seen)
         titled = Titles.read(titles, model.items.ids, "item")
-        return titled.add_to_frame(recommend_for(model, ratings, query, exclude_seen))
+        return titled.add_to_frame(recommend_for(model, ratings, query))
 
     def similar_items(
         self,

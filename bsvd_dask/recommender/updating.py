@@ -13,10 +13,12 @@ from bsvd_dask.errors import InputError, NoRatingsError
 from bsvd_dask.inference.queries import locate
 from bsvd_dask.methods.fold_in import fold_in
 from bsvd_dask.model.model import Side
+from bsvd_dask.model.withheld import carry_withheld, withhold
 from bsvd_dask.recommender.arguments import IdsLike, RatingsLike, optional_ratings, ratings_of
 from bsvd_dask.recommender.learning import LearningMethods
 from bsvd_dask.recommender.state import warn_if_ids_became_text
 from bsvd_dask.training.forget import forget
+from bsvd_dask.training.list_update import fold_into_lists
 from bsvd_dask.training.refit import Refit
 from bsvd_dask.training.update import Outcome, UpdateReport, update
 
@@ -49,7 +51,8 @@ class UpdatingMethods(LearningMethods):
         with self._write_lock(), self._runner() as runner:
             model, unused = self._fitted(), 0
             if (ratings := self._collect_if_any(X, runner)) is not None:
-                model, unused = fold_in(model, ratings.ids, ratings.columns)
+                model, added, unused = fold_in(model, ratings.ids, ratings.columns)
+                model = fold_into_lists(model, added, runner)
             if ratings is not None and unused:
                 warnings.warn(
                     f"fold_in could not use {unused:,} of {ratings.columns.size:,} ratings: their "
@@ -66,6 +69,8 @@ class UpdatingMethods(LearningMethods):
         Usually only the users and items of `X` are solved again, which is quick. When that would
         fall behind a new fit, the model is fitted from scratch on all ratings, with the parameters
         of its last fit. `last_update_` says which happened, and why.
+
+        Events add to their pairs' counts. The same batch, passed again, changes nothing.
 
         Parameters
         ----------
@@ -99,6 +104,19 @@ class UpdatingMethods(LearningMethods):
                 outcome = forget(model, user_rows, item_rows, runner)
             return self._apply(outcome)
 
+    def mark_seen(self, X: RatingsLike) -> Self:
+        """Leave the pairs of `X` out of the lists of `recommend`, without learning from them.
+
+        This is for a held-out test set: `evaluate` still counts its pairs as hits. A model that
+        keeps no ratings stays as it is, since `history=` says what its users have seen.
+        """
+        with self._write_lock(), self._runner() as runner:
+            model = self._fitted()
+            if model.users.rated is None:
+                return self
+            ids, pairs = ratings_of(X, model=model).collect(runner)
+            return self._set_model(withhold(model, ids, pairs.users, pairs.items))
+
     def _collect_if_any(self, X: RatingsLike, runner: Runner) -> CollectedRatings | None:
         """Return the ratings of `X`, or None if it has none. A day without ratings is no error."""
         try:
@@ -113,7 +131,8 @@ class UpdatingMethods(LearningMethods):
         if isinstance(outcome.result, Refit):
             logger.info("Fitting from scratch, because %s.", outcome.result.reason)
             refitted = self._for_refit().fit(outcome.result.ratings)
-            before, after = self._fitted(), refitted._fitted()
+            before = self._fitted()
+            after = carry_withheld(before, refitted._fitted())
             warn_if_ids_became_text(before, after)
             self._set_model(replace(after, reading=before.reading), refitted._epochs)
         else:

@@ -10,7 +10,6 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels import memory
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.model import Model, Side
-from bsvd_dask.training.puresvd import TruncatedSVD
 from bsvd_dask.training.setup import Preliminaries
 from bsvd_dask.training.state import LearntValues
 
@@ -46,7 +45,6 @@ def assemble(
     preliminaries: Preliminaries,
     values: LearntValues,
     train_rmse: float,
-    svd: TruncatedSVD | None,
 ) -> Model:
     """Return the model of the kept epoch, which has these `values` and this `train_rmse`."""
     units, deviation = preliminaries.layout.distribution, preliminaries.rating_deviation
@@ -56,8 +54,8 @@ def assemble(
     error = (train_rmse / units.scale) ** 2
     max_product = solver.clip_bounds(units).max_product
     model = Model(
-        users=replace(users, svd_vectors=svd and svd.users, rated=preliminaries.kept_ratings),
-        items=replace(items, svd_vectors=svd and svd.items),
+        users=replace(users, rated=preliminaries.kept_ratings),
+        items=items,
         method=solver.name,
         offset=units.centre + values.shift * units.scale,
         mean=units.mean,
@@ -69,7 +67,7 @@ def assemble(
             solver.ridge_penalty(users, 0, deviation, error),
             solver.ridge_penalty(items, 1, deviation, error),
         ),
-        eigenvalues=svd and svd.eigenvalues,
+        lists=preliminaries.lists,
         clip_bounds=units.clip_bounds,
         train_rmse=train_rmse,
         baseline_penalties=preliminaries.baseline.penalties,

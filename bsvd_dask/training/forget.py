@@ -9,10 +9,9 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import keep_rows
 from bsvd_dask.training.refit import Refit, kept_ratings_for_refit, refit_reason
-from bsvd_dask.training.update import Outcome, UpdateReport
+from bsvd_dask.training.update import Outcome, UpdateReport, learn
 from bsvd_dask.training.update_batches import RowBatches
 from bsvd_dask.training.update_merge import Changes, with_counts
-from bsvd_dask.training.update_rows import learn_changes
 
 
 def _keep(model: Model, users: np.ndarray, items: np.ndarray) -> Model:
@@ -28,6 +27,8 @@ def _forget_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) 
     drift = before.drift.plus(n_removed)
     drift = drift._replace(uncounted_items=drift.uncounted_items + int((~keep_items).sum()))
     model = replace(_keep(before, keep_users, keep_items), drift=drift)
+    if not keep_users.all() and model.lists is not None:  # it cannot tell whose those entries are
+        model = model.with_lists(model.lists.without_single_users())
     return Outcome(model, UpdateReport(n_removed, n_removed))
 
 
@@ -60,4 +61,4 @@ def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) 
     report = UpdateReport(n_removed, n_removed, reason)
     if reason is not None:
         return Outcome(Refit(reason, kept_ratings_for_refit(model)), report)
-    return Outcome(learn_changes(model, before, by_user, changes), report)
+    return learn(model, before, by_user, changes, report, exposed=changes.per_item > 0)

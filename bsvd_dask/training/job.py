@@ -14,8 +14,11 @@ from bsvd_dask.kernels.devices import gpu_problem, has_gpu
 from bsvd_dask.kernels.fma import NO_FMA, has_fma
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.model.list_model import ListOptions
 
 logger = logging.getLogger("bsvd_dask")
+
+MAX_KEPT_RATINGS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Job:
     validation: Ratings | None = None
     seed: int = 0
     n_stripes: int | None = None  # None lets the runner choose
+    list_options: ListOptions = ListOptions()  # noqa: RUF009
     device: str = "cpu"  # or "cuda"
     checkpoint_dir: Location | None = None
     keep_ratings: bool | str = False
@@ -37,6 +41,14 @@ class Job:
     def ratings(self) -> Ratings:
         """The training ratings, whether or not they were given in blocks."""
         return self.source.ratings if isinstance(self.source, Blocks) else self.source
+
+
+def keeps_ratings(wanted: bool | str, ratings: Ratings, n_ratings: int, runner: Runner) -> bool:
+    """Resolve the parameter `keep_ratings`."""
+    if wanted != "auto":
+        return bool(wanted)
+    only_on_workers = runner.for_job(ratings).remote
+    return n_ratings <= MAX_KEPT_RATINGS and not only_on_workers
 
 
 def choose_device(wanted: str, runner: Runner) -> str:

@@ -16,7 +16,6 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.training.assemble import assemble
 from bsvd_dask.training.checkpoint_files import snapshot_path
 from bsvd_dask.training.job import Job
-from bsvd_dask.training.puresvd import fit_puresvd
 from bsvd_dask.training.setup import Setup, set_up
 from bsvd_dask.training.snapshot import (
     SnapshotSchedule,
@@ -125,11 +124,8 @@ class _Fit:
         )
         solver = solver.with_learnt(values.regularization)
         solver.check_result(training.on_device, values.stripes, values.shift, kept.epoch, error)
-        svd = None
-        if solver.settings.ranking:
-            svd = fit_puresvd(training.on_cpu, preliminaries.rating_deviation, self.job.seed)
         del setup, training, state  # free the blocks before the factors are gathered
-        model = assemble(self.runner, solver, preliminaries, values, kept.train_rmse, svd)
+        model = assemble(self.runner, solver, preliminaries, values, kept.train_rmse)
         return FitResult(model, reports)
 
 

@@ -77,6 +77,8 @@ def max_changes(n_ratings: int) -> float:
 
 def refit_reason(model: Model, by_user: RowBatches) -> str | None:
     """Say why `model` needs a full fit to its ratings `by_user`, or return None if it does not."""
+    if model.events is not None:  # list_update.py fits such a model anew by itself
+        return None
     total, drift = int(model.users.counts.sum()), model.drift
     if drift.out_of_range > _MAX_OUT_OF_RANGE * total:
         low, high = model.clip_bounds or model.bounds

@@ -21,12 +21,14 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.methods import version_1
 from bsvd_dask.methods.baseline import Baseline, fit_baseline
 from bsvd_dask.methods.solver import Solver, TrainingBlocks
+from bsvd_dask.model.confidence import Confidence
+from bsvd_dask.model.list_model import ListModel
 from bsvd_dask.model.model import RatingScale
 from bsvd_dask.model.time_bias import TimeBias
 from bsvd_dask.training.checkpoint import Fingerprint, fingerprint
-from bsvd_dask.training.job import Job
-
-MAX_KEPT_RATINGS = 50_000_000
+from bsvd_dask.training.histories import Histories
+from bsvd_dask.training.job import Job, keeps_ratings
+from bsvd_dask.training.list_fit import fit_lists
 
 
 class Preliminaries(NamedTuple):
@@ -38,6 +40,7 @@ class Preliminaries(NamedTuple):
     baseline_for_unknown: bool  # see `Model.uses_baseline_for_unknown`
     kept_ratings: CSR | None
     time_bias: TimeBias | None
+    lists: ListModel | None
 
 
 class Setup(NamedTuple):
@@ -60,25 +63,33 @@ def _hold_out(job: Job, runner: Runner) -> tuple[Ratings | Blocks, Ratings | Non
         return job.source, None
 
 
-def _keeps_ratings(job: Job, runner: Runner, n_ratings: int) -> bool:
-    if job.keep_ratings != "auto":
-        return bool(job.keep_ratings)
-    only_on_workers = runner.for_job(job.ratings).remote
-    return n_ratings <= MAX_KEPT_RATINGS and not only_on_workers
+class _FromUserRows(NamedTuple):
+    """The parts of the model that need the ratings grouped by user."""
+
+    kept: CSR | None = None
+    time_bias: TimeBias | None = None
+    lists: ListModel | None = None
 
 
-def _from_user_rows(
-    job: Job, solver: Solver, grid: Grid, runner: Runner
-) -> tuple[CSR | None, TimeBias | None]:
-    """Return what needs the ratings grouped by user: the matrix to keep, and any time biases."""
-    keeps = _keeps_ratings(job, runner, grid.layout.n_ratings)
-    if not (keeps or solver.needs_times):
-        return None, None
+def _from_user_rows(job: Job, solver: Solver, grid: Grid, runner: Runner) -> _FromUserRows:
+    n_ratings, ranking = grid.layout.n_ratings, solver.settings.ranking
+    keeps = keeps_ratings(job.keep_ratings, job.ratings, n_ratings, runner)
+    if not (keeps or ranking or solver.needs_times):
+        return _FromUserRows()
     unit, found = time_unit(grid, runner), grid.layout.distribution
     by_user = group_by_user(grid, runner, unit)
     rating_scale = RatingScale.of(found.mean, found.scale, found.clip_bounds)
     time_bias = solver.fit_time_bias(by_user, unit, rating_scale)
-    return by_user.gather() if keeps else None, time_bias
+    kept = by_user.gather() if keeps else None
+    if not ranking:
+        return _FromUserRows(kept, time_bias)
+    if kept is None:
+        histories = Histories.consume_regrouping(by_user, n_ratings)
+    else:
+        del by_user
+        histories = Histories.of(kept, grid.layout.shape[1], runner.for_job(n_scores=n_ratings))
+    confidence = Confidence(events=False, mean=found.mean, scale=found.scale)
+    return _FromUserRows(kept, time_bias, fit_lists(histories, confidence, job.list_options))
 
 
 def _as_csr(held_out: Ratings, layout: GridLayout, runner: Runner) -> CSR:
@@ -135,7 +146,7 @@ def set_up(job: Job, runner: Runner) -> Setup:
         # The baseline sees the ratings as they are, and the epochs see them less the time bias.
         baseline = baseline_of(consume(replace(grid, blocks=list(grid.blocks))))
         solver = solver.with_learnt(baseline.learnt)
-    kept, time_bias = _from_user_rows(job, solver, grid, runner)
+    kept, time_bias, lists = _from_user_rows(job, solver, grid, runner)
     if kept is not None and held_out is not None and job.validation is None:
         kept = kept.merged(_as_csr(held_out, layout, runner))  # their users have seen them too
 
@@ -161,11 +172,13 @@ def set_up(job: Job, runner: Runner) -> Setup:
     if solver.probe_epochs:
         on_cpu, n_probe_ratings = set_probe_apart(on_cpu)
     on_device = on_cpu.on(job.device)
-    if not (solver.needs_cpu_blocks or solver.settings.ranking):
+    if not solver.needs_cpu_blocks:
         on_cpu = replace(on_cpu, blocks=[])
     return Setup(
         TrainingBlocks(on_device, on_cpu, n_probe_ratings),
         validation and validation.on(job.device),
-        Preliminaries(layout, distribution.scale, baseline, baseline_for_unknown, kept, time_bias),
+        Preliminaries(
+            layout, distribution.scale, baseline, baseline_for_unknown, kept, time_bias, lists
+        ),
         identity,
     )

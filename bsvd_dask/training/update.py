@@ -5,21 +5,30 @@ The result depends on the final ratings, and not on how they arrived:
 1. The new ratings are laid over the earlier ones (update_merge.py).
 2. If so much has changed since the last fit that only a new fit will do, that is the answer
    (refit.py).
-3. Otherwise the rows whose ratings changed are solved again from all of them (update_rows.py).
+3. Otherwise the rows whose ratings changed are solved again from all of them (update_rows.py),
+   and the top-N model is brought up to date (list_update.py).
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
+from bsvd_dask.data.events import batch_digest
 from bsvd_dask.data.ratings import CollectedRatings, Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import need_ratings
 from bsvd_dask.methods.fold_in import add_new_ids
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
+from bsvd_dask.training.list_update import needs_refit, update_lists
 from bsvd_dask.training.refit import Refit, kept_ratings_for_refit, ratings_for_refit, refit_reason
-from bsvd_dask.training.update_merge import final_ratings, merge
+from bsvd_dask.training.update_batches import RowBatches
+from bsvd_dask.training.update_merge import Changes, final_ratings, merge
 from bsvd_dask.training.update_rows import learn_changes
+
+_MAX_DIGESTS = 1000
 
 
 class UpdateReport(NamedTuple):
@@ -42,6 +51,25 @@ class Outcome(NamedTuple):
     report: UpdateReport
 
 
+def learn(
+    model: Model,
+    before: Model,
+    by_user: RowBatches,
+    changes: Changes,
+    report: UpdateReport,
+    exposed: np.ndarray | None = None,
+) -> Outcome:
+    """Bring `model` up to date with `by_user`. See `update_lists` for `exposed`."""
+    n_changed = model.drift.changed - before.drift.changed
+    histories = by_user.as_histories(model.users.counts)
+    if model.events and model.lists and needs_refit(model.lists, n_changed, histories.n_entries):
+        share = (model.lists.n_changes + n_changed) / histories.n_entries
+        reason = f"the changes since the last fit amount to {share:.0%} of the pairs"
+        report = report._replace(refit_reason=reason)
+    model = learn_changes(model, before, by_user, changes)
+    return Outcome(update_lists(model, histories, n_changed, exposed), report)
+
+
 def update(
     before: Model, ratings: CollectedRatings, history: Ratings | None, runner: Runner
 ) -> Outcome:
@@ -52,6 +80,11 @@ def update(
     need_ratings(before, history)
     if before.time_binning is not None and ratings.columns.times is None:
         raise no_times_error()
+    log = before.events
+    if log is not None:
+        if (digest := batch_digest(ratings.ids, ratings.columns)) in log.digests:
+            return Outcome(before, UpdateReport(ratings.columns.size))
+        log = log._replace(digests=(*log.digests, digest)[-_MAX_DIGESTS:])
     history = history if before.users.rated is None else None
     runner = runner.for_job(history)
 
@@ -63,7 +96,7 @@ def update(
         reason = refit_reason(model, by_user)
         report = UpdateReport(ratings.columns.size, n_changed, reason)
         if reason is None:
-            return Outcome(learn_changes(model, before, by_user, changes), report)
+            return learn(replace(model, events=log), before, by_user, changes, report)
         if history is None:
             return Outcome(Refit(reason, kept_ratings_for_refit(model)), report)
         # The fit reads the history itself, so that it can do so again after losing a worker.

@@ -13,6 +13,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import Batches
 from bsvd_dask.kernels.csr_columns import transpose_columns
 from bsvd_dask.kernels.sorting import bincount
+from bsvd_dask.training.histories import Histories
 
 Result = TypeVar("Result")
 
@@ -78,6 +79,10 @@ class RowBatches:
             return np.concatenate(self.map(_row_counts))
         totals: np.ndarray = self.runner.reduce(_column_counts, self.parts, self.n_columns)
         return totals
+
+    def as_histories(self, user_counts: np.ndarray) -> Histories:
+        """Return the same partitions of ratings by user, as the top-N model takes them."""
+        return Histories(self.runner, self.parts, self.batches.bounds, user_counts, self.n_columns)
 
     def transposed(self, columns: np.ndarray) -> "RowBatches":
         """Return a matrix whose rows are these `columns`, without times."""

@@ -1,13 +1,16 @@
 """The first step of an update: lay the new ratings over the earlier ones, and see what changed."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.events import add_events
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
@@ -18,6 +21,8 @@ from bsvd_dask.kernels.sorting import bincount
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
 from bsvd_dask.training.update_batches import RowBatches, user_batches
+
+_REPEAT_SIZE = 0.05  # how much of a change one more event of a known pair is
 
 
 class Changes(NamedTuple):
@@ -43,7 +48,7 @@ class _Overlay(NamedTuple):
     sizes: np.ndarray
 
 
-def _overlay(old: CSR, new: CSR, scale: float) -> _Overlay:
+def _overlay_ratings(old: CSR, new: CSR, scale: float) -> _Overlay:
     """Put `new` ratings over the `old` ones of the same users."""
     positions, found = find_entries(old.indptr, old.indices, new.rows, new.indices)
     positions = positions[found]
@@ -54,6 +59,18 @@ def _overlay(old: CSR, new: CSR, scale: float) -> _Overlay:
     sizes = np.ones(len(found))
     sizes[found] = np.minimum(moves, 1)
     return _Overlay(old.merged(new.where(sizes > 0)), sizes)
+
+
+def _overlay_events(old: CSR, new: CSR, now: float | None) -> _Overlay:
+    added = add_events(old, new, now)
+    return _Overlay(added.pairs, np.where(added.starts_pair, 1, _REPEAT_SIZE * added.counted))
+
+
+def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
+    """Return the function that puts new ratings over old ones, or adds new events to them."""
+    if model.events is None:
+        return partial(_overlay_ratings, scale=model.scale)
+    return partial(_overlay_events, now=model.now)
 
 
 def _overlay_history(
@@ -72,9 +89,11 @@ def _overlay_history(
         n_unknown += int(np.count_nonzero(found < 0))
         rows.append(np.where(side.counts[found] > 0, found, -1))
     batches = user_batches(len(new), len(encoded) + len(new.indices), runner)
-    old = ratings_by_batch(encoded, rows, batches, runner, unit=binning and binning.unit)
+    old = ratings_by_batch(
+        encoded, rows, batches, runner, unit=model.time_unit, events=model.events is not None
+    )
     graph = Graph()
-    overlays = graph.each(_overlay, [old, runner.send(new.split(batches.bounds))], model.scale)
+    overlays = graph.each(_overlay_for(model), [old, runner.send(new.split(batches.bounds))])
     tasks = graph.each(getitem, [overlays], 0) + graph.each(getitem, [overlays], 1)
     results = runner.persist(graph, tasks)
     by_user = RowBatches(runner, batches, results[: batches.count], model.shape[1])
@@ -130,7 +149,7 @@ def merge(model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Me
     The model already has a row for every id of `new`.
     """
     if (kept := model.users.rated) is not None:
-        rated, sizes = _overlay(kept, new, model.scale)
+        rated, sizes = _overlay_for(model)(kept, new)
         model = model.with_side(0, replace(model.users, rated=rated))
         by_user = RowBatches.of(rated, model.shape[1], runner)
         user_counts = rated.counts

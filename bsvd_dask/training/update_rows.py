@@ -14,7 +14,6 @@ from bsvd_dask.methods.ridge import RowValues
 from bsvd_dask.methods.solver import RowSolver
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.training.update_batches import RowBatches
-from bsvd_dask.training.update_lists import update_lists
 from bsvd_dask.training.update_merge import Changes
 
 # A user with this share of changed ratings is solved a second time, after the items. Their first
@@ -93,10 +92,12 @@ def _unshared(side: Side, original: Side) -> Side:
 
 
 def learn_changes(model: Model, original: Model, by_user: RowBatches, changes: Changes) -> Model:
-    """Return `model` after learning the `changes` that led to the ratings `by_user`.
+    """Return `model` with the factors and biases that the `changes` to `by_user` call for.
 
     Arrays that `model` shares with `original` are copied. The others are changed in place.
     """
+    if model.events is not None:  # it has no factors or biases
+        return model
     users, items = map(_unshared, model.sides, original.sides)
     model, residuals = _refit_time_bias(replace(model, users=users, items=items), by_user)
     touched_users = np.flatnonzero(changes.per_user)
@@ -104,4 +105,4 @@ def learn_changes(model: Model, original: Model, by_user: RowBatches, changes: C
     _solve_in_place(model, 1, np.flatnonzero(changes.per_item), changes.per_item, residuals)
     again = changes.per_user[touched_users] > _SECOND_SOLVE_SHARE * users.counts[touched_users]
     _solve_in_place(model, 0, touched_users[again], changes.per_user, residuals)
-    return update_lists(model, by_user, changes)
+    return model

@@ -1,0 +1,312 @@
+"""Kernels for the Gram matrix G = B'B of a sparse users x items matrix B, without ever forming G.
+
+`gram_product` multiplies by G, for subspace iteration. `largest_cooccurrences` finds the largest
+entries of some of G's rows by Gustavson's row-wise sparse product (1978). Sums run in the order of
+B's entries, so the results do not depend on how the work is shared out.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
+
+from bsvd_dask.kernels.csr import bisect_left, copy_segments, indptr_from_counts
+from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic, kernel, read_only
+from bsvd_dask.kernels.memory import PREFETCH_DISTANCE, aligned_zeros
+from bsvd_dask.kernels.simd import prefetch, vectors_at
+from bsvd_dask.kernels.simd_rows import add_row, fetch_row
+
+# A CSR matrix as kernels take it: int64 indptr, uint32 indices and float32 data.
+Sparse: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+NO_ENTRY = np.uint64(2**64 - 1)  # see `keep_largest_cooccurrences`
+_PREFETCHED = 32
+_BINS = 2**12  # one for each value of a float32's exponent and first four bits of mantissa
+_BIN_SHIFT = 19
+
+
+def read_only_sparse(matrix: Sparse) -> Sparse:
+    """Apply `read_only` to each array of a matrix."""
+    return read_only(matrix[0]), read_only(matrix[1]), read_only(matrix[2])
+
+
+@intrinsic
+def _prefetch(_: object, array: types.Type, start: types.Type) -> Intrinsic:
+    """Prefetch the `_PREFETCHED` four-byte values from `array[start]` on."""
+
+    def codegen(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    ) -> None:
+        data = context.make_array(array)(context, builder, args[0]).data
+        prefetch(builder, vectors_at(builder, data, args[1], _PREFETCHED))
+
+    return types.void(array, types.int64), codegen
+
+
+@kernel
+def _sample_rows(
+    matrix: Sparse, first_key: np.uint64, scales: tuple[np.ndarray, np.ndarray], out: Sparse
+) -> None:
+    indptr, indices, data = matrix
+    out_indptr, out_indices, out_data = out
+    row_scales, column_scales = scales
+    for row in range(len(indptr) - 1):
+        at, wanted = out_indptr[row], out_indptr[row + 1] - out_indptr[row]
+        if wanted == 0:
+            continue
+        first, last = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
+        left = np.count_nonzero(data[first:last])
+        state = (first_key + np.uint64(row)) << np.uint64(32)
+        for n in range(first, last):
+            if wanted > 0 and data[n] != 0:
+                out_indices[np.uint64(at)] = indices[n]
+                out_data[np.uint64(at)] = data[n] * row_scales[row] * column_scales[indices[n]]
+                # Selection sampling (Knuth's Algorithm S), with SplitMix64's numbers.
+                state += np.uint64(0x9E3779B97F4A7C15)
+                lot = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+                lot = (lot ^ lot >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+                taken = np.int64(lot >> np.uint64(32)) * left >> 32 < wanted
+                at += taken
+                wanted -= taken
+                left -= 1
+
+
+def sample_rows(
+    matrix: Sparse, sizes: np.ndarray, first_key: int, scales: tuple[np.ndarray, np.ndarray]
+) -> Sparse:
+    """Draw `sizes[n]` of the nonzero entries of each row n, which must have that many.
+
+    Each is multiplied by the `scales` of its row and of its column. Row n's lots depend only on
+    the key `first_key + n`.
+    """
+    indptr = indptr_from_counts(sizes)
+    out = indptr, np.empty(indptr[-1], np.uint32), np.empty(indptr[-1], np.float32)
+    scales = read_only(scales[0]), read_only(scales[1])
+    _sample_rows(read_only_sparse(matrix), np.uint64(first_key), scales, out)
+    return out
+
+
+@kernel
+def _find_column(matrix: Sparse, column: int, positions: np.ndarray) -> None:
+    indptr, indices, _ = matrix
+    for row in range(len(positions)):
+        positions[row] = bisect_left(indices, indptr[row], indptr[row + 1], column)
+
+
+def columns_between(matrix: Sparse, first: int, stop: int) -> Sparse:
+    """Return the entries in the columns from `first` to `stop`. Each row must be ascending."""
+    starts, stops = np.empty((2, len(matrix[0]) - 1), np.int64)
+    _find_column(read_only_sparse(matrix), first, starts)
+    _find_column(read_only_sparse(matrix), stop, stops)
+    indptr = indptr_from_counts(stops - starts)
+    indices, data = np.empty(indptr[-1], np.uint32), np.empty(indptr[-1], np.float32)
+    for source, target in (matrix[1], indices), (matrix[2], data):
+        copy_segments(source, starts, target, indptr[:-1], stops - starts)
+    return indptr, indices, data
+
+
+@cache
+def _gram_product_kernel(width: int) -> Callable[..., None]:
+    def multiply(matrix: Sparse, table: np.ndarray, total: np.ndarray, out: np.ndarray) -> None:
+        indptr, indices, data = matrix
+        last = len(indices) - 1
+        for row in range(len(indptr) - 1):
+            for column in range(width):
+                total[0, column] = 0
+            for n in range(indptr[row], indptr[row + 1]):
+                ahead = indices[np.uint64(min(n + PREFETCH_DISTANCE, last))]
+                fetch_row(width, table, ahead)
+                fetch_row(width, out, ahead)
+                add_row(width, total, 0, table, indices[np.uint64(n)], data[np.uint64(n)])
+            for n in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+                add_row(width, out, indices[n], total, 0, data[n])
+
+    return kernel(multiply, width)
+
+
+def gram_product(matrix: Sparse, table: np.ndarray) -> np.ndarray:
+    """Return B'(B table) in one pass over B. `table` has a row per item, in whole SIMD vectors."""
+    width = table.shape[1]
+    out = aligned_zeros(*table.shape)
+    _gram_product_kernel(width)(
+        read_only_sparse(matrix), read_only(table), aligned_zeros(1, width), out
+    )
+    return out
+
+
+@kernel
+def _accumulate(
+    by_item: Sparse,
+    row: int,
+    by_user: Sparse,
+    sums: np.ndarray,
+    support: np.ndarray,
+    touched: np.ndarray,
+    count: int,
+) -> int:
+    """Add one row of G to `sums`, append its columns to `touched`, and return their new count.
+
+    Each term shifts a one into its column's byte of `support`. So that is 0 for an untouched
+    column, 1 for a column that one user alone added to, and greater for the rest.
+    """
+    item_indptr, users, item_data = by_item
+    indptr, items, data = by_user
+    start, stop = item_indptr[row], item_indptr[row + 1]
+    products = 0
+    for at in range(start, stop):
+        products += indptr[users[at] + 1] - indptr[users[at]]
+    # With many products, a scan of all columns afterwards is cheaper than keeping the list.
+    scan = products > 2 * len(sums)
+    for at in range(start, stop):
+        ahead = users[min(at + 2, len(users) - 1)]
+        for place in range(indptr[ahead], indptr[ahead + 1], _PREFETCHED):
+            _prefetch(items, place)
+            _prefetch(data, place)
+        user, weight = users[at], item_data[at]
+        first, last = np.uint64(indptr[user]), np.uint64(indptr[user + 1])
+        if scan:
+            for n in range(first, last):
+                item = items[n]
+                sums[item] += weight * data[n]
+                support[item] = 2 * support[item] + 1
+        else:
+            for n in range(first, last):
+                item = items[n]
+                terms = support[item]
+                sums[item] += weight * data[n]
+                support[item] = 2 * terms + 1
+                touched[np.uint64(count)] = item
+                count += terms == 0
+    if scan:
+        count = 0
+        for column in range(len(sums)):
+            touched[np.uint64(count)] = column
+            count += support[column] != 0
+    return count
+
+
+@kernel
+def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: np.ndarray) -> None:
+    """Pack the entries with the largest values into `out`, leaving out zeros.
+
+    `bits` are the positive float32 values as integers, which sort the same way.
+    """
+    size, count = len(out), len(columns)
+    least, edge = np.uint32(2), 0  # zero is 0, or 1 with the mark of a single user
+    if count > size:  # a radix select: the histogram narrows the threshold down to one bin
+        top, bottom = np.uint32(0), np.uint32(_BINS)
+        for n in range(count):
+            bin_ = np.uint32(bits[n] >> _BIN_SHIFT)
+            histogram[bin_] += 1
+            top, bottom = max(top, bin_), min(bottom, bin_)
+        edge, above = int(np.int64(top)), 0
+        while above + histogram[edge] < size:
+            above += histogram[edge]
+            edge -= 1
+        histogram[bottom : top + 1] = 0
+        least = np.uint32(max(edge << _BIN_SHIFT, 2))
+    kept = 0
+    for n in range(count):
+        columns[np.uint64(kept)], bits[np.uint64(kept)] = columns[n], bits[n]
+        kept += bits[n] >= least
+    ties = kept  # how many entries that equal `least` still fit
+    if kept > size:
+        border = bits[:kept]
+        border = border[border >> _BIN_SHIFT == edge]
+        border.sort()
+        least = border[kept - size]
+        ties = np.searchsorted(border, least, "right") - (kept - size)
+    at = 0
+    for n in range(kept):
+        value = bits[n]
+        if value > least or (value == least and ties > 0):
+            ties -= value == least
+            out[at] = np.uint64(columns[n]) << np.uint64(32) | np.uint64(bits[n])
+            at += 1
+    out[at:] = NO_ENTRY
+
+
+@kernel
+def _largest(
+    by_item: Sparse, items: np.ndarray, by_user: Sparse, n_items: int, best: np.ndarray
+) -> None:
+    sums, support = np.zeros(n_items, np.float32), np.zeros(n_items, np.uint8)
+    touched, bits = np.empty(n_items + 1, np.uint32), np.empty(n_items, np.uint32)
+    sum_bits, histogram = sums.view(np.uint32), np.zeros(_BINS, np.int32)
+    for row, item in enumerate(items):
+        count = 0
+        for entry in best[row]:
+            if entry != NO_ENTRY:
+                column = np.uint32(entry >> np.uint64(32))
+                sum_bits[column] = entry
+                support[column] = 1 if entry & np.uint64(1) else 3
+                touched[count] = column
+                count += 1
+        count = _accumulate(by_item, row, by_user, sums, support, touched, count)
+        sums[item], support[item] = 0, 0
+        for n in range(count):
+            column = touched[n]
+            bits[n] = sum_bits[column] & 0xFFFFFFFE | (support[column] == 1)
+            sum_bits[column], support[column] = 0, 0
+        _select(touched[:count], bits[:count], histogram, best[row])
+
+
+def keep_largest_cooccurrences(
+    by_item: Sparse, items: np.ndarray, by_user: Sparse, n_items: int, best: np.ndarray
+) -> None:
+    """Merge the largest off-diagonal entries of the rows `items` of G into `best`, in place.
+
+    `by_item` has the rows `items` of B', and `by_user` is B, whose entries are positive. `by_user`
+    may hold only some columns, so that B can be taken a stripe at a time.
+
+    `best` is uint64 (len(items), k), and starts as NO_ENTRY. An entry has its column in the high
+    half and its float32 value in the low half. The value's last bit is set if one user alone
+    made it.
+    """
+    _largest(read_only_sparse(by_item), read_only(items), read_only_sparse(by_user), n_items, best)
+
+
+@kernel
+def add_row_product(left: Sparse, row: int, right: Sparse, sums: np.ndarray) -> None:
+    """Add one row of the sparse product `left @ right` to the dense vector `sums`."""
+    left_indptr, left_indices, left_data = left
+    indptr, indices, data = right
+    for at in range(left_indptr[row], left_indptr[row + 1]):
+        inner, weight = left_indices[at], left_data[at]
+        ahead = left_indices[min(at + 2, len(left_indices) - 1)]
+        for place in range(indptr[ahead], indptr[ahead + 1], _PREFETCHED):
+            _prefetch(indices, place)
+            _prefetch(data, place)
+        for n in range(np.uint64(indptr[inner]), np.uint64(indptr[inner + 1])):
+            sums[indices[n]] += weight * data[n]
+
+
+@kernel
+def _sampled_product(
+    left: Sparse, right: Sparse, indptr: np.ndarray, indices: np.ndarray, out: np.ndarray
+) -> None:
+    sums = np.zeros(len(right[0]) - 1, np.float32)
+    for row in range(len(indptr) - 1):
+        wanted = indices[indptr[row] : indptr[row + 1]]
+        if len(wanted):
+            for column in wanted:  # other columns hold leftovers, which nothing reads
+                sums[column] = 0
+            add_row_product(left, row, right, sums)
+            for n, column in enumerate(wanted):
+                out[indptr[row] + n] = sums[column]
+
+
+def sampled_product(
+    left: Sparse, right: Sparse, indptr: np.ndarray, indices: np.ndarray
+) -> np.ndarray:
+    """Return the entries of `left @ right` at a CSR pattern. `right` is square."""
+    out = np.empty(len(indices), np.float32)
+    _sampled_product(
+        read_only_sparse(left), read_only_sparse(right), read_only(indptr), read_only(indices), out
+    )
+    return out

@@ -1,0 +1,231 @@
+"""Choosing the top-N model's `Settings` by coordinate ascent on the NDCG of held-out pairs.
+
+The settings act only on scores, so one fit serves every trial. One search finds each user's
+candidates, and a trial only ranks those anew. The sample is small, so a trial is judged by a lower
+confidence bound on its gain, from the paired differences between users' NDCG.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.engine.graph import Graph
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.inference.index import TopKIndex
+from bsvd_dask.inference.list_index import HybridIndex, ListQueries, build_list_index, search_lists
+from bsvd_dask.model.list_model import ListModel, Profiles, Settings
+from bsvd_dask.training.list_holdout import Holdout
+
+MIN_USERS = 50  # a smaller sample decides nothing
+_PERSONAL_CANDIDATES = 48
+_DEPTH = 30  # of the NDCG. So many of the most popular items are candidates too
+_LIST_LENGTH = 10  # for coverage
+_USERS_PER_TASK = 512
+
+_SCORE_GRID = {
+    "spectrum": (0.1, 0.2, 0.3, 0.35, 0.45, 0.55, 0.7, 0.9),
+    "popularity": (0.0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5),
+    "sparse": (0.2, 0.4, 0.6, 0.8, 1.0, 1.25, 1.6, 2.0),
+}
+_TRENDS = (0.0, 0.5, 1.0, 1.5, 2.0)
+FULL_FALLBACK = 0.999  # taste only breaks ties between equally popular items
+_FALLBACKS = (0.0, 0.1, 0.25, 0.5, 0.75, FULL_FALLBACK)
+_ROUNDS = 3
+_STEPS = 3  # along one axis of the grid, either way
+
+_STANDARD_ERRORS = 2.0
+_TOLERATED_LOSS = 0.03  # against the most popular items, as a share of their NDCG
+# For ratings, a trial that lists 1% fewer distinct items must gain this many percent of NDCG.
+_COVERAGE_PRICE = 0.3
+
+
+class Trial(NamedTuple):
+    """A point in the search. `half_life` belongs to `Confidence`, and the rest to `Settings`."""
+
+    spectrum: float
+    sparse: float
+    popularity: float
+    trend: float
+    trend_half_life: float | None
+    fallback: float
+    half_life: float | None
+
+    @classmethod
+    def of(cls, lists: ListModel) -> "Trial":
+        """Return the point at which a model stands."""
+        settings = lists.settings
+        return cls(
+            settings.spectrum,
+            settings.sparse,
+            settings.popularity,
+            settings.trend,
+            settings.trend_half_life,
+            settings.fallback,
+            lists.confidence.half_life,
+        )
+
+    def changed(self, name: str, value: float | None) -> "Trial":
+        """Return this point, moved along one axis."""
+        return Trial._make((self._asdict() | {name: value}).values())
+
+    def applied_to(self, settings: Settings) -> Settings:
+        """Return `settings` with the values of this point."""
+        values = self._asdict()
+        del values["half_life"]
+        return settings._replace(**values)
+
+
+def _search(history: CSR, lists: ListModel, index: HybridIndex) -> np.ndarray:
+    queries = ListQueries.of(lists, lists.profiles(history))
+    no_factors = np.empty((len(history), 0), np.float32)
+    return search_lists(index, queries, no_factors, history, _PERSONAL_CANDIDATES).rows
+
+
+def _find_candidates(lists: ListModel, history: CSR, runner: Runner) -> np.ndarray:
+    """Return a row of ascending unseen items for each user. Repeats and gaps are -1."""
+    graph, bounds = Graph(), [*range(0, len(history), _USERS_PER_TASK), len(history)]
+    index = build_list_index(lists, lists.vectors[:, :0], np.zeros(len(lists.counts)), 0)
+    tasks = graph.each(_search, [history.split(bounds)], lists, index)
+    personal = np.concatenate(runner.local.compute(graph, tasks))
+    popular = TopKIndex.of_offsets(lists.popularity).best_offsets(history, _DEPTH).rows
+    candidates = np.sort(np.hstack([personal, popular]))
+    candidates[:, 1:][candidates[:, 1:] == candidates[:, :-1]] = -1
+    return candidates
+
+
+class _Judge:
+    """Measures trials on the held-out pairs. It computes each term of a score only once."""
+
+    def __init__(
+        self,
+        lists: ListModel,
+        holdout: Holdout,
+        trends: Mapping[float | None, np.ndarray],
+        runner: Runner,
+    ) -> None:
+        self.lists, self.trends = lists, trends
+        liked = holdout.held.where(lists.confidence.liked(holdout.held))
+        users = np.flatnonzero(liked.counts)
+        liked, self.history = liked.take(users), holdout.history.take(users)
+
+        self.candidates = _find_candidates(lists, self.history, runner)
+        width, items = self.candidates.shape[1], self.candidates.clip(0).ravel().astype(np.uint32)
+        self.pairs = CSR(np.arange(len(users) + 1) * width, items, np.empty(len(items), np.float32))
+        self.gaps = np.where(self.candidates < 0, -np.inf, 0).astype(np.float32)
+        is_hit = liked.contains(self.pairs.rows, items).reshape(-1, width) & (self.candidates >= 0)
+        self.hit_users, self.hit_columns = np.nonzero(is_hit)
+        self.wins_ties = np.arange(width) < self.hit_columns[:, None]  # the lower item comes first
+
+        self.discounts = 1 / np.log2(np.arange(2, width + 2))
+        self.discounts[_DEPTH:] = 0
+        ideal = self.discounts.cumsum()[liked.counts.clip(max=_DEPTH) - 1]
+        self.user_weights = holdout.weights[users] / holdout.weights[users].mean() / ideal
+
+        self._by_half_life: dict[float | None, tuple[Profiles, np.ndarray]] = {}
+        self._dense: dict[tuple[float | None, float], np.ndarray] = {}
+        self._ndcg: dict[Trial, np.ndarray] = {}
+        self._coverage: dict[Trial, int] = {}
+
+    def _scores(self, trial: Trial) -> np.ndarray:
+        """Return the scores of `candidates`."""
+        settings = trial.applied_to(self.lists.settings)
+        lists = self.lists.with_settings(settings, self.trends.get(trial.trend_half_life))
+        if trial.half_life not in self._by_half_life:
+            confidence = lists.confidence._replace(half_life=trial.half_life)
+            profiles = lists.profiles(self.history, confidence)
+            self._by_half_life[trial.half_life] = profiles, lists.sparse_terms(profiles, self.pairs)
+        profiles, sparse = self._by_half_life[trial.half_life]
+        if (key := (trial.half_life, trial.spectrum)) not in self._dense:
+            self._dense[key] = lists.dense_terms(profiles, self.pairs)
+        scores = lists.combine(profiles, self.pairs, self._dense[key], sparse)
+        return np.add(scores.reshape(self.gaps.shape), self.gaps)
+
+    def ndcg(self, trial: Trial) -> np.ndarray:
+        """Return each user's NDCG, times their weight."""
+        if trial not in self._ndcg:
+            scores = self._scores(trial)
+            rivals, own = scores[self.hit_users], scores[self.hit_users, self.hit_columns, None]
+            ranks = np.count_nonzero((rivals > own) | (rivals == own) & self.wins_ties, axis=1)
+            dcg = np.bincount(self.hit_users, self.discounts[ranks], len(scores))
+            self._ndcg[trial] = dcg * self.user_weights
+        return self._ndcg[trial]
+
+    def coverage(self, trial: Trial) -> int:
+        """Return the number of distinct items in the users' lists."""
+        if trial not in self._coverage:
+            scores = self._scores(trial)
+            lowest_listed = np.partition(scores, -_LIST_LENGTH)[:, -_LIST_LENGTH, None]
+            self._coverage[trial] = len(np.unique(self.candidates[scores >= lowest_listed]))
+        return self._coverage[trial]
+
+    def sure_gain(self, trial: Trial, over: Trial) -> float:
+        """Return a lower confidence bound on a trial's gain, as a share of the other's NDCG."""
+        differences = self.ndcg(trial) - self.ndcg(over)
+        error = differences.std() / np.sqrt(len(differences))
+        bound = differences.mean() - _STANDARD_ERRORS * error
+        return float(bound / max(self.ndcg(over).mean(), 1e-9))
+
+
+def _ascend(
+    judge: _Judge, start: Trial, grid: Mapping[str, Sequence[float | None]], coverage_price: float
+) -> Trial:
+    """Move along one axis of `grid` at a time, for as long as the sure gain over `start` grows."""
+    best, best_gain = start, 0.0
+    for _ in range(_ROUNDS):
+        before = best
+        for name, values in grid.items():
+            at = values.index(getattr(best, name))
+            for value in values[max(at - _STEPS, 0) : at + _STEPS + 1]:
+                trial = best.changed(name, value)
+                gain = judge.sure_gain(trial, start)
+                if coverage_price and gain > best_gain:
+                    kept = judge.coverage(trial) / judge.coverage(start)
+                    gain += coverage_price * min(np.log(kept), 0)
+                if gain > best_gain:
+                    best, best_gain = trial, gain
+        if best == before:
+            break
+    return best
+
+
+def _choose(judge: _Judge, start: Trial, grid: Mapping[str, Sequence[float | None]]) -> Trial:
+    def popular(trial: Trial) -> Trial:
+        return trial._replace(fallback=FULL_FALLBACK)
+
+    if not judge.lists.confidence.events:
+        varied = _ascend(judge, start, grid, _COVERAGE_PRICE)
+        if judge.sure_gain(varied, popular(varied)) > -_TOLERATED_LOSS:
+            return varied
+    best = _ascend(judge, start, grid, 0)
+    mixtures = [best._replace(fallback=fallback) for fallback in _FALLBACKS]
+    safest = max(mixtures, key=lambda trial: judge.sure_gain(trial, popular(best)))
+    if judge.sure_gain(best, popular(best)) > 0 and judge.sure_gain(safest, best) <= 0:
+        return best
+    return safest
+
+
+def calibrate(
+    lists: ListModel,
+    holdout: Holdout,
+    runner: Runner,
+    trends: Mapping[float | None, np.ndarray],
+    half_lives: Sequence[float | None],
+) -> Trial:
+    """Choose the settings for `lists`, which was fitted without `holdout.held`.
+
+    `trends` has the items' trends at `holdout.cut` for each half-life to try, and is empty if time
+    is not to be used. `half_lives` are those to try for the users' histories.
+    """
+    start = Trial.of(lists)
+    likes_by_user = holdout.held.row_sums(lists.confidence.liked(holdout.held).astype(np.float32))
+    if np.count_nonzero(likes_by_user) < MIN_USERS:
+        return start
+    grid: dict[str, Sequence[float | None]] = dict(_SCORE_GRID)
+    if trends:
+        grid = {"trend": _TRENDS, "trend_half_life": [*trends], "half_life": half_lives} | grid
+        confidence = lists.confidence._replace(now=holdout.cut)
+        lists = replace(lists, trend=trends[start.trend_half_life], confidence=confidence)
+    return _choose(_Judge(lists, holdout, trends, runner), start, grid)

@@ -1,0 +1,161 @@
+"""Fitting the top-N model of model/list_model.py. It has no epochs and no learning rate.
+
+1. Hold out some pairs of a sample of users (list_holdout.py).
+2. Compute V and R from the other pairs (list_matrix.py).
+3. Choose the settings on the held-out pairs (list_calibration.py).
+4. On small data, where those pairs would be missed, compute V and R again from all pairs.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import timedelta
+
+import numpy as np
+
+from bsvd_dask import checks
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.model.confidence import Confidence
+from bsvd_dask.model.list_model import ListModel, ListOptions, Settings
+from bsvd_dask.training import list_holdout
+from bsvd_dask.training.histories import Histories, ItemCounts, count_items
+from bsvd_dask.training.list_calibration import FULL_FALLBACK, MIN_USERS, calibrate
+from bsvd_dask.training.list_holdout import Holdout
+from bsvd_dask.training.list_matrix import NormalizedMatrix, row_limit
+
+logger = logging.getLogger("bsvd_dask")
+
+_MAX_RANK, _MAX_NEIGHBORS = 1024, 4096
+_NEGLIGIBLE_SHARE = 0.015  # of the pairs. V and R are not computed again for fewer held-out ones
+_FEW_RATINGS = 10  # per user
+_SETTINGS_FOR_RATINGS = Settings(spectrum=0.35, sparse=0.6, popularity=0.15)
+
+# The half-lives to try, as shares of the time that the events span.
+_TREND_HALF_LIVES = (1 / 162, 1 / 54, 1 / 18, 1 / 6)
+_FIRST_TREND_HALF_LIFE = 1 / 18
+_HISTORY_HALF_LIVES = (1 / 2, 1 / 6, 1 / 18, 1 / 54, 1 / 162)
+
+
+def list_options(parameters: Mapping[str, object], *, events: bool) -> ListOptions:
+    """Check `BlockSVD`'s parameters for the top-N model. For events, `n_factors` is its rank."""
+    options = ListOptions(seed=checks.seed(parameters["random_state"]))
+    if events and (rank := parameters["n_factors"]) is not None:
+        options = options._replace(rank=checks.whole("n_factors", rank, 1, _MAX_RANK))
+    if (given := parameters["n_neighbors"]) is not None:
+        n_neighbors = checks.whole("n_neighbors", given, 0, _MAX_NEIGHBORS)
+        options = options._replace(n_neighbors=n_neighbors)
+    half_life = parameters["half_life"]
+    if half_life is None:
+        return options._replace(half_life=None)
+    if isinstance(half_life, str) and half_life == "auto":
+        return options
+    days = checks.number("half_life", in_days(half_life), zero=False)
+    return options._replace(half_life=float(days * SECONDS_A_DAY))
+
+
+def in_days(half_life: object) -> object:
+    """Return a `timedelta` as its number of days, and anything else as it is."""
+    if isinstance(half_life, np.timedelta64):
+        return float(half_life / np.timedelta64(1, "D"))
+    return half_life / timedelta(days=1) if isinstance(half_life, timedelta) else half_life
+
+
+def _factorize(
+    histories: Histories,
+    counts: ItemCounts,
+    confidence: Confidence,
+    settings: Settings,
+    options: ListOptions,
+    omitted: CSR | None = None,
+) -> ListModel:
+    """Compute V and R from all pairs but the `omitted` ones."""
+    n_items = histories.n_items
+    if omitted is not None:
+        remaining = np.stack(counts) - count_items(omitted, n_items, confidence)
+        counts = ItemCounts(*remaining.astype(np.float32))
+    matrix = NormalizedMatrix.of(
+        histories,
+        confidence,
+        counts.users,
+        settings=settings,
+        limit=row_limit(histories.counts),
+        seed=options.seed,
+        omitted=omitted,
+    )
+    eigenpairs = matrix.eigenpairs(options.rank, options.seed)
+    return ListModel(
+        vectors=eigenpairs.vectors,
+        eigenvalues=eigenpairs.values,
+        neighbors=matrix.neighbors(np.arange(n_items), options.n_neighbors, eigenpairs),
+        counts=counts.users,
+        likes=counts.likes,
+        trend=np.ones(n_items, np.float32),
+        confidence=confidence,
+        settings=settings,
+        options=options,
+    )
+
+
+def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: bool) -> Holdout:
+    """Hold out the latest pairs if enough users have both those and earlier ones, or else any."""
+    if by_time:
+        users = list_holdout.draw_users(histories.counts, seed, by_time=True)
+        holdout = list_holdout.hold_out_latest(users, histories.take(users))
+        if len(holdout.users) >= MIN_USERS:
+            return holdout
+    users = list_holdout.draw_users(histories.counts, seed, by_time=False)
+    return list_holdout.hold_out_at_random(users, histories.take(users), counts.users, seed)
+
+
+def fit_lists(histories: Histories, confidence: Confidence, options: ListOptions) -> ListModel:
+    """Fit and calibrate the top-N model. The times of `confidence` are filled in here."""
+    settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
+    counts = histories.item_counts(confidence)
+    period = histories.period() if confidence.events and options.half_life is not None else None
+    holdout = _hold_out(histories, counts, options.seed, by_time=period is not None)
+
+    trends: dict[float | None, np.ndarray] = {}
+    half_lives: list[float | None] = [None]
+    if period is not None:
+        if isinstance(options.half_life, float):
+            half_lives = [options.half_life]
+        else:
+            half_lives += [period.length * share for share in _HISTORY_HALF_LIVES]
+        confidence = confidence._replace(now=period.end, half_life=half_lives[0])
+        settings = settings._replace(
+            trend=0.5 if holdout.cut is None else 1.0,  # cautious, if it cannot be validated
+            trend_half_life=period.length * _FIRST_TREND_HALF_LIFE,
+        )
+        if holdout.cut is not None:
+            tried = [period.length * share for share in _TREND_HALF_LIVES]
+            found = histories.trends(holdout.cut, tried, before=holdout.cut)
+            trends = dict(zip(tried, found, strict=True))
+
+    if len(holdout.users) < MIN_USERS:
+        lists = _factorize(histories, counts, confidence, settings, options)
+    else:
+        held = CSR.join(len(histories.counts), [holdout.held], [holdout.users])
+        lists = _factorize(histories, counts, confidence, settings, options, held)
+        chosen = calibrate(lists, holdout, histories.runner, trends, half_lives)
+        logger.info("Calibrated the lists on %d users: %s", len(holdout.users), chosen)
+        if len(held.indices) > _NEGLIGIBLE_SHARE * histories.n_entries:
+            lists = _factorize(histories, counts, confidence, settings, options)
+        settings = chosen.applied_to(settings)
+        confidence = confidence._replace(half_life=chosen.half_life)
+        is_thin = histories.n_entries < _FEW_RATINGS * len(histories.counts)
+        if chosen.fallback == FULL_FALLBACK and is_thin and not confidence.events:
+            # Nothing beat the most liked items, and predicted ratings would only add noise to them.
+            settings = settings._replace(fallback=1.0, rating_weight=0.0)
+    lists = replace(lists, confidence=confidence, settings=settings)
+    return with_current_popularity(lists, histories, counts)
+
+
+def with_current_popularity(
+    lists: ListModel, histories: Histories, counts: ItemCounts
+) -> ListModel:
+    """Return `lists` with the likes and the trends of `histories`, which has `counts`."""
+    now, half_life, trend = lists.confidence.now, lists.settings.trend_half_life, lists.trend
+    if now is not None and half_life is not None:
+        (trend,) = histories.trends(now, [half_life])
+    return replace(lists, likes=counts.likes, trend=trend)

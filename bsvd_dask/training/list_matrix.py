@@ -1,0 +1,263 @@
+"""The normalized matrix B of model/list_model.py, and the two parts of its Gram matrix G = B'B.
+
+V comes from randomized subspace iteration (Halko, Martinsson and Tropp 2011), and R from a sparse
+product that keeps each row's largest entries. B stays on the workers, and G is never formed.
+
+A user with n entries costs n^2 products, so heavy users are sampled down to a limit. V and R must
+come from the same sample: R is a small difference between two estimates of G.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.runner import Runner, add_up
+from bsvd_dask.kernels import gram
+from bsvd_dask.kernels.csr import find_entries, indptr_from_counts
+from bsvd_dask.kernels.hashing import Stream, add_noise, random_bits
+from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros
+from bsvd_dask.kernels.sddmm import sampled_dots
+from bsvd_dask.model.confidence import Confidence
+from bsvd_dask.model.list_model import Settings
+from bsvd_dask.training.histories import Histories
+
+# The budget of products for G: so many for each pair, and at least so many in all.
+_PRODUCTS_PER_PAIR = 80
+_MIN_PRODUCTS = 10**8
+_MAX_ROW_LIMIT = 1024
+
+_PASSES = 3  # of subspace iteration
+_TASK_COLUMNS = 32  # of V, in one task's product
+_FLOAT64_ROWS = 2**13  # at a time
+_STRIPE_ENTRIES = 2**25  # about the most entries of B that one task holds
+_BATCH_ITEMS = 2**13  # about the most rows of R in one task
+_WORK_WORTH_A_TASK = 2**15  # entries of B
+_SHARPENING = 0.15  # R's entries are raised to 1 + this power, which damps the noisy small ones
+
+
+class Eigenpairs(NamedTuple):
+    """V and e of `ListModel`."""
+
+    vectors: np.ndarray
+    values: np.ndarray
+
+
+def row_limit(counts: np.ndarray) -> int:
+    """Return the most entries per user that keep G within its budget, given the users' `counts`."""
+    users = np.bincount(np.minimum(counts, _MAX_ROW_LIMIT), minlength=_MAX_ROW_LIMIT + 1)
+    squares = np.arange(_MAX_ROW_LIMIT + 1) ** 2
+    # At each limit: the products of the users within it, and of those who are cut down to it.
+    products = np.cumsum(users * squares) + (len(counts) - np.cumsum(users)) * squares
+    budget = max(_PRODUCTS_PER_PAIR * int(counts.sum()), _MIN_PRODUCTS)
+    return int(np.searchsorted(products, budget, "right")) - 1
+
+
+def _balanced_bounds(sizes: np.ndarray, n_ranges: int) -> list[int]:
+    """Cut rows of these `sizes` into at most `n_ranges` ranges of like total size, none empty."""
+    ends = np.cumsum(sizes, dtype=np.float64)
+    cuts = np.searchsorted(ends, ends[-1] * np.arange(1, n_ranges) / n_ranges, "right")
+    return sorted({0, *cuts.tolist(), len(sizes)})
+
+
+class _RowSample(NamedTuple):
+    """Which entries of one partition go into B."""
+
+    sizes: np.ndarray  # how many of each row
+    omitted: CSR  # none of these
+    first_key: int  # seeds the draw
+    user_power: float
+
+
+def _normalize(
+    part: CSR, sample: _RowSample, confidence: Confidence, item_scales: np.ndarray
+) -> CSR:
+    weights, omitted = confidence.for_fitting(part), sample.omitted
+    weights[find_entries(part.indptr, part.indices, omitted.rows, omitted.indices)[0]] = 0
+    user_scales = (np.maximum(sample.sizes, 1) ** -sample.user_power).astype(np.float32)
+    matrix, scales = (part.indptr, part.indices, weights), (user_scales, item_scales)
+    return CSR(*gram.sample_rows(matrix, sample.sizes, sample.first_key, scales))
+
+
+def _gram_product(part: CSR, table: np.ndarray) -> np.ndarray:
+    return gram.gram_product(part.triple, table)
+
+
+def _column_squares(part: CSR, n_items: int) -> np.ndarray:
+    return np.bincount(part.indices, np.square(part.data), n_items)
+
+
+def _orthonormalize(table: np.ndarray) -> Eigenpairs:
+    """Return the left singular vectors and the singular values of a tall table, largest first."""
+    inner = np.zeros((table.shape[1],) * 2)
+    for start in range(0, len(table), _FLOAT64_ROWS):
+        rows = table[start : start + _FLOAT64_ROWS].astype(np.float64)
+        inner += rows.T @ rows
+    squares, rotation = np.linalg.eigh(inner)
+    squares, rotation = squares[::-1], rotation[:, ::-1]
+    # Few pairs span few directions, and the others would be rounding errors, blown up.
+    values = np.sqrt(np.where(squares > 1e-10 * squares[0], squares, 0))
+    rotation = (rotation / np.where(values, values, np.inf)).astype(np.float32)
+    vectors = np.matmul(table, rotation, out=aligned_zeros(*table.shape))
+    return Eigenpairs(vectors, values.astype(np.float32))
+
+
+def _columns_between(part: CSR, first: int, stop: int) -> CSR:
+    return CSR(*gram.columns_between(part.triple, first, stop))
+
+
+def _search_stripe(
+    best: np.ndarray | int, items: np.ndarray, by_item: CSR, stripe: CSR, n_items: int
+) -> np.ndarray:
+    """`best` holds the largest entries so far or, for the first stripe, is how many to keep."""
+    # Dask may run a task again, so its input must stay as it is.
+    best = np.full((len(items), best), gram.NO_ENTRY) if isinstance(best, int) else best.copy()
+    gram.keep_largest_cooccurrences(by_item.triple, items, stripe.triple, n_items, best)
+    return best
+
+
+def _residuals(best: np.ndarray, items: np.ndarray, eigenpairs: Eigenpairs) -> CSR:
+    """Return the rows `items` of R, from the packed largest entries of G."""
+    vectors, values = eigenpairs
+    best = np.sort(best)  # by column
+    filled = best != gram.NO_ENTRY
+    entries, indptr = best[filled], indptr_from_counts(np.count_nonzero(filled, axis=1))
+    columns, bits = (entries >> np.uint64(32)).astype(np.uint32), entries.astype(np.uint32)
+    explained = sampled_dots(indptr, columns, vectors[items] * values, vectors)
+    residuals = (bits.view(np.float32) - explained) / values[values > 0].min(initial=np.inf)
+
+    rows = CSR(indptr, columns, residuals)
+    row_sizes = np.sqrt(rows.row_sums(residuals**2) / rows.counts.clip(1)).astype(np.float32)
+    relative = np.abs(residuals) / np.repeat(row_sizes + np.float32(1e-20), rows.counts)
+    residuals *= relative ** np.float32(_SHARPENING)
+
+    # The last bit goes on saying whether the entry rests on one user.
+    residual_bits = residuals.view(np.uint32)
+    residual_bits &= ~np.uint32(1)
+    residual_bits |= bits & np.uint32(1)
+    return rows
+
+
+@dataclass(frozen=True)
+class NormalizedMatrix:
+    """B, in partitions of consecutive users."""
+
+    runner: Runner
+    parts: Sequence[Handle]  # a `CSR` each
+    n_users: int
+    n_entries: int
+    item_counts: np.ndarray  # before sampling; they only balance the tasks
+
+    @classmethod
+    def of(
+        cls,
+        histories: Histories,
+        confidence: Confidence,
+        item_counts: np.ndarray,
+        *,
+        settings: Settings,
+        limit: int,
+        seed: int,
+        omitted: CSR | None = None,
+    ) -> "NormalizedMatrix":
+        """Weigh and normalize up to `limit` entries of each user, and none that is `omitted`."""
+        runner, graph = histories.runner, Graph()
+        omitted = CSR.empty(len(histories.counts)) if omitted is None else omitted
+        sizes = np.minimum(histories.counts - omitted.counts, limit)
+        key = int(random_bits(np.zeros(1, np.uint64), seed, Stream.ROW_SAMPLE)[0]) >> 1
+        samples = runner.send(
+            _RowSample(
+                sizes[start:stop], omitted.cut(start, stop), key + start, settings.user_power
+            )
+            for start, stop in pairwise(histories.bounds)
+        )
+        (scales,) = runner.send([np.maximum(item_counts, 1) ** np.float32(-settings.item_power)])
+        tasks = graph.each(_normalize, [histories.parts, samples], confidence, scales)
+        return cls(runner, runner.persist(graph, tasks), len(sizes), int(sizes.sum()), item_counts)
+
+    def gram_product(self, table: np.ndarray) -> np.ndarray:
+        """Return G @ table. The table has a row for each item, padded to whole SIMD vectors."""
+        graph, starts = Graph(), range(0, table.shape[1], _TASK_COLUMNS)
+        slices = self.runner.send(aligned_columns(table[:, n : n + _TASK_COLUMNS]) for n in starts)
+        sums = [graph.merge(add_up, graph.each(_gram_product, [self.parts], one)) for one in slices]
+        return np.concatenate(self.runner.compute(graph, sums), axis=1)
+
+    def eigenpairs(self, rank: int, seed: int) -> Eigenpairs:
+        """Estimate G's `rank` leading eigenpairs.
+
+        A small matrix gets fewer, since a full basis would only give each history back.
+        """
+        n_items = len(self.item_counts)
+        rank = max(min(rank, self.n_users // 4, n_items // 4), 1)
+        vectors = aligned_zeros(n_items, rank)
+        add_noise(vectors[:, :rank], np.arange(n_items), 1, seed, Stream.SVD)
+        for _ in range(_PASSES):
+            vectors, values = _orthonormalize(self.gram_product(vectors))
+        return Eigenpairs(vectors, values)
+
+    def project(self, items: np.ndarray, eigenpairs: Eigenpairs) -> np.ndarray:
+        """Return new rows of V for some `items`, as (G V / e)[items].
+
+        Repeating that would blow up a direction that has grown stronger than its eigenvalue says.
+        So each row is held to what every true eigenvector basis obeys: sum(e V_i^2) <= G_ii.
+        """
+        vectors, values = eigenpairs
+        rows = self.gram_product(vectors)[items] / np.where(values, values, np.inf)
+        diagonal = self.runner.reduce(_column_squares, self.parts, len(vectors))[items]
+        explained = np.maximum(np.square(rows) @ values, 1e-30)
+        bounded: np.ndarray = rows * np.sqrt(np.minimum(diagonal / explained, 1))[:, None]
+        return bounded
+
+    def _add_stripe(self, graph: Graph, columns: range) -> Handle:
+        """Add a task that returns all rows of B, with only the entries in these `columns`."""
+        parts = list(self.parts)
+        if len(columns) < len(self.item_counts):
+            parts = graph.each(_columns_between, [parts], columns.start, columns.stop)
+        return graph.add(CSR.stack, *parts)
+
+    def _item_batches(self, items: np.ndarray, stripes: list[range]) -> list[np.ndarray]:
+        """Cut ascending `items` into batches of like work, each of which lies in one stripe."""
+        work = self.item_counts[items] + 16  # a row has a fixed cost too
+        for_threads = min(4 * self.runner.threads(), int(work.sum()) // _WORK_WORTH_A_TASK)
+        bounds = _balanced_bounds(work, max(for_threads, len(items) // _BATCH_ITEMS, 1))
+        stripe_starts = np.searchsorted(items, [columns.start for columns in stripes])
+        return np.split(items, np.union1d(bounds, stripe_starts)[1:-1])
+
+    def neighbors(self, items: np.ndarray, n_neighbors: int, eigenpairs: Eigenpairs) -> CSR:
+        """Return the rows of R for some ascending `items`.
+
+        Each batch of items meets B one stripe of columns at a time, so no worker holds all of B.
+        """
+        runner, n_items = self.runner, len(self.item_counts)
+        if not n_neighbors:
+            return CSR.empty(len(items))
+        bounds = _balanced_bounds(self.item_counts, max(-(-self.n_entries // _STRIPE_ENTRIES), 1))
+        stripes = [range(start, stop) for start, stop in pairwise(bounds)]
+        batches = self._item_batches(items, stripes)
+        sent = runner.send(batches)
+
+        by_item: list[Handle] = []  # for each batch, its rows of B'
+        for columns in stripes:
+            graph = Graph()
+            stripe = self._add_stripe(graph, columns)
+            transposed = graph.add(CSR.transposed, stripe, n_items)
+            own = [n for n, batch in enumerate(batches) if int(batch[0]) in columns]
+            tasks = [graph.add(CSR.take, transposed, sent[n]) for n in own]
+            *found, stripe = runner.persist(graph, [*tasks, stripe])
+            by_item += found
+
+        best: list[Handle] = [min(n_neighbors, n_items)] * len(batches)
+        for columns in reversed(stripes):
+            graph = Graph()
+            if columns is not stripes[-1]:  # the last one is still at hand
+                stripe = self._add_stripe(graph, columns)
+            tasks = graph.each(_search_stripe, [best, sent, by_item], stripe, n_items)
+            best = runner.persist(graph, tasks)
+
+        graph = Graph()
+        tasks = graph.each(_residuals, [best, sent], *runner.send([eigenpairs]))
+        return CSR.stack(*runner.compute(graph, tasks))
