@@ -3,15 +3,14 @@
 "Block based Singular Value Decomposition approach to matrix factorization for recommender systems",
 arXiv 1907.07410. Both are plain SGD on raw ratings.
 
-The paper stops when an epoch gains too little on the training ratings, by which time the model may
-have overfitted badly. So that rule applies only if the user sets `tol`, or if no rating can be held
-out. By default, training stops on held-out ratings.
+The paper stops when an epoch gains too little on the training ratings. By then `bsvd` has overfit
+badly, so it stops on held-out ratings, unless the user's `tol` asks for the paper's rule.
 """
 
 from bsvd_dask.methods.hyperparameters import Hyperparameters, PerGroup
 from bsvd_dask.methods.sgd import RawSGD
 
-_EARLY_STOPPING = RawSGD.early_stopping._replace(training_tol=1e-4, holds_out=True)
+_EARLY_STOPPING = RawSGD.early_stopping._replace(training_tol=1e-4)
 
 
 class PMF(RawSGD):
@@ -35,4 +34,4 @@ class BiasedSVD(RawSGD):
         learning_rate=PerGroup(0.019, 0.004, 0.004, 0.013),
         regularization=PerGroup(0.019, 0.019, 0.019, 0.007),
     )
-    early_stopping = _EARLY_STOPPING
+    early_stopping = _EARLY_STOPPING._replace(holds_out=True)

@@ -61,10 +61,6 @@ class _Temporal(_Compound, Temporal):
         return fit_time_bias(ratings, unit, rating_scale, (2, 2), may_raise_penalties=False)
 
 
-class _PMF(bhavana.PMF):
-    early_stopping = bhavana.PMF.early_stopping._replace(holds_out=False)
-
-
 class _BiasedSVD(bhavana.BiasedSVD):
     early_stopping = bhavana.BiasedSVD.early_stopping._replace(holds_out=False)
 
@@ -73,7 +69,6 @@ _REPLACEMENTS: dict[type[Solver], type[Solver]] = {
     Biased: _Biased,
     Compound: _Compound,
     Temporal: _Temporal,
-    bhavana.PMF: _PMF,
     bhavana.BiasedSVD: _BiasedSVD,
 }
 

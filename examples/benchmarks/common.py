@@ -32,9 +32,9 @@ def synthetic(name):
     return cached(name, lambda: datasets.make_ratings(*datasets.SHAPES[name]))
 
 
-def real_sets(folder):
+def real_sets(folder, names=REAL):
     """The name, the training part and the test part of each real set that is in `folder`."""
-    for name in REAL:
+    for name in names:
         for path in list(folder.glob(f"{name}.*"))[:1]:
             ratings = read_ratings(path).to_pandas()
             # NumPy's permutation, not `Ratings.split`, so that other libraries get the same split.

@@ -28,7 +28,9 @@ def table(name, ratings, repeats, curves):
             )
             errors.append(-model.score(test))
             histories.append(model.history_)
-            validated.append(-model.set_params(tol=None).fit(train).score(test))
+            part, validation = train.split(0.05)
+            model.set_params(tol=None).fit(part, validation=validation)
+            validated.append(-model.score(test))
         seconds = np.mean([history.seconds.median() for history in histories])
         epochs = np.mean([len(history) for history in histories])
         print(
