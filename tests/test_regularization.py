@@ -147,6 +147,16 @@ def test_a_pair_with_an_unknown_id_gets_the_baseline_in_validation_too(method, t
     np.testing.assert_allclose(model.history_.validation_rmse, scores["rmse"], rtol=1e-5)
 
 
+def test_in_a_long_tail_an_unknown_item_gets_the_users_own_bias(train, held_out, two_workers):
+    tail = train[:1000].assign(item=np.arange(1000) + 10**4)
+    new_items = held_out.assign(item=held_out.item + 10**6)
+    model = BlockSVD(n_epochs=4, client=two_workers)
+    model.fit(pd.concat([train, tail]), validation=new_items)
+    assert -model.score(new_items) == pytest.approx(model.history_.validation_rmse.min())
+    expected = model.global_mean_ + model.user_bias_[0]
+    assert model.predict([(model.user_ids_[0], -1)])[0] == pytest.approx(expected)
+
+
 @given(small_ratings(), st.sampled_from([1, 2, 16]), st.sampled_from([1, 4]))
 def test_the_probe_is_the_last_waves_on_any_grid(ratings, n_stripes, threads):
     with Threads(1) as runner:

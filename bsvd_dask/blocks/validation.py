@@ -28,6 +28,14 @@ class ValidationBlocks(NamedTuple):
     n_ratings: int
 
 
+class Fallback(NamedTuple):
+    """How the baseline predicts pairs with an unknown id."""
+
+    biases: list[np.ndarray]  # of the users and of the items, in id order
+    only_users: bool  # see `Model.unknown_items_are_rare`
+    centred: bool  # see `Model.centred`
+
+
 def _locations(side: SideLayout, training_codes: np.ndarray) -> np.ndarray:
     """Return `SideLayout.locations` for the validation set's ids.
 
@@ -53,20 +61,20 @@ def _with_time_terms(
 
 
 def _use_baseline_for_unknown_ids(
-    part: Columns, biases: list[np.ndarray], units: RatingDistribution, centred: bool
+    part: Columns, fallback: Fallback, units: RatingDistribution
 ) -> Columns:
     """Rewrite each pair with an unknown id, so that its error is that of the baseline's biases.
 
-    `biases` has an array for each side, with NaN for unknown ids. The last id of each is a sentinel
-    that is always unknown, and for which the model predicts a constant c. Such a pair gets the
-    sentinel ids and the rating c + (rating - baseline), which keeps the baseline's residual.
-    A `centred` method adds a shift that changes with each epoch, so there a time term of minus
+    The biases follow the validation set's ids, with NaN for unknown ones. The last id of each side
+    is a sentinel that is always unknown, and for which the model predicts a constant c. Such a pair
+    gets the sentinel ids and the rating c + (rating - baseline), which keeps the baseline's error.
+    A centred method adds a shift that changes with each epoch, so there a time term of minus
     infinity holds c at the lowest rating.
     """
     users, items, ratings, time_terms = part
-    user_bias, item_bias = biases
+    (user_bias, item_bias), only_users, centred = fallback
     pair_biases = np.stack([user_bias[users], item_bias[items]])
-    unknown = np.isnan(pair_biases).any(axis=0)
+    unknown = np.isnan(pair_biases[0]) if only_users else np.isnan(pair_biases).any(axis=0)
     baseline = (units.mean + np.nansum(pair_biases, axis=0, dtype=float)).clip(*units.bounds)
     residuals = ratings - (baseline + time_terms).clip(*units.bounds)
     constant = units.bounds[0] if centred else np.clip(units.centre, *units.bounds)
@@ -94,15 +102,13 @@ def tile_validation(
     ratings: Ratings,
     layout: GridLayout,
     runner: Runner,
-    baseline: list[np.ndarray] | None,
+    fallback: Fallback | None,
     time_terms: Handle | None,
-    centred: bool,
 ) -> ValidationBlocks:
     """Shuffle validation `ratings` into the blocks of the training grid `layout`.
 
-    `baseline` has the users' and the items' biases in id order. If it is given, it predicts the
-    pairs with an unknown id. `time_terms` is a handle to a function of user codes, item codes and
-    times, whose result is added to each prediction. `centred` is `Solver.centred`.
+    With a `fallback`, the baseline predicts the pairs with an unknown id. `time_terms` is a handle
+    to a function of user codes, item codes and times, whose result is added to each prediction.
     """
     encoded, n = ratings.encoded(runner), layout.n_stripes
     # For each side, every validation id's position among the training ids, or -1. The extra -1 at
@@ -118,15 +124,13 @@ def tile_validation(
         )
     (sent_codes,) = runner.send([training_codes])
     parts = runner.map(_with_time_terms, encoded.parts, sent_codes, time_terms)
-    if baseline is not None:
+    if fallback is not None:
         biases = [
             np.append(bias, np.nan)[codes]
-            for bias, codes in zip(baseline, training_codes, strict=True)
+            for bias, codes in zip(fallback.biases, training_codes, strict=True)
         ]
-        (sent_biases,) = runner.send([biases])
-        parts = runner.map(
-            _use_baseline_for_unknown_ids, parts, sent_biases, layout.distribution, centred
-        )
+        (sent_fallback,) = runner.send([fallback._replace(biases=biases)])
+        parts = runner.map(_use_baseline_for_unknown_ids, parts, sent_fallback, layout.distribution)
     (locations,) = runner.send([list(map(_locations, layout.sides, training_codes))])
     pieces_by_block = consume_and_shuffle(
         runner, parts, n * n, block_numbers, locations, n, columns=4

@@ -36,6 +36,7 @@ _NOISY_ERROR = 0.3  # the mean squared error from which data gets the full regul
 _MIN_PENALTY = 0.01  # keeps a new row's regression well posed
 _MAX_CATCH_UP_RATE = 0.15
 _WARM_START_COUNT = 16
+_LONG_TAIL_SHARE = 0.01
 
 
 def _noise_share(mean_squared_error: float) -> float:
@@ -102,6 +103,15 @@ class Biased(SGD):
         learnt = self.learnt.bias_penalties[axis] / self.prior_count
         progress = self.learnt.baseline_error / max(error, 1e-9)
         return max(learnt, min(learnt * progress * progress * progress, default))
+
+    def unknown_items_are_rare(self, item_counts: np.ndarray) -> bool:
+        """In a catalogue with a long tail, an unknown item is most likely one more rare item.
+
+        Rare items have almost no factors, so the model's own user bias is the one that suits them.
+        The share of ratings that are their item's only one estimates how often the tail yields a
+        new item (Good 1953).
+        """
+        return bool(np.count_nonzero(item_counts == 1) >= _LONG_TAIL_SHARE * item_counts.sum())
 
     # Before the first epoch
 

@@ -67,6 +67,10 @@ class Compound(Biased):
         prior = RowField.PRIOR_MEAN | RowField.PRIOR_WEIGHTS
         return super().row_layout._replace(users=prior, items=prior)
 
+    def unknown_items_are_rare(self, item_counts: np.ndarray) -> bool:
+        """Here rare items have prior means, which an unknown one lacks."""
+        return False
+
     def _regression(self, axis: int) -> PriorRegression:
         per_rating = self.settings.regularization.factors(axis)
         per_row = per_rating * self.prior_count

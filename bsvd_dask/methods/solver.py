@@ -128,6 +128,10 @@ class Solver(Protocol):
         """Return every `initial_stripe`. Override this to start from the baseline's biases."""
         return blocks.start(self.initial_stripe, blocks.layout.distribution, seed)
 
+    def unknown_items_are_rare(self, item_counts: np.ndarray) -> bool:
+        """Whether an unknown item should get a user's own bias, instead of the baseline's."""
+        return False
+
     @property
     def probe_epochs(self) -> int:
         """How many of the first epochs skip the probe (blocks/probe.py). With 0, there is none."""

@@ -21,6 +21,7 @@ OPTIONAL_MODEL = {
     "clip_bounds": "fences",
     "baseline_penalties": "baseline_penalties",
     "baseline_for_unknown": "baseline_for_unknown",
+    "unknown_items_are_rare": "unknown_items_are_rare",
 }
 METHOD = "method"
 TRAINING = "training"

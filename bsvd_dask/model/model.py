@@ -169,6 +169,7 @@ class Model:
     # For users and for items: a baseline bias is shrunk as if it had this many more ratings of 0.
     baseline_penalties: tuple[float, float] = (FIXED_BASELINE_PENALTY, FIXED_BASELINE_PENALTY)
     baseline_for_unknown: bool = False  # see `uses_baseline_for_unknown`
+    unknown_items_are_rare: bool = False  # if so, a known user keeps their own bias for one
 
     def __sizeof__(self) -> int:
         return sum(part.__sizeof__() for part in (self.users, self.items, self.lists))
@@ -295,7 +296,8 @@ class Model:
         for axis, rows in enumerate((users, items)):
             scores += take_or_zero(self.sides[axis].bias, rows)
         if self.uses_baseline_for_unknown:
-            unknown = np.flatnonzero((users < 0) | (items < 0))
+            is_unknown = users < 0 if self.unknown_items_are_rare else (users < 0) | (items < 0)
+            unknown = np.flatnonzero(is_unknown)
             scores[unknown] = self.baseline(users[unknown], items[unknown])
         for axis, rows in enumerate((users, items)):
             scores += self.time_terms(axis, rows, seconds)

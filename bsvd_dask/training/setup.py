@@ -12,7 +12,7 @@ from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.blocks.probe import set_probe_apart
 from bsvd_dask.blocks.sweep import Sweeper
 from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
-from bsvd_dask.blocks.validation import tile_validation
+from bsvd_dask.blocks.validation import Fallback, tile_validation
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import NoUserToSplitError, Split
@@ -37,7 +37,7 @@ class Preliminaries(NamedTuple):
     layout: GridLayout  # its distribution is in the solver's training units
     rating_deviation: float  # the ratings' standard deviation, whatever those units
     baseline: Baseline
-    baseline_for_unknown: bool  # see `Model.uses_baseline_for_unknown`
+    fallback: Fallback | None  # None if the model's own biases answer for unknown ids
     kept_ratings: CSR | None
     time_bias: TimeBias | None
     lists: ListModel | None
@@ -157,14 +157,14 @@ def set_up(job: Job, runner: Runner) -> Setup:
     on_cpu = consume(grid, time_terms)
     del time_terms
     baseline = baseline or baseline_of(on_cpu)
-    baseline_for_unknown = not (job.resumes_version_1 and solver.centred)
+    fallback = None
+    if not (job.resumes_version_1 and solver.centred):
+        only_users = solver.unknown_items_are_rare(layout.sides[1].counts)
+        fallback = Fallback(baseline.biases, only_users, solver.centred)
 
     validation = None
     if held_out is not None:
-        for_unknown_ids = baseline.biases if baseline_for_unknown else None
-        blocks, count = tile_validation(
-            held_out, layout, runner, for_unknown_ids, sent_time_bias, solver.centred
-        )
+        blocks, count = tile_validation(held_out, layout, runner, fallback, sent_time_bias)
         validation = Sweeper(runner, layout, blocks, count)
     identity = {} if job.checkpoint_dir is None else fingerprint(job, on_cpu, validation)
 
@@ -177,8 +177,6 @@ def set_up(job: Job, runner: Runner) -> Setup:
     return Setup(
         TrainingBlocks(on_device, on_cpu, n_probe_ratings),
         validation and validation.on(job.device),
-        Preliminaries(
-            layout, distribution.scale, baseline, baseline_for_unknown, kept, time_bias, lists
-        ),
+        Preliminaries(layout, distribution.scale, baseline, fallback, kept, time_bias, lists),
         identity,
     )
