@@ -72,20 +72,26 @@ def locked(target: Location) -> Iterator[None]:
 
         path = target.sibling(f"{_hidden_prefix(target)}lock").path
         lock = filelock.FileLock(path, mode=0o666, is_singleton=True)  # any user may wait for it
-        try:
-            lock.acquire(timeout=_QUIET_WAIT)
-        except filelock.Timeout:
-            logger.warning("Waiting for another process to finish writing %s.", target)
-            lock.acquire()
-        try:
-            if lock.lock_counter == 1:
-                _discard_leftovers(target)
+        if lock.is_locked:  # by this thread
             yield
+            return
+        try:
+            try:
+                lock.acquire(timeout=_QUIET_WAIT)
+            except filelock.Timeout:
+                logger.warning("Waiting for another process to finish writing %s.", target)
+                lock.acquire()
+            _discard_leftovers(target)
+            yield
+        except BaseException:
+            if lock.is_locked:  # a signal may have cut the block's own clean-up short
+                _discard_leftovers(target)
+            raise
         finally:
-            if lock.lock_counter == 1:
+            if lock.is_locked:
                 with suppress(OSError):  # a waiter notices this, and locks a new file
                     Path(path).unlink()
-            lock.release()
+                lock.release()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bsvd_dask.engine.runner import Runner
@@ -127,5 +127,10 @@ def replacing_folder(out: Location, runner: Runner) -> Iterator[Location]:
                 atomic.flush_folder(posixpath.dirname(out.path))
             else:
                 _publish_as_one_file(new, out)
+        except BaseException:
+            if new.is_local:  # tasks may still be running, and must not add to what is deleted
+                with suppress(OSError):
+                    Path(new.path).rename(atomic.temporary_beside(out).path)  # `locked` deletes it
+            raise
         finally:
             atomic.discard(new)

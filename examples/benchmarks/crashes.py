@@ -100,17 +100,24 @@ def kill_at_moments(line, name, signals, n_moments, rng):
     assert len(results) == 2
     for number in signals:
         counts = Counter()
-        for moment in range(n_moments):
+        while counts["interrupted"] < n_moments:
             restore(name)
             process = start(line)
-            if moment % 2:
+            if counts["interrupted"] % 2:
                 process.join(rng.uniform(0, seconds))
             elif wait_for_writing(process):
                 process.join(rng.uniform(0, 1.2 * writing_seconds))
             if process.is_alive():
                 process.terminate() if number == signal.SIGTERM else process.kill()
-            counts["interrupted"] += finish(process) != 0
-            counts[results.get(content(f"out/{name}"), "broken")] += 1
+            status = finish(process)
+            result = results.get(content(f"out/{name}"), "broken")
+            if status == 0 and result == "new":  # the signal came too late, so draw again
+                counts["late"] += 1
+                if counts["late"] > 20 * n_moments:
+                    raise RuntimeError(f"bsvd {line} ignores {number.name}.")
+                continue
+            counts["interrupted"] += 1
+            counts[result if status else "broken"] += 1
             counts["litter"] += any(Path("out").glob(".*"))
         yield number, counts
 
