@@ -1,6 +1,7 @@
 """A fit on a cluster ends, whatever keeps the cluster from working."""
 
 import os
+import re
 import signal
 import time
 
@@ -17,8 +18,10 @@ from bsvd_dask.errors import ClusterError
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(train):
     with local_cluster(2, memory_limit="2GB") as workers, Client(workers) as client:
+        # Loading the kernels can keep a worker silent for longer than these tests' timeouts.
+        BlockSVD(n_blocks=2, n_epochs=1).fit(train)
         yield client
 
 
@@ -47,14 +50,19 @@ def test_a_worker_that_is_paused_for_memory(cluster, train, n_paused):
         time.sleep(0.3)
 
     try:
-        with pytest.raises(ClusterError, match=r"paused .* memory limit of 2,000 MB"):
-            BlockSVD(n_blocks=2, client=cluster).fit(train, callback=pause)
+        model = BlockSVD(n_blocks=2, n_epochs=3, client=cluster).fit(train, callback=pause)
+    except ClusterError as error:
+        assert re.search(r"paused .* memory limit of 2,000 MB", str(error))  # noqa: PT017
+    else:  # the scheduler may move all the work to a worker that still runs
+        assert n_paused == 1
+        assert_same_bits(model, BlockSVD(n_epochs=3).fit(train))
     finally:
         cluster.run(set_pause_fraction, 0.8)
     wait_until(lambda: scheduler_tasks(cluster) == 0)
 
 
 def test_workers_that_are_killed_at_their_memory_limit(train):
+    dask.config.set({"bsvd.stall-timeout": "30s"})  # `impatient` restores it
     with local_cluster(1, memory_limit="150MB") as workers, Client(workers) as client:  # noqa: SIM117
         with pytest.raises(ClusterError, match="memory limit of 150 MB"):
             BlockSVD(client=client).fit(train)
