@@ -123,7 +123,7 @@ def test_export(bsvd, fitted):
         ("train r.csv --out new --learning-rate 50", "diverged"),
         ("train r.csv --out new --workers 0", "--workers"),
         ("predict r.csv m.bsvd", "not a bsvd-dask model"),
-        ("predict m.bsvd m.bsvd", "not a whole xlsx"),
+        ("predict m.bsvd m.bsvd", "is a saved model"),
         ("predict m.bsvd r.csv --out r.csv", "is an input"),
         ("predict m.bsvd r.csv --out o.doc", "must end in"),
         ("split r.csv --train a.csv --test ./a.csv", "same file"),

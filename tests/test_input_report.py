@@ -141,6 +141,13 @@ def test_a_first_line_that_may_be_pandas_header_is_reported(read):
     assert [len(read("0,1,2\n0,6,3\n", skip_rows=n)) for n in (0, 1)] == [2, 1]
 
 
+@pytest.mark.parametrize(("last_row", "n_warnings"), [("", 0), ("2,3,\n", 1), (",3,4\n", 1)])
+def test_rows_that_missing_marks_are_counted_without_a_warning(read, last_row, n_warnings):
+    content = "user,item,rating\n1,1,3\n1,2,4\n2,1,-1\n2,2,skipped\n" + last_row
+    summary = read(content, missing=[-1, "skipped"]).describe()
+    assert (summary["skipped"], len(summary["warnings"])) == (2 + n_warnings, n_warnings)
+
+
 def test_a_batch_may_have_each_user_once(small):
     batch = np.column_stack([np.arange(5000, 5040), small.item[:40], np.full(40, 5)])
     assert said(lambda: quick().fit(small).update(batch)) == []
@@ -188,7 +195,8 @@ def test_tomorrows_file_is_read_as_the_training_file_was(form, small, held_out, 
     quick().fit(read_ratings(tmp_path / "past.csv", **options)).save(tmp_path / "m.bsvd")
     model = load(tmp_path / "m.bsvd")
     assert triples(model.read_ratings(tmp_path / "today.csv")) == triples(today)
-    assert model.evaluate(tmp_path / "today.csv") == model.evaluate(today.to_numpy())
+    scores = model.evaluate(today.to_numpy())  # a wide file sums the errors in another order
+    assert model.evaluate(tmp_path / "today.csv") == pytest.approx(scores, rel=1e-12)
 
     # A source of another form is read by the usual rules.
     today.set_axis(["userId", "movieId", "stars"], axis=1).to_csv(tmp_path / "p.csv", index=False)

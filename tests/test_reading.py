@@ -202,7 +202,7 @@ SPELLINGS = {
     "2": [2, 2.0, "2.0", " 2 ", b"2", Decimal("2.000"), np.float32(2)],
     "0": [0, Decimal("0E-10"), "0E-10", -0.0],
     "1.5": [1.5, Decimal("1.500")],
-    "é": ["é", "é".encode(), "é\t"],
+    "é": ["é", "é".encode()],
     "2024-01-31": [DAY, pd.Timestamp(DAY), np.datetime64(DAY, "ns"), "2024-01-31 00:00:00"],
     "2024-01-31 10:00:00": [pd.Timestamp("2024-01-31 10:00").as_unit(u) for u in ("s", "ns")],
 }
@@ -221,11 +221,19 @@ def test_an_id_has_one_spelling_whatever_is_beside_it(expected):
         assert model.update([(value, 1, 2)]).user_ids_.tolist() == sorted([expected, "other"])
 
 
-def test_an_accent_matches_in_either_form_and_comes_back_as_it_went_in():
-    composed, separate = "é", "e\N{COMBINING ACUTE ACCENT}"
-    assert triples(read_ratings([(composed, 1, 1), (separate, 2, 2)]))[1][0] == composed
-    model = BlockSVD(0, ranking=False).fit([(separate, 1, 1)]).update([(composed, 1, 2)])
-    assert model.user_ids_.tolist() == [separate]
+@pytest.mark.parametrize("variant", ["e\N{COMBINING ACUTE ACCENT}", "é  "])
+def test_text_matches_in_any_form_and_comes_back_as_it_went_in(read, variant):
+    for other in ("é", " é"):
+        assert triples(read_ratings([(other, 1, 1), (variant, 2, 2)])) == [
+            ("é", "1", 1),
+            ("é", "2", 2),
+        ]
+    model = BlockSVD(0, ranking=False).fit([(variant, 1, 1)]).update([("é", 1, 2)])
+    assert model.user_ids_.tolist() == [variant]
+    model.update([(" new", 1, 2), ("new ", 1, 3)])
+    assert model.user_ids_.tolist() == sorted([variant, "new"])
+    for padded in ('{"user": " a ", "item": 1, "rating": 3}', '[[" a ", 1, 3]]'):
+        assert triples(read(padded)) == [("a", "1", 3)]
 
 
 def test_stored_ids_never_change_and_an_exact_match_wins(monkeypatch, tmp_path):

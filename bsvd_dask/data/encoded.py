@@ -37,6 +37,7 @@ class EncodedRatings:
     skipped: int = 0  # how many rows of the source lacked a user, an item or a rating
     repeats: int = 0  # how many rows were dropped because their pair has a later rating
     superseded: Sequence[Handle] = ()  # partitions of those rows, in case they are to be events
+    marked_missing: int = 0  # how many of the skipped rows held one of the `missing` values
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -84,6 +85,7 @@ class _ChunkInfo(NamedTuple):
 
     size: int  # the number of ratings
     skipped: int  # the number of rows without a user, an item or a rating
+    marked_missing: int  # see `Chunk`
     maybe_numbers: tuple[bool, bool]  # see `Chunk`
     time_formats: times.TimeSurvey
 
@@ -110,6 +112,7 @@ def _describe_chunks(chunks: list[Chunk]) -> list[_ChunkInfo]:
         _ChunkInfo(
             size=len(chunk.users.codes),
             skipped=chunk.skipped,
+            marked_missing=chunk.marked_missing,
             maybe_numbers=chunk.maybe_numbers,
             time_formats=times.survey(chunk.times or no_times),
         )
@@ -219,7 +222,15 @@ def encode_source(
     del source_parts  # now only the graph holds the chunks, and frees each once it is encoded
     parts = runner.persist(graph, tasks)
     pa.default_memory_pool().release_unused()  # NumPy, which comes next, cannot reuse it
-    return EncodedRatings((users, items), parts, sizes, time_format is not None, skipped)
+    marked_missing = sum(info.marked_missing for part in infos for info in part)
+    return EncodedRatings(
+        (users, items),
+        parts,
+        sizes,
+        time_format is not None,
+        skipped,
+        marked_missing=marked_missing,
+    )
 
 
 def _recode(part: RatingColumns, lookups: list[np.ndarray]) -> RatingColumns:

@@ -191,7 +191,7 @@ def _id_findings(role: str, ids: Ids, n_ratings: int) -> Iterator[Finding]:
 def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterator[Finding]:
     yield from source.findings
     n_rows = len(ratings) + ratings.skipped + ratings.repeats
-    if ratings.skipped:
+    if ratings.skipped > ratings.marked_missing:  # what `missing` asks for is no surprise
         yield Finding(
             "skipped",
             f"{ratings.skipped:,} of {n_rows:,} rows were skipped, because they have no user, no "

@@ -168,6 +168,14 @@ def _to_float32(column: pa.Array, missing: MissingValues, where: Where) -> np.nd
     return ratings
 
 
+def count_nulls(column: pa.Array) -> int:
+    """How many cells are null, NaN or one of `NULL_WORDS`."""
+    cells = factorize(column, str)
+    distinct = clean_text(cells.distinct) if is_text(cells.distinct) else cells.distinct
+    is_null = pc.is_null(distinct, nan_is_null=True).to_numpy(zero_copy_only=False)
+    return int(np.count_nonzero(is_null[cells.codes]))
+
+
 def to_ratings(column: pa.Array, missing: MissingValues | None, where: Where) -> np.ndarray:
     """The cells as float32, with NaN for a null, a null word or one of the `missing` values."""
     if not is_text(column) and not pa.types.is_dictionary(column.type):

@@ -11,7 +11,7 @@ from dask.delayed import Delayed
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.cells import Where, first_true, is_text, to_ratings
+from bsvd_dask.io.cells import Where, count_nulls, first_true, is_text, to_ratings
 from bsvd_dask.io.ids import Column, encode
 from bsvd_dask.io.options import Options, Reading
 from bsvd_dask.io.roles import Finding, Roles
@@ -29,6 +29,7 @@ class Chunk(NamedTuple):
     ratings: np.ndarray | None = None  # float32; None where no ratings are read
     times: ParsedTimes | None = None
     skipped: int = 0  # rows that were left out, because they lack a user, an item or a rating
+    marked_missing: int = 0  # those of them whose rating is one of the `missing` values
 
 
 Reader: TypeAlias = Callable[[], list[Chunk]]
@@ -153,9 +154,12 @@ def make_chunk(
             )
     users, items, times = columns["user"], columns["item"], columns.get("timestamp")
     maybe_numbers = (from_text or not is_text(users), from_text or not is_text(items))
-    ratings, skipped, convert = None, 0, to_column
+    ratings, convert = None, to_column
+    skipped = marked_missing = 0
     if "rating" in columns:
         ratings = to_ratings(columns["rating"], options.missing_values, where)
+        if options.missing_values and len(unrated := np.flatnonzero(np.isnan(ratings))):
+            marked_missing = len(unrated) - count_nulls(columns["rating"].take(unrated))
     if not options.keeps_every_row:
         users, items = _prepare_ids(users, from_text), _prepare_ids(items, from_text)
         convert = _encode_ids
@@ -177,4 +181,5 @@ def make_chunk(
         ratings,
         None if times is None else to_times(times, where),
         skipped,
+        marked_missing,
     )

@@ -126,11 +126,7 @@ class Ids:
         if distinct.type == TEXT:
             spelled = canonical(distinct) if stored is None else stored.spelled(distinct)
             spelled = spelled if spelled.equals(distinct) else pc.unique(spelled)
-            if stored is None and not (keys := match_key(spelled)).equals(spelled):
-                # Of an id that occurs in two Unicode forms, the usual one stays.
-                is_variant = pc.and_(pc.not_equal(keys, spelled), pc.is_in(keys, spelled))
-                spelled = spelled.filter(pc.invert(is_variant))
-            distinct = spelled
+            distinct = _merge_variants(spelled, stored)
         return cls.sort(distinct, maybe_numbers=maybe_numbers)
 
     def __len__(self) -> int:
@@ -216,9 +212,21 @@ class Ids:
             return query
         query = query.cast(TEXT)
         if self._sorted_by_value:  # integers are always held in their canonical spelling
-            return canonical(query)
+            return match_key(query)
         found = self.locate(query)
         return pc.coalesce(self.values.take(pa.array(found, mask=found < 0)), canonical(query))
+
+
+def _merge_variants(distinct: pa.Array, stored: Ids | None) -> pa.Array:
+    """Replace ids that share a `match_key` by that key, unless they are among the `stored` ids."""
+    keys = match_key(distinct)
+    if keys.equals(distinct):
+        return distinct
+    groups = keys.dictionary_encode().indices.to_numpy()
+    is_variant = np.bincount(groups)[groups] > 1
+    if stored is not None:
+        is_variant &= stored.locate(distinct) < 0
+    return pc.unique(pc.if_else(is_variant, keys, distinct))
 
 
 def _index_in(query: pa.Array, known: pa.Array) -> np.ndarray:

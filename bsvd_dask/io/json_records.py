@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.cells import to_arrow
+from bsvd_dask.io.cells import Where, is_text, to_arrow
 from bsvd_dask.io.chunk import Chunk, make_chunk
 from bsvd_dask.io.frames import pick_columns, to_table
 from bsvd_dask.io.options import Options
@@ -33,6 +34,16 @@ def _arrow_type(role: str, example: object) -> pa.DataType:
         return pa.string()
     is_float = role == "rating" or (role == "timestamp" and not isinstance(example, int))
     return pa.float64() if is_float else pa.int64()  # an id must not be rounded to a float
+
+
+def _make_chunk(columns: dict[str, pa.Array], options: Options, where: Where) -> Chunk:
+    """`make_chunk`, without spaces around ids, as in any other text file."""
+    for role in ("user", "item"):
+        if is_text(columns[role]):
+            cells = columns[role].dictionary_encode()
+            trimmed = pc.utf8_trim_whitespace(cells.dictionary)
+            columns = columns | {role: pa.DictionaryArray.from_arrays(cells.indices, trimmed)}
+    return make_chunk(columns, options, where)
 
 
 class JsonLines:
@@ -86,12 +97,12 @@ class JsonLines:
         keys = self.roles.labels
         with suppress(ValueError):
             table = self._parse_with_arrow(block.data)
-            return make_chunk(
+            return _make_chunk(
                 {role: to_arrow(table[k]) for role, k in keys.items()}, self.options, str
             )
         records = self._parse_with_python(block)
         lines = list(records)
-        return make_chunk(
+        return _make_chunk(
             {role: to_arrow([r.get(key) for r in records.values()]) for role, key in keys.items()},
             self.options,
             lambda row: f"{self.text.name}, line {self.text.line_at(block.offset) + lines[row]}",
@@ -140,7 +151,7 @@ class JsonDocument:
 
     def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
         """Read all records."""
-        return [make_chunk(self.columns, self.options, lambda n: f"{self.name}, record {n + 1}")]
+        return [_make_chunk(self.columns, self.options, lambda n: f"{self.name}, record {n + 1}")]
 
 
 def open_json(text: TextFile, start: bytes, options: Options) -> JsonLines | JsonDocument | None:

@@ -15,7 +15,8 @@ INTEGER = r"0|-?[1-9][0-9]*"  # as Python writes one, so 007 is not 7
 
 _DATE, _TIME = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d:\d\d"
 _REWRITES = {
-    rf"^({INTEGER})\.0+$": r"\1",  # 2.0 is 2
+    rf"^\s*({INTEGER})(?:\.0+\s*|\s+)$": r"\1",  # 2.0 is 2
+    rf"^\s+({INTEGER})$": r"\1",
     r"^0E-\d+$": "0",  # how Java and Arrow write a decimal zero
     rf"^({_DATE}) 00:00:00(?:\.0+)?$": r"\1",  # midnight is the date
     rf"^({_DATE} {_TIME})(?:\.0+|(\.\d*[1-9])0+)(Z?)$": r"\1\2\3",  # whatever the time's unit
@@ -38,8 +39,7 @@ def integers_if_plain(text: pa.Array) -> pa.Array:
 
 
 def canonical(text: pa.Array) -> pa.Array:
-    """Text ids without surrounding spaces, and without zeros that a number or date type added."""
-    text = pc.utf8_trim_whitespace(text)
+    """Text ids with numbers and dates in their one form. Other text stays as it is."""
     if pc.any(pc.match_substring_regex(text, "|".join(_REWRITES))).as_py():
         for pattern, replacement in _REWRITES.items():
             text = pc.replace_substring_regex(text, pattern, replacement)
@@ -49,10 +49,11 @@ def canonical(text: pa.Array) -> pa.Array:
 def match_key(text: pa.Array) -> pa.Array:
     """Text that is equal for all spellings of one id.
 
-    This is `canonical` in Unicode's form NFC, so an accent matches whether or not it is stored as
-    a separate character. Ids themselves keep their form, so they still join with the user's data.
+    This is `canonical` without surrounding spaces and in Unicode's form NFC, so an accent matches
+    whether or not it is a separate character. Ids themselves keep their spaces and their form, so
+    that they still join with the user's own tables.
     """
-    text = canonical(text)
+    text = canonical(pc.utf8_trim_whitespace(text))
     all_ascii = pc.all(pc.string_is_ascii(text), min_count=0).as_py()
     return text if all_ascii else pc.utf8_normalize(text, "NFC")
 
