@@ -38,6 +38,13 @@ def real(name: str, value: object) -> float:
     raise InputError(f"{name} must be a finite number, not {value!r}.", name)
 
 
+def between(name: str, value: object, low: float, high: float) -> float:
+    """Return `value` if it is a number from `low` to `high`."""
+    if isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high:
+        return float(value)
+    raise InputError(f"{name} must be a number from {low} to {high}, not {value!r}.", name)
+
+
 def path(name: str, value: object) -> str:
     """Return `value` as text if it is a path or a URL."""
     if isinstance(value, str | os.PathLike):

@@ -140,6 +140,8 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         return tags
 
 
-def load(path: PathLike, *, storage_options: StorageOptions | None = None) -> BlockSVD:
-    """Open a model that `BlockSVD.save` wrote, at a path or an fsspec URL."""
-    return BlockSVD.load(path, storage_options=storage_options)
+def load(
+    path: PathLike, *, mmap: bool = False, storage_options: StorageOptions | None = None
+) -> BlockSVD:
+    """Open a model that `BlockSVD.save` wrote. `BlockSVD.load` describes the arguments."""
+    return BlockSVD.load(path, mmap=mmap, storage_options=storage_options)

@@ -22,7 +22,7 @@ from bsvd_dask.signals import Terminated, exit_on_termination
 
 _COMMANDS = (
     *("demo", "train", "predict", "recommend", "similar", "evaluate", "update", "tune", "report"),
-    *("forget", "inspect", "split", "export", "doctor"),
+    *("explain", "rerank", "forget", "inspect", "split", "export", "doctor"),
 )
 
 

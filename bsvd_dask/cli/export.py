@@ -2,7 +2,9 @@
 
 import argparse
 
-from bsvd_dask.cli.files import load
+from bsvd_dask.cli import options
+from bsvd_dask.cli.connection import connected
+from bsvd_dask.cli.files import load, read_history
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +12,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL")
     add("--out", required=True, metavar="FILE", help="write .parquet, .csv, .xlsx or .npz")
     add("--side", choices=["user", "item"], help="only the users or only the items")
+    about = "add to an .npz the vectors and seen items for top-N lists; reveals who rated what"
+    add("--lists", action="store_true", help=about)
+    options.add_history(parser)
+    options.add_place(parser)
+    options.add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -17,4 +24,5 @@ def run(args: argparse.Namespace) -> None:
 
     model = load(args)
     check_out(args.out, [args.model])
-    model.export(args.out, side=args.side)
+    with connected(args):
+        model.export(args.out, side=args.side, lists=args.lists, history=read_history(args, model))

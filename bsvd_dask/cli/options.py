@@ -84,6 +84,18 @@ def add_lists(parser: argparse.ArgumentParser) -> None:
     add_titles(parser)
 
 
+def add_popularity(parser: argparse.ArgumentParser) -> None:
+    """Add `--popularity`."""
+    about = "from -1 (favour the long tail) to 1 (favour what many have); default: 0"
+    parser.add_argument("--popularity", type=float, metavar="X", help=about)
+
+
+def add_reasons(parser: argparse.ArgumentParser) -> None:
+    """Add `--reasons`."""
+    about = "add the column 'because': the user's own item that adds most to each score"
+    parser.add_argument("--reasons", action="store_true", help=about)
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     """Add `--json`."""
     parser.add_argument("--json", action="store_true", help="print one JSON document")

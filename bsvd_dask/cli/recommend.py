@@ -15,6 +15,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--user", dest="users", action="append", metavar="ID", help="may repeat; default: all users"
     )
     options.add_lists(parser)
+    options.add_popularity(parser)
+    about = "from 0 to 1: make the items of a list less alike; default: 0"
+    add("--diversity", type=float, default=0, metavar="X", help=about)
+    options.add_reasons(parser)
     add("--item", dest="items", action="append", metavar="ID", help="list only these; may repeat")
     add("--include-seen", action="store_true", help="also list what a user has rated")
     add("--at", metavar="TIME", help="for a temporal model; default: its latest state")
@@ -44,6 +48,9 @@ def run(args: argparse.Namespace) -> None:
             users,
             args.n,
             by=args.by,
+            popularity=args.popularity,
+            diversity=args.diversity,
+            reasons=args.reasons,
             exclude_seen=not args.include_seen,
             items=args.items,
             exclude_items=args.exclude_items,

@@ -7,6 +7,7 @@ splitting to training, works on codes.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -106,15 +107,19 @@ def read_chunks(source: Source, runner: Runner) -> list[Handle]:
     return runner.map(_read, source.parts)
 
 
+@cache
+def _no_times() -> times.TimeSurvey:
+    return times.survey(times.to_times(pa.nulls(1, pa.float64()), str))
+
+
 def _describe_chunks(chunks: list[Chunk]) -> list[_ChunkInfo]:
-    no_times: times.ParsedTimes = times.to_times(pa.nulls(1, pa.float64()), str)
     return [
         _ChunkInfo(
             size=len(chunk.users.codes),
             skipped=chunk.skipped,
             marked_missing=chunk.marked_missing,
             maybe_numbers=chunk.maybe_numbers,
-            time_formats=times.survey(chunk.times or no_times),
+            time_formats=times.survey(chunk.times) if chunk.times else _no_times(),
         )
         for chunk in chunks
     ]

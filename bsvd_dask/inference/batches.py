@@ -255,3 +255,22 @@ def need_ratings(model: Model, history: Ratings | None, *, for_exclude_seen: boo
         message += " Or pass exclude_seen=False."
         raise InputError(message, "history", "keep_ratings", "exclude_seen")
     raise InputError(message, "history", "keep_ratings")
+
+
+def _batch_itself(batch: UserBatch, _: Model) -> UserBatch:
+    return batch
+
+
+def one_user(model: Model, user: Selection, history: Ratings | None, runner: Runner) -> UserBatch:
+    """Return the batch of one user, with their ratings from the model and from `history`."""
+    if user.rows[0] >= 0:
+        need_ratings(model, history)
+    if history is None or user.rows[0] < 0:
+        return UserBatch.of(model, user.rows)
+    runner = runner.for_job(history)
+
+    def attempt() -> UserBatch:
+        users = BatchedPass(model, user, Batches(1, 1), history.encoded(runner), runner)
+        return next(users.results(_batch_itself, lambda _: ()))
+
+    return runner.retrying(attempt)

@@ -12,10 +12,17 @@ import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference.batches import Selection, UserBatch
+from bsvd_dask.inference.diversity import diversify, pool_size
+from bsvd_dask.inference.explain import main_reasons
+from bsvd_dask.inference.popularity import steered
+from bsvd_dask.inference.score_terms import scan_items
 from bsvd_dask.inference.top_n import TopNQuery, best_items
+from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.io.ids import is_whole
 from bsvd_dask.kernels.topk import TopK
 from bsvd_dask.model.model import Model, Side
+
+_FEW_USERS = 16
 
 
 class ListColumns(NamedTuple):
@@ -26,7 +33,8 @@ class ListColumns(NamedTuple):
     rank: np.ndarray  # from 1
     score: np.ndarray
     predicted_rating: np.ndarray | None = None  # for recommendations only
-    known: np.ndarray | None = None  # likewise: whether the model has seen the owner
+    known: np.ndarray | None = None  # likewise: whether the model has seen the user and the item
+    because: np.ndarray | None = None  # on request: the row of the main reason, or -1
 
     @classmethod
     def of(cls, top: TopK) -> "ListColumns":
@@ -40,18 +48,36 @@ class ListColumns(NamedTuple):
         named = zip(self._fields[2:], self[2:], strict=True)
         return {name: column for name, column in named if column is not None}
 
+    def to_frame(self, ids: dict[str, np.ndarray], items: Side) -> pd.DataFrame:
+        """Return the columns `ids` and then the details, with labels in place of reasons' rows."""
+        reasons = {} if self.because is None else {"because": labels_or_none(items, self.because)}
+        return pd.DataFrame(ids | self.details() | reasons, copy=False)
+
+
+def with_details(
+    model: Model, batch: UserBatch, query: TopNQuery, lists: ListColumns, items: np.ndarray
+) -> ListColumns:
+    """Add the columns after `score` that apply. `items` has each entry's row, or -1."""
+    users = batch.rows.take(lists.owner)
+    lists = lists._replace(known=(users >= 0) & (items >= 0))
+    if query.reasons:
+        lists = lists._replace(because=main_reasons(model, batch, lists.owner, items))
+    if model.events is not None:
+        return lists
+    seconds = None if query.seconds is None else np.full(len(users), query.seconds)
+    return lists._replace(predicted_rating=model.predict(users, items, seconds))
+
 
 def recommend_rows(model: Model, batch: UserBatch, query: TopNQuery) -> ListColumns:
     """Return the lists of a batch of users, with predicted ratings if there are any."""
     rows = batch.rows
     excluded = batch.seen() if query.exclude_seen else CSR.empty(len(rows))
-    columns = ListColumns.of(best_items(model, rows, batch.history, excluded, query))
-    users = rows[columns.owner]
-    if model.events is not None:
-        return columns._replace(known=users >= 0)
-    seconds = None if query.seconds is None else np.full(len(users), query.seconds)
-    predicted = model.predict(users, columns.listed, seconds)
-    return columns._replace(predicted_rating=predicted, known=users >= 0)
+    # An index would be this process's own copy of the items, which a mapped model is to avoid.
+    search = scan_items if len(rows) <= _FEW_USERS and is_mapped(model.items.bias) else best_items
+    scorer = steered(model, query.popularity)
+    top = search(scorer, rows, batch.history, excluded, query._replace(n=pool_size(query)))
+    lists = ListColumns.of(diversify(model, top, query) if query.diversity else top)
+    return with_details(scorer, batch, query, lists, lists.listed)
 
 
 def consume_concatenating(parts: list[ListColumns], first_owners: list[int]) -> ListColumns:
@@ -75,34 +101,48 @@ class Listing:
     names: tuple[str, str]  # what the table calls the columns `owner` and `listed`
     selection: Selection  # the owners
     sides: tuple[Side, Side]  # where the owners' rows and the listed rows point
-
-    def _table(self, owner_ids: object, listed_ids: object) -> dict[str, object]:
-        return {self.names[0]: owner_ids, self.names[1]: listed_ids, **self.columns.details()}
+    items: Selection | None = None  # if set, `listed` has positions in it, and not rows
 
     def to_arrow(self) -> pa.Table:
         """Return the table, with each id column in one Arrow type."""
-        owner_ids = self.selection.ids.take(self.columns.owner)
-        listed_ids = self.sides[1].ids.values.take(self.columns.listed)
-        return pa.table(self._table(owner_ids, listed_ids))
+        columns, known_ids = self.columns, self.sides[1].ids.values
+        listed_ids = known_ids if self.items is None else self.items.ids
+        table = {
+            self.names[0]: self.selection.ids.take(columns.owner),
+            self.names[1]: listed_ids.take(columns.listed),
+            **columns.details(),
+        }
+        if columns.because is not None:
+            table["because"] = known_ids.take(pa.array(columns.because, mask=columns.because < 0))
+        return pa.table(table)
 
     def to_pandas(self) -> pd.DataFrame:
         """Return the table, with the model's own labels for the ids that it knows."""
-        owner_ids = self._owner_labels()[self.columns.owner]
-        listed_ids = self.sides[1].labels[self.columns.listed]
-        return pd.DataFrame(self._table(owner_ids, listed_ids), copy=False)
+        owners, listed = self.sides
+        labels = listed.labels if self.items is None else _labels(listed, self.items)
+        ids = {
+            self.names[0]: _labels(owners, self.selection).take(self.columns.owner),
+            self.names[1]: labels.take(self.columns.listed),
+        }
+        return self.columns.to_frame(ids, listed)
 
-    def _owner_labels(self) -> np.ndarray:
-        """Return the label of each selected owner. An unknown id stays as the caller gave it."""
-        side, rows = self.sides[0], self.selection.rows
-        labels = side.labels[rows]
-        unknown = np.flatnonzero(rows < 0)
-        if not len(unknown):
-            return labels
-        given = self.selection.ids.take(unknown).to_numpy(zero_copy_only=False)
-        if given.dtype == object and side.ids.numeric:
-            # Arrow holds a mix of numbers and text as text, so turn the numbers back.
-            given = np.array([int(id_) if is_whole(id_) else id_ for id_ in given], object)
-        if labels.dtype != given.dtype:
-            labels = labels.astype(object)
-        labels[unknown] = given
+
+def _labels(side: Side, selection: Selection) -> np.ndarray:
+    """Return the label of each selected id. An unknown one stays as the caller gave it."""
+    labels = side.labels[selection.rows]
+    unknown = np.flatnonzero(selection.rows < 0)
+    if not len(unknown):
         return labels
+    given = selection.ids.take(unknown).to_numpy(zero_copy_only=False)
+    if given.dtype == object and side.ids.numeric:
+        # Arrow holds a mix of numbers and text as text, so turn the numbers back.
+        given = np.array([int(id_) if is_whole(id_) else id_ for id_ in given], object)
+    if labels.dtype != given.dtype:
+        labels = labels.astype(object)
+    labels[unknown] = given
+    return labels
+
+
+def labels_or_none(side: Side, rows: np.ndarray) -> pd.Series:
+    """Return the label of each of `rows`, and None for -1, so that no integer becomes a float."""
+    return pd.Series(np.where(rows >= 0, side.labels[rows].astype(object), None), dtype=object)

@@ -65,7 +65,7 @@ def _item_lengths(lists: ListModel) -> np.ndarray:
     return np.hypot(row_norms(_weighted(lists, lists.vectors)), np.sqrt(largest.clip(0)))
 
 
-def _unit_vectors(
+def unit_vectors(
     model: Model, axis: int, by: str, rows: np.ndarray | slice
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Return vectors, in parts, whose inner product is the mean of the parts' cosines.
@@ -96,7 +96,7 @@ def neighbours(model: Model, axis: int, rows: np.ndarray, query: TopNQuery) -> T
 
     def build() -> HybridIndex:
         shrinkage = (side.counts / (side.counts + _SHRINKAGE)).astype(np.float32)
-        parts, scales = _unit_vectors(model, axis, query.by, slice(None))
+        parts, scales = unit_vectors(model, axis, query.by, slice(None))
         for part in parts:
             part *= shrinkage[:, None]
         sparse = CSR.empty(size)
@@ -108,6 +108,6 @@ def neighbours(model: Model, axis: int, rows: np.ndarray, query: TopNQuery) -> T
     index = side.cached(("neighbours", query.by), build)
     if query.allowed is not None:
         index = filtered(index, zeros, query.allowed)
-    queries, scales = _unit_vectors(model, axis, query.by, rows)
+    queries, scales = unit_vectors(model, axis, query.by, rows)
     itself = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), scales)
     return index.search(queries, itself, itself, min(query.n, size))

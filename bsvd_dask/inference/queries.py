@@ -4,7 +4,8 @@ Ids become rows of the model, filters become a boolean mask, and a time becomes 
 function takes `name`, it is the parameter that an error message should blame.
 """
 
-from collections.abc import Collection, Iterable
+import warnings
+from collections.abc import Collection, Iterable, Mapping
 from datetime import date
 from numbers import Real
 from typing import NamedTuple, cast
@@ -12,10 +13,11 @@ from typing import NamedTuple, cast
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.types import is_list_like
 
 from bsvd_dask import checks
 from bsvd_dask.data.encoded import MAX_IDS
-from bsvd_dask.errors import InputError
+from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.inference.batches import Selection
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io import times
@@ -91,6 +93,26 @@ def select_ids(side: Side, given: object, name: str) -> Selection:
     return Selection(join(known_ids, unknown_ids).take(np.argsort(known_first)), rows)
 
 
+def _filter_rows(side: Side, given: object, name: str) -> np.ndarray:
+    """Return the rows that a filter names, with -1 for each unknown id, and warn of those."""
+    # A visitor's {item: rating} may serve as the ids to exclude.
+    if isinstance(given, Mapping) and (name == "items" or any(map(is_list_like, given.values()))):
+        raise InputError(
+            f"{name} must be one list of ids for everybody, not a mapping. To rank each user's own "
+            "candidates, pass them to rerank as pairs of user and item.",
+            name,
+        )
+    ids, rows = locate(side, given, name)
+    if len(unknown := np.flatnonzero(rows < 0)):
+        missing = ids.take(unknown).unique()
+        message = (
+            f"The model has not seen {len(missing):,} of the ids in {name}, such as "
+            f"{missing[0].as_py()!r}. They are never listed."
+        )
+        warnings.warn(InputWarning(message, name), stacklevel=5)
+    return rows
+
+
 def _allowed_mask(
     side: Side, only: object, excluded: object, min_ratings: object, name: str
 ) -> np.ndarray | None:
@@ -99,9 +121,9 @@ def _allowed_mask(
         return None
     allowed = np.full(len(side.ids) + 1, only is None)  # the extra element takes row -1
     if only is not None:
-        allowed[locate(side, only, name).rows] = True
+        allowed[_filter_rows(side, only, name)] = True
     if excluded is not None:
-        allowed[locate(side, excluded, f"exclude_{name}").rows] = False
+        allowed[_filter_rows(side, excluded, f"exclude_{name}")] = False
     min_count = 0 if min_ratings is None else checks.whole("min_ratings", min_ratings, 0)
     return allowed[:-1] & (side.counts >= min_count)
 
@@ -168,3 +190,39 @@ def make_query(
         allowed=_allowed_mask(model.sides[axis], only, excluded, min_ratings, name),
         seconds=_time_in_seconds(model, at),
     )
+
+
+def need_list_model(query: TopNQuery, purpose: str, *options: str) -> None:
+    """Refuse a query that ranks by predicted ratings alone. `purpose` is the message's subject."""
+    if query.by != "blend":
+        raise InputError(
+            f"{purpose} needs the top-N model, but these lists go by predicted ratings alone. "
+            'Leave by="rating" out, and fit with ranking=True.',
+            *options,
+            "by",
+            "ranking",
+        )
+
+
+def with_steering(
+    model: Model, query: TopNQuery, popularity: object, diversity: object = 0, reasons: bool = False
+) -> TopNQuery:
+    """Check the options `popularity`, `diversity` and `reasons`, and add them to `query`."""
+    query = query._replace(
+        popularity=0.0 if popularity is None else checks.between("popularity", popularity, -1, 1),
+        diversity=checks.between("diversity", diversity, 0, 1),
+        reasons=reasons,
+    )
+    checks.choice("reasons", reasons, (True, False))
+    if query.popularity:
+        need_list_model(query, "popularity=", "popularity")
+    if query.reasons:
+        need_list_model(query, "reasons=True", "reasons")
+    if query.diversity and query.by == "rating" and not model.n_factors:
+        raise InputError(
+            "diversity= compares the items' factors, and this model has none. Fit one with "
+            "n_factors above 0.",
+            "diversity",
+            "n_factors",
+        )
+    return query

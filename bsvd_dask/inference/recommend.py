@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.engine.graph import Graph
+from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputWarning
 from bsvd_dask.inference import queries
@@ -28,6 +28,7 @@ from bsvd_dask.inference.batches import (
     UserBatch,
     need_ratings,
 )
+from bsvd_dask.inference.diversity import pool_size
 from bsvd_dask.inference.listing import ListColumns, Listing, consume_concatenating, recommend_rows
 from bsvd_dask.inference.neighbours import comparable, neighbours
 from bsvd_dask.inference.top_n import TopNQuery
@@ -40,30 +41,32 @@ from bsvd_dask.model.model import Model
 
 Result = TypeVar("Result")
 TableTransform: TypeAlias = Callable[[pa.Table], pa.Table]
+MakeLists: TypeAlias = Callable[..., ListColumns]  # takes a model, a batch, a query and any inputs
 
 _SIDE_NAMES = "user", "item"
 
 
-def _listing(columns: ListColumns, users: Selection, model: Model) -> Listing:
-    return Listing(columns, _SIDE_NAMES, users, model.sides)
-
-
-def _recommend_batch(batch: UserBatch, model: Model, query: TopNQuery) -> ListColumns:
-    return recommend_rows(model, batch, query)
+def _list_batch(
+    batch: UserBatch, model: Model, make_lists: MakeLists, query: TopNQuery, *inputs: object
+) -> ListColumns:
+    return make_lists(model, batch, query, *inputs)
 
 
 def _write_batch(
     batch: UserBatch,
     model: Model,
-    query: TopNQuery,
     folder: Location,
     user_ids: pa.Array,
+    items: Selection | None,
     finish: TableTransform,
+    make_lists: MakeLists,
+    query: TopNQuery,
+    *inputs: object,
 ) -> None:
     """Compute one batch's lists, and write them as one Parquet file in `folder`."""
-    columns = _recommend_batch(batch, model, query)
-    table = _listing(columns, Selection(user_ids, batch.rows), model).to_arrow()
-    writers.write_table(finish(table), part_path(folder, batch.number))
+    columns = make_lists(model, batch, query, *inputs)
+    listing = Listing(columns, _SIDE_NAMES, Selection(user_ids, batch.rows), model.sides, items)
+    writers.write_table(finish(listing.to_arrow()), part_path(folder, batch.number))
 
 
 def _need_history(model: Model, history: Ratings | None, query: TopNQuery) -> None:
@@ -75,7 +78,7 @@ def _need_history(model: Model, history: Ratings | None, query: TopNQuery) -> No
             "This model does not keep its ratings, so these lists rest on predicted ratings and "
             "popularity alone. For better ones, pass the ratings as history=."
         )
-        warnings.warn(InputWarning(message, "history"), stacklevel=4)
+        warnings.warn(InputWarning(message, "history"), stacklevel=5)
 
 
 class Recommendations:
@@ -83,6 +86,9 @@ class Recommendations:
 
     `Recommender.recommend` describes the arguments.
     """
+
+    make_lists: MakeLists = staticmethod(recommend_rows)
+    items: Selection | None = None  # see `Listing`
 
     def __init__(
         self,
@@ -93,19 +99,27 @@ class Recommendations:
         runner: Runner,
     ) -> None:
         self.model = model
-        self.query = query
-        self.selection = queries.select_ids(model.users, users, "users")
-        self.inputs = [] if history is None else list(history.origin.paths)  # never overwritten
-        uses_history = query.exclude_seen or query.by == "blend"
-        self.history = history if uses_history and len(self.selection) else None
-        if uses_history and (self.selection.rows >= 0).any():
-            _need_history(model, history, query)
-
+        self._set_users(queries.select_ids(model.users, users, "users"), query, history)
         n_users, n_items = len(self.selection), model.shape[1]
         self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
         n_seen = model.users.counts[self.selection.rows].sum()
-        entries = n_seen + ENTRIES_PER_RESULT * n_users * min(query.n, n_items)
+        entries = n_seen + ENTRIES_PER_RESULT * n_users * min(pool_size(query), n_items)
         self.batches = Batches.of(n_users, entries, n_users * n_items, self.runner)
+
+    def _set_users(self, users: Selection, query: TopNQuery, history: Ratings | None) -> None:
+        self.selection, self.query = users, query
+        self.inputs = [] if history is None else list(history.origin.paths)  # never overwritten
+        uses_history = query.exclude_seen or query.by == "blend"
+        self.history = history if uses_history and len(users) else None
+        if uses_history and (users.rows >= 0).any():
+            _need_history(self.model, history, query)
+
+    def _batch_inputs(self) -> Sequence[Sequence[Handle]]:
+        """Return, for each batch, the arguments of `make_lists` that follow the query."""
+        return [()] * self.batches.count
+
+    def _listing(self, columns: ListColumns) -> Listing:
+        return Listing(columns, _SIDE_NAMES, self.selection, self.model.sides, self.items)
 
     def _run_batches(
         self,
@@ -114,7 +128,7 @@ class Recommendations:
         extra_args: Callable[[int], Sequence[object]] = lambda number: (),
         on_result: Callable[[int, Result], None] = lambda number, result: None,
     ) -> None:
-        """Run `task(batch, model, query, *extra_args(number))` for each batch.
+        """Run `task(batch, model, *extra_args(number), make_lists, query, *inputs)` for each batch.
 
         `on_result(number, result)` is called in this process, in order and once for each batch.
         If a worker is lost, the pass resumes at the first batch that was not yet delivered.
@@ -127,7 +141,12 @@ class Recommendations:
             history = None if self.history is None else self.history.encoded(runner)
             users = BatchedPass(self.model, self.selection, self.batches, history, runner)
             (query,) = runner.send([self.query])
-            for result in users.results(task, lambda n: (query, *extra_args(n)), n_delivered):
+            inputs = self._batch_inputs()
+
+            def args(number: int) -> Sequence[object]:
+                return *extra_args(number), self.make_lists, query, *inputs[number]
+
+            for result in users.results(task, args, n_delivered):
                 on_result(n_delivered, result)
                 n_delivered += 1
 
@@ -136,13 +155,15 @@ class Recommendations:
     def collect(self) -> Listing:
         """Compute all the lists, and return them in memory."""
         model, rows = self.model, self.selection.rows
-        if self.batches.count == 1 and self.history is None:  # not worth a task
-            columns = recommend_rows(model, UserBatch.of(model, rows), self.query)
+        has_remote_inputs = self.items is not None and self.runner.remote
+        if self.batches.count == 1 and self.history is None and not has_remote_inputs:
+            (inputs,) = self._batch_inputs()  # one batch is not worth a task
+            columns = self.make_lists(model, UserBatch.of(model, rows), self.query, *inputs)
         else:
             parts: list[ListColumns] = []
-            self._run_batches(_recommend_batch, on_result=lambda _, part: parts.append(part))
+            self._run_batches(_list_batch, on_result=lambda _, part: parts.append(part))
             columns = consume_concatenating(parts, self.batches.bounds)
-        return _listing(columns, self.selection, model)
+        return self._listing(columns)
 
     def write_folder(self, path: Location, finish: TableTransform) -> None:
         """Let each task write its own file, so that no list passes through this process."""
@@ -152,7 +173,7 @@ class Recommendations:
             def extra_args(number: int) -> Sequence[object]:
                 # Copy the slice, which would otherwise be pickled with its whole buffer.
                 user_ids = pa.concat_arrays([self.selection.ids[slices[number]]])
-                return folder, user_ids, finish
+                return folder, user_ids, self.items, finish
 
             self._run_batches(_write_batch, extra_args=extra_args)
 
@@ -165,9 +186,9 @@ class Recommendations:
 
         def append(number: int, columns: ListColumns) -> None:
             columns.owner[:] += first_owners[number]
-            write(finish(_listing(columns, self.selection, self.model).to_arrow()))
+            write(finish(self._listing(columns).to_arrow()))
 
-        self._run_batches(_recommend_batch, on_result=append)
+        self._run_batches(_list_batch, on_result=append)
 
 
 def _visitor_ratings(model: Model, ratings: object) -> CSR:
@@ -197,19 +218,24 @@ def _visitor_ratings(model: Model, ratings: object) -> CSR:
     return CSR(np.array([0, len(rows)]), rows.astype(np.uint32), values[usable[kept]])
 
 
-def recommend_for(model: Model, ratings: object, query: TopNQuery) -> pd.DataFrame:
-    """Return the list for a visitor with the `ratings` {item: rating}. Its `user` column is None.
+def as_visitor(model: Model, ratings: object) -> tuple[Model, UserBatch]:
+    """Return a model that knows a visitor with the `ratings` {item: rating}, and a batch of them.
 
-    A visitor with no rating of a known item gets the list of an unknown user.
+    A visitor with no rating of a known item is an unknown user.
     """
     rated = _visitor_ratings(model, ratings)
     if len(rated.indices):
         scorer, row = with_visitor(model, rated), 0
     else:
         scorer, row = model, -1
-    columns = recommend_rows(scorer, UserBatch(0, np.array([row]), rated, CSR.empty(1)), query)
+    return scorer, UserBatch(0, np.array([row]), rated, CSR.empty(1))
+
+
+def recommend_for(model: Model, ratings: object, query: TopNQuery) -> pd.DataFrame:
+    """Return the list for a visitor, as `as_visitor` takes one. Its `user` column is None."""
+    columns = recommend_rows(*as_visitor(model, ratings), query)
     ids = {"user": np.full(len(columns.owner), None), "item": model.items.labels[columns.listed]}
-    return pd.DataFrame(ids | columns.details(), copy=False)
+    return columns.to_frame(ids, model.items)
 
 
 def _neighbours_batch(rows: np.ndarray, model: Model, axis: int, query: TopNQuery) -> ListColumns:

@@ -39,6 +39,9 @@ class TopNQuery(NamedTuple):
     allowed: np.ndarray | None = None  # a mask of the rows that may be listed
     seconds: float | None = None  # the time for which to score, if biases vary with time
     exclude_seen: bool = True
+    popularity: float = 0.0  # see popularity.py
+    diversity: float = 0.0  # see diversity.py
+    reasons: bool = False  # whether to name the main reason for each listed item
 
 
 def filtered(index: Index, offsets: np.ndarray, allowed: np.ndarray | None) -> Index:
@@ -46,7 +49,7 @@ def filtered(index: Index, offsets: np.ndarray, allowed: np.ndarray | None) -> I
     return index.with_offsets(offsets if allowed is None else np.where(allowed, offsets, -np.inf))
 
 
-def _rating_weight(model: Model) -> float:
+def rating_weight(model: Model) -> float:
     """Return what multiplies a predicted rating in the blend."""
     weight = _WITHOUT_LISTS if model.lists is None else model.lists.settings.rating_weight
     return weight / model.scale
@@ -70,7 +73,18 @@ def item_offsets(model: Model, by: str, seconds: float | None) -> np.ndarray:
     bias = bias + model.time_terms(1, np.arange(len(bias)), times)
     if by in ("rating", "bias"):
         return bias
-    return bias * _rating_weight(model) + (_popular_scores(model) if by == "popular" else 0)
+    return bias * rating_weight(model) + (_popular_scores(model) if by == "popular" else 0)
+
+
+def user_offsets(model: Model, by: str, rows: np.ndarray, seconds: float | None) -> np.ndarray:
+    """Return the term of each user's scores that is the same for every item."""
+    if by in ("blend", "popular"):
+        return np.zeros(len(rows))
+    times = None if seconds is None else np.full(len(rows), seconds)
+    is_baseline = by == "bias" and model.uses_baseline_for_unknown
+    constant = np.float64(model.mean if is_baseline else model.offset)
+    offsets: np.ndarray = constant + take_or_zero(model.users.bias, rows)
+    return offsets + model.time_terms(0, rows, times)
 
 
 def _typical_factor_norm(model: Model) -> float:
@@ -88,7 +102,7 @@ def _build_index(model: Model, by: str) -> TopKIndex:
 
 def _build_blend_index(model: Model) -> HybridIndex:
     assert model.lists is not None
-    norm = _typical_factor_norm(model) * _rating_weight(model)
+    norm = _typical_factor_norm(model) * rating_weight(model)
     offsets = item_offsets(model, "blend", None)
     return build_list_index(model.lists, model.items.factors, offsets, norm)
 
@@ -120,7 +134,7 @@ def _search(
     n = min(query.n, model.shape[1])
     if by == "blend":
         hybrid = model.items.cached(by, lambda: _build_blend_index(model))
-        factors = model.users.factors[rows] * np.float32(_rating_weight(model))
+        factors = model.users.factors[rows] * np.float32(rating_weight(model))
         queries = list_queries(model, rows, history)
         return search_lists(_for_query(hybrid, model, by, query), queries, factors, excluded, n)
     index = _for_query(model.items.cached(by, lambda: _build_index(model, by)), model, by, query)
@@ -128,12 +142,7 @@ def _search(
         top = index.search([model.users.factors[rows]], excluded, n)
     else:
         top = index.best_offsets(excluded, n)
-    if by != "popular":  # add the terms that do not change a user's ranking
-        times = None if query.seconds is None else np.full(len(rows), query.seconds)
-        is_baseline = by == "bias" and model.uses_baseline_for_unknown
-        top.scores[:] += model.mean if is_baseline else model.offset
-        user_terms = take_or_zero(model.users.bias, rows) + model.time_terms(0, rows, times)
-        top.scores[:] += user_terms[:, None]
+    top.scores[:] += user_offsets(model, by, rows, query.seconds)[:, None]
     return top
 
 

@@ -1,13 +1,17 @@
 """The container of models and checkpoints: an uncompressed zip of a JSON header and .npy arrays.
 
-Zip keeps a CRC-32 of each member, which is checked on reading. Nothing is pickled.
+Zip keeps a CRC-32 of each member, which is checked on reading. Nothing is pickled. Each array
+starts at a multiple of 64 bytes in the file, so it can be memory-mapped where it lies.
 """
 
 import hashlib
 import io
 import json
 import math
+import mmap
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, TypeAlias, cast
@@ -25,6 +29,11 @@ Json: TypeAlias = Any  # a value in a header: whatever JSON can hold
 
 _HEADER = "header.json"
 _CHUNK = 2**18
+_ALIGNMENT = 64  # as the .npy format aligns an array's data within its own file
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a member; it ends with the sizes of two fields
+_ZIP64_RECORD = 20  # bytes, in the extra field of a local header
+_PADDING_RECORD = struct.Struct("<HH")  # an id that zip readers ignore, and the number of zeros
+_PADDING_ID = 0xB5BD
 _SIGNS_OF_DAMAGE = (
     zipfile.BadZipFile,
     EOFError,
@@ -117,6 +126,15 @@ def read_checksum(location: Location) -> str | None:
         return None
 
 
+def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:
+    """Return a member that is to start at `position`, padded so that its content is aligned."""
+    member = zipfile.ZipInfo(name)
+    header = _LOCAL_HEADER.size + len(name.encode()) + _PADDING_RECORD.size + _ZIP64_RECORD
+    padding = -(position + header) % _ALIGNMENT
+    member.extra = _PADDING_RECORD.pack(_PADDING_ID, padding) + bytes(padding)
+    return member
+
+
 def write_archive(
     path: Target,
     kind: str,
@@ -134,15 +152,21 @@ def write_archive(
     with replacing(path, durable=durable) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(stamp | header, indent=1))
         for name, array in arrays:
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+            info = _aligned_member(f"{name}.npy", stream.tell())
+            with archive.open(info, "w", force_zip64=True) as member:
                 npy.write_array(member, np.ascontiguousarray(array), (1, 0), allow_pickle=False)
     return _checksum(archive)
 
 
-class Archive:
-    """An open file that `write_archive` wrote."""
+def is_mapped(array: np.ndarray) -> bool:
+    """Whether `array` is one that an `Archive` mapped."""
+    return isinstance(array.base, mmap.mmap)
 
-    def __init__(self, stream: IO[bytes], path: Target, kind: str) -> None:
+
+class Archive:
+    """An open file that `write_archive` wrote. If `mapped`, its arrays are views of the file."""
+
+    def __init__(self, stream: IO[bytes], path: Target, kind: str, mapped: bool = False) -> None:
         self._path, self._kind = path, kind
         foreign = InputError(f"{path} is not a bsvd-dask {kind}. Pass a file that it saved.")
         if stream.read(30 + len(_HEADER))[30:] != _HEADER.encode():  # the first member's name
@@ -153,6 +177,7 @@ class Archive:
             self.header: dict[str, Json] = json.loads(self._open(_HEADER).read())
         if not isinstance(self.header, dict) or self.header.get("format") != f"bsvd-dask {kind}":
             raise foreign
+        self._map = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if mapped else None
 
     @contextmanager
     def damage_explained(self) -> Iterator[None]:
@@ -178,13 +203,36 @@ class Archive:
         """Return the names of the arrays."""
         return [name.removesuffix(".npy") for name in self._zip.namelist() if name != _HEADER]
 
+    def _mapped_array(
+        self, info: zipfile.ZipInfo, size: int, shape: tuple[int, ...], dtype: np.dtype[np.generic]
+    ) -> np.ndarray | None:
+        """Verify a member's checksum, and return a read-only view of its last `size` bytes.
+
+        Returns None if the file is not mapped, or is of an older version and not aligned.
+        """
+        if self._map is None:
+            return None
+        field_sizes = _LOCAL_HEADER.unpack_from(self._map, info.header_offset)
+        start = info.header_offset + _LOCAL_HEADER.size + sum(field_sizes)
+        stop = start + info.file_size
+        if (stop - size) % dtype.alignment:
+            return None
+        if zlib.crc32(memoryview(self._map)[start:stop]) != info.CRC:
+            raise ValueError(f"{info.filename} fails its checksum")
+        if dtype.hasobject or math.prod(shape) * dtype.itemsize != size:
+            raise ValueError(f"{info.filename} does not hold the array that its header describes")
+        return np.ndarray(shape, dtype, self._map, stop - size)
+
     def array(self, name: str) -> np.ndarray:
-        """Read one array, and verify its checksum."""
+        """Read or map one array, and verify its checksum."""
         with self.damage_explained(), self._open(f"{name}.npy") as stream:
             # `read_array` would allocate whatever size the array's own header claims.
             npy.read_magic(stream)
             shape, _, dtype = npy.read_array_header_1_0(stream)
-            size = self._zip.getinfo(f"{name}.npy").file_size - stream.tell()
+            info = self._zip.getinfo(f"{name}.npy")
+            size = info.file_size - stream.tell()
+            if (array := self._mapped_array(info, size, shape, dtype)) is not None:
+                return array
             data = np.empty(size, np.uint8)
             for start in range(0, size, _CHUNK):
                 data[start : start + _CHUNK].data[:] = stream.read(_CHUNK)
@@ -192,10 +240,12 @@ class Archive:
 
 
 @contextmanager
-def open_archive(path: Target, kind: str, newest: int) -> Iterator[Archive]:
+def open_archive(
+    path: Target, kind: str, newest: int, *, mapped: bool = False
+) -> Iterator[Archive]:
     """Open a file of this `kind`, in any format version up to `newest`."""
     with _open_stream(locate(path)) as stream:
-        archive = Archive(stream, path, kind)
+        archive = Archive(stream, path, kind, mapped)
         if (version := archive.header.get("version")) not in range(1, newest + 1):
             raise InputError(
                 f"{path} has format version {version}, which is newer than bsvd-dask "

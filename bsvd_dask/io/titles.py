@@ -17,7 +17,7 @@ from bsvd_dask.io.ids import Ids, encode
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.parquet import open_parquet
 from bsvd_dask.io.roles import USUAL_NAMES, name_key
-from bsvd_dask.io.spelling import TEXT
+from bsvd_dask.io.spelling import TEXT, as_ids
 from bsvd_dask.io.spreadsheets import unescape_formulas
 from bsvd_dask.io.text import HEAD_BYTES
 
@@ -83,6 +83,9 @@ def read_titles(path: str, items: Ids) -> pa.Array:
     return titles.cast(TEXT).take(pa.array(rows[:-1], mask=untitled))
 
 
-def with_titles(table: pa.Table, column: str, items: Ids, titles: pa.Array) -> pa.Table:
-    """The table with the title of each item in `column`, as a last column."""
-    return table.append_column("title", titles.take(items.locate(to_arrow(table[column]))))
+def titles_of(ids: pa.Array, items: Ids, titles: pa.Array) -> pa.Array:
+    """The title of each of `ids`, given those of `items`. It is null for a null or unknown id."""
+    rows = np.full(len(ids), -1)
+    if ids.null_count < len(ids):
+        rows[ids.is_valid().to_numpy(zero_copy_only=False)] = items.locate(as_ids(ids.drop_null()))
+    return titles.take(pa.array(rows, mask=rows < 0))

@@ -152,7 +152,7 @@ def _trailing_zeros(_: object, word: types.Type) -> Intrinsic:
 
 
 @kernel
-def _heap_replace(scores: np.ndarray, keys: np.ndarray, heap: int, score: float, key: int) -> None:
+def heap_replace(scores: np.ndarray, keys: np.ndarray, heap: int, score: float, key: int) -> None:
     """Replace the root of the binary min-heap `(scores[heap], keys[heap])`, and sift down.
 
     The root is the worst candidate: the lowest score and, among equal scores, the highest key.
@@ -172,7 +172,7 @@ def _heap_replace(scores: np.ndarray, keys: np.ndarray, heap: int, score: float,
 
 
 @kernel
-def _clip_product(product: float, max_product: float) -> float:
+def clip_product(product: float, max_product: float) -> float:
     """Clip a product to [0, max_product], unless that is infinite, but keep products in order."""
     clipped = product if max_product == np.inf else min(max(product, 0.0), max_product)
     return clipped + _TIE_BREAK * (product - clipped)
@@ -232,14 +232,14 @@ def _collect_candidates(
                     mask &= mask - 1
                     member, lane = 2 * word + (bit >> 5), bit & 31
                     query, row = first + member, rows[panel, lane]
-                    product = _clip_product(products[member, lane], max_product)
+                    product = clip_product(products[member, lane], max_product)
                     score = product + offsets[query * per_query, panel, lane]
                     key, worst = row << 32 | panel * PANEL + lane, scores[query, 0]
                     if score < worst or (score == worst and key > keys[query, 0]):
                         continue
                     found = bisect_left(indices, indptr[query], indptr[query + 1], row)
                     if found == indptr[query + 1] or indices[found] != row:  # the row is not seen
-                        _heap_replace(scores, keys, query, score, key)
+                        heap_replace(scores, keys, query, score, key)
                         # Thresholds apply before clipping, which can raise a negative product to
                         # 0. They are safe only once no offset by itself could enter the heap.
                         if max_product == np.inf or scores[query, 0] > max_offset:
@@ -274,13 +274,13 @@ def _rescore_and_sort(
                 for f in range(queries.shape[1]):
                     product += np.float64(queries[query, f]) * vectors[panel, f, lane]
                 offset = offsets[query * per_query, panel, lane]
-                score = _clip_product(product, max_product) + offset
-                _heap_replace(heap_scores, heap_keys, 0, score, key)
+                score = clip_product(product, max_product) + offset
+                heap_replace(heap_scores, heap_keys, 0, score, key)
         for rank in range(size - 1, -1, -1):  # the worst comes off the heap first
             if rank < out_scores.shape[1]:
                 out_scores[query, rank] = heap_scores[0, 0]
                 out_rows[query, rank] = heap_keys[0, 0] >> 32
-            _heap_replace(heap_scores, heap_keys, 0, np.inf, 0)
+            heap_replace(heap_scores, heap_keys, 0, np.inf, 0)
 
 
 @intrinsic

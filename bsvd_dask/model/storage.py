@@ -159,9 +159,12 @@ def _validate(model: Model) -> None:
             raise ValueError("a rating is of an item that it lacks")
 
 
-def load_model(path: Target) -> SavedModel:
-    """Read a model file of any released version."""
-    with open_archive(path, names.KIND, names.VERSION) as archive, archive.damage_explained():
+def load_model(path: Target, *, mapped: bool = False) -> SavedModel:
+    """Read a model file of any released version. If `mapped`, its arrays stay in the file."""
+    with (
+        open_archive(path, names.KIND, names.VERSION, mapped=mapped) as archive,
+        archive.damage_explained(),
+    ):
         header = archive.header
         training = header[names.TRAINING]
         parameters = training[names.PARAMETERS]

@@ -2,6 +2,8 @@
 
 import errno
 import json
+import logging
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,16 +16,21 @@ import numpy as np
 from bsvd_dask import checks
 from bsvd_dask.errors import ConflictError, InputError
 from bsvd_dask.inference.export import as_arrays, as_table
+from bsvd_dask.inference.list_export import PRIVACY_NOTICE, list_arrays
 from bsvd_dask.io import writers
 from bsvd_dask.io.archive import read_checksum
 from bsvd_dask.io.atomic import check_writable, locked, replacing
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
 from bsvd_dask.model.storage import SavedModel, load_model, save_model
+from bsvd_dask.recommender.arguments import RatingsLike, optional_ratings
 from bsvd_dask.recommender.state import RecommenderState
 from bsvd_dask.training.checkpoint_files import delete_finished
 from bsvd_dask.training.list_fit import in_days
 
+logger = logging.getLogger("bsvd_dask")
+
 EXPORT_ENDINGS = (*writers.WRITERS, ".npz")
+_NO_FACTORS = "A model of events has no factors or biases to export"
 # These say where a fit runs, not what it learns, and would be wrong on another machine.
 _NOT_SAVED = ("client", "n_jobs", "device", "checkpoint_dir")
 
@@ -104,16 +111,32 @@ class FileMethods(RecommenderState):
                 target = replace(target, precondition=partial(_check_unchanged, target, known))
             checksum = _write(target, self._to_save(keep_ratings))
             self._file_checksums = {**self._file_checksums, target.url: checksum}
+            logger.info("Saved the model to %s.", target)
             if checkpoint_dir := vars(self).pop("_checkpoint", None):
                 delete_finished(checkpoint_dir)
 
     @classmethod
-    def load(cls, path: PathLike, *, storage_options: StorageOptions | None = None) -> Self:
-        """Open a model that `save` wrote, at a path or an fsspec URL."""
+    def load(
+        cls, path: PathLike, *, mmap: bool = False, storage_options: StorageOptions | None = None
+    ) -> Self:
+        """Open a model that `save` wrote, at a path or an fsspec URL.
+
+        With `mmap=True`, the arrays of a local file are memory-mapped, read-only, so that all
+        processes on a machine share one copy. The file may then be replaced by renaming another
+        over it, as `save` does, but nothing may write into it.
+        """
+        checks.choice("mmap", mmap, (True, False))
         source = locate(path, storage_options)
+        if mmap and not source.is_local:
+            raise InputError(
+                f"{source} is not on a local disk, so it cannot be mapped. Download it first, or "
+                "leave mmap= out.",
+                "mmap",
+            )
         # The checksum is read first. If the file is replaced in between, a later save is refused.
         checksum = read_checksum(source)
-        saved = load_model(source)
+        saved = load_model(source, mapped=mmap)
+        logger.info("Loaded %s: %d users and %d items.", source, *saved.model.shape)
         loaded = cls(**saved.parameters)
         loaded._file_checksums = {source.url: checksum}
         loaded._fit_parameters = loaded._learning_parameters()
@@ -145,21 +168,42 @@ class FileMethods(RecommenderState):
         path: PathLike,
         *,
         side: str | None = None,
+        lists: bool = False,
+        history: RatingsLike | None = None,
         storage_options: StorageOptions | None = None,
     ) -> None:
         """Write the ids, factors and biases for other tools, as .parquet, .csv, .xlsx or .npz.
 
-        `side` is "user" or "item" to write only those.
+        Parameters
+        ----------
+        side
+            "user" or "item", to write only those.
+        lists
+            Add to an .npz what top-N lists need: `user_vectors @ item_vectors.T` is the dense part
+            of the scores, which is all of them with `n_neighbors=0`. The file then also has each
+            user's seen items, so it reveals who rated what.
+        history
+            The training ratings, for `lists` of a model that does not keep them.
         """
         checks.choice("side", side, (None, "user", "item"))
-        model = self._fitted()
-        if model.events is not None:
-            raise InputError("A model of events has no factors or biases to export.")
-        sides = [side] if side else ["user", "item"]
-        out = locate(path, storage_options)
-        writers.check_out(out, [], EXPORT_ENDINGS)
-        if writers.suffix(out) == ".npz":
-            with replacing(out) as stream:
-                np.savez(stream, **as_arrays(model, sides))
-        else:
+        checks.choice("lists", lists, (True, False))
+        model, sides = self._fitted(), [side] if side else ["user", "item"]
+        out, earlier = locate(path, storage_options), optional_ratings(history, model)
+        writers.check_out(out, [] if earlier is None else earlier.origin.paths, EXPORT_ENDINGS)
+        is_npz = writers.suffix(out) == ".npz"
+        if lists and not is_npz:
+            raise InputError(f"lists=True writes an .npz file, and {out} is not one.", "lists")
+        if not lists and (model.events is not None or history is not None):
+            cause = "history= is only for lists" if model.events is None else _NO_FACTORS
+            raise InputError(f"{cause}. Pass lists=True, and write an .npz file.", "lists")
+        if not is_npz:
             writers.write_table(as_table(model, sides), out)
+            return
+        arrays = as_arrays(model, sides)
+        if lists:
+            with self._runner() as runner:
+                arrays |= list_arrays(model, sides, earlier, runner)
+            if "user" in sides:
+                warnings.warn(f"{out}: {PRIVACY_NOTICE}", stacklevel=2)
+        with replacing(out) as stream:
+            np.savez(stream, **arrays)

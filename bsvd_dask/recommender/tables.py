@@ -8,10 +8,12 @@ import pandas as pd
 import pyarrow as pa
 
 from bsvd_dask import checks
+from bsvd_dask.inference.recommend import Recommendations
 from bsvd_dask.io import writers
+from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
-from bsvd_dask.io.titles import read_titles, with_titles
+from bsvd_dask.io.titles import read_titles, titles_of
 from bsvd_dask.recommender.arguments import Destination
 
 
@@ -34,17 +36,30 @@ class Titles:
         """Return an Arrow table of results with their titles."""
         if self.items is None:
             return table
-        return with_titles(table, self.column, self.items, self.titles)
+        for name, titles in self._columns(table, self.items).items():
+            table = table.append_column(name, titles)
+        return table
 
     def add_to_frame(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Return a DataFrame of results with their titles."""
         if self.items is None:
             return frame
-        listed = pa.table({self.column: pa.array(frame[self.column], self.items.values.type)})
-        return frame.assign(title=self.add_to_table(listed)["title"].to_pandas())
+        names = [name for name in (self.column, "because") if name in frame]
+        ids = pa.table({name: to_arrow(frame[name]) for name in names})
+        added = self._columns(ids, self.items)
+        return frame.assign(**{name: titles.to_pandas() for name, titles in added.items()})
+
+    def _columns(self, table: pa.Table, items: Ids) -> dict[str, pa.Array]:
+        """Return the titles for each column of items in `table`, by the name that they get."""
+        names = {"title": self.column, "because_title": "because"}
+        return {
+            name: titles_of(to_arrow(table[column]), items, self.titles)
+            for name, column in names.items()
+            if column in table.column_names
+        }
 
 
-def as_folder(out: Destination, storage_options: StorageOptions | None) -> Location | None:
+def _as_folder(out: Destination, storage_options: StorageOptions | None) -> Location | None:
     """Return the location of `out` if it names a folder, and otherwise None."""
     if callable(out):
         return None
@@ -67,3 +82,21 @@ def open_destination(
     writers.check_out(path, inputs, writers.WRITERS)
     with writers.table_writer(path) as write:
         yield write
+
+
+def deliver_lists(
+    lists: Recommendations,
+    titled: Titles,
+    out: Destination | None,
+    storage_options: StorageOptions | None,
+    titles_path: PathLike | None,
+) -> pd.DataFrame | None:
+    """Compute `lists`, and return them or else send them to `out`, which may be a folder."""
+    if out is None:
+        return titled.add_to_frame(lists.collect().to_pandas())
+    if folder := _as_folder(out, storage_options):
+        lists.write_folder(folder, titled.add_to_table)
+    else:
+        with open_destination(out, storage_options, [titles_path, *lists.inputs]) as write:
+            lists.stream(write, titled.add_to_table)
+    return None

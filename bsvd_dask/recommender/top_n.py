@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from bsvd_dask.inference.queries import make_query, select_ids
+from bsvd_dask.inference.queries import make_query, select_ids, with_steering
 from bsvd_dask.inference.recommend import Recommendations, recommend_for, similar
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io.location import PathLike, StorageOptions
@@ -15,7 +15,7 @@ from bsvd_dask.recommender.arguments import (
     optional_ratings,
 )
 from bsvd_dask.recommender.state import RecommenderState
-from bsvd_dask.recommender.tables import Titles, as_folder, open_destination
+from bsvd_dask.recommender.tables import Titles, deliver_lists, open_destination
 
 _USERS, _ITEMS = 0, 1  # the axes of the rating matrix
 _ROWS_AT_ONCE = 2**20  # of a table of neighbours that is streamed
@@ -39,6 +39,9 @@ class TopNMethods(RecommenderState):
         n: int = 10,
         *,
         by: str | None = None,
+        popularity: float | None = None,
+        diversity: float = 0,
+        reasons: bool = False,
         exclude_seen: bool = True,
         items: IdsLike | None = None,
         exclude_items: IdsLike | None = None,
@@ -61,6 +64,15 @@ class TopNMethods(RecommenderState):
         by
             "blend" combines which items the user tends to rate with the predicted rating. It is
             the default where it is fitted. "rating" ranks by the predicted rating alone.
+        popularity
+            From -1, which favours the long tail, to 1, which favours what many users have. None
+            and 0 are the fitted balance.
+        diversity
+            From 0 to 1: how much an item loses by being like one that is higher in the list
+            (maximal marginal relevance). Scores stay as they are, so they need not fall with rank.
+        reasons
+            Add the column `because`: the item that the user liked which adds most to the score, or
+            None. `explain` gives the whole account of one score.
         exclude_seen, history
             Leave out what the user has rated, in the kept ratings and in the source `history`.
             Both also shape the list. Without kept ratings, `history` must hold all of them.
@@ -69,7 +81,7 @@ class TopNMethods(RecommenderState):
         at
             A time, for a "temporal" model.
         titles
-            A file of item ids and titles. It adds the column `title`.
+            A file of item ids and titles. It adds the columns `title` and `because_title`.
         out
             Stream the rows, and return None: to a .csv, .parquet or .xlsx file, or to a function
             that takes Arrow tables. Any other name is a folder, which workers fill with Parquet.
@@ -78,19 +90,13 @@ class TopNMethods(RecommenderState):
         """
         model = self._fitted()
         query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
+        query = with_steering(model, query, popularity, diversity, reasons)
         query = query._replace(exclude_seen=exclude_seen)
         titled = Titles.read(titles, model.items.ids, "item")
         with self._runner() as runner:
             earlier = optional_ratings(history, model)
             lists = Recommendations(model, users, query, earlier, runner)
-            if out is None:
-                return titled.add_to_frame(lists.collect().to_pandas())
-            if folder := as_folder(out, storage_options):
-                lists.write_folder(folder, titled.add_to_table)
-            else:
-                with open_destination(out, storage_options, [titles, *lists.inputs]) as write:
-                    lists.stream(write, titled.add_to_table)
-            return None
+            return deliver_lists(lists, titled, out, storage_options, titles)
 
     def recommend_for(
         self,
@@ -98,6 +104,9 @@ class TopNMethods(RecommenderState):
         n: int = 10,
         *,
         by: str | None = None,
+        popularity: float | None = None,
+        diversity: float = 0,
+        reasons: bool = False,
         exclude_seen: bool = True,
         items: IdsLike | None = None,
         exclude_items: IdsLike | None = None,
@@ -112,6 +121,7 @@ class TopNMethods(RecommenderState):
         """
         model = self._fitted()
         query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
+        query = with_steering(model, query, popularity, diversity, reasons)
         query = query._replace(exclude_seen=exclude_seen)
         titled = Titles.read(titles, model.items.ids, "item")
         return titled.add_to_frame(recommend_for(model, ratings, query))

@@ -1,0 +1,55 @@
+"""The option `diversity`: lists whose items are less alike, by maximal marginal relevance.
+
+A user's best items form a pool, in which relevance is the score, scaled to a fixed range. The
+similarity of two items is the cosine of neighbours.py, without its shrinkage.
+"""
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.inference.neighbours import unit_vectors
+from bsvd_dask.inference.top_n import TopNQuery
+from bsvd_dask.kernels import mmr
+from bsvd_dask.kernels.topk import TopK
+from bsvd_dask.model.model import Model
+
+_MIN_POOL = 100
+_POOL_PER_RESULT = 5
+# About the range of the cosines in a pool, so that both terms count alike at a `diversity` of 0.5.
+_RELEVANCE_RANGE = 1 / 3
+
+
+def pool_size(query: TopNQuery) -> int:
+    """Return how many of each user's best items it takes to make their list."""
+    return max(_MIN_POOL, _POOL_PER_RESULT * query.n) if query.diversity else query.n
+
+
+def _relevance(pools: TopK) -> np.ndarray:
+    filled = pools.rows >= 0
+    scores = np.where(filled, pools.scores, 0)
+    lowest = scores.min(axis=1, where=filled, initial=np.inf, keepdims=True)
+    span = (scores[:, :1] - lowest) / _RELEVANCE_RANGE
+    relevance: np.ndarray = np.divide(
+        scores - lowest, span, out=np.zeros_like(scores), where=span > 0
+    )
+    return relevance
+
+
+def _similarity(model: Model, by: str, items: np.ndarray) -> mmr.Similarity:
+    parts, scales = unit_vectors(model, 1, by, items)
+    lists = model.lists if by == "blend" else None
+    matrix = CSR.empty(model.shape[1]) if lists is None else lists.neighbors
+    vectors = np.concatenate(parts, axis=1, dtype=np.float32)
+    return mmr.Similarity(vectors, scales.astype(np.float32), items, matrix.triple)
+
+
+def diversify(model: Model, pools: TopK, query: TopNQuery) -> TopK:
+    """Choose each user's list from their `pool_size` best items. The items keep their scores."""
+    filled = pools.rows >= 0
+    items, codes = np.unique(pools.rows[filled], return_inverse=True)
+    coded = np.full(filled.shape, -1)
+    coded[filled] = codes
+    similarity, n = _similarity(model, query.by, items), min(query.n, filled.shape[1])
+    chosen = mmr.select(coded, _relevance(pools), similarity, query.diversity, n)
+    scores, rows = (np.take_along_axis(array, chosen, axis=1) for array in pools)
+    return TopK(np.where(chosen >= 0, scores, -np.inf), np.where(chosen >= 0, rows, -1))

@@ -1,0 +1,81 @@
+"""Greedy re-ranking by maximal marginal relevance (MMR; Carbonell and Goldstein 1998)."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.kernels.csr import bisect_left
+from bsvd_dask.kernels.gram import Sparse, read_only_sparse
+from bsvd_dask.kernels.jit import kernel, read_only
+
+
+class Similarity(NamedTuple):
+    """sim(a, b) = vectors[a] . vectors[b] + scales[a] scales[b] matrix[rows[a], rows[b]]"""
+
+    vectors: np.ndarray  # float32 (n, k)
+    scales: np.ndarray  # float32 (n,)
+    rows: np.ndarray  # int64 (n,)
+    matrix: Sparse
+
+
+@partial(kernel, fastmath={"reassoc", "contract"})
+def _similarity(similarity: tuple[np.ndarray, ...], matrix: Sparse, a: int, b: int) -> float:
+    vectors, scales, rows = similarity
+    indptr, indices, data = matrix
+    total = np.float32(0)
+    for f in range(vectors.shape[1]):
+        total += vectors[a, f] * vectors[b, f]
+    stop = indptr[rows[a] + 1]
+    found = bisect_left(indices, indptr[rows[a]], stop, rows[b])
+    if found < stop and indices[found] == rows[b]:
+        total += scales[a] * scales[b] * data[found]
+    return float(total)
+
+
+@kernel
+def _select(
+    pools: np.ndarray,
+    relevance: np.ndarray,
+    similarity: tuple[np.ndarray, ...],
+    matrix: Sparse,
+    diversity: float,
+    out: np.ndarray,
+) -> None:
+    size = pools.shape[1]
+    redundancy, is_free = np.empty(size), np.empty(size, np.bool_)
+    for owner in range(len(pools)):
+        pool = pools[owner]
+        for n in range(size):
+            redundancy[n], is_free[n] = 0, pool[n] >= 0
+        last = -1
+        for rank in range(out.shape[1]):
+            best, best_value = -1, -np.inf
+            for n in range(size):
+                if is_free[n]:
+                    if last >= 0:
+                        found = _similarity(similarity, matrix, pool[last], pool[n])
+                        redundancy[n] = max(redundancy[n], found)
+                    value = (1 - diversity) * relevance[owner, n] - diversity * redundancy[n]
+                    if value > best_value:
+                        best, best_value = n, value
+            if best < 0:
+                break
+            out[owner, rank], is_free[best], last = best, False, best
+
+
+def select(
+    pools: np.ndarray, relevance: np.ndarray, similarity: Similarity, diversity: float, n: int
+) -> np.ndarray:
+    """Choose `n` candidates from each pool. Return their positions in it, padded with -1.
+
+    `pools` (n_pools, size) holds indices into `similarity`, padded with -1, and `relevance` has the
+    same shape. Each step takes the first candidate with the greatest::
+
+        (1 - diversity) relevance - diversity max(0, its similarity to each that was taken)
+    """
+    out = np.full((len(pools), n), -1)
+    arrays = tuple(map(read_only, similarity[:3]))
+    matrix = read_only_sparse(similarity.matrix)
+    _select(read_only(pools), read_only(relevance), arrays, matrix, diversity, out)
+    return out

@@ -1,0 +1,405 @@
+"""Steering, explaining, re-ranking and exporting lists, and serving them from a mapped file."""
+
+import json
+import logging
+import pickle
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import clicks, with_times
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bsvd_dask import BlockSVD, load
+from bsvd_dask.datasets import make_ratings
+from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.inference import batches
+from bsvd_dask.io.archive import is_mapped
+from bsvd_dask.kernels.pair_scores import best_first
+
+RATINGS = make_ratings(120, 150, 3000)
+CLICKS = clicks(150, 150)
+WORDS = CLICKS.assign(user="u" + CLICKS.user.astype(str), item="i" + CLICKS.item.astype(str))
+KINDS = {
+    "ratings": (RATINGS, {}),
+    "events": (CLICKS, {"n_factors": 16}),
+    "text ids": (WORDS, {"n_factors": 16}),
+    "temporal": (with_times(RATINGS), {"method": "temporal"}),
+    "no list model": (RATINGS, {"ranking": False}),
+}
+WITH_LISTS = [kind for kind in KINDS if kind != "no list model"]
+
+
+@cache
+def model_of(kind, **changes):
+    data, parameters = KINDS[kind]
+    return BlockSVD(**parameters | changes).fit(data)
+
+
+def all_pairs(model, users):
+    pairs = pd.MultiIndex.from_product([users, model.item_ids_], names=["user", "item"])
+    return pairs.to_frame(index=False).sample(frac=1, random_state=0, ignore_index=True)
+
+
+def assert_equal_lists(one, other):
+    pd.testing.assert_frame_equal(one, other, rtol=1e-6, atol=1e-6)
+
+
+# Steering
+
+
+@pytest.mark.parametrize("kind", ["ratings", "events"])
+def test_popularity_moves_lists_from_the_tail_to_the_head(kind):
+    model, counts = model_of(kind), KINDS[kind][0].item.value_counts()
+    default = model.recommend()
+    means = [counts[model.recommend(popularity=p).item].mean() for p in (-1, -0.5, 0, 0.5, 1)]
+    assert (np.diff(means) > 0).all()
+    pd.testing.assert_frame_equal(model.recommend(popularity=0), default)
+    assert model.recommend(-5, popularity=-1).score.is_unique or kind == "events"
+    assert len(pickle.loads(pickle.dumps(model)).recommend(popularity=-1)) == len(default)
+
+
+def test_diversity_is_maximal_marginal_relevance():
+    model, counts = model_of("events"), CLICKS.item.value_counts()
+    near = model.similar_items(n=1000)
+    shrinkage = (counts / (counts + 20))[near.neighbor].to_numpy()
+    cosine = near.assign(score=near.score / shrinkage).set_index(["item", "neighbor"]).score
+    for user in model.user_ids_[:3]:
+        pool = model.recommend(user, 100).set_index("item").score
+        relevance, chosen = (pool - pool.min()) / (pool.max() - pool.min()), [pool.index[0]]
+        while len(chosen) < 6:
+            rest = relevance.drop(chosen)
+            redundancy = [max(0, *(cosine[old, new] for old in chosen)) for new in rest.index]
+            chosen.append((0.4 * rest / 3 - 0.6 * np.array(redundancy)).idxmax())
+        found = model.recommend(user, 6, diversity=0.6)
+        assert found.item.tolist() == chosen != pool.index[:6].tolist()
+        assert found.score.tolist() == pool[chosen].tolist()
+        assert found["rank"].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_diversity_keeps_to_the_filters(kind):
+    model = model_of(kind)
+    allowed, users = model.item_ids_[:3], [*model.user_ids_[:20], "stranger"]
+    plain, diverse = (model.recommend(users, items=allowed, diversity=d) for d in (0, 1))
+    assert set(zip(plain.user, plain.item, strict=True)) == set(
+        zip(diverse.user, diverse.item, strict=True)
+    )
+    assert model.recommend(users, items=[], diversity=0.5).empty
+
+
+def test_a_visitor_is_steered_as_a_user_is():
+    model, options = model_of("events"), {"popularity": -0.5, "diversity": 0.3, "reasons": True}
+    visitor = model.recommend_for(CLICKS.item[CLICKS.user == 3].tolist(), **options)
+    assert_equal_lists(visitor.assign(user=3), model.recommend(3, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"popularity": 1.5}, "from -1 to 1"),
+        ({"popularity": float("nan")}, "from -1 to 1"),
+        ({"diversity": -0.1}, "from 0 to 1"),
+        ({"diversity": "high"}, "from 0 to 1"),
+        ({"popularity": -1, "by": "rating"}, "needs the top-N model"),
+        ({"reasons": True, "by": "rating"}, "needs the top-N model"),
+        ({"items": {1: [2, 3]}}, "rerank"),
+        ({"exclude_items": {1: [2, 3]}}, "rerank"),
+    ],
+)
+def test_bad_steering_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        model_of("ratings").recommend(1, **options)
+
+
+@pytest.mark.parametrize("name", ["items", "exclude_items"])
+def test_a_filter_warns_of_its_unknown_ids(name):
+    with pytest.warns(InputWarning, match=f"2 of the ids in {name}") as caught:
+        model_of("ratings").recommend(1, **{name: [1, 7001, 7002, 7001]})
+    assert caught[0].filename == __file__
+
+
+# Explaining
+
+
+@pytest.mark.parametrize("popularity", [None, -0.6])
+@pytest.mark.parametrize("kind", WITH_LISTS)
+def test_an_explanation_sums_to_the_score(kind, popularity):
+    model, data = model_of(kind), KINDS[kind][0]
+    users = [*model.user_ids_[:4], "stranger"]
+    for row in model.recommend(users, 2, popularity=popularity).itertuples():
+        rows = model.explain(row.user, row.item, None, popularity=popularity)
+        assert rows.contribution.sum() == pytest.approx(row.score, abs=1e-6)
+        assert rows.item.iloc[-1] is None
+        assert sorted(rows.item[:-1]) == sorted(data.item[data.user == row.user])
+        assert rows.contribution[:-1].is_monotonic_decreasing
+        top = model.explain(row.user, row.item, 3, popularity=popularity)
+        assert top.item.tolist() == rows.item[:-1][:3].tolist()
+
+
+def test_the_rest_of_a_score_is_only_popularity():
+    model = model_of("events")
+    assert len(model._model.lists.neighbors.data)
+    popular = model.recommend_for(n=1000).set_index("item").score
+    items = model.recommend(5, 20).item
+    rests = np.array([model.explain(5, item, None).contribution.iloc[-1] for item in items])
+    weight = np.linalg.lstsq(popular[items].to_numpy()[:, None], rests)[0]
+    np.testing.assert_allclose(rests, weight * popular[items], atol=1e-5)
+
+
+def test_the_reason_is_an_item_of_the_same_group():
+    model = model_of("events")
+    for item in model.recommend_for([0, 1], 6).item:
+        assert model.explain([0, 1], item, 1).item[0] == item % 5
+
+
+def test_a_visitors_explanation_sums_to_their_score():
+    model, visitor = model_of("ratings"), {3: 5, 8: 1, 20: 4, "unknown": 5}
+    best = model.recommend_for(visitor, 1)
+    rows = model.explain(visitor, best.item[0], None)
+    assert len(rows) == 4
+    assert rows.contribution.sum() == pytest.approx(best.score[0], abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["ratings", "text ids"])
+def test_reasons_are_the_first_liked_item_of_the_explanation(kind, monkeypatch, tmp_path):
+    monkeypatch.setattr("bsvd_dask.inference.explain._TERMS_AT_A_TIME", 500)
+    model, data = model_of(kind), KINDS[kind][0]
+    liked = data[data.rating >= data.rating.mean()] if "rating" in data else data
+    titles = pd.DataFrame({"item": model.item_ids_, "title": [f"<{i}>" for i in model.item_ids_]})
+    titles.to_csv(tmp_path / "t.csv", index=False)
+    users, options = [*model.user_ids_[:6], "x"], {"reasons": True, "titles": tmp_path / "t.csv"}
+    lists = model.recommend(users, 3, **options)
+    for row in lists.itertuples():
+        rows = model.explain(row.user, row.item, 1000)
+        rows = rows[rows.item.isin(liked.item[liked.user == row.user]) & (rows.contribution > 0)]
+        assert row.because == next(iter(rows.item), None)
+        assert pd.isna(row.because_title) if rows.empty else row.because_title == f"<{row.because}>"
+    model.recommend(users, 3, out=tmp_path / "l.parquet", **options)
+    assert pd.read_parquet(tmp_path / "l.parquet").because_title.equals(lists.because_title)
+
+
+def test_explain_refuses_what_it_cannot_explain():
+    with pytest.raises(InputError, match="has not seen the item"):
+        model_of("ratings").explain(1, 7001)
+    with pytest.raises(InputError, match="one id"):
+        model_of("ratings").explain(1, [1, 2])
+    with pytest.raises(InputError, match="ranking=True"):
+        model_of("no list model").explain(1, 1)
+
+
+@pytest.mark.parametrize("kind", ["ratings", "events"])
+def test_history_takes_the_place_of_kept_ratings(kind, tmp_path):
+    model, data = model_of(kind, keep_ratings=False, n_neighbors=0), KINDS[kind][0]
+    with pytest.raises(InputError, match="history="):
+        model.explain(1, 1)
+    with pytest.raises(InputError, match="history="):
+        model.export(tmp_path / "e.npz", lists=True)
+    lists = model.recommend(history=data)
+    rows = model.explain(lists.user[0], lists.item[0], None, history=data)
+    assert rows.contribution.sum() == pytest.approx(lists.score[0], abs=1e-6)
+    assert_equal_lists(model.rerank(lists[["user", "item"]], history=data), lists)
+    with pytest.warns(UserWarning, match="who rated what"):
+        model.export(tmp_path / "e.npz", lists=True, history=data)
+    assert_export_gives(tmp_path / "e.npz", lists)
+
+
+# Re-ranking
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_reranking_all_items_is_recommending(kind):
+    model = model_of(kind)
+    users = [*model.user_ids_[:30], "z" if kind == "text ids" else 10**6]
+    pairs = all_pairs(model, users)
+    choices = {"temporal": [{"at": 10**9 + 10**7}], "ratings": [{"by": "rating"}]}.get(kind, [])
+    choices += [{"popularity": -0.7, "reasons": True}] if kind in WITH_LISTS else []
+    for options in [{}, *choices]:
+        found = model.rerank(pairs, 7, exclude_seen=True, **options)
+        assert_equal_lists(found, model.recommend(users, 7, **options))
+    assert_equal_lists(model.rerank(pairs), model.recommend(users, 1000, exclude_seen=False))
+
+
+def test_unknown_candidates_stay_and_repeated_ones_count_once():
+    model, pairs = model_of("events"), [(2, 7), (1, 5), (1, 9000), (1, 5), (8000, 9000), (8000, 0)]
+    with pytest.warns(InputWarning, match="1 of the 4 candidate items"):
+        found = model.rerank(pairs, reasons=True)
+    assert sorted(zip(found.user, found.item, strict=True)) == sorted(set(pairs))
+    assert found.known.tolist() == ((found.user != 8000) & (found.item != 9000)).tolist()
+    np.testing.assert_allclose(found.score, model.predict(found[["user", "item"]]), atol=1e-5)
+    with pytest.warns(InputWarning):
+        mixed = model_of("ratings").rerank([("1", "new"), ("1", "5")])
+    assert set(mixed.item) == {"new", 5}
+    assert mixed.user.tolist() == [1, 1]
+
+
+def test_no_candidates_give_no_lists():
+    model = model_of("ratings")
+    found = model.rerank(RATINGS[["user", "item"]][:0])
+    assert found.empty
+    assert list(found) == list(model.recommend(1))
+
+
+def test_rerank_in_batches_on_a_cluster_and_to_files(two_workers, tmp_path, monkeypatch):
+    model = model_of("ratings")
+    pairs = all_pairs(model, model.user_ids_)[:4000]
+    expected = model.rerank(pairs, 5)
+    monkeypatch.setattr(batches, "_ENTRIES", 10_000)
+    assert_equal_lists(model.rerank(pairs, 5), expected)
+    pairs.to_csv(tmp_path / "p.csv", index=False)
+    with pytest.raises(ValueError, match=r"p\.csv"):
+        model.rerank(tmp_path / "p.csv", out=tmp_path / "p.csv")
+    with two_workers.as_current():
+        assert_equal_lists(model.rerank(dd.from_pandas(pairs, 3), 5), expected)
+        for out in (tmp_path / "folder", tmp_path / "file.parquet"):
+            model.rerank(tmp_path / "p.csv", 5, out=out)
+            assert_equal_lists(pd.read_parquet(out), expected)
+
+
+@given(st.lists(st.lists(st.integers(-3, 3), max_size=40), max_size=5), st.integers(1, 50))
+def test_rows_are_sorted_stably(rows, n):
+    indptr = np.cumsum([0, *map(len, rows)])
+    kept = np.cumsum([0, *(min(len(row), n) for row in rows)])
+    expected = [
+        start + position
+        for start, row in zip(indptr, rows, strict=False)
+        for position in np.argsort(-np.array(row), kind="stable")[:n]
+    ]
+    scores = np.array([score for row in rows for score in row], float)
+    assert best_first(indptr, scores, kept).tolist() == expected
+
+
+# Exporting
+
+
+def assert_export_gives(path, lists):
+    export = np.load(path)
+    scores = export["user_vectors"] @ export["item_vectors"].T
+    users = np.repeat(np.arange(len(scores)), np.diff(export["seen_indptr"]))
+    scores[users, export["seen_indices"]] = -np.inf
+    best = np.argsort(-scores, kind="stable")[:, :10]
+    best_scores = np.take_along_axis(scores, best, axis=1)
+    listed = best_scores > -np.inf
+    assert export["item_ids"][best[listed]].tolist() == lists.item.tolist()
+    np.testing.assert_allclose(best_scores[listed], lists.score, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_numpy_reproduces_the_lists_from_an_export(kind, tmp_path):
+    model = model_of(kind, n_neighbors=0)
+    with pytest.warns(UserWarning, match="reveals who rated what"):
+        model.export(tmp_path / "e.npz", lists=True)
+    assert_export_gives(tmp_path / "e.npz", model.recommend())
+    popular = np.sort(np.load(tmp_path / "e.npz")["unknown_user_scores"])[::-1]
+    np.testing.assert_allclose(popular[:10], model.recommend_for().score, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_export_of_the_items_has_nothing_of_the_users(tmp_path):
+    model = model_of("events")
+    model.export(tmp_path / "e.npz", lists=True, side="item")
+    assert not [name for name in np.load(tmp_path / "e.npz") if name.startswith(("user", "seen"))]
+    with pytest.raises(InputError, match=r"\.npz"):
+        model.export(tmp_path / "e.parquet", lists=True)
+    with pytest.raises(InputError, match="lists=True"):
+        model.export(tmp_path / "e.npz")
+
+
+# Mapping
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mapped_model_answers_alike_without_an_index(kind, tmp_path):
+    model = model_of(kind)
+    model.save(tmp_path / "m")
+    mapped = load(tmp_path / "m", mmap=True)
+    assert all(map(is_mapped, [mapped.user_factors_, mapped.item_bias_]))
+    assert mapped._model.users.rated.indices.ctypes.data % 64 == 0
+    users, visitor = [*model.user_ids_[:10], "stranger"], {model.item_ids_[3]: 4}
+    choices = [{}, {"n": 1000}, {"items": model.item_ids_[::9]}, {"diversity": 0.5}]
+    for options in choices + [{"popularity": -1}] * (kind in WITH_LISTS):
+        assert_equal_lists(mapped.recommend(users, **options), model.recommend(users, **options))
+    assert_equal_lists(mapped.recommend_for(visitor), model.recommend_for(visitor))
+    assert not {"blend", "rating"} & set(vars(mapped._model.items)["_cache"])
+    assert_equal_lists(mapped.recommend(), model.recommend())
+
+
+@pytest.mark.usefixtures("no_refit_for_size")
+@pytest.mark.parametrize("kind", ["ratings", "events", "temporal"])
+def test_a_mapped_model_can_learn_and_replace_its_file(kind, tmp_path):
+    model_of(kind).save(tmp_path / "m", overwrite=True)
+    read, mapped, server = (load(tmp_path / "m", mmap=mmap) for mmap in (False, True, True))
+    before, data = server.recommend(), KINDS[kind][0]
+    for model in read, mapped:
+        model.update(data[:40].assign(item=data.item[40:80].to_numpy()))
+        model.fold_in(data[:5].assign(user=9000)).forget(users=2)
+    assert_equal_lists(mapped.recommend(), read.recommend())
+    mapped.save(tmp_path / "m")
+    assert_equal_lists(server.recommend(), before)
+
+
+def test_a_damaged_file_is_not_mapped(tmp_path):
+    model_of("ratings").save(tmp_path / "m")
+    whole = (tmp_path / "m").read_bytes()
+    with zipfile.ZipFile(tmp_path / "m") as archive:
+        assert archive.testzip() is None
+        ends = [member.header_offset for member in archive.infolist()[1:]]
+    damaged = [whole[: end - 1] + bytes([whole[end - 1] ^ 1]) + whole[end:] for end in ends]
+    for n, content in enumerate([*damaged, whole[:-30], whole[:5000]]):
+        (tmp_path / str(n)).write_bytes(content)
+        with pytest.raises(InputError, match="cut short or damaged"):
+            load(tmp_path / str(n), mmap=True)
+    with pytest.raises(InputError, match="local disk"):
+        load("memory://m.bsvd", mmap=True)
+
+
+@pytest.mark.parametrize("path", sorted((Path(__file__).parent / "formats").glob("*.bsvd")))
+def test_files_of_older_versions_open_with_mmap(path):
+    if json.loads(zipfile.ZipFile(path).read("header.json"))["format"] != "bsvd-dask model":
+        pytest.skip("a checkpoint")
+    read, mapped = load(path), load(path, mmap=True)
+    users, options = read.user_ids_[:5], {"exclude_seen": False}
+    assert_equal_lists(mapped.recommend(users, **options), read.recommend(users, **options))
+
+
+# Commands and logging
+
+
+def test_the_commands(bsvd, fitted):
+    titles = pd.DataFrame({"item": fitted.item_ids_, "title": "T"})
+    titles.to_csv("t.csv", index=False)
+    line = "recommend m.bsvd --user 3 --popularity -0.5 --diversity 0.4 --reasons --json"
+    lists = pd.DataFrame(json.loads(bsvd(line).out))
+    expected = fitted.recommend(3, popularity=-0.5, diversity=0.4, reasons=True)
+    assert lists.item.tolist() == expected.item.tolist()
+    assert lists.because.tolist() == expected.because.tolist()
+
+    line = f"explain m.bsvd --user 3 --item {lists.item[0]} --popularity -0.5 --titles t.csv"
+    rows = json.loads(bsvd(f"{line} --all --json").out)
+    assert sum(row["contribution"] for row in rows) == pytest.approx(lists.score[0])
+    assert (rows[0]["title"], rows[-1]["item"], rows[-1]["title"]) == ("T", None, None)
+    assert bsvd(f"{line} -n 2").out.count("\n") == 3
+
+    lists[["user", "item"]].to_csv("p.csv", index=False)
+    ranked = json.loads(bsvd("rerank m.bsvd p.csv -n 4 --popularity -0.5 --json").out)
+    assert [row["item"] for row in ranked] == lists.nlargest(4, "score").item.tolist()
+    assert "1 of the ids in items" in bsvd("recommend m.bsvd --user 3 --item 5 --item x").err
+    assert "--diversity" in bsvd("recommend m.bsvd --diversity 2", 2).err
+    with pytest.warns(UserWarning, match="who rated what"):
+        bsvd("export m.bsvd --lists --out e.npz")
+    assert "user_vectors" in np.load("e.npz")
+
+
+def test_progress_and_decisions_are_logged(caplog, capsys, tmp_path):
+    with caplog.at_level(logging.INFO, "bsvd_dask"):
+        model = BlockSVD(n_epochs=3).fit(RATINGS[5:])
+        model.update(RATINGS[:5]).save(tmp_path / "m")
+        model.recommend(out=tmp_path / "l.csv")
+    for text in ("Fitted", "Epoch 3 of 3", "Updated", "Saved the model", "Listed"):
+        assert text in caplog.text
+    assert capsys.readouterr() == ("", "")
