@@ -399,7 +399,7 @@ def test_progress_and_decisions_are_logged(caplog, capsys, tmp_path):
     with caplog.at_level(logging.INFO, "bsvd_dask"):
         model = BlockSVD(n_epochs=3).fit(RATINGS[5:])
         model.update(RATINGS[:5]).save(tmp_path / "m")
-        model.recommend(out=tmp_path / "l.csv")
+        model.recommend(out=tmp_path / "lists")
     for text in ("Fitted", "Epoch 3 of 3", "Updated", "Saved the model", "Listed"):
         assert text in caplog.text
     assert capsys.readouterr() == ("", "")

@@ -5,6 +5,7 @@ cluster, and collects or streams the results. A visitor whom the model has not s
 in: their factors are solved from their ratings, with the items held fixed.
 """
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -42,6 +43,8 @@ from bsvd_dask.model.model import Model
 Result = TypeVar("Result")
 TableTransform: TypeAlias = Callable[[pa.Table], pa.Table]
 MakeLists: TypeAlias = Callable[..., ListColumns]  # takes a model, a batch, a query and any inputs
+
+logger = logging.getLogger("bsvd_dask")
 
 _SIDE_NAMES = "user", "item"
 
@@ -149,6 +152,7 @@ class Recommendations:
             for result in users.results(task, args, n_delivered):
                 on_result(n_delivered, result)
                 n_delivered += 1
+                logger.info("Listed batch %d of %d.", n_delivered, self.batches.count)
 
         runner.retrying(attempt)
 

@@ -1,5 +1,7 @@
 """Training from scratch: `fit`."""
 
+import logging
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +26,8 @@ from bsvd_dask.training.job import Job, choose_device
 from bsvd_dask.training.list_fit import list_options
 from bsvd_dask.training.loop import FitResult, train
 from bsvd_dask.training.progress import Progress
+
+logger = logging.getLogger("bsvd_dask")
 
 
 def _validation_ratings(validation: RatingsLike | None, reading: Reading) -> Ratings | None:
@@ -72,7 +76,7 @@ class LearningMethods(ReadingMethods):
             fsspec's options for a `checkpoint_dir` that is a URL.
         """
         refuse_fit_parameters(unsupported)
-        parameters = self._learning_parameters()
+        started, parameters = time.perf_counter(), self._learning_parameters()
         check_stripes(self.n_blocks)
         checks.choice("keep_ratings", self.keep_ratings, ("auto", True, False))
         checks.choice("device", self.device, ("auto", "cpu", "cuda"))
@@ -102,6 +106,8 @@ class LearningMethods(ReadingMethods):
             vars(self).update(feature_attributes(X, source))
             self._set_model(replace(model, reading=source.origin.reading), epochs)
             self._is_fresh_fit, self._checkpoint = True, checkpoint_dir
+        message = "Fitted the method %r to %d users and %d items in %.1f s."
+        logger.info(message, model.method, *model.shape, time.perf_counter() - started)
         return self
 
     def _fit_events(self, events: Ratings, validation: RatingsLike | None) -> FitResult:

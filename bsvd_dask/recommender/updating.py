@@ -138,6 +138,7 @@ class UpdatingMethods(LearningMethods):
         else:
             self._set_model(outcome.result)
         self.last_update_ = outcome.report
+        logger.info("Updated the model: %d pairs changed.", outcome.report.changed_ratings)
         return self
 
     def _for_refit(self) -> LearningMethods:

@@ -1,9 +1,12 @@
-"""The progress bar."""
+"""The progress of a fit, as a bar and in the log."""
 
+import logging
 import sys
 from typing import Any, Self
 
 from bsvd_dask.model.epochs import EpochReport
+
+logger = logging.getLogger("bsvd_dask")
 
 
 def is_watched(verbose: Any) -> bool:
@@ -19,7 +22,7 @@ class Progress:
     """A bar on standard error that counts epochs."""
 
     def __init__(self, verbose: Any, n_epochs: int, device: str) -> None:
-        self._bar, self._device = None, device
+        self._bar, self._device, self._n_epochs = None, device, n_epochs
         if is_watched(verbose):
             from tqdm import tqdm
 
@@ -27,10 +30,11 @@ class Progress:
 
     def show(self, report: EpochReport) -> None:
         """Count a finished epoch."""
+        errors = f"train RMSE {report.train_rmse:.4g}"
+        if report.validation_rmse is not None:
+            errors += f", validation {report.validation_rmse:.4g}"
+        logger.info("Epoch %d of %d: %s.", report.epoch, self._n_epochs, errors)
         if self._bar is not None:
-            errors = f"train RMSE {report.train_rmse:.4g}"
-            if report.validation_rmse is not None:
-                errors += f", validation {report.validation_rmse:.4g}"
             self._bar.set_description(f"Training on {self._device}", refresh=False)
             self._bar.set_postfix_str(errors, refresh=False)
             self._bar.update(report.epoch - self._bar.n)
