@@ -18,10 +18,10 @@ test: .venv/dev
 test-install: .venv/dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/install.sh $(ARGS)
 
-# With a GPU, device="auto" puts every fit of the suite on it.
+# Checks a real GPU against the CPU, times both, and prints tables for docs/gpu.md.
 test-gpu: .venv/gpu
 	$(BIN)/bsvd doctor
-	BSVD_REQUIRE_GPU=1 $(BIN)/python -m pytest $(ARGS)
+	BSVD_REQUIRE_GPU=1 $(BIN)/python -m pytest tests/test_gpu.py $(ARGS)
 	$(BIN)/python examples/benchmarks/gpu.py
 
 lint: .venv/dev

@@ -18,6 +18,7 @@ from bsvd_dask.kernels.hashing import random_bits
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
+from bsvd_dask.training.device_choice import DeviceChoice
 from bsvd_dask.training.job import Job
 from bsvd_dask.training.loop import train
 
@@ -62,9 +63,8 @@ def _trial_fit(device: str, n_ratings: int, n_epochs: int, time_limit: float) ->
         return sum(epoch_seconds) > time_limit
 
     solver = make_solver({"method": "biased", "n_epochs": n_epochs})
-    job = Job(ratings, solver, device=device, on_epoch=out_of_time)
+    job = Job(ratings, solver, device=DeviceChoice(device), on_epoch=out_of_time)
     with Threads() as runner:
-        runner.keep_to_gpus(lambda: device == "cuda")
         model = train(job, runner).model
     return _TrialFit(model, model.users.counts.sum() / min(epoch_seconds))
 

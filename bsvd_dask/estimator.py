@@ -53,7 +53,8 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     n_jobs
         Threads when there is no client. None or -1 is every core that the process may use.
     device
-        "cpu", "cuda", or "auto" for GPUs if the workers, or this process, have them.
+        "cpu", "cuda", or "auto" for the GPUs of the workers, or of this process, where they should
+        be faster.
     client
         This `distributed.Client`, else the active one, else local threads. It is never closed,
         copied or saved.

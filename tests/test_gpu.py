@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -13,14 +14,24 @@ import numpy as np
 import pytest
 from dask.sizeof import sizeof
 from distributed import Client, get_task_stream
-from helpers import assert_same_bits, for_method, local_cluster, run_python
+from helpers import (
+    assert_same_bits,
+    assert_same_lists,
+    for_method,
+    local_cluster,
+    run_python,
+    with_times,
+)
 
-from bsvd_dask import BlockSVD, doctor, kernels, load
+from bsvd_dask import BlockSVD, doctor, kernels, load, read_ratings, to_blocks
 from bsvd_dask.cli import main
 from bsvd_dask.datasets import make_ratings
-from bsvd_dask.kernels import cuda_source, devices
+from bsvd_dask.kernels import cpu as cpu_kernels
+from bsvd_dask.kernels import cuda_source, devices, gram
 from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.methods.registry import SOLVERS
+from bsvd_dask.training import list_matrix_gpu, setup
+from bsvd_dask.training.device_choice import Workload
 
 EMULATOR = str(Path(__file__).parent / "emulator")
 needs_gpu = pytest.mark.skipif(not devices.has_gpu(), reason="there is no GPU")
@@ -29,8 +40,8 @@ needs_compiler = pytest.mark.skipif(
 )
 SMALL = make_ratings(60, 40, 1300)
 # The modules that are bound to one CuPy, the real or the emulated.
-CUDA_MODULES = "cuda", "cuda_runtime"
-CUPY_MODULES = ("cupy",)
+CUDA_MODULES = "cuda", "cuda_gram", "cuda_runtime", "cuda_topk"
+CUPY_MODULES = "cupy", "cupyx", "cupyx.scipy", "cupyx.scipy.sparse"
 
 
 def forget_cuda_modules(patch):
@@ -82,7 +93,9 @@ def ratings_for_gpu(request):
 
 
 def fit(ratings, device, **options):
-    model = BlockSVD(**{"n_factors": 16, "n_epochs": 2, "device": device} | options)
+    model = BlockSVD(
+        **{"n_factors": 16, "n_epochs": 2, "device": device, "ranking": False} | options
+    )
     return model.fit(ratings[100:], validation=ratings[:100])
 
 
@@ -107,6 +120,135 @@ def test_gpu_matches_cpu_bits_for_every_method(ratings_for_gpu, method):
 def test_more_items_than_users_and_skewed_ratings(ratings_for_gpu):
     swapped = ratings_for_gpu.rename(columns={"user": "item", "item": "user"})
     assert_cpu_bits(swapped.assign(rating=swapped.rating**6))
+
+
+def test_a_fine_grid_is_merged_into_one_block(ratings_for_gpu):
+    ratings = with_times(ratings_for_gpu)
+    options = {"n_factors": 16, "n_epochs": 3, "method": "temporal"}
+    gpu = BlockSVD(device="cuda", **options).fit(to_blocks(ratings, 4))
+    assert_same_bits(gpu, BlockSVD(device="cpu", **options).fit(ratings))
+
+
+def assert_same_list_models(gpu, cpu):
+    on_gpu, on_cpu = gpu._fitted().lists, cpu._fitted().lists
+    assert on_gpu.settings == on_cpu.settings
+    np.testing.assert_array_equal(on_gpu.neighbors.indices, on_cpu.neighbors.indices)
+    np.testing.assert_allclose(on_gpu.eigenvalues, on_cpu.eigenvalues, rtol=1e-3)
+    assert_same_lists(gpu.recommend(), cpu.recommend())
+
+
+@pytest.mark.parametrize("method", ["biased", "implicit"])
+def test_lists_agree_to_rounding(ratings_for_gpu, method):
+    gpu, cpu = (
+        BlockSVD(16, method=method, n_neighbors=7, device=name).fit(ratings_for_gpu)
+        for name in ("cuda", "cpu")
+    )
+    assert gpu.device_ == "cuda"
+    assert_same_list_models(gpu, cpu)
+
+
+@needs_compiler
+@pytest.mark.parametrize("order", [0, 3, 4])
+def test_equal_cooccurrences_are_chosen_as_on_the_cpu(emulator, order):
+    """Most items here have one user, so most co-occurrences tie. Rows outnumber the threads."""
+    emulator.order, emulator.memory = order, 2**20  # room for a part of the dense rows at a time
+    events = read_ratings(make_ratings(12, 300, 420), rating=False)
+    gpu, cpu = (BlockSVD(n_neighbors=5, device=name).fit(events) for name in ("cuda", "cpu"))
+    assert emulator.launches["cooccurrences"] > 1
+    on_gpu, on_cpu = gpu._fitted().lists.neighbors, cpu._fitted().lists.neighbors
+    np.testing.assert_array_equal(on_gpu.indices, on_cpu.indices)
+    np.testing.assert_array_equal(on_gpu.data.view("u4") & 1, on_cpu.data.view("u4") & 1)
+    # Scores tie too, and rounding orders those items.
+    np.testing.assert_allclose(gpu.recommend().score, cpu.recommend().score, atol=1e-3)
+
+
+@needs_compiler
+def test_the_cpu_takes_the_lists_that_do_not_suit_the_gpu(emulator, monkeypatch):
+    def fit_events(device):
+        return BlockSVD(method="implicit", device=device).fit(SMALL)
+
+    monkeypatch.setattr(list_matrix_gpu, "_FEW_CELLS", 0)
+    monkeypatch.setattr(list_matrix_gpu, "_MAX_CELLS_PER_ENTRY", 1)
+    assert_same_list_models(fit_events("cuda"), fit_events("cpu"))
+    assert set(emulator.launches) == {"cusparse"}
+
+    emulator.launches.clear()
+    emulator.memory = 10_000
+    assert_same_list_models(fit_events("cuda"), fit_events("cpu"))
+    assert not emulator.launches
+
+
+@needs_compiler
+@pytest.mark.parametrize("method", ["biased", "compound", "csvd", "avgb"])
+def test_every_pass_over_the_ratings_runs_on_the_gpu(emulator, monkeypatch, method):
+    for name in cpu_kernels.__all__:
+        if name not in ("put", "spill_if_low"):
+            monkeypatch.setattr(cpu_kernels, name, None)
+    for name in ("gram_product", "keep_largest_cooccurrences"):
+        monkeypatch.setattr(gram, name, None)
+    downloads = []
+    download = sys.modules["cupy"].ndarray.get
+
+    def record(array, **options):
+        downloads.append(array.shape)
+        return download(array, **options)
+
+    monkeypatch.setattr(sys.modules["cupy"].ndarray, "get", record)
+    fit(SMALL, "cuda", method=method, ranking=True)
+    assert all(shape[1] < len(SMALL) / 4 for shape in downloads if shape[0] == 3 and shape[1:])
+    assert emulator.launches["residual_sums"]
+    assert emulator.launches["cooccurrences"]
+    assert emulator.pools_freed == {"device": 1, "pinned": 1}
+
+
+@needs_compiler
+def test_a_method_from_outside_gets_its_blocks_on_the_cpu(emulator, monkeypatch):
+    monkeypatch.setattr(SOLVERS["biased"], "needs_cpu_blocks", True)
+    run_epoch, seen = SOLVERS["biased"].run_epoch, []
+
+    def spy(solver, blocks, *args):
+        seen.append(blocks)
+        return run_epoch(solver, blocks, *args)
+
+    monkeypatch.setattr(SOLVERS["biased"], "run_epoch", spy)
+    fit(SMALL, "cuda", n_jobs=1)
+    (on_cpu,), (on_gpu,) = seen[0].on_cpu.blocks, seen[0].on_device.blocks
+    assert sorted(map(tuple, on_cpu.records.T)) == sorted(map(tuple, np.asarray(on_gpu.records).T))
+    assert on_cpu.sub_blocks.shape[0] == 1 < on_gpu.sub_blocks.shape[0]
+
+
+@needs_compiler
+def test_every_thread_uses_the_callers_gpu(emulator, monkeypatch):
+    cupy, used = sys.modules["cupy"], set()
+    launch = cupy.RawKernel.__call__
+
+    def record(*args):
+        used.add((threading.get_ident(), cupy.Device().id))
+        launch(*args)
+
+    monkeypatch.setattr(cupy.RawKernel, "__call__", record)
+    monkeypatch.setattr(cupy._thread, "device", 1, raising=False)
+    assert_cpu_bits(SMALL, n_blocks=4, n_jobs=2, ranking=True)
+    assert len(used) > 1
+    assert {index for _, index in used} == {1}
+
+
+@needs_compiler
+def test_the_lists_are_fitted_while_the_epochs_run(emulator, monkeypatch):
+    fit_lists, first_epoch = setup.fit_lists, threading.Event()
+
+    def wait_for_an_epoch(*args):
+        assert first_epoch.wait(20)
+        return fit_lists(*args)
+
+    monkeypatch.setattr(setup, "fit_lists", wait_for_an_epoch)
+    model = BlockSVD(16, n_epochs=2, device="cuda")
+    assert model.fit(SMALL, callback=lambda _: first_epoch.set())._fitted().lists is not None
+
+    with pytest.raises(ZeroDivisionError):
+        model.fit(SMALL, callback=lambda _: 1 / 0)
+    assert not [thread for thread in threading.enumerate() if "background" in thread.name]
+    assert emulator.pools_freed["pinned"] == 2
 
 
 def test_subnormal_factors(ratings_for_gpu):
@@ -170,9 +312,9 @@ def test_dask_knows_the_size_of_arrays_on_the_device(emulator):
 
 def traffic_per_epoch(gpu, **options):
     marks = []
-    model = BlockSVD(16, n_epochs=3, device="cuda", n_blocks=4, n_jobs=1, **options)
+    model = BlockSVD(16, n_epochs=6, device="cuda", n_blocks=4, n_jobs=1, **options)
     model.fit(SMALL, callback=lambda _: marks.append(gpu.uploaded + gpu.downloaded))
-    assert_same_bits(model, BlockSVD(16, n_epochs=3, device="cpu").fit(SMALL))
+    assert_same_bits(model, BlockSVD(16, n_epochs=6, device="cpu").fit(SMALL))
     return marks[2] - marks[1]
 
 
@@ -188,7 +330,13 @@ def test_ratings_and_factors_stay_on_the_device_if_they_fit(emulator):
 
 
 @needs_compiler
-def test_auto_takes_the_gpu_and_its_model_and_checkpoint_need_none(emulator, tmp_path, capsys):
+def test_auto_takes_the_gpu_and_its_model_and_checkpoint_need_none(
+    emulator, tmp_path, capsys, monkeypatch
+):
+    assert BlockSVD(16, n_epochs=1).fit(SMALL).device_ == "cpu"
+    assert devices.gpu_problem.cache_info().currsize == 0  # CUDA was not even started
+
+    monkeypatch.setattr(Workload, "suits_gpu", lambda *_: True)
     model = BlockSVD(16, n_epochs=3, verbose=True).fit(SMALL)
     assert model.device_ == "cuda"
     assert "Training on cuda" in capsys.readouterr().err
@@ -207,6 +355,7 @@ def test_auto_takes_the_gpu_and_its_model_and_checkpoint_need_none(emulator, tmp
 @needs_compiler
 def test_asking_for_a_missing_gpu_is_an_error(emulator, monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(Workload, "suits_gpu", lambda *_: True)
     assert BlockSVD(n_epochs=1).fit(SMALL).device_ == "cpu"
     with pytest.raises(ValueError, match=r"cudaErrorNoDevice.*nvidia-smi"):
         BlockSVD(device="cuda").fit(SMALL)
@@ -222,6 +371,21 @@ def test_asking_for_a_missing_gpu_is_an_error(emulator, monkeypatch, capsys, tmp
     devices.gpu_problem.cache_clear()
     with pytest.raises(ValueError, match="pip install"):
         BlockSVD(device="cuda").fit(SMALL)
+
+
+@pytest.mark.parametrize(
+    ("n_ratings", "longest_row", "threads", "expected"),
+    [
+        (10**6, 3000, 2, False),
+        (10**7, 40_000, 2, True),
+        (10**7, 40_000, 16, False),
+        (10**8, 300_000, 16, True),
+        (10**8, 3_000_000, 16, False),
+        (10**8, 300_000, 128, False),
+    ],
+)
+def test_auto_weighs_size_skew_and_cores(n_ratings, longest_row, threads, expected):
+    assert Workload(n_ratings, longest_row, True, 20, 64).suits_gpu(threads) == expected
 
 
 def test_importing_does_not_touch_cuda():
@@ -246,14 +410,14 @@ def test_gpu_workers_beside_a_cpu_worker():
         client.run(emulate, EMULATOR)
         client.run(hide_gpu, workers=[plain])
         with get_task_stream(client) as stream:
-            assert_cpu_bits(SMALL, client=client, n_blocks=8)
-        # A stripe's blocks are one chain of tasks in each sweep: wave after wave, 8 tasks apart.
+            assert_cpu_bits(SMALL, client=client, n_blocks=4, ranking=True)
+        # A stripe's blocks are one chain of tasks in each sweep: wave after wave, 4 blocks apart.
         workers_of_stripes = {}
         for task in stream.data:
             if task["key"][0].startswith("bsvd-block-"):
-                stripe = task["key"][1] // 2 % 8  # each block's task is followed by a getitem
+                stripe = task["key"][1] // 2 % 4  # each block's task is followed by a getitem
                 workers_of_stripes.setdefault(stripe, set()).add(task["worker"])
-        assert workers_of_stripes == {n: {equipped[n % 2]} for n in range(8)}
+        assert workers_of_stripes == {n: {equipped[n % 2]} for n in range(4)}
         assert min(client.run(count_launches, workers=equipped).values()) > 0
 
         # Tasks are strictly restricted to their workers, so they must not wait for a lost one.
@@ -261,8 +425,8 @@ def test_gpu_workers_beside_a_cpu_worker():
             if report.epoch == 1:
                 client.retire_workers(equipped[:1])
 
-        model = BlockSVD(16, n_epochs=3, device="cuda", client=client, n_blocks=2)
-        model.fit(SMALL, callback=lose_a_worker)
+        model = BlockSVD(16, n_epochs=3, device="cuda", client=client)
+        model.fit(to_blocks(SMALL, 4, client=client), callback=lose_a_worker)
         assert_same_bits(model, BlockSVD(16, n_epochs=3, device="cpu").fit(SMALL))
 
         client.run(hide_gpu)

@@ -10,7 +10,7 @@ from helpers import run_python
 from numba.core.caching import IndexDataCacheFile
 
 from bsvd_dask import BlockSVD, doctor
-from bsvd_dask.training import job
+from bsvd_dask.training import device_choice
 
 SOURCE = """
 from bsvd_dask.kernels.jit import kernel
@@ -67,7 +67,7 @@ def test_fused_multiply_add_is_detected(cpu, expected):
 
 
 def test_fit_and_doctor_say_when_it_is_missing(train, monkeypatch):
-    for module in (job, doctor):
+    for module in (device_choice, doctor):
         monkeypatch.setattr(module, "has_fma", lambda: False)
     with pytest.warns(RuntimeWarning, match="no fused multiply-add"):
         BlockSVD(n_epochs=1, device="cpu").fit(train)

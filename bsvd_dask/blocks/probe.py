@@ -15,9 +15,8 @@ from bsvd_dask.blocks.grid import GridLayout
 from bsvd_dask.blocks.slots import slot_bits
 from bsvd_dask.blocks.sweep import Sweeper
 from bsvd_dask.engine.graph import Graph
-from bsvd_dask.kernels.jit import read_only
+from bsvd_dask.kernels.devices import device
 from bsvd_dask.kernels.memory import TiledBlock
-from bsvd_dask.kernels.probe import move_probe_last
 
 # The probe aims at this share of the ratings, but at no fewer and no more than these numbers.
 _SHARE, _MIN_SIZE, _MAX_SIZE = 64, 2000, 32_000
@@ -47,30 +46,34 @@ def only_probe(block: TiledBlock) -> TiledBlock | None:
 
 
 def _set_apart(
-    block: TiledBlock, user_groups: np.ndarray, item_groups: np.ndarray, copy: bool
+    block: TiledBlock,
+    user_groups: np.ndarray,
+    item_groups: np.ndarray,
+    device_name: str,
+    copy: bool,
 ) -> TiledBlock:
-    records = block.records.copy() if copy else block.records
-    groups = read_only(user_groups), read_only(item_groups)
-    probe_starts = move_probe_last(records, read_only(block.sub_blocks.reshape(-1, 2)), *groups)
-    starts, stops = block.sub_blocks[..., 0], block.sub_blocks[..., 1]
+    kernels = device(device_name)
+    records, probe_starts = kernels.find_probe(block, user_groups, item_groups, copy)
+    starts, stops = np.moveaxis(np.asarray(block.sub_blocks), -1, 0)
     probe_starts = probe_starts.reshape(starts.shape)
-    return TiledBlock(
+    marked = TiledBlock(
         records,
         block.sub_blocks,
         sub_blocks_without_probe=np.stack([starts, probe_starts], axis=-1),
         probe_sub_blocks=np.stack([probe_starts, stops], axis=-1),
     )
+    return kernels.cache_block(marked)
 
 
 def _probe_size(block: TiledBlock) -> int:
     assert block.probe_sub_blocks is not None
-    return int(np.diff(block.probe_sub_blocks).sum())
+    return int(np.diff(np.asarray(block.probe_sub_blocks)).sum())
 
 
 def set_probe_apart(blocks: Sweeper) -> tuple[Sweeper, int]:
     """Return the blocks with their probe marked, and the number of ratings in the probe.
 
-    The blocks must be on the CPU. On local threads their ratings are reordered in place.
+    On local threads their ratings may be reordered in place.
     """
     layout, runner, bits = blocks.layout, blocks.runner, probe_bits(blocks.layout)
     if bits is None:
@@ -89,6 +92,7 @@ def set_probe_apart(blocks: Sweeper) -> tuple[Sweeper, int]:
             blocks.blocks[number],
             user_groups[a],
             item_groups[b],
+            blocks.device,
             runner.remote,
             placement=layout.placement(number),
         )
@@ -97,4 +101,8 @@ def set_probe_apart(blocks: Sweeper) -> tuple[Sweeper, int]:
     }
     marked = dict(zip(tasks, runner.persist(graph, list(tasks.values())), strict=True))
     all_blocks = [marked.get(number, block) for number, block in enumerate(blocks.blocks)]
-    return replace(blocks, blocks=all_blocks), runner.reduce(_probe_size, list(marked.values()))
+    graph = Graph()
+    sizes = [
+        graph.add(_probe_size, block, placement=layout.placement(n)) for n, block in marked.items()
+    ]
+    return replace(blocks, blocks=all_blocks), sum(runner.compute(graph, sizes))

@@ -17,14 +17,14 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from bsvd_dask.blocks.grid import GridLayout
+from bsvd_dask.blocks.grid import Grid, GridLayout
 from bsvd_dask.blocks.slots import waves
+from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
 from bsvd_dask.kernels import cpu
 from bsvd_dask.kernels.devices import Device, Stripe, device
 from bsvd_dask.kernels.memory import TiledBlock, aligned_zeros
-from bsvd_dask.kernels.spmm import spmm_block
 
 # The model in training: a `Stripe` for each stripe of users, and one for each stripe of items. It
 # is indexed by axis.
@@ -34,7 +34,7 @@ Sum = TypeVar("Sum")
 
 
 class Step(Protocol):
-    """The work of a sweep. The stripes that it gets are already on `device`."""
+    """The work of a sweep. Its stripes are on `device`, unless the sweep keeps them on the CPU."""
 
     def begin(self, device: Device, stripe: Stripe, axis: int) -> None:
         """Prepare a stripe for its first block of the sweep, in place."""
@@ -71,6 +71,7 @@ class _SweepSettings(NamedTuple):
     threads: int
     resident: int  # `GridLayout.resident`
     copy: bool  # whether to leave the input stripes unchanged
+    stripes_on_cpu: bool
 
 
 def _block(
@@ -82,10 +83,11 @@ def _block(
     of its previous block. The resident one comes by itself only in the first wave.
     """
     step, kernels = settings.step, device(settings.device)
+    holder = device("cpu") if settings.stripes_on_cpu else kernels
     stripes = []
     for axis, source in enumerate(sources):
         stripe = source[axis] if isinstance(source, _BlockResult) else source
-        stripes.append(kernels.put(stripe, copy=settings.copy))
+        stripes.append(holder.put(stripe, copy=settings.copy))
     previous = sources[settings.resident]
     if isinstance(previous, _BlockResult):
         total = previous.total
@@ -95,7 +97,7 @@ def _block(
             step.begin(kernels, stripe, axis)
     users, items = stripes
     total += step.run(kernels, block, users, items, settings.threads)
-    return _BlockResult(kernels.spill_if_low(users), kernels.spill_if_low(items), total)
+    return _BlockResult(holder.spill_if_low(users), holder.spill_if_low(items), total)
 
 
 def _cache_block(device_name: str, block: TiledBlock) -> TiledBlock:
@@ -117,6 +119,7 @@ class _ProductSettings(NamedTuple):
     """What every block task of a product shares."""
 
     axis: int
+    device: str
     threads: int
     copy: bool  # whether to leave the input sums unchanged
 
@@ -129,7 +132,7 @@ def _product(
         out = aligned_zeros(sums, dense.shape[1])
     else:
         out = cpu.put(sums, copy=settings.copy)
-    spmm_block(block, settings.axis, out, dense, settings.threads)
+    device(settings.device).spmm_block(block, settings.axis, out, dense, settings.threads)
     return out
 
 
@@ -156,6 +159,27 @@ class Sweeper:
     n_ratings: int
     block_threads: int = 1  # the threads that each block's task uses
     device: str = "cpu"
+
+    @classmethod
+    def consume_grid(
+        cls,
+        grid: Grid,
+        layout: GridLayout,
+        runner: Runner,
+        device_name: str,
+        offsets: list[Handle] | None = None,
+    ) -> "Sweeper":
+        """Tile a grid's blocks as suits a device, and put them there.
+
+        `tiles.consume_grid_into_tiles` describes the arguments. This empties `grid.blocks`.
+        """
+        if device_name == "cpu":
+            threads = runner.block_threads(layout.n_stripes)
+            tiling = Tiling.for_cpu(layout, threads)
+        else:
+            threads, tiling = 1, Tiling.for_gpu(layout)
+        blocks = consume_grid_into_tiles(grid, runner, tiling, offsets, layout, device_name)
+        return cls(runner, layout, blocks, layout.n_ratings, threads, device_name)
 
     def on(self, name: str) -> "Sweeper":
         """Return a sweeper for the device `name`, with the blocks moved there if they fit."""
@@ -220,17 +244,21 @@ class Sweeper:
             changed[axis] = results[position * n : (position + 1) * n]
         return changed[0], changed[1]
 
-    def sweep(self, step: Step, stripes: Stripes) -> SweepResult:
+    def sweep(self, step: Step, stripes: Stripes, *, stripes_on_cpu: bool = False) -> SweepResult:
         """Run `step` on every block. On local threads, the given stripes change in place.
 
         A block waits only for the previous blocks of its own two stripes, so there is no barrier
         between waves. On a cluster it runs on the worker that holds its resident stripe, and only
         the stripe of the shorter side is transferred.
+
+        With `stripes_on_cpu`, the step gets NumPy arrays even if the blocks are on a GPU.
         """
         graph, n, remote = Graph(), self.layout.n_stripes, self.runner.remote
         resident = self.layout.resident
         moving = 1 - resident
-        settings = _SweepSettings(step, self.device, self.block_threads, resident, copy=remote)
+        settings = _SweepSettings(
+            step, self.device, self.block_threads, resident, remote, stripes_on_cpu
+        )
         latest = [list(stripes[0]), list(stripes[1])]  # where each stripe's next block gets it
         for wave in waves(n):
             for at in wave:
@@ -274,7 +302,7 @@ class Sweeper:
         `axis`. The sums are made in wave order, so their bits do not depend on the grid.
         """
         n = self.layout.n_stripes
-        settings = _ProductSettings(axis, self.block_threads, copy=self.runner.remote)
+        settings = _ProductSettings(axis, self.device, self.block_threads, copy=self.runner.remote)
         sums: list[Handle] = list(self.layout.sides[axis].sizes)
         for wave in waves(n):
             for at in wave:

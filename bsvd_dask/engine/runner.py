@@ -7,7 +7,7 @@ results and leaves them where they are, and `gather` brings them into this proce
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
@@ -204,6 +204,8 @@ class Threads(Runner):
     def __init__(self, n_jobs: int | None = None) -> None:
         self.n_jobs = n_jobs or CPU_COUNT
         self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._background = ThreadPoolExecutor(1, "bsvd-background")  # starts no thread until used
+        self._is_closing = False
 
     @property
     def local(self) -> "Threads":  # type: ignore[override]
@@ -223,6 +225,8 @@ class Threads(Runner):
     def persist(
         self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
     ) -> list[Handle]:
+        if self._is_closing:
+            raise CancelledError
         if len(graph.calls) == 1:  # a lone task should not wait for a thread
             function, args = graph.calls.popitem()[1]
             return [function(*args)] * len(wanted)
@@ -240,8 +244,6 @@ class Threads(Runner):
         return list(dask.compute(*parts, scheduler="threads", pool=self._pool(len(parts))))
 
     def stripes(self, n_ratings: int) -> int:
-        if self.on_gpus:  # one GPU takes blocks one by one, and each is bound by its longest row
-            return stripes_for_blocks_of(n_ratings, 2**27)
         # Twice the threads leaves a ready block for whichever thread finishes first.
         to_fill_threads = (
             min(power_of_two(2 * self.n_jobs), _MOST_LOCAL_STRIPES) if self.n_jobs > 1 else 1
@@ -258,6 +260,13 @@ class Threads(Runner):
     def threads(self) -> int:
         return self.n_jobs
 
+    def in_background(self, function: Callable[[], Result]) -> Future[Result]:
+        """Start a function that runs graphs here. Closing stops it before its next graph."""
+        return self._background.submit(function)
+
     def close(self) -> None:
+        self._is_closing = True
+        self._background.shutdown()
+        self._is_closing = False
         while self._pools:
             self._pools.popitem()[1].shutdown(cancel_futures=True)

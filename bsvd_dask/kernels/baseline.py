@@ -1,4 +1,6 @@
-"""The sums over ratings behind one turn of the bias-only baseline (methods/baseline.py). CPU only.
+"""The sums over ratings behind one turn of the bias-only baseline (methods/baseline.py).
+
+baseline.cu does the same arithmetic on a GPU, so the two change together.
 
 The baseline's stripes are float64 tables with the columns below. A row is one cache line.
 """

@@ -1,4 +1,4 @@
-"""The CPU as a `devices.Device`: the SGD kernel of sgd.py, and a kernel that measures errors.
+"""The CPU as a `devices.Device`: kernels of other modules, and one that measures errors.
 
 cuda.py has the same functions for a GPU, and gives the same bits.
 """
@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from bsvd_dask.kernels.baseline import add_residual_sums
 from bsvd_dask.kernels.devices import Stripe
 from bsvd_dask.kernels.fixed_point import add_fixed
 from bsvd_dask.kernels.jit import kernel, read_only
@@ -23,18 +24,24 @@ from bsvd_dask.kernels.memory import (
     columns_of,
     copy_stripe,
 )
+from bsvd_dask.kernels.probe import move_probe_last
 from bsvd_dask.kernels.sgd import clip, set_steps, sgd_block
 from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows
 from bsvd_dask.kernels.sorting import find_keys, sort_by_keys
+from bsvd_dask.kernels.spmm import spmm_block
 
 __all__ = [
+    "add_residual_sums",
     "cache_block",
+    "fetch_sub_blocks",
+    "find_probe",
     "put",
     "score_block",
     "set_steps",
     "sgd_block",
     "sort_records",
     "spill_if_low",
+    "spmm_block",
 ]
 
 
@@ -60,6 +67,20 @@ def sort_records(pieces: Sequence[np.ndarray], keys: SortKeys) -> SortedRecords:
     records = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
     records = sort_by_keys(records, keys.users, keys.items, keys.bits)
     return SortedRecords(records, find_keys(records, keys.users, keys.items, keys.boundaries))
+
+
+def find_probe(
+    block: TiledBlock, user_groups: np.ndarray, item_groups: np.ndarray, copy: bool
+) -> SortedRecords:
+    """Move each sub-block's probe ratings last, in place unless `copy`. Return their starts."""
+    records = block.records.copy() if copy else block.records
+    arguments = map(read_only, (block.sub_blocks.reshape(-1, 2), user_groups, item_groups))
+    return SortedRecords(records, move_probe_last(records, *arguments))
+
+
+def fetch_sub_blocks(block: TiledBlock) -> TiledBlock:
+    """Return the block, which is in main memory already."""
+    return block
 
 
 @cache

@@ -14,7 +14,13 @@ from bsvd_dask.kernels.cuda_runtime import (
     kernel,
     on_gpu,
 )
-from bsvd_dask.kernels.cuda_source import Program, sgd_program, spmm_program
+from bsvd_dask.kernels.cuda_source import (
+    BASELINE_PROGRAM,
+    PROBE_PROGRAM,
+    Program,
+    sgd_program,
+    spmm_program,
+)
 from bsvd_dask.kernels.devices import GPU_SORT_BYTES, Stripe
 from bsvd_dask.kernels.fixed_point import join_halves
 from bsvd_dask.kernels.memory import (
@@ -91,6 +97,36 @@ def _sort_on_gpu(pieces: Sequence[np.ndarray], n_ratings: int, keys: SortKeys) -
     positions = cupy.searchsorted(cupy.take(all_keys, order), on_gpu(keys.boundaries)).get()
     sorted_records: Stripe = DeviceArray(cupy.take(records, order, axis=1))
     return SortedRecords(sorted_records, positions)
+
+
+@explaining_out_of_memory()
+def find_probe(
+    block: TiledBlock, user_groups: np.ndarray, item_groups: np.ndarray, copy: bool
+) -> SortedRecords:
+    """Return where each sub-block's probe ratings start. In a GPU's tiles, none has to move."""
+    n_sub_blocks = block.sub_blocks.shape[0] ** 2
+    starts = cupy.empty(n_sub_blocks, np.int64)
+    kernel(PROBE_PROGRAM, "find_probe").launch(
+        -(-n_sub_blocks // PROBE_PROGRAM.threads),
+        on_gpu(block.records),
+        np.int64(block.records.shape[1]),
+        on_gpu(block.sub_blocks),
+        np.int32(n_sub_blocks),
+        on_gpu(user_groups),
+        on_gpu(item_groups),
+        starts,
+    )
+    return SortedRecords(block.records, starts.get())
+
+
+@explaining_out_of_memory()
+def fetch_sub_blocks(block: TiledBlock) -> TiledBlock:
+    """Download only the ratings that lie in the block's sub-blocks, as a single sub-block."""
+    starts, stops = np.asarray(block.sub_blocks).reshape(-1, 2).T
+    sizes = stops - starts
+    positions = np.arange(sizes.sum()) + np.repeat(stops - sizes.cumsum(), sizes)
+    records = cupy.take(on_gpu(block.records), on_gpu(positions), axis=1).get()
+    return TiledBlock(records, np.array([[[0, len(positions)]]]))
 
 
 def _sweep(
@@ -176,3 +212,11 @@ def spmm_block(
 ) -> None:
     """For each rating of a block, do `out[row] += dense[column]`. `threads` has no effect here."""
     _accumulate(spmm_program(out.shape[1]), "spmm", block, axis, out, dense)
+
+
+@explaining_out_of_memory()
+def add_residual_sums(
+    block: TiledBlock, axis: int, mean: float, own: np.ndarray, other: np.ndarray
+) -> None:
+    """Add a block's ratings to the sums of the baseline."""
+    _accumulate(BASELINE_PROGRAM, "residual_sums", block, axis, own, other, np.float64(mean))

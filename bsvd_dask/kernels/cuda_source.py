@@ -4,11 +4,13 @@ import re
 from importlib.resources import files
 from typing import NamedTuple
 
-from bsvd_dask.kernels import fixed_point, memory
+from bsvd_dask.kernels import baseline, fixed_point, memory
 from bsvd_dask.kernels.memory import LANES, RowField, RowLayout
 
 # The constants of memory.py that sgd.cu uses under the same names.
 _SCALARS = "BIAS", "BIAS_STEP", "BIAS_DECAY", "STEP", "DECAY", "COUNT", "BIAS_PRIOR_MEAN"
+# Those of baseline.py, for baseline.cu.
+_COLUMNS = "BIAS", "INFLATION", "TARGET_SUM", "LOO_SUM", "LOO_SQUARES", "ERROR_SQUARES", "N_COLUMNS"
 
 MAX_CACHE_BYTES = 12 * 1024  # of shared memory for one group of sweep.cuh: 32 rows of 64 factors
 
@@ -50,3 +52,10 @@ def sgd_program(row_layout: RowLayout) -> Program:
 def spmm_program(width: int) -> Program:
     """Return spmm.cu for rows of `width` floats."""
     return Program("spmm.cu", (f"WIDTH={width}",))
+
+
+BASELINE_PROGRAM = Program(
+    "baseline.cu", tuple(f"{name}={getattr(baseline, name)}" for name in _COLUMNS)
+)
+PROBE_PROGRAM = Program("probe.cu", (), threads=128, cooperative=False)
+ROWS_PROGRAM = Program("rows.cu", (), threads=128, cooperative=False)

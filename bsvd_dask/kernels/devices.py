@@ -44,7 +44,33 @@ class Device(Protocol):
         """Return the block, moved to the device if there is room to keep it there."""
 
     def sort_records(self, pieces: Sequence[np.ndarray], keys: SortKeys) -> SortedRecords:
-        """Join records (sorting.py) and sort them on this device. A lone piece is overwritten."""
+        """Join records (sorting.py) and sort them on this device. A lone piece is overwritten.
+
+        The positions are the number of ratings below each of `keys.boundaries`.
+        """
+
+    def find_probe(
+        self, block: TiledBlock, user_groups: np.ndarray, item_groups: np.ndarray, copy: bool
+    ) -> SortedRecords:
+        """Put each sub-block's probe ratings last, and return where they start (probe.py).
+
+        Without `copy`, the block's records may be reordered in place.
+        """
+
+    def fetch_sub_blocks(self, block: TiledBlock) -> TiledBlock:
+        """Return the block in main memory. Ratings that lie in no sub-block may be left out."""
+
+    # The next two add to an array of the side `axis` that is in main memory, in place.
+
+    def add_residual_sums(
+        self, block: TiledBlock, axis: int, mean: float, own: np.ndarray, other: np.ndarray
+    ) -> None:
+        """Add a block's ratings to the sums of the baseline (baseline.py)."""
+
+    def spmm_block(
+        self, block: TiledBlock, axis: int, out: np.ndarray, dense: np.ndarray, threads: int
+    ) -> None:
+        """For each rating, do `out[row] += dense[column]`."""
 
     def set_steps(self, stripe: Stripe, row_layout: RowLayout, steps: StepSettings) -> None:
         """Write each row's step sizes and weight decays for an epoch, in place."""

@@ -194,7 +194,8 @@ def _accumulate(
 def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: np.ndarray) -> None:
     """Pack the entries with the largest values into `out`, leaving out zeros.
 
-    `bits` are the positive float32 values as integers, which sort the same way.
+    `bits` are the positive float32 values as integers, which sort the same way. Among equal ones,
+    the lower column wins, as on a GPU.
     """
     size, count = len(out), len(columns)
     least, edge = np.uint32(2), 0  # zero is 0, or 1 with the mark of a single user
@@ -214,18 +215,18 @@ def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: n
     for n in range(count):
         columns[np.uint64(kept)], bits[np.uint64(kept)] = columns[n], bits[n]
         kept += bits[n] >= least
-    ties = kept  # how many entries that equal `least` still fit
+    last_tied = np.uint32(0xFFFFFFFF)  # among entries that equal `least`, the last column that fits
     if kept > size:
         border = bits[:kept]
         border = border[border >> _BIN_SHIFT == edge]
         border.sort()
         least = border[kept - size]
-        ties = np.searchsorted(border, least, "right") - (kept - size)
+        n_fitting = np.searchsorted(border, least, "right") - (kept - size)
+        if border[kept - size - 1] == least:  # not all of them fit
+            last_tied = np.sort(columns[:kept][bits[:kept] == least])[n_fitting - 1]
     at = 0
     for n in range(kept):
-        value = bits[n]
-        if value > least or (value == least and ties > 0):
-            ties -= value == least
+        if bits[n] > least or (bits[n] == least and columns[n] <= last_tied):
             out[at] = np.uint64(columns[n]) << np.uint64(32) | np.uint64(bits[n])
             at += 1
     out[at:] = NO_ENTRY

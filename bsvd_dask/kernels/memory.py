@@ -223,10 +223,10 @@ class SortKeys(NamedTuple):
 
 
 class SortedRecords(NamedTuple):
-    """A block's ratings in the order of some `SortKeys`."""
+    """A block's ratings after they have been put in order, and some positions among them."""
 
     records: np.ndarray  # as in `TiledBlock`
-    positions: np.ndarray  # int64: for each boundary, the number of ratings with a lower key
+    positions: np.ndarray  # int64
 
 
 class BlockColumns(NamedTuple):

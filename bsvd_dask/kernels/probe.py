@@ -1,4 +1,4 @@
-"""Setting a block's probe ratings apart, and predicting them (blocks/probe.py). CPU only."""
+"""Setting a block's probe ratings apart, and predicting them (blocks/probe.py), on the CPU."""
 
 import numpy as np
 

@@ -78,7 +78,7 @@ class _SumResiduals:
         self, device: Device, block: TiledBlock, users: np.ndarray, items: np.ndarray, threads: int
     ) -> int:
         own, other = (items, users) if self.axis else (users, items)
-        columns.add_residual_sums(block, self.axis, self.mean, own, other)
+        device.add_residual_sums(block, self.axis, self.mean, own, other)
         return 0
 
 
@@ -116,7 +116,7 @@ class _AlternatingFit:
         mean = (self.units.mean - self.units.centre) / self.units.scale
         for axis in (1, 0):
             step = _SumResiduals(axis, mean, self.penalties.get(1 - axis))
-            self.stripes, _ = self.blocks.sweep(step, self.stripes)
+            self.stripes, _ = self.blocks.sweep(step, self.stripes, stripes_on_cpu=True)
             self.penalties[axis] = self._choose_penalty(axis) if penalty is None else penalty
 
     def solved_stripes(self) -> Stripes:

@@ -40,7 +40,7 @@ def _slope_sums(
     probe = only_probe(block)
     if probe is None:
         return np.zeros(3)
-    on_cpu = TiledBlock(np.asarray(probe.records), np.asarray(probe.sub_blocks))
+    on_cpu = device.fetch_sub_blocks(probe)
     sub_blocks = read_only(on_cpu.sub_blocks.reshape(-1, 2))
     stripes = read_only(np.asarray(users)), read_only(np.asarray(items))
     x, e = products_and_errors(*columns_of(on_cpu), sub_blocks, *stripes, n_factors)

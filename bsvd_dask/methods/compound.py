@@ -54,7 +54,6 @@ class Compound(Biased):
         final_rate_share=1 / 15,
         ranking=True,
     )
-    needs_cpu_blocks = True
     bias_rate_share = 0.4
     initial_norm = 0.7  # under this much regularization, small factors would never grow
     prior_count = 240

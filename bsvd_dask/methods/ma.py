@@ -35,6 +35,7 @@ class Averages(Solver):
     """The paper's AVGB baseline: the item's mean rating plus the user's mean residual."""
 
     name = "avgb"
+    needs_cpu_blocks = False
     defaults = Hyperparameters(0, PerGroup.all(0), PerGroup.all(0), n_epochs=1)
 
     @classmethod
@@ -48,9 +49,10 @@ class Averages(Solver):
     def run_epoch(
         self, blocks: TrainingBlocks, stripes: Stripes, epoch: int, last_error: float
     ) -> EpochResult:
-        stripes = fit_mean_residuals(blocks.on_cpu)
-        shift = self.fit_shift(blocks.on_cpu, stripes)
-        return EpochResult(stripes, self.scorer(blocks.on_cpu).mean_squared_error(stripes, shift))
+        stripes = fit_mean_residuals(blocks.on_device)
+        shift = self.fit_shift(blocks.on_device, stripes)
+        error = self.scorer(blocks.on_device).mean_squared_error(stripes, shift)
+        return EpochResult(stripes, error)
 
     def fit_shift(self, blocks: Sweeper, stripes: Stripes) -> float:
         return blocks.layout.distribution.mean
@@ -157,7 +159,6 @@ class ConstrainedSVD(SVD):
     name = "csvd"
     bias_rate_share = 1
     min_factors = 0
-    needs_cpu_blocks = True
 
     @property
     def row_layout(self) -> RowLayout:

@@ -88,7 +88,7 @@ class SGD(Solver):
         )
 
     def after_sweep(self, blocks: Sweeper, stripes: Stripes) -> Stripes:
-        """Do any work that ends an epoch, on the CPU, and return the stripes."""
+        """Do any work that ends an epoch, and return the stripes."""
         return stripes
 
     def sgd_pass(
@@ -113,7 +113,7 @@ class SGD(Solver):
         steps = self.step_settings(0, epoch, last_error), self.step_settings(1, epoch, last_error)
         subset = Subset.ALL_BUT_PROBE if epoch <= self.probe_epochs else Subset.ALL
         result = self.sgd_pass(blocks, stripes, steps, subset)
-        return result._replace(stripes=self.after_sweep(blocks.on_cpu, result.stripes))
+        return result._replace(stripes=self.after_sweep(blocks.on_device, result.stripes))
 
 
 class RawSGD(SGD):

@@ -35,7 +35,7 @@ class TrainingBlocks(NamedTuple):
     """The training ratings, in the solver's training units."""
 
     on_device: Sweeper  # on the CPU or on GPUs, as the fit runs
-    on_cpu: Sweeper  # the same blocks on the CPU; empty unless the solver has `needs_cpu_blocks`
+    on_cpu: Sweeper  # the same blocks on the CPU; may be empty without `needs_cpu_blocks`
     n_probe_ratings: int = 0  # see blocks/probe.py; 0 unless the solver has `probe_epochs`
 
 

@@ -21,8 +21,9 @@ from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.recommender.arguments import RatingsLike, ratings_of
 from bsvd_dask.recommender.reading import ReadingMethods, feature_attributes, refuse_fit_parameters
 from bsvd_dask.recommender.state import training_data
+from bsvd_dask.training.device_choice import DeviceChoice
 from bsvd_dask.training.events import train_on_events, unused_parameters
-from bsvd_dask.training.job import Job, choose_device
+from bsvd_dask.training.job import Job
 from bsvd_dask.training.list_fit import list_options
 from bsvd_dask.training.loop import FitResult, train
 from bsvd_dask.training.progress import Progress
@@ -90,15 +91,17 @@ class LearningMethods(ReadingMethods):
         if self.checkpoint_dir is not None and not source.events:
             folder = checks.path("checkpoint_dir", self.checkpoint_dir)
             checkpoint_dir = locate(folder, storage_options)
+        device = DeviceChoice(self.device)
         with self._reporting(source):
             if source.events:
-                (model, epochs), device = self._fit_events(source, validation), "cpu"
+                model, epochs = self._fit_events(source, validation, device)
             else:
                 blocks = X if isinstance(X, Blocks) and y is None else None
                 held_out = _validation_ratings(validation, source.origin.reading)
-                result = self._fit_ratings(blocks or source, held_out, callback, checkpoint_dir)
-                (model, epochs), device = result
-        self.device_ = device
+                model, epochs = self._fit_ratings(
+                    blocks or source, held_out, callback, checkpoint_dir, device
+                )
+        self.device_ = device.kind
         with self._write_lock():
             for name in ("unused_ratings_", "last_update_", "feature_names_in_"):
                 vars(self).pop(name, None)
@@ -110,14 +113,17 @@ class LearningMethods(ReadingMethods):
         logger.info(message, model.method, *model.shape, time.perf_counter() - started)
         return self
 
-    def _fit_events(self, events: Ratings, validation: RatingsLike | None) -> FitResult:
+    def _fit_events(
+        self, events: Ratings, validation: RatingsLike | None, device: DeviceChoice
+    ) -> FitResult:
         options = list_options(self._parameters(), events=True)
         unused = unused_parameters(self._parameters()) + ["validation"] * (validation is not None)
         if unused:
             message = f"A fit of events has no epochs, so it does not use {', '.join(unused)}."
             warnings.warn(InputWarning(message, *unused), stacklevel=3)
         with self._runner() as runner:
-            return FitResult(train_on_events(events, options, self.keep_ratings, runner), ())
+            model = train_on_events(events, options, self.keep_ratings, device, runner)
+        return FitResult(model, ())
 
     def _fit_ratings(
         self,
@@ -125,8 +131,8 @@ class LearningMethods(ReadingMethods):
         held_out: Ratings | None,
         callback: Callable[[EpochReport], object] | None,
         checkpoint_dir: Location | None,
-    ) -> tuple[FitResult, str]:
-        """Return the result, and the device that it was trained on."""
+        device: DeviceChoice,
+    ) -> FitResult:
         solver = make_solver(self._parameters())
         options = list_options(self._parameters(), events=False)
         if isinstance(options.half_life, float):
@@ -136,25 +142,24 @@ class LearningMethods(ReadingMethods):
                 "half_life",
                 "method",
             )
-        with self._runner() as runner:
-            device = choose_device(self.device, runner)
-            with Progress(self.verbose, solver.settings.n_epochs, device) as progress:
+        progress = Progress(self.verbose, solver.settings.n_epochs, device)
+        with progress, self._runner() as runner:
 
-                def report(epoch: EpochReport) -> bool:
-                    progress.show(epoch)
-                    answer = callback(epoch) if callback is not None else None
-                    return isinstance(answer, bool | np.bool_) and bool(answer)
+            def report(epoch: EpochReport) -> bool:
+                progress.show(epoch)
+                answer = callback(epoch) if callback is not None else None
+                return isinstance(answer, bool | np.bool_) and bool(answer)
 
-                job = Job(
-                    ratings,
-                    solver,
-                    validation=held_out,
-                    seed=options.seed,
-                    n_stripes=check_stripes(self.n_blocks),
-                    list_options=options,
-                    device=device,
-                    checkpoint_dir=checkpoint_dir,
-                    keep_ratings=self.keep_ratings,
-                    on_epoch=report,
-                )
-                return train(job, runner), device
+            job = Job(
+                ratings,
+                solver,
+                validation=held_out,
+                seed=options.seed,
+                n_stripes=check_stripes(self.n_blocks),
+                list_options=options,
+                device=device,
+                checkpoint_dir=checkpoint_dir,
+                keep_ratings=self.keep_ratings,
+                on_epoch=report,
+            )
+            return train(job, runner)

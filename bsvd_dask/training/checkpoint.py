@@ -24,12 +24,13 @@ _GROUPS = "Groups(user_factors={!r}, item_factors={!r}, user_bias={!r}, item_bia
 
 def _hash_block(block: TiledBlock, users: tuple[int, int], items: tuple[int, int]) -> int:
     """Sum a hash of each rating. `users` and `items` are the block's ranges among all rows."""
-    keys = np.zeros(block.records.shape[1], np.uint64)
-    for local_rows, (start, stop) in zip(block.records[:2], (users, items), strict=True):
+    records = np.asarray(block.records)
+    keys = np.zeros(records.shape[1], np.uint64)
+    for local_rows, (start, stop) in zip(records[:2], (users, items), strict=True):
         is_known = local_rows < stop - start
         keys += np.where(is_known, local_rows + np.uint64(start + 1), 0)
         mix(keys)
-    keys += block.records[2]
+    keys += records[2]
     return int(mix(keys).sum())
 
 

@@ -17,6 +17,7 @@ from bsvd_dask.methods.registry import IMPLICIT
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListOptions
 from bsvd_dask.model.model import EventLog, Model, Side
+from bsvd_dask.training.device_choice import DeviceChoice, Workload
 from bsvd_dask.training.histories import Histories, partitions_for
 from bsvd_dask.training.job import keeps_ratings
 from bsvd_dask.training.list_fit import fit_lists
@@ -57,7 +58,11 @@ def _side(ids: Ids, counts: np.ndarray) -> Side:
 
 
 def train_on_events(
-    events: Ratings, options: ListOptions, keep_ratings: bool | str, runner: Runner
+    events: Ratings,
+    options: ListOptions,
+    keep_ratings: bool | str,
+    device: DeviceChoice,
+    runner: Runner,
 ) -> Model:
     """Fit a model of `events`. They stay on a cluster's workers, unless they are kept."""
 
@@ -70,14 +75,16 @@ def train_on_events(
         del encoded
         histories = Histories.from_parts(parts, shape[1], runner)
         confidence = Confidence(events=True)
-        lists = fit_lists(histories, confidence, options)
+        item_counts = histories.column_counts()
+        workload = Workload(histories.n_entries, int(item_counts.max()), has_lists=True)
+        lists = fit_lists(histories, confidence, options, device.choose(runner, workload))
 
         users = _side(user_ids, histories.counts)
         if keeps_ratings(keep_ratings, events, histories.n_entries, runner):
             users = replace(users, rated=histories.gather())
         return Model(
             users,
-            _side(item_ids, histories.column_counts()),
+            _side(item_ids, item_counts),
             method=IMPLICIT,
             offset=0.0,
             mean=0.0,
@@ -87,4 +94,5 @@ def train_on_events(
             events=EventLog(unit),
         )
 
-    return runner.retrying(attempt)
+    with device.during_fit(runner):
+        return runner.retrying(attempt)

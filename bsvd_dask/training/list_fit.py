@@ -23,6 +23,7 @@ from bsvd_dask.training.histories import Histories, ItemCounts, count_items
 from bsvd_dask.training.list_calibration import FULL_FALLBACK, MIN_USERS, calibrate
 from bsvd_dask.training.list_holdout import Holdout
 from bsvd_dask.training.list_matrix import NormalizedMatrix, row_limit
+from bsvd_dask.training.list_matrix_gpu import on_device
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -67,6 +68,7 @@ def _factorize(
     confidence: Confidence,
     settings: Settings,
     options: ListOptions,
+    device_name: str,
     omitted: CSR | None = None,
 ) -> ListModel:
     """Compute V and R from all pairs but the `omitted` ones."""
@@ -83,6 +85,7 @@ def _factorize(
         seed=options.seed,
         omitted=omitted,
     )
+    matrix = on_device(matrix, device_name, options.rank)
     eigenpairs = matrix.eigenpairs(options.rank, options.seed)
     return ListModel(
         vectors=eigenpairs.vectors,
@@ -108,7 +111,9 @@ def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: b
     return list_holdout.hold_out_at_random(users, histories.take(users), counts.users, seed)
 
 
-def fit_lists(histories: Histories, confidence: Confidence, options: ListOptions) -> ListModel:
+def fit_lists(
+    histories: Histories, confidence: Confidence, options: ListOptions, device_name: str = "cpu"
+) -> ListModel:
     """Fit and calibrate the top-N model. The times of `confidence` are filled in here."""
     settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
     counts = histories.item_counts(confidence)
@@ -133,14 +138,14 @@ def fit_lists(histories: Histories, confidence: Confidence, options: ListOptions
             trends = dict(zip(tried, found, strict=True))
 
     if len(holdout.users) < MIN_USERS:
-        lists = _factorize(histories, counts, confidence, settings, options)
+        lists = _factorize(histories, counts, confidence, settings, options, device_name)
     else:
         held = CSR.join(len(histories.counts), [holdout.held], [holdout.users])
-        lists = _factorize(histories, counts, confidence, settings, options, held)
+        lists = _factorize(histories, counts, confidence, settings, options, device_name, held)
         chosen = calibrate(lists, holdout, histories.runner, trends, half_lives)
         logger.info("Calibrated the lists on %d users: %s", len(holdout.users), chosen)
         if len(held.indices) > _NEGLIGIBLE_SHARE * histories.n_entries:
-            lists = _factorize(histories, counts, confidence, settings, options)
+            lists = _factorize(histories, counts, confidence, settings, options, device_name)
         settings = chosen.applied_to(settings)
         confidence = confidence._replace(half_life=chosen.half_life)
         is_thin = histories.n_entries < _FEW_RATINGS * len(histories.counts)

@@ -257,7 +257,12 @@ class NormalizedMatrix:
                 stripe = self._add_stripe(graph, columns)
             tasks = graph.each(_search_stripe, [best, sent, by_item], stripe, n_items)
             best = runner.persist(graph, tasks)
+        return self._residual_rows(best, sent, eigenpairs)
 
+    def _residual_rows(
+        self, best: list[Handle], batches: list[Handle], eigenpairs: Eigenpairs
+    ) -> CSR:
+        """Return the rows of R for `batches` of items, from each batch's largest entries of G."""
         graph = Graph()
-        tasks = graph.each(_residuals, [best, sent], *runner.send([eigenpairs]))
-        return CSR.stack(*runner.compute(graph, tasks))
+        tasks = graph.each(_residuals, [best, batches], *self.runner.send([eigenpairs]))
+        return CSR.stack(*self.runner.compute(graph, tasks))

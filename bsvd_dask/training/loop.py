@@ -124,6 +124,8 @@ class _Fit:
         )
         solver = solver.with_learnt(values.regularization)
         solver.check_result(training.on_device, values.stripes, values.shift, kept.epoch, error)
+        if setup.pending_lists is not None:
+            preliminaries = preliminaries._replace(lists=setup.pending_lists.result())
         del setup, training, state  # free the blocks before the factors are gathered
         model = assemble(self.runner, solver, preliminaries, values, kept.train_rmse)
         return FitResult(model, reports)
@@ -131,7 +133,10 @@ class _Fit:
 
 def train(job: Job, runner: Runner) -> FitResult:
     """Fit a model."""
-    with snapshot_path(job.checkpoint_dir, needed=runner.remote) as snapshot:
+    with (
+        job.device.during_fit(runner),
+        snapshot_path(job.checkpoint_dir, needed=runner.remote) as snapshot,
+    ):
         if snapshot is not None and is_version_1(snapshot):
             job = replace(job, solver=version_1.solver_for(job.solver), resumes_version_1=True)
         return runner.retrying(_Fit(job, runner, snapshot).attempt)

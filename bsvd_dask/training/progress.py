@@ -5,6 +5,7 @@ import sys
 from typing import Any, Self
 
 from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.training.device_choice import DeviceChoice
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -21,7 +22,7 @@ def is_watched(verbose: Any) -> bool:
 class Progress:
     """A bar on standard error that counts epochs."""
 
-    def __init__(self, verbose: Any, n_epochs: int, device: str) -> None:
+    def __init__(self, verbose: Any, n_epochs: int, device: DeviceChoice) -> None:
         self._bar, self._device, self._n_epochs = None, device, n_epochs
         if is_watched(verbose):
             from tqdm import tqdm
@@ -35,7 +36,7 @@ class Progress:
             errors += f", validation {report.validation_rmse:.4g}"
         logger.info("Epoch %d of %d: %s.", report.epoch, self._n_epochs, errors)
         if self._bar is not None:
-            self._bar.set_description(f"Training on {self._device}", refresh=False)
+            self._bar.set_description(f"Training on {self._device.kind}", refresh=False)
             self._bar.set_postfix_str(errors, refresh=False)
             self._bar.update(report.epoch - self._bar.n)
 

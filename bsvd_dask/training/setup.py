@@ -1,6 +1,8 @@
 """All the work before the first epoch: block the ratings, tile them, and put them on the device."""
 
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +13,14 @@ from bsvd_dask.blocks.grid import Grid, GridLayout, build_grid
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.blocks.probe import set_probe_apart
 from bsvd_dask.blocks.sweep import Sweeper
-from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
+from bsvd_dask.blocks.tiles import merged_for_gpus
 from bsvd_dask.blocks.validation import Fallback, tile_validation
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import NoUserToSplitError, Split
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.kernels.devices import gpu_memory
 from bsvd_dask.methods import version_1
 from bsvd_dask.methods.baseline import Baseline, fit_baseline
 from bsvd_dask.methods.solver import Solver, TrainingBlocks
@@ -26,6 +29,7 @@ from bsvd_dask.model.list_model import ListModel
 from bsvd_dask.model.model import RatingScale
 from bsvd_dask.model.time_bias import TimeBias
 from bsvd_dask.training.checkpoint import Fingerprint, fingerprint
+from bsvd_dask.training.device_choice import Workload
 from bsvd_dask.training.histories import Histories
 from bsvd_dask.training.job import Job, keeps_ratings
 from bsvd_dask.training.list_fit import fit_lists
@@ -50,6 +54,7 @@ class Setup(NamedTuple):
     validation: Sweeper | None
     preliminaries: Preliminaries
     fingerprint: Fingerprint  # empty unless the fit has a `checkpoint_dir`
+    pending_lists: Future[ListModel] | None  # if they are being fitted alongside the epochs
 
 
 def _hold_out(job: Job, runner: Runner) -> tuple[Ratings | Blocks, Ratings | None]:
@@ -69,9 +74,13 @@ class _FromUserRows(NamedTuple):
     kept: CSR | None = None
     time_bias: TimeBias | None = None
     lists: ListModel | None = None
+    pending_lists: Future[ListModel] | None = None
 
 
-def _from_user_rows(job: Job, solver: Solver, grid: Grid, runner: Runner) -> _FromUserRows:
+def _from_user_rows(
+    job: Job, solver: Solver, grid: Grid, runner: Runner, device_name: str, overlap: bool
+) -> _FromUserRows:
+    """With `overlap`, the lists are fitted in the background."""
     n_ratings, ranking = grid.layout.n_ratings, solver.settings.ranking
     keeps = keeps_ratings(job.keep_ratings, job.ratings, n_ratings, runner)
     if not (keeps or ranking or solver.needs_times):
@@ -87,9 +96,13 @@ def _from_user_rows(job: Job, solver: Solver, grid: Grid, runner: Runner) -> _Fr
         histories = Histories.consume_regrouping(by_user, n_ratings)
     else:
         del by_user
-        histories = Histories.of(kept, grid.layout.shape[1], runner.for_job(n_scores=n_ratings))
+        list_runner = runner if runner.on_gpus else runner.for_job(n_scores=n_ratings)
+        histories = Histories.of(kept, grid.layout.shape[1], list_runner)
     confidence = Confidence(events=False, mean=found.mean, scale=found.scale)
-    return _FromUserRows(kept, time_bias, fit_lists(histories, confidence, job.list_options))
+    fit = partial(fit_lists, histories, confidence, job.list_options, device_name)
+    if overlap:
+        return _FromUserRows(kept, time_bias, pending_lists=runner.local.in_background(fit))
+    return _FromUserRows(kept, time_bias, fit())
 
 
 def _as_csr(held_out: Ratings, layout: GridLayout, runner: Runner) -> CSR:
@@ -123,6 +136,13 @@ def _consume_times_into_terms(grid: Grid, runner: Runner, time_bias: Handle) -> 
     return runner.persist(graph, tasks)
 
 
+def _workload(solver: Solver, layout: GridLayout) -> Workload:
+    settings, longest_row = solver.settings, max(int(side.counts.max()) for side in layout.sides)
+    return Workload(
+        layout.n_ratings, longest_row, settings.ranking, settings.n_epochs, settings.n_factors
+    )
+
+
 def set_up(job: Job, runner: Runner) -> Setup:
     """Prepare a fit. Each form of the ratings is freed as the next one is made."""
     solver = job.solver
@@ -133,12 +153,14 @@ def set_up(job: Job, runner: Runner) -> Setup:
         grid = build_grid(source, runner, job.n_stripes, job.seed, times=solver.needs_times)
     distribution = grid.layout.distribution
     layout = replace(grid.layout, distribution=solver.training_units(distribution))
-    threads = runner.block_threads(layout.n_stripes)
-    tiling = Tiling.for_gpu(layout) if job.device == "cuda" else Tiling.for_cpu(layout, threads)
+    device_name = job.device.choose(runner, _workload(solver, layout))
+    overlap = False
+    if device_name != "cpu" and job.n_stripes is None:
+        layout = merged_for_gpus(layout, solver.row_layout, runner.everywhere(gpu_memory))
+        overlap = layout.n_stripes == 1 and not runner.remote  # the GPU then has room for both
 
-    def consume(grid: Grid, subtract: list[Handle] | None = None) -> Sweeper:
-        blocks = consume_grid_into_tiles(replace(grid, layout=layout), runner, tiling, subtract)
-        return Sweeper(runner, layout, blocks, layout.n_ratings, threads)
+    def consume(grid: Grid, subtract: list[Handle] | None = None, on: str = device_name) -> Sweeper:
+        return Sweeper.consume_grid(grid, layout, runner, on, subtract)
 
     baseline_of = version_1.fit_baseline if job.resumes_version_1 else fit_baseline
     baseline = None
@@ -146,7 +168,9 @@ def set_up(job: Job, runner: Runner) -> Setup:
         # The baseline sees the ratings as they are, and the epochs see them less the time bias.
         baseline = baseline_of(consume(replace(grid, blocks=list(grid.blocks))))
         solver = solver.with_learnt(baseline.learnt)
-    kept, time_bias, lists = _from_user_rows(job, solver, grid, runner)
+    kept, time_bias, lists, pending_lists = _from_user_rows(
+        job, solver, grid, runner, device_name, overlap
+    )
     if kept is not None and held_out is not None and job.validation is None:
         kept = kept.merged(_as_csr(held_out, layout, runner))  # their users have seen them too
 
@@ -154,9 +178,12 @@ def set_up(job: Job, runner: Runner) -> Setup:
     if time_bias is not None:
         (sent_time_bias,) = runner.send([time_bias])
         time_terms = _consume_times_into_terms(grid, runner, sent_time_bias)
-    on_cpu = consume(grid, time_terms)
+    on_cpu = Sweeper(runner, layout, [], layout.n_ratings)
+    if device_name != "cpu" and solver.needs_cpu_blocks:  # in the tiles that suit the CPU
+        on_cpu = consume(replace(grid, blocks=list(grid.blocks)), time_terms, on="cpu")
+    on_device = consume(grid, time_terms)
     del time_terms
-    baseline = baseline or baseline_of(on_cpu)
+    baseline = baseline or baseline_of(on_device)
     fallback = None
     if not (job.resumes_version_1 and solver.centred):
         only_users = solver.unknown_items_are_rare(layout.sides[1].counts)
@@ -166,17 +193,17 @@ def set_up(job: Job, runner: Runner) -> Setup:
     if held_out is not None:
         blocks, count = tile_validation(held_out, layout, runner, fallback, sent_time_bias)
         validation = Sweeper(runner, layout, blocks, count)
-    identity = {} if job.checkpoint_dir is None else fingerprint(job, on_cpu, validation)
+    identity = {} if job.checkpoint_dir is None else fingerprint(job, on_device, validation)
 
     n_probe_ratings = 0
     if solver.probe_epochs:
-        on_cpu, n_probe_ratings = set_probe_apart(on_cpu)
-    on_device = on_cpu.on(job.device)
-    if not solver.needs_cpu_blocks:
-        on_cpu = replace(on_cpu, blocks=[])
+        on_device, n_probe_ratings = set_probe_apart(on_device)
+    if device_name == "cpu":
+        on_cpu = on_device
     return Setup(
         TrainingBlocks(on_device, on_cpu, n_probe_ratings),
-        validation and validation.on(job.device),
+        validation and validation.on(device_name),
         Preliminaries(layout, distribution.scale, baseline, fallback, kept, time_bias, lists),
         identity,
+        pending_lists,
     )
