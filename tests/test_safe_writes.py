@@ -13,6 +13,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PureWindowsPath
 
+import filelock
 import openpyxl
 import pandas as pd
 import pytest
@@ -274,6 +275,19 @@ def test_sigterm_removes_a_clusters_snapshots(train, two_workers, tmp_path, monk
 
     with pytest.raises(Terminated):
         BlockSVD(client=two_workers).fit(train, callback=terminate)
+    assert names(tmp_path) == []
+
+
+def test_a_signal_while_locking_leaves_no_lock_file(tmp_path, monkeypatch):
+    def interrupted(lock, timeout, real=filelock.FileLock.acquire):
+        if timeout:
+            Path(lock.lock_file).touch()
+            raise Terminated(143)
+        return real(lock, timeout)
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", interrupted)
+    with pytest.raises(Terminated), atomic.replacing(tmp_path / "m"):
+        pass
     assert names(tmp_path) == []
 
 

@@ -84,7 +84,11 @@ def locked(target: Location) -> Iterator[None]:
             _discard_leftovers(target)
             yield
         except BaseException:
-            if lock.is_locked:  # a signal may have cut the block's own clean-up short
+            # A signal may have cut short the locking, or the block's own clean-up.
+            if not lock.is_locked:
+                with suppress(OSError):  # which includes finding that another process holds it
+                    lock.acquire(timeout=0)
+            if lock.is_locked:
                 _discard_leftovers(target)
             raise
         finally:
