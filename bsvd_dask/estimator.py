@@ -36,6 +36,7 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     learning_rate, regularization
         A number, or a mapping over "user_factors", "item_factors", "user_bias" and "item_bias".
         The rate is the first epoch's. Only in the papers' methods do they depend on the scale.
+        The other methods learn from the ratings any regularization that is not given.
     momentum
         For "svdbatch": from 0 to below 1.
     tol

@@ -50,3 +50,21 @@ def add_residual_sums(
     """
     columns = columns_of(block)
     _add_residual_sums(columns[axis], columns[1 - axis], columns[2], mean, own, other)
+
+
+@kernel
+def add_leave_one_out_sums(stripe: np.ndarray, unit: float, sums: np.ndarray) -> None:
+    """Add each row's terms of methods/leave_one_out.py to the row COUNT_RANK of `sums`.
+
+    Each term is multiplied by `unit` and rounded.
+    The four columns of `sums` are for y^2, y m, m^2 and the squared training errors.
+    """
+    for row in range(len(stripe)):
+        n, total, squares = stripe[row, COUNT], stripe[row, LOO_SUM], stripe[row, LOO_SQUARES]
+        n_others, rank = max(n - 1, 1), int(stripe[row, COUNT_RANK])
+        cross_products = (total * total - squares) / n_others
+        mean_squares = ((n - 2) * total * total + squares) / (n_others * n_others)
+        sums[rank, 0] += np.rint(squares * unit)
+        sums[rank, 1] += np.rint(cross_products * unit)
+        sums[rank, 2] += np.rint(mean_squares * unit)
+        sums[rank, 3] += np.rint(stripe[row, ERROR_SQUARES] * unit)

@@ -44,10 +44,6 @@ def _noise_share(mean_squared_error: float) -> float:
     return min(max(mean_squared_error / _NOISY_ERROR, 0.02), 1)
 
 
-def _set_biases(stripe: np.ndarray, biases: np.ndarray) -> None:
-    memory.scalars(stripe)[:, memory.BIAS] = biases
-
-
 def _scale_vectors(stripe: np.ndarray, axis: int, factor: float) -> None:
     """Scale the factors, and with them any prior means and prior weights of the factors."""
     stripe[:, : -memory.LANES] *= np.float32(factor)
@@ -124,6 +120,19 @@ class Biased(SGD):
             add_noise(stripe[:-1, :k], slots, half_width, seed, Stream.FACTORS + axis)
         return stripe
 
+    def _stripe_with_biases(
+        self,
+        biases: np.ndarray,
+        slots: np.ndarray,
+        counts: np.ndarray,
+        axis: int,
+        units: RatingDistribution,
+        seed: int,
+    ) -> np.ndarray:
+        stripe = self.initial_stripe(slots, counts, axis, units, seed)
+        memory.scalars(stripe)[:, memory.BIAS] = biases
+        return stripe
+
     def initial_stripes(self, blocks: Sweeper, baseline: Baseline, seed: int) -> Stripes:
         """Rows with few ratings start from the baseline's bias.
 
@@ -133,15 +142,14 @@ class Biased(SGD):
         penalty, biases start at zero.
         """
         few_ratings = _WARM_START_COUNT / min(*baseline.penalties, 1)
-        stripes, graph, tasks = super().initial_stripes(blocks, baseline, seed), Graph(), []
+        units, graph, tasks = blocks.layout.distribution, Graph(), []
         for axis, side in enumerate(blocks.layout.sides):
             biases = np.zeros(len(side.codes), np.float32)
             if self.learns_bias_penalty(axis) and "learning_rate" not in self.settings.given:
-                scale = np.float32(blocks.layout.distribution.scale)
-                biases = baseline.biases[axis][side.codes] / scale
+                biases = baseline.biases[axis][side.codes] / np.float32(units.scale)
                 biases[side.counts >= few_ratings] = 0
-            sent = blocks.runner.send(side.cut(biases))
-            tasks += graph.each(blocks.changing(_set_biases), [stripes[axis], sent])
+            rows = [blocks.runner.send(side.cut(v)) for v in (biases, side.slots, side.counts)]
+            tasks += graph.each(self._stripe_with_biases, rows, axis, units, seed)
         return blocks.persist_stripes(graph, tasks)
 
     # The epochs

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels import baseline as columns
+from bsvd_dask.kernels.baseline import add_leave_one_out_sums
+from bsvd_dask.kernels.jit import read_only
 
 _STEPS_PER_OCTAVE = 8
 # 1/64 to 30,720. They are exact in binary, so every machine has the same ones.
@@ -42,15 +43,9 @@ def error_sums(stripe: np.ndarray, n_distinct_counts: int, mean_square: float) -
     Returns (4, n_distinct_counts) in fixed point: the sums of y^2, y m and m^2, and that of the
     squared training errors. `mean_square` is the error of predicting the mean.
     """
-    n, total, squares = (
-        stripe[:, c] for c in (columns.COUNT, columns.LOO_SUM, columns.LOO_SQUARES)
-    )
-    n_others = np.maximum(n - 1, 1)
-    cross_products = (total * total - squares) / n_others
-    mean_squares = ((n - 2) * total * total + squares) / (n_others * n_others)
-    by_row = squares, cross_products, mean_squares, stripe[:, columns.ERROR_SQUARES]
-    ranks, unit = stripe[:, columns.COUNT_RANK].astype(np.intp), _FIXED_POINT_ONE / mean_square
-    return np.stack([np.bincount(ranks, np.rint(v * unit), n_distinct_counts) for v in by_row])
+    sums = np.zeros((n_distinct_counts, 4))
+    add_leave_one_out_sums(read_only(stripe), _FIXED_POINT_ONE / mean_square, sums)
+    return np.ascontiguousarray(sums.T)
 
 
 def choose_penalty(
