@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import best_of, header, real_sets, row, seconds
+from common import best_of, header, real_sets, row, seconds, timed
 from shapes import shape
 
 from bsvd_dask import BlockSVD, read_ratings
@@ -181,13 +181,14 @@ def speed(names):
     for name in names:
         ratings, _ = shape(name)
         new, old = ratings[: len(ratings) // 100], ratings[len(ratings) // 100 :]
-        model, visitor = fit(old), old[:20].drop_duplicates("item").assign(user=-1)
+        visitor = old[:20].drop_duplicates("item").assign(user=-1)
+        fit(old[:200_000]).update(new[:100]).fold_in(visitor)  # loads the kernels
+        refit, model = timed(fit, old)
 
         def call(method, source, model=model):
             return best_of(lambda: getattr(copy.copy(model), method)(source))
 
-        call("update", new[:1])  # loads the kernels
-        refit, update = best_of(fit, ratings), call("update", new)
+        update = call("update", new)
         small = call("update", new[:1]), call("fold_in", visitor)
         row(name, seconds(refit), seconds(update), f"{update / refit:.2f}", *map(seconds, small))
 
