@@ -15,7 +15,7 @@ from shapes import shape
 from bsvd_dask import BlockSVD, read_ratings
 
 DAYS = 30
-CHECKED_DAYS = range(3, DAYS + 1, 3)
+CHECKED_DAYS = range(6, DAYS + 1, 6)
 PAIR = ["user", "item"]
 
 
@@ -137,15 +137,15 @@ def in_time_order(path):
 
 
 def updates(sets, folder, scenarios):
-    print("\nThe mean gap over every third day, and in brackets the gap after the last.")
+    print("\nThe mean gap over every sixth day, and in brackets the gap after the last.")
     header("Set", "Days", "Refits", "RMSE, old users", "NDCG", "RMSE, new users", "NDCG")
     for name, (train, test) in sets.items():
         for scenario in scenarios:
-            show_replay(name, scenario, *replay(*SCENARIOS[scenario](train, test)))
-        if name == "ml-latest-small":
-            show_replay(
-                name, "in time order", *replay(*in_time_order(next(folder.glob(f"{name}.*"))))
-            )
+            if scenario in SCENARIOS:
+                show_replay(name, scenario, *replay(*SCENARIOS[scenario](train, test)))
+            elif name == "ml-latest-small":
+                path = next(folder.glob(f"{name}.*"))
+                show_replay(name, scenario, *replay(*in_time_order(path)))
 
 
 def fold_in_gap(train, test, refit):
@@ -198,7 +198,8 @@ if __name__ == "__main__":
     parser.add_argument("table", choices=["updates", "fold-in", "speed"])
     parser.add_argument("data", type=Path, nargs="?", help="a folder with the real sets")
     parser.add_argument("--sets", nargs="+", help="only these real sets, or shapes for speed")
-    parser.add_argument("--scenarios", nargs="*", default=SCENARIOS, choices=SCENARIOS)
+    names = [*SCENARIOS, "in time order"]
+    parser.add_argument("--scenarios", nargs="+", default=names, choices=names)
     args = parser.parse_args()
     if args.table == "speed":
         speed(args.sets or ["S10M", "5M users"])
