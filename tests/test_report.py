@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from bsvd_dask import BlockSVD, plots, write_report
+from bsvd_dask.evaluation.verdict import verdict
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>{{7*7}}"
 
@@ -42,13 +43,18 @@ def test_the_page_is_whole_and_shows_ids_and_titles_as_text(
     write_report(model, tmp_path / "r.html", test, titles=tmp_path / "titles.csv")
     page = open_page(browser, tmp_path / "r.html", width)
     assert page.title() == "Model report"
-    assert (page.locator("img").count(), page.locator("script").count()) == (4, 0)
+    assert (page.locator("img").count(), page.locator("script").count()) == (6, 0)
     assert page.locator("section h3 bdi").first.inner_text().startswith(HOSTILE)
     assert page.locator("section td").first.inner_text() == "</td>" + HOSTILE
+    assert page.locator("section td small bdi").first.inner_text() == "</td>" + HOSTILE
+    assert (
+        f"NDCG@10 is {model.evaluate(test, n=10)['ndcg']:.3f}"
+        in page.locator(".finding").first.inner_text()
+    )
     assert f"{model.evaluate(test)['rmse']:.4f}" in page.locator("table").first.inner_text()
 
 
-@pytest.mark.parametrize(("options", "n_images"), [("", 1), ("r.csv", 3), ("--history r.csv", 4)])
+@pytest.mark.parametrize(("options", "n_images"), [("", 1), ("r.csv", 3), ("--history r.csv", 5)])
 def test_a_model_without_its_ratings(browser, bsvd, fitted, tmp_path, options, n_images):
     fitted.save("lean.bsvd", keep_ratings=False)
     bsvd(f"report lean.bsvd {options}")
@@ -72,6 +78,34 @@ def test_the_plots_show_the_models_own_numbers(fitted, train, held_out):
     assert [bar.get_height() for bar in bars] == pytest.approx(
         [scores["rmse"], scores["baseline_rmse"]]
     )
+
+
+def test_the_plots_of_lists_show_the_models_own_numbers(fitted, train, held_out):
+    head = train.item.value_counts().index[:3]  # of 300 items
+    bars = [bar.get_height() for bar in plots.head_and_tail(fitted).axes[0].patches]
+    assert bars[0] == pytest.approx(fitted.recommend().item.isin(head).mean())
+    assert bars[5] == pytest.approx(train.item.isin(head).mean())
+    assert sum(bars) == pytest.approx(2)
+    coverage, ndcg = plots.accuracy_and_coverage(fitted, held_out).axes[0].lines[0].get_data()
+    tail = fitted.evaluate(held_out, n=10, popularity=-1)
+    assert (coverage[0], ndcg[0]) == (tail["coverage"], tail["ndcg"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "outcome", "words"),
+    [
+        ({}, "better", "50% better than listing the most popular"),
+        ({"ndcg": 0.5}, "better", "2.5 times as good"),
+        ({"recent_baseline_ndcg": 0.4}, "worse", "25% worse than listing what was popular lately"),
+        ({"ndcg_gain_error": 0.06}, "unclear", "not clearly different"),
+        ({"ranked_users": 5}, "unclear", "not clearly different"),
+    ],
+)
+def test_the_verdict_goes_by_the_best_baseline_and_the_noise(changes, outcome, words):
+    scores = {"ndcg": 0.3, "baseline_ndcg": 0.2, "ndcg_gain_error": 0.01, "ranked_users": 500}
+    (finding,) = verdict(scores | changes, 10)
+    assert finding.outcome == outcome
+    assert words in finding.headline
 
 
 def test_a_notebook_shows_what_was_fitted(fitted):

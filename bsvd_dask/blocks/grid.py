@@ -15,6 +15,7 @@ from bsvd_dask import checks
 from bsvd_dask.blocks.slots import SideLayout, slot_bits
 from bsvd_dask.data.distribution import RatingDistribution, measure_distribution
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.recency import count_recent_likes
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
@@ -30,6 +31,7 @@ class GridLayout:
     sides: tuple[SideLayout, SideLayout]  # the users (axis 0) and the items (axis 1)
     n_ratings: int
     distribution: RatingDistribution
+    recent_likes: np.ndarray | None = None  # by item code, if the ratings have times
 
     @property
     def n_stripes(self) -> int:
@@ -146,7 +148,9 @@ def build_grid(
         SideLayout.from_counts(encoded.ids[axis], encoded.counts(runner, axis), bits, n, seed, axis)
         for axis in range(2)
     )
-    layout = GridLayout((users, items), len(encoded), measure_distribution(encoded, runner))
+    distribution = measure_distribution(encoded, runner)
+    recent_likes = count_recent_likes(encoded, distribution.mean, runner)
+    layout = GridLayout((users, items), len(encoded), distribution, recent_likes)
     times = times and encoded.timed
     (locations,) = runner.send([[users.locations(), items.locations()]])
     pieces_by_block = consume_and_shuffle(

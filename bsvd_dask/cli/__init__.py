@@ -22,7 +22,7 @@ from bsvd_dask.signals import Terminated, exit_on_termination
 
 _COMMANDS = (
     *("demo", "train", "predict", "recommend", "similar", "evaluate", "update", "tune", "report"),
-    *("explain", "rerank", "forget", "inspect", "split", "export", "doctor"),
+    *("explain", "rerank", "forget", "inspect", "split", "cross-validate", "export", "doctor"),
 )
 
 
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"bsvd-dask {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in _COMMANDS:
-        module = import_module(f"{__name__}.{name}")
+        module = import_module(f"{__name__}.{name.replace('-', '_')}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)

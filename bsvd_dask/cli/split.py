@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="default: 0.2",
     )
     add("--by", choices=["random", "time"], default="random", help="time: hold out the latest")
+    add("--at", metavar="TIME", help="hold out everything from this time on, such as 2024-11-01")
     add("--per-user", type=int, metavar="N", help="hold out N ratings of each user who has more")
     add("--seed", type=int, default=0, help="default: 0")
     options.add_json(parser)
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     if writers.identity(args.train) == writers.identity(args.test):
         raise ValueError("--train and --test name the same file. Give each its own.")
     parts = read(args.ratings, args).split(
-        args.test_size, by=args.by, per_user=args.per_user, random_state=args.seed
+        args.test_size, by=args.by, per_user=args.per_user, random_state=args.seed, at=args.at
     )
     for part, out in zip(parts, (args.train, args.test), strict=True):
         writers.write_table(part.to_arrow(), out)

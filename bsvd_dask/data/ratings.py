@@ -195,6 +195,7 @@ class Ratings:
         by: str = "random",
         per_user: int | None = None,
         random_state: int = 0,
+        at: object = None,
     ) -> tuple["Ratings", "Ratings"]:
         """Split the ratings into a training part and a test part.
 
@@ -208,8 +209,12 @@ class Ratings:
         per_user
             Hold out this many ratings of each user who has more, instead of `test_size`. By time,
             they are the user's last.
+        at
+            Hold out everything from this time on, such as "2024-11-01", instead of `test_size`.
+            It implies `by="time"`.
         """
-        return self.apply_split(Split(test_size, by, per_user, random_state))
+        by = "time" if at is not None and by == "random" else by
+        return self.apply_split(Split(test_size, by, per_user, random_state, at=at))
 
     def apply_split(self, split: Split) -> tuple["Ratings", "Ratings"]:
         """Return the training part and the test part. They are lazy if these ratings are."""

@@ -16,6 +16,7 @@ from bsvd_dask import checks
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, drop_unused_ids
 from bsvd_dask.data.repeats import consume_dropping_repeats
+from bsvd_dask.data.time_units import largest_number, parse_time, to_seconds, unit_for
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.order_statistics import order_statistics, sortable
 from bsvd_dask.engine.runner import Runner
@@ -39,10 +40,16 @@ class Split:
     seed: int
     fold: tuple[int, int] | None = None  # (n, k): hold out fold n of k, instead of `test_size`
     events: bool = False  # whether pairs may repeat
+    at: object = None  # hold out all from this time on, instead of `test_size`
 
     def __post_init__(self) -> None:
         checks.choice("by", self.by, ("random", "time"))
         checks.seed(self.seed)
+        if self.at is not None:
+            parse_time(self.at)
+            if self.per_user is not None:
+                message = "at= cuts all users at one time, so it does not go with per_user=."
+                raise InputError(message, "at", "per_user")
         if self.per_user is not None:
             checks.whole("per_user", self.per_user, 1)
         elif isinstance(self.test_size, Integral):
@@ -98,6 +105,28 @@ def _test_masks_overall(ratings: EncodedRatings, split: Split, runner: Runner) -
     return runner.map(_in_range, keys, *key_range)
 
 
+def _largest_time(part: RatingColumns) -> float:
+    assert part.times is not None
+    return largest_number(part.times)
+
+
+def time_unit(ratings: EncodedRatings, runner: Runner) -> float:
+    """Return the seconds in 1 of the numeric times of `ratings`, which must have times."""
+    return unit_for(runner.reduce(_largest_time, ratings.parts, merge=lambda *each: max(each)))
+
+
+def _is_from(part: RatingColumns, start: float, unit: float) -> np.ndarray:
+    assert part.times is not None
+    return to_seconds(part.times, unit) >= start
+
+
+def _test_masks_from_time(ratings: EncodedRatings, split: Split, runner: Runner) -> list[Handle]:
+    """Mark each partition's rows from `split.at` on. A row with no time counts as earlier."""
+    unit = time_unit(ratings, runner)
+    (start,) = to_seconds(parse_time(split.at), unit)
+    return runner.map(_is_from, ratings.parts, start, unit)
+
+
 def _keys_by_user(part: RatingColumns, split: Split) -> Columns:
     """Return each row's user, a random key that breaks ties, its split key, and its position."""
     tie_breakers = _random_keys(part, split.seed)
@@ -148,6 +177,8 @@ def train_test_split(
             "by",
         )
     find_test_rows = _test_masks_per_user if split.per_user else _test_masks_overall
+    if split.at is not None:
+        find_test_rows = _test_masks_from_time
     test_masks = find_test_rows(ratings, split, runner)
 
     def select(*, test: bool) -> EncodedRatings:
@@ -157,6 +188,12 @@ def train_test_split(
             raise NoUserToSplitError(
                 f"No user has more than per_user={split.per_user} ratings. Hold out fewer.",
                 "per_user",
+            )
+        if not len(selected) and split.at is not None:
+            raise InputError(
+                f"No row lies {'at or after' if test else 'before'} at={split.at!r}. Choose a time "
+                "within the data, written as 2024-12-31.",
+                "at",
             )
         if not len(selected):
             raise InputError(

@@ -1,6 +1,14 @@
 """The times of a source, which are dates or numbers, as seconds."""
 
+from datetime import date
+from numbers import Real
+
 import numpy as np
+import pandas as pd
+
+from bsvd_dask.errors import InputError
+from bsvd_dask.io.cells import to_arrow
+from bsvd_dask.io.times import alone, to_times
 
 SECONDS_A_DAY = 86400
 
@@ -29,3 +37,23 @@ def to_seconds(times: np.ndarray, unit: float) -> np.ndarray:
         if (large := np.abs(seconds) >= 1e11).any():
             seconds[large] /= 1000
     return seconds
+
+
+def unclear_time(at: object) -> InputError:
+    """Return the error for a value of the option `at` that cannot be used."""
+    message = f"at={at!r} is not one clear time. Write it as 2024-12-31 18:00, or in seconds."
+    return InputError(message, "at")
+
+
+def parse_time(at: object) -> np.ndarray:
+    """Read the option `at`, a date, its text or a number, as a column of one time would be read."""
+    if not isinstance(at, Real | str | date | np.datetime64) or pd.isna(at):
+        raise unclear_time(at)
+    try:
+        column = to_arrow([pd.Timestamp(at) if isinstance(at, np.datetime64) else at])
+        parsed = alone(to_times(column, str), "")
+    except ValueError:
+        raise unclear_time(at) from None
+    if parsed is None:
+        raise unclear_time(at)
+    return parsed

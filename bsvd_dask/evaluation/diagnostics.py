@@ -11,8 +11,8 @@ import numpy as np
 from bsvd_dask.blocks.slots import assign_slots, slot_bits
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.errors import InputError
-from bsvd_dask.inference.batches import need_ratings
-from bsvd_dask.inference.evaluate import model_rows, prediction_errors
+from bsvd_dask.inference.batches import model_rows, need_ratings
+from bsvd_dask.inference.rating_errors import prediction_errors
 from bsvd_dask.model.model import Model, take_or_zero
 from bsvd_dask.recommender import Recommender
 

@@ -1,4 +1,4 @@
-"""k-fold cross-validation, over shuffled folds, a scikit-learn splitter, or given folds."""
+"""Cross-validation: k-fold, rolling-origin, by a scikit-learn splitter, or over given folds."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -17,6 +17,8 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.recommender import load_for_reuse
 from bsvd_dask.recommender.state import training_data
+
+_ROLLING_FOLDS = 5
 
 
 class Fold(NamedTuple):
@@ -39,6 +41,19 @@ def shuffled_folds(ratings: Ratings, n_folds: int, seed: int) -> Iterator[Fold]:
     for number in range(n_folds):
         split = Split(1 / n_folds, by="random", per_user=None, seed=seed, fold=(number, n_folds))
         yield Fold(*ratings.apply_split(split))
+
+
+def rolling_folds(ratings: Ratings) -> Iterator[Fold]:
+    """Yield folds that each train on all before a time, and test on the next tenth of the rows.
+
+    The first trains on the earlier half of the rows, and the last tests the latest tenth.
+    """
+    n_parts = 2 * _ROLLING_FOLDS
+    for parts_so_far in range(_ROLLING_FOLDS + 1, n_parts + 1):
+        so_far = ratings
+        if parts_so_far < n_parts:
+            so_far, _ = ratings.split(1 - parts_so_far / n_parts, by="time")
+        yield Fold(*so_far.split(1 / parts_so_far, by="time"))
 
 
 def _is_row_index(part: object) -> bool:
@@ -71,6 +86,9 @@ def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[I
         n_folds, seed = checks.whole("cv", cv, 2), checks.seed(model.random_state)
         yield from shuffled_folds(load_for_reuse(model, source), n_folds, seed)
         return
+    if isinstance(cv, str) and cv == "time":
+        yield from rolling_folds(load_for_reuse(model, source))
+        return
     table = None
     if hasattr(cv, "split") and not isinstance(cv, str):
         # The splitter gets each pair only once, so that no pair is in both parts of a fold.
@@ -81,7 +99,8 @@ def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[I
         folds = cv
     else:
         raise InputError(
-            f"cv must be a number of folds, a splitter or a list of folds, not {cv!r}.", "cv"
+            f"cv must be a number of folds, 'time', a splitter or a list of folds, not {cv!r}.",
+            "cv",
         )
     for fold in folds:
         if not isinstance(fold, tuple | list) or len(fold) != 2:
@@ -97,7 +116,13 @@ def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[I
 
 
 def cross_validate(
-    model: BlockSVD, ratings: object, cv: object = 5, n: int | None = None
+    model: BlockSVD,
+    ratings: object,
+    cv: object = 5,
+    n: int | None = None,
+    *,
+    liked: float | None = None,
+    exclude_seen: bool = True,
 ) -> pd.DataFrame:
     """Fit a copy of `model` on each fold's training part, and evaluate it on the test part.
 
@@ -106,11 +131,14 @@ def cross_validate(
     ratings
         Anything that `fit` takes.
     cv
-        A number of shuffled folds, seeded by the model's `random_state`; a scikit-learn splitter;
+        A number of shuffled folds, seeded by the model's `random_state`; "time" for five
+        folds that each test the tenth after their training part; a scikit-learn splitter;
         or pairs of a training and a test part, each as row positions or as ratings.
         Positions count the rows of a table as it is given, and otherwise those of `to_pandas`.
     n
         Also compute the ranking metrics of top-N lists of this length. Events always get them.
+    liked, exclude_seen
+        As for `evaluate`.
 
     Returns
     -------
@@ -129,7 +157,7 @@ def cross_validate(
         fitted.fit(train)
         seconds = time.perf_counter() - began
         history = train if fitted._fitted().users.rated is None else None
-        scores = fitted.evaluate(test, n=n, history=history)
+        scores = fitted.evaluate(test, n=n, history=history, liked=liked, exclude_seen=exclude_seen)
         rows.append({"fold": len(rows) + 1, **scores, "fit_seconds": seconds})
     if not rows:
         raise InputError("cv has no folds. Pass a number, or at least one pair of parts.", "cv")

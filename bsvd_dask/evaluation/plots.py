@@ -3,6 +3,7 @@
 from io import BytesIO
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
@@ -20,9 +21,25 @@ from bsvd_dask.evaluation.diagnostics import (
 from bsvd_dask.model.epochs import best_epoch
 from bsvd_dask.recommender import Recommender
 
-__all__ = ["block_balance", "error_by_activity", "learning_curves", "residuals"]
+__all__ = [
+    "accuracy_and_coverage",
+    "block_balance",
+    "error_by_activity",
+    "head_and_tail",
+    "learning_curves",
+    "residuals",
+]
 
 _BLUE, _ORANGE, _GREY = "#1f6fb2", "#d9730d", "#8a8f98"
+_POPULARITY_SETTINGS = (-1, -0.5, 0, 0.5, 1)
+_POPULARITY_GROUPS = {
+    "top 1%": 0.01,
+    "next 4%": 0.05,
+    "next 15%": 0.2,
+    "next 30%": 0.5,
+    "last 50%": 1,
+}
+_SAMPLED_USERS = 5000
 
 
 class _Figure(Figure):
@@ -134,5 +151,65 @@ def block_balance(model: Recommender, history: object = None, n_blocks: int = 8)
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     bars.yaxis.set_major_formatter(EngFormatter(sep=""))
     bars.set(xlabel="wave", ylabel="ratings")
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def head_and_tail(model: Recommender, history: object = None, n: int = 10) -> Figure:
+    """Plot how lists of length `n` are spread from the most popular items to the long tail.
+
+    Beside each group's share of the lists stands its share of the training data. The lists are
+    those of up to 5,000 users. `history` is the training data, for a model that does not keep it.
+    """
+    fitted = model._fitted()
+    users = fitted.users.labels[:: -(-fitted.shape[0] // _SAMPLED_USERS)]
+    lists = model.recommend(users, n, history=history)
+    assert lists is not None
+    listed = pd.Index(fitted.items.labels).get_indexer(lists.item)
+    by_popularity = np.argsort(-fitted.items.counts, kind="stable")
+    group_ends = np.ceil(np.array([*_POPULARITY_GROUPS.values()]) * fitted.shape[1]).astype(int)
+
+    figure, (axes,) = _subplots(1)
+    x = np.arange(len(group_ends))
+    for counts, shift, color, label in (
+        (np.bincount(listed, minlength=fitted.shape[1]), -0.2, _BLUE, "places in the lists"),
+        (fitted.items.counts, 0.2, _GREY, "training data"),
+    ):
+        cumulative = counts[by_popularity].cumsum() / max(counts.sum(), 1)
+        shares = np.diff(cumulative[group_ends - 1], prepend=0)
+        bars = axes.bar(x + shift, shares, 0.4, color=color, label=label)
+        axes.bar_label(bars, fmt="{:.0%}", fontsize=9)
+    axes.set_xticks(x, list(_POPULARITY_GROUPS))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.set(xlabel="items, from the most popular to the least", ylabel="share")
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return figure
+
+
+def accuracy_and_coverage(
+    model: Recommender, ratings: object, history: object = None, n: int = 10
+) -> Figure:
+    """Plot NDCG@`n` on held-out `ratings` against catalogue coverage, as `popularity=` varies.
+
+    `history` is the training data, for a model that does not keep it.
+    """
+    test = model.read_ratings(ratings)
+    history = None if history is None else model.read_ratings(history)
+    scores = pd.DataFrame(
+        [model.evaluate(test, n=n, history=history, popularity=p) for p in _POPULARITY_SETTINGS],
+        index=_POPULARITY_SETTINGS,
+        dtype=float,
+    )
+    figure, (axes,) = _subplots(1)
+    axes.plot(scores.coverage, scores.ndcg, "o-", color=_BLUE, label="model, by popularity=")
+    for popularity, point in scores[["coverage", "ndcg"]].dropna().iterrows():
+        name = f"{popularity:g}" if popularity else "default"
+        axes.annotate(name, tuple(point), (5, 6), textcoords="offset points", color=_BLUE)
+    baseline = scores.filter(regex="^(recent_)?baseline_ndcg").max(axis=None)
+    axes.axhline(baseline, color=_GREY, linestyle=":", label="the best popularity baseline")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.margins(0.08, 0.2)
+    axes.set(xlabel="share of the items that are in some list", ylabel=f"NDCG@{n}")
+    axes.set_ylim(bottom=0)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     return figure

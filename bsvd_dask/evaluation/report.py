@@ -1,4 +1,4 @@
-"""A self-contained HTML report on a fitted model: its metrics, plots and sample recommendations.
+"""A self-contained HTML report on a fitted model: a verdict, metrics, plots and sample lists.
 
 The page is the Jinja template report.html, with the plots embedded as SVG.
 """
@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from bsvd_dask import __version__, checks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.evaluation import plots
+from bsvd_dask.evaluation.verdict import verdict
 from bsvd_dask.inference.batches import need_ratings
 from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.location import StorageOptions, locate
@@ -35,6 +36,7 @@ _SAMPLE_QUANTILES = np.array([0.1, 0.5, 0.9])  # of the users' numbers of rating
 class _RatedItem(NamedTuple):
     name: object  # the item's title, or else its id
     rating: float  # given or predicted; for events, the count or the score
+    because: object = None  # for a recommendation: the user's own item that adds most to its score
 
 
 class _SampleUser(NamedTuple):
@@ -54,6 +56,7 @@ def _data_url(figure: Figure) -> str:
 
 
 def _item_name(model: Model, titles: pa.Array | None, row: int) -> object:
+    """Return an item's title, or else its id."""
     title = None if titles is None else titles[row].as_py()
     return title or model.items.labels[row]
 
@@ -70,10 +73,14 @@ def _favourites(model: Model, titles: pa.Array | None, user: int) -> list[_Rated
 def _recommended(model: Model, titles: pa.Array | None, top_n: pd.DataFrame) -> list[_RatedItem]:
     """Return the items of one user's list, with their predicted ratings or else their scores."""
     ratings = top_n.get("predicted_rating", top_n.score)
-    rows = map(model.items.ids.position, top_n.item.tolist())
+    reasons = top_n.get("because", [None] * len(top_n))
+
+    def name(item: int | str) -> object:
+        return _item_name(model, titles, model.items.ids.position(item))
+
     return [
-        _RatedItem(_item_name(model, titles, row), rating)
-        for row, rating in zip(rows, ratings, strict=True)
+        _RatedItem(name(item), rating, None if pd.isna(because) else name(because))
+        for item, rating, because in zip(top_n.item.tolist(), ratings, reasons, strict=True)
     ]
 
 
@@ -85,7 +92,10 @@ def _sample_users(
     by_activity = np.argsort(model.users.counts, kind="stable")
     rows = by_activity[np.unique((_SAMPLE_QUANTILES * len(by_activity)).astype(int))]
     labels = model.users.labels[rows]
-    lists = estimator.recommend(labels, _SAMPLE_LENGTH, exclude_seen=exclude_seen, history=history)
+    reasons = exclude_seen and model.lists is not None
+    lists = estimator.recommend(
+        labels, _SAMPLE_LENGTH, exclude_seen=exclude_seen, history=history, reasons=reasons
+    )
     assert lists is not None
     samples = [
         _SampleUser(
@@ -100,6 +110,28 @@ def _sample_users(
     return [*samples, _SampleUser(None, 0, [], for_visitor)]
 
 
+def _figures(
+    estimator: Recommender, test: Ratings | None, train: Ratings | None
+) -> dict[str, Figure]:
+    """Return those plots for which there is data, by their names in the template."""
+    model, figures = estimator._fitted(), {}
+    has_training_data = train is not None or model.users.rated is not None
+    if has_training_data:
+        figures["spread"] = plots.head_and_tail(estimator, train, _METRICS_CUTOFF)
+    if has_training_data and test is not None and model.lists is not None:
+        figures["trade"] = plots.accuracy_and_coverage(estimator, test, train, _METRICS_CUTOFF)
+    if model.events is not None:
+        return figures
+    figures["learning"] = plots.learning_curves(estimator)
+    if test is not None or has_training_data:
+        plotted = train if test is None else test
+        figures["activity"] = plots.error_by_activity(estimator, plotted)
+        figures["residuals"] = plots.residuals(estimator, plotted)
+    if has_training_data:
+        figures["balance"] = plots.block_balance(estimator, train)
+    return figures
+
+
 def write_report(
     model: Recommender,
     out: str | os.PathLike[str],
@@ -109,7 +141,7 @@ def write_report(
     titles: str | os.PathLike[str] | None = None,
     storage_options: StorageOptions | None = None,
 ) -> None:
-    """Write an HTML page with a model's metrics, plots and sample recommendations.
+    """Write an HTML page with a verdict on a model, its metrics, plots and sample recommendations.
 
     Parameters
     ----------
@@ -138,13 +170,7 @@ def write_report(
     events = fitted.events is not None
     if events:
         need_ratings(fitted, train)
-    figures = {} if events else {"learning": plots.learning_curves(model)}
-    if not events and (test is not None or has_training_ratings):
-        plotted = train if test is None else test
-        figures["activity"] = plots.error_by_activity(model, plotted)
-        figures["residuals"] = plots.residuals(model, plotted)
-    if not events and has_training_ratings:
-        figures["balance"] = plots.block_balance(model, train)
+    figures = _figures(model, test, train)
     scores = None
     if test is not None:
         cutoff = _METRICS_CUTOFF if has_training_ratings else None
@@ -162,7 +188,8 @@ def write_report(
         scores=scores,
         events=events,
         n=_METRICS_CUTOFF,
-        trained=has_training_ratings,
+        has_training_ratings=has_training_ratings,
+        findings=verdict(scores or {}, _METRICS_CUTOFF),
         images={name: _data_url(figure) for name, figure in figures.items()},
         samples=_sample_users(model, train, item_titles, exclude_seen=has_training_ratings),
     )

@@ -69,6 +69,12 @@ class Batches:
         return [slice(start, stop) for start, stop in pairwise(self.bounds)]
 
 
+def model_rows(ratings: EncodedRatings, model: Model) -> list[np.ndarray]:
+    """Return the model's row for each user code, and for each item code. An unknown id gets -1."""
+    sides = zip(model.sides, ratings.ids, strict=True)
+    return [side.ids.locate(ids.values) for side, ids in sides]
+
+
 def _renumber(
     part: RatingColumns, positions: list[np.ndarray] | None, unit: float | None
 ) -> Columns:

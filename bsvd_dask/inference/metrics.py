@@ -11,11 +11,15 @@ relevant items, and let hit_k be 1 if the item at rank k = 1..n is one of them. 
 The last is the user's average precision, whose mean over users is MAP.
 """
 
+from typing import TypeAlias
+
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
 
 METRICS = "precision", "recall", "ndcg", "map"
+
+Scores: TypeAlias = dict[str, float | None]  # by name; a mean over no users is None
 
 
 def ranking_metrics(top_items: np.ndarray, relevant: CSR, n: int) -> np.ndarray:

@@ -6,8 +6,6 @@ function takes `name`, it is the parameter that an error message should blame.
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from datetime import date
-from numbers import Real
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -17,10 +15,10 @@ from pandas.api.types import is_list_like
 
 from bsvd_dask import checks
 from bsvd_dask.data.encoded import MAX_IDS
+from bsvd_dask.data.time_units import parse_time, to_seconds, unclear_time
 from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.inference.batches import Selection
 from bsvd_dask.inference.top_n import TopNQuery
-from bsvd_dask.io import times
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.chunk import to_column
 from bsvd_dask.io.ids import FEW, TEXT, is_plain, join
@@ -136,23 +134,12 @@ def _time_in_seconds(model: Model, at: object) -> float | None:
         raise InputError(
             'at= needs a model that varies with time. Fit with method="temporal".', "at", "method"
         )
-    unclear = InputError(
-        f"at={at!r} is not one clear time. Write it as 2024-12-31 18:00, or in seconds.", "at"
-    )
-    if not isinstance(at, Real | str | date | np.datetime64) or pd.isna(at):
-        raise unclear
-    try:
-        column = to_arrow([pd.Timestamp(at) if isinstance(at, np.datetime64) else at])
-        parsed = times.alone(times.to_times(column, str), "")
-    except ValueError:
-        raise unclear from None
-    seconds = model.seconds(parsed)
-    if parsed is None or seconds is None:
-        raise unclear
+    parsed = parse_time(at)
+    seconds = to_seconds(parsed, model.time_binning.unit)
     # A number such as 2024 or 20241231 is meant as a date, but as seconds it would be in 1970.
     is_number = parsed.dtype.kind != "M"
     if is_number and 0 < seconds[0] < _EARLY_1973 < model.time_binning.start:
-        raise unclear
+        raise unclear_time(at)
     return float(seconds[0])
 
 

@@ -89,6 +89,7 @@ ARRAYS = {
     "svd_vectors": "picks",
     "period_bias": "periods",
     "in_last_fit": "in_last_fit",
+    "recent_likes": "recent_likes",
 }
 # Each of these is stored as the `CSR_ARRAYS`.
 MATRICES = {"time_bins": "moments", "rated": "rated", "withheld": "withheld"}

@@ -55,6 +55,7 @@ class Side:
     rated: CSR | None = None  # users only: the training ratings, if the model keeps them
     in_last_fit: np.ndarray | None = None  # bool (n,): False for an id added since; None if none
     withheld: CSR | None = None  # users only: pairs that were not learnt, but count as seen
+    recent_likes: np.ndarray | None = None  # items only, until an update: see data/recency.py
     # Further arrays that only the training method reads. It chooses their names.
     solver_arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
 

@@ -7,7 +7,7 @@ import numpy as np
 from bsvd_dask import checks
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.inference.evaluate import evaluate
+from bsvd_dask.inference.evaluate import ListProtocol, evaluate
 from bsvd_dask.inference.predict import pair_options, predict, predict_source
 from bsvd_dask.inference.predict_stream import PairCounts, write_predictions
 from bsvd_dask.io.chunk import Source
@@ -87,23 +87,36 @@ class PredictionMethods(RecommenderState):
         n: int | None = None,
         liked: float | None = None,
         history: RatingsLike | None = None,
+        exclude_seen: bool = True,
+        popularity: float | None = None,
+        diversity: float = 0,
     ) -> dict[str, float | None]:
         """Measure the prediction error on the ratings `X` and, with `n`, the top-`n` lists.
 
-        Returns `rmse`, `mae`, the `baseline_rmse` of biases alone, `n_ratings`, and how many
-        distinct `unknown_users` and `unknown_items` the model has not seen. Their ratings count.
+        For events there are no errors, `n` defaults to 10, and every event counts as liked.
 
-        With `n`, also `precision`, `recall`, `ndcg`, `map`, `coverage`, and the `baseline_ndcg` of
-        the most liked items. These are over all unseen items, for the known users who have a rating
-        of `liked` or more in `X`; the default is the training mean. New users are reported apart.
+        Parameters
+        ----------
+        liked
+            The lowest rating that counts as a hit. The default is the training mean.
+        history
+            The training ratings, for a model that does not keep them.
+        exclude_seen
+            With False, lists may hold what a user already has, and repeat purchases count as hits.
+        popularity, diversity
+            As for `recommend`.
 
-        For events there are no errors, `n` defaults to 10, and every item that is new to its user
-        counts as liked.
+        Returns
+        -------
+        Plain numbers by name: `rmse` and `mae`, and for lists `precision`, `recall`, `ndcg`, `map`
+        and `coverage`. Beside them are the baselines' scores, standard errors, and the scores of
+        known and new ids apart. docs/evaluation.md defines every key.
         """
         with self._runner() as runner:
             model = self._fitted()
             ratings, earlier = ratings_of(X, model=model), optional_ratings(history, model)
-            return evaluate(ratings, model, runner, n, liked, earlier)
+            protocol = ListProtocol(n, liked, exclude_seen, popularity, diversity)
+            return evaluate(ratings, model, runner, protocol, earlier)
 
     def score(self, X: RatingsLike, y: object = None) -> float:
         """Return the negative RMSE or, for events, NDCG@10, so that greater is better."""

@@ -36,7 +36,16 @@ def _gather_side(
             if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
                 raise solver.divergence_error()
     baseline_bias, counts = preliminaries.baseline.biases[axis], side.in_id_order(side.counts)
-    return Side(side.ids, factors, bias, baseline_bias, counts, solver_arrays=solver_arrays)
+    recent_likes = preliminaries.layout.recent_likes if axis else None
+    return Side(
+        side.ids,
+        factors,
+        bias,
+        baseline_bias,
+        counts,
+        recent_likes=recent_likes,
+        solver_arrays=solver_arrays,
+    )
 
 
 def assemble(

@@ -5,10 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.data.time_units import largest_number, unit_for
+from bsvd_dask.data.split import time_unit
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import ratings_by_batch
@@ -35,14 +34,9 @@ def unused_parameters(parameters: Mapping[str, object]) -> list[str]:
     return [name for name in _ONLY_FOR_RATINGS if parameters[name] is not None]
 
 
-def _largest_time(part: RatingColumns) -> float:
-    assert part.times is not None
-    return largest_number(part.times)
-
-
 def _time_unit(events: EncodedRatings, options: ListOptions, runner: Runner) -> float | None:
     if events.timed:
-        return unit_for(runner.reduce(_largest_time, events.parts, merge=lambda *each: max(each)))
+        return time_unit(events, runner)
     if isinstance(options.half_life, float):
         raise InputError(
             "half_life needs the events' times. Name their column with timestamp=.",

@@ -67,6 +67,7 @@ def learn(
         reason = f"the changes since the last fit amount to {share:.0%} of the pairs"
         report = report._replace(refit_reason=reason)
     model = learn_changes(model, before, by_user, changes)
+    model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
     return Outcome(update_lists(model, histories, n_changed, exposed), report)
 
 
