@@ -153,6 +153,13 @@ def test_repeat_purchases_count_only_where_seen_items_are_listed(log, exclude_se
     assert "rmse" not in scores
 
 
+@pytest.mark.parametrize("steering", [{"popularity": -0.7}, {"diversity": 0.6}])
+def test_steered_lists_are_scored_as_recommend_gives_them(fitted, held_out, steering):
+    expected = ndcg_by_user(lists_of(fitted, **steering), held_out[held_out.rating >= 4]).mean()
+    assert fitted.evaluate(held_out, n=10, liked=4, **steering)["ndcg"] == pytest.approx(expected)
+    assert fitted.evaluate(held_out, n=10, liked=4)["ndcg"] != pytest.approx(expected)
+
+
 def test_keys_that_do_not_apply_are_left_out(fitted, train):
     scores = fitted.evaluate(train[:1], n=10, liked=99)
     assert [name for name, value in scores.items() if value is None] == [

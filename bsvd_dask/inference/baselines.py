@@ -61,7 +61,7 @@ def popularity_baselines(
         parts = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events)
 
     now = max(runner.gather(runner.map(_latest_time, parts)))
-    present = model.lists and model.lists.confidence.now
+    present = None if model.lists is None else model.lists.confidence.now
     if present is not None and now > present + SECONDS_A_DAY:
         now = present  # the later times are outliers, or a part of `history` that was not learnt
     likes, recent = runner.reduce(_count_likes, parts, threshold, now, n_items)

@@ -16,8 +16,9 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.inference.baselines import Baselines, popularity_baselines
 from bsvd_dask.inference.batches import BatchedPass, UserBatch, ratings_by_batch
+from bsvd_dask.inference.listing import steered_lists
 from bsvd_dask.inference.metrics import METRICS, Scores, ranking_metrics
-from bsvd_dask.inference.top_n import TopNQuery, best_items
+from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.model.model import Model, take_or_zero
 
 
@@ -67,7 +68,7 @@ def _score_batch(
     scored = np.flatnonzero(relevant.counts)
     rows, history, relevant = batch.rows[scored], history.take(scored), relevant.take(scored)
     excluded = history if query.exclude_seen else CSR.empty(len(rows))
-    top_items = best_items(model, rows, history, excluded, query).rows
+    top_items = steered_lists(model, rows, history, excluded, query).rows
 
     metrics = dict(zip(METRICS, ranking_metrics(top_items, relevant, query.n).T, strict=True))
     for name, index in zip(("baseline_ndcg", "recent_baseline_ndcg"), baselines, strict=True):

@@ -68,16 +68,23 @@ def with_details(
     return lists._replace(predicted_rating=model.predict(users, items, seconds))
 
 
+def steered_lists(
+    model: Model, rows: np.ndarray, history: CSR, excluded: CSR, query: TopNQuery
+) -> TopK:
+    """Return the best items of the users at `rows`, under the query's popularity and diversity."""
+    # An index would be this process's own copy of the items, which a mapped model is to avoid.
+    search = scan_items if len(rows) <= _FEW_USERS and is_mapped(model.items.bias) else best_items
+    pool_query = query._replace(n=pool_size(query))
+    top = search(steered(model, query.popularity), rows, history, excluded, pool_query)
+    return diversify(model, top, query) if query.diversity else top
+
+
 def recommend_rows(model: Model, batch: UserBatch, query: TopNQuery) -> ListColumns:
     """Return the lists of a batch of users, with predicted ratings if there are any."""
     rows = batch.rows
     excluded = batch.seen() if query.exclude_seen else CSR.empty(len(rows))
-    # An index would be this process's own copy of the items, which a mapped model is to avoid.
-    search = scan_items if len(rows) <= _FEW_USERS and is_mapped(model.items.bias) else best_items
-    scorer = steered(model, query.popularity)
-    top = search(scorer, rows, batch.history, excluded, query._replace(n=pool_size(query)))
-    lists = ListColumns.of(diversify(model, top, query) if query.diversity else top)
-    return with_details(scorer, batch, query, lists, lists.listed)
+    lists = ListColumns.of(steered_lists(model, rows, batch.history, excluded, query))
+    return with_details(steered(model, query.popularity), batch, query, lists, lists.listed)
 
 
 def consume_concatenating(parts: list[ListColumns], first_owners: list[int]) -> ListColumns:
