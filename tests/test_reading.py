@@ -360,3 +360,9 @@ def test_a_long_cell_is_read_and_the_process_keeps_its_csv_limit(tmp_path):
         "print(len(read_ratings(sys.argv[1])), csv.field_size_limit() == before)"
     )
     assert run_python(code, tmp_path / "r.csv").split() == ["1", "True"]
+
+
+def test_a_comment_does_not_change_the_type_of_a_matrix_market_file(tmp_path):
+    lines = "%%MatrixMarket matrix coordinate integer general", "% real ratings", "1 1 1", "1 1 4.5"
+    (tmp_path / "r.mtx").write_text("\n".join(lines))
+    assert read_ratings(tmp_path / "r.mtx").to_pandas().rating.tolist() == [4.5]

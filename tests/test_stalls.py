@@ -93,7 +93,7 @@ def test_tasks_that_no_worker_may_run(cluster, train):
         part = dask.delayed(slowly)(train, 0)
     with dask.config.set({"optimization.fuse.active": False}), Resources(cluster).open() as runner:  # noqa: SIM117
         with pytest.raises(ClusterError, match="no worker may run"):
-            runner.adopt([part])
+            runner.persist_delayed([part])
 
 
 def test_a_slow_task_is_awaited_up_to_its_own_limit(cluster, train):

@@ -29,7 +29,7 @@ class RatingsByUser:
 
 
 def time_unit(grid: Grid, runner: Runner) -> float:
-    """Return the seconds in 1 of the grid's numeric times, or 1 if it has no times."""
+    """Return the seconds per unit of the grid's timestamps, or 1 if it has no times."""
     if grid.times is None:
         return 1
     return unit_for(runner.reduce(largest_number, grid.times, merge=lambda *found: max(found)))
@@ -38,7 +38,7 @@ def time_unit(grid: Grid, runner: Runner) -> float:
 def _stripe_to_csr(
     item_codes: list[np.ndarray], unit: float, *blocks_then_times: sparse.COO | np.ndarray
 ) -> CSR:
-    """Join one user stripe's blocks. `item_codes` has each item stripe's rows in id order."""
+    """Join one user stripe's blocks. `item_codes` has each row's code, for each item stripe."""
     n = len(item_codes)
     blocks: Sequence[sparse.COO] = blocks_then_times[:n]
     times, pieces = blocks_then_times[n:], []

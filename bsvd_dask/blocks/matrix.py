@@ -112,5 +112,5 @@ def to_blocks(
         if not ratings.lazy:
             ratings.load(runner)
         grid = runner.retrying(lambda: build_grid(ratings, runner, n_stripes, seed, times=True))
-        runner.leave([*grid.blocks, *(grid.times or [])])
+        runner.keep_after_close([*grid.blocks, *(grid.times or [])])
         return Blocks(ratings, grid, seed, runner.client)

@@ -103,7 +103,7 @@ def _read(reader: Reader) -> list[Chunk]:
 def read_chunks(source: Source, runner: Runner) -> list[Handle]:
     """Read a source. Return a handle to a `list[Chunk]` for each of its parts."""
     if source.parts and isinstance(source.parts[0], Delayed):
-        return runner.adopt(source.parts)
+        return runner.persist_delayed(source.parts)
     return runner.map(_read, source.parts)
 
 

@@ -152,7 +152,7 @@ class Cluster(Runner):
             futures.append(future)
         return futures
 
-    def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
+    def persist_delayed(self, parts: Sequence[Delayed]) -> list[Handle]:
         self.workers.refresh()
         with _detecting_loss():
             return self._track_and_wait(self.client.compute(list(parts)))
@@ -160,12 +160,16 @@ class Cluster(Runner):
     def stripes(self, n_ratings: int) -> int:
         workers = self.workers.refresh()
         count = len(workers)
-        # With a stripe each, no worker waits. Other counts need spare blocks to balance.
-        spare = 2 if count > 64 else 1 if count == power_of_two(count) else 4 / 3
+        if count > 64:  # among so many, some worker is always late, so each needs a second block
+            stripes_per_worker = 2.0
+        elif count == power_of_two(count):  # with a stripe each, no worker waits
+            stripes_per_worker = 1.0
+        else:  # the stripes cannot be shared equally, and more of them even that out
+            stripes_per_worker = 4 / 3
         worth_the_overhead = max(stripes_for_blocks_of(n_ratings, 2**21), 2)
         block_limits = [_largest_block_for(worker) for worker in workers if worker.memory]
         within_memory = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *block_limits]))
-        return max(min(power_of_two(count * spare), worth_the_overhead), within_memory)
+        return max(min(power_of_two(count * stripes_per_worker), worth_the_overhead), within_memory)
 
     def block_threads(self, n_stripes: int) -> int:
         workers = self.workers.refresh()
@@ -182,7 +186,7 @@ class Cluster(Runner):
             except _LostError as error:
                 self._release()
                 self._failures += 1
-                if self._failures == _ATTEMPTS:
+                if self._failures >= _ATTEMPTS:
                     raise ClusterError(
                         f"The cluster lost work {_ATTEMPTS} times in a row: {error} "
                         + self.workers.memory_advice(),
@@ -202,12 +206,12 @@ class Cluster(Runner):
         answers = watched(self.client, partial(self.client.run, condition, on_error="return"))
         return all(answer and not isinstance(answer, Exception) for answer in answers.values())
 
-    def keep_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
-        if super().keep_to_gpus(has_gpu):
+    def restrict_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
+        if super().restrict_to_gpus(has_gpu):
             self.workers.require(has_gpu)
         return self.on_gpus
 
-    def leave(self, handles: Sequence[Handle]) -> None:
+    def keep_after_close(self, handles: Sequence[Handle]) -> None:
         self._futures.difference_update(handles)
 
     def holds(self, handles: Sequence[Handle]) -> bool:

@@ -38,6 +38,7 @@ class Graph:
         """Add the task `function(*args)`, and return a reference to its result.
 
         On a cluster, a task with the `placement` n prefers worker n modulo the number of workers.
+        In a fit on GPUs it must run there.
         """
         name = getattr(function, "__name__", "task").strip("_").replace("_", "-")
         key = (f"bsvd-{name}-{self.token}", len(self.calls))
@@ -55,6 +56,7 @@ class Graph:
 
     def merge(self, function: TaskFunction, handles: list[Handle]) -> Handle:
         """Add a tree reduction of `handles` by `function(*values)`, and return its root."""
+        assert handles, "there is nothing to reduce"
         while True:
             starts = range(0, len(handles), _SPLIT_EVERY)
             handles = [self.add(function, *handles[n : n + _SPLIT_EVERY]) for n in starts]

@@ -87,7 +87,7 @@ class Runner(ABC):
         """
 
     @abstractmethod
-    def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
+    def persist_delayed(self, parts: Sequence[Delayed]) -> list[Handle]:
         """Persist partitions of the user's own Dask collection, and return handles to them."""
 
     @abstractmethod
@@ -136,12 +136,12 @@ class Runner(ABC):
         """Return whether `condition()` is true in each of those. An error counts as false."""
         return condition()
 
-    def keep_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
+    def restrict_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
         """Return whether any process has a GPU. If so, tasks run only on those from now on."""
         self.on_gpus = any(self.everywhere(has_gpu))
         return self.on_gpus
 
-    def leave(self, handles: Sequence[Handle]) -> None:  # noqa: B027
+    def keep_after_close(self, handles: Sequence[Handle]) -> None:  # noqa: B027
         """Keep the results behind `handles` when this runner closes."""
 
     def holds(self, handles: Sequence[Handle]) -> bool:
@@ -240,7 +240,7 @@ class Threads(Runner):
     def send(self, values: Iterable[Any], *, once: bool = False) -> list[Handle]:
         return list(values)
 
-    def adopt(self, parts: Sequence[Delayed]) -> list[Handle]:
+    def persist_delayed(self, parts: Sequence[Delayed]) -> list[Handle]:
         return list(dask.compute(*parts, scheduler="threads", pool=self._pool(len(parts))))
 
     def stripes(self, n_ratings: int) -> int:

@@ -10,7 +10,8 @@ from functools import lru_cache, partial
 from bsvd_dask.model.list_model import ListModel
 from bsvd_dask.model.model import Model, Side
 
-# What a `popularity` of 1 adds to the exponent. Much lower, everybody gets the same rare items.
+# What a `popularity` of 1 adds to the exponent. With a much lower exponent, everybody would get the
+# same rare items.
 _EXPONENT_RANGE = 0.4
 _COLD_START_RANGE = 0.9  # below 1, so that a user without a history still gets a meaningful order
 _CACHED_SETTINGS = 4  # each holds an index of the items

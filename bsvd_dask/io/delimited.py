@@ -62,7 +62,13 @@ class Delimited:
                 "The first line, 0,1,2, was read as a rating. If it is the header that pandas "
                 "gives unnamed columns, pass skip_rows=1. If not, pass skip_rows=0."
             )
-            self.roles = replace(self.roles, findings=(Finding("header", message, ("skip_rows",)),))
+            self.roles = replace(
+                self.roles,
+                findings=(
+                    *self.roles.findings,
+                    Finding("header", message, ("skip_rows",)),
+                ),
+            )
         self.types = dict.fromkeys(roles.positions.values(), DICTIONARY)
         for role, n in roles.positions.items():
             if role != "rating" and all(map(str.isdecimal, sample[n])):
@@ -76,7 +82,7 @@ class Delimited:
             for cell in column
         )
 
-    def _regularise(self, data: bytes) -> bytes:
+    def _pad_lines(self, data: bytes) -> bytes:
         """Give every line the table's width, without changing the number of lines."""
         return data
 
@@ -97,12 +103,12 @@ class Delimited:
         """Read the lines that begin in a range of bytes."""
         text, convert, chunks, unfinished = self.dialect.text, self._converter(), [], b""
         for offset, block in text.blocks(start, stop):
-            data, lines_before = self._regularise(unfinished + block), unfinished.count(b"\n")
+            data, lines_before = self._pad_lines(unfinished + block), unfinished.count(b"\n")
             unfinished = b""
             with suppress(ValueError):  # the slow parser then finds the line, or copes
                 columns = parse_with_arrow(data, self.dialect, self.types)
                 if not _has_blank_row(columns):
-                    chunks.append(convert(columns, str))
+                    chunks.append(convert(columns, str))  # the slow parser names any bad line
                     continue
             columns, lines, unfinished = parse_with_python(
                 data, self.dialect, self.types, offset, lines_before
@@ -184,7 +190,7 @@ class Netflix(Delimited):
         self.kind, self.roles = "Netflix Prize text", Roles(labels, positions)
         self.types = dict.fromkeys(positions.values(), DICTIONARY)
 
-    def _regularise(self, data: bytes) -> bytes:
+    def _pad_lines(self, data: bytes) -> bytes:
         return re.sub(rb":[ \t]*(?=[\r\n]|\Z)", b":" + b"," * (self.dialect.width - 1), data)
 
     def _converter(self) -> Convert:

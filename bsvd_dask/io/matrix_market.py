@@ -12,7 +12,7 @@ from bsvd_dask.io.roles import MATRIX_ROLES
 from bsvd_dask.io.text import TextFile
 
 _SHORTEST_ENTRY = len("1 1\n")
-_IN_INTEGERS = b"0123456789+- \t\r\n"
+_INTEGER_BYTES = b"0123456789+- \t\r\n"
 _HEADER = re.compile(rb"(?:[ \t]*(?:%.*|\r)?\n)*.*\n")  # comments, then the line of sizes
 _VALUE = rb"([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-?inf|nan)"
 _ENTRY = re.compile(rb"\s*(\d+\s+\d+(\s+" + _VALUE + rb"(\s.*)?)?\s*)?")
@@ -34,11 +34,14 @@ class MatrixMarket:
         """
         size = match.end() if (match := _HEADER.match(data)) else len(data)
         header = data[:size]
-        symbols = data.translate(None, _IN_INTEGERS)[len(header.translate(None, _IN_INTEGERS)) :]
-        if not symbols.translate(None, b".eE" if b" real " in header else b""):
+        other_bytes = data.translate(None, _INTEGER_BYTES)[
+            len(header.translate(None, _INTEGER_BYTES)) :
+        ]
+        is_real = b"real" in header.partition(b"\n")[0].lower().split()
+        if not other_bytes.translate(None, b".eE" if is_real else b""):
             return data
         entries = data[size:].lower().replace(b"d", b"e")
-        if symbols.translate(None, b".eEdD"):
+        if other_bytes.translate(None, b".eEdD"):
             for number, line in enumerate(entries.splitlines(), header.count(b"\n") + 1):
                 if not _ENTRY.fullmatch(line):
                     raise ValueError(f"line {number} is not a row, a column and a number")
@@ -63,7 +66,9 @@ class MatrixMarket:
 
         def where(row: int) -> str:
             lines = enumerate(data.splitlines(), 1)
-            numbers = [n for n, line in lines if line.strip() and not line.startswith(b"%")]
+            numbers = [
+                n for n, line in lines if line.strip() and not line.lstrip().startswith(b"%")
+            ]
             return f"{name}, line {numbers[min(row + 1, len(numbers) - 1)]}"
 
         try:

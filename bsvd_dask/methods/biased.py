@@ -10,7 +10,7 @@ These choices make one set of defaults suit any rating scale, density and level 
 - The first epochs skip a sample of the ratings (blocks/probe.py). It then shows how far p . q can
   be trusted (calibration.py), and the factors and their regularization are rescaled to match.
 
-A user's `regularization` replaces what would be learnt for the groups that it names.
+The caller's `regularization` replaces what would be learnt for the groups that it names.
 """
 
 import math
@@ -63,7 +63,8 @@ class Biased(SGD):
     )
     bias_rate_share = 0.35
 
-    # The length of a starting vector. A small one keeps out directions that are only noise.
+    # The length of a starting vector of 64 factors or more; shorter vectors start smaller. A small
+    # start keeps out directions that are only noise.
     initial_norm: ClassVar[float] = 0.04
     prior_count: ClassVar[float] = 150  # see `StepSettings`
     damping_count: ClassVar[float] = 60
@@ -88,17 +89,18 @@ class Biased(SGD):
         return base * _noise_share(error) * self.learnt.factor_multiplier
 
     def bias_regularization(self, axis: int, error: float) -> float:
-        """A bias's penalty, over `prior_count`, after an epoch with this mean squared `error`.
+        """A bias's penalty divided by `prior_count`, after an epoch with this mean squared `error`.
 
         Factors that carry signal also explain part of what the baseline put into its biases. So as
-        the error falls below the baseline's, a light penalty rises, at most to the default.
+        the error falls below the baseline's, a light penalty rises, at most to the default. It goes
+        by the cube of the ratio of the two errors, which is an empirical choice.
         """
         default = self.settings.regularization.bias(axis)
         if not self.learns_bias_penalty(axis):
             return default
         learnt = self.learnt.bias_penalties[axis] / self.prior_count
-        progress = self.learnt.baseline_error / max(error, 1e-9)
-        return max(learnt, min(learnt * progress * progress * progress, default))
+        error_ratio = self.learnt.baseline_error / max(error, 1e-9)
+        return max(learnt, min(learnt * error_ratio * error_ratio * error_ratio, default))
 
     def unknown_items_are_rare(self, item_counts: np.ndarray) -> bool:
         """In a catalogue with a long tail, an unknown item is most likely one more rare item.
@@ -138,16 +140,16 @@ class Biased(SGD):
 
         They get too few updates to reach it. The other rows soon do, and until then their errors
         help the small factors to grow. Where biases outweigh the noise, those errors would do
-        harm, so more rows count as having few ratings. With the user's own learning rate or
-        penalty, biases start at zero.
+        harm, so more rows count as having few ratings. With a learning rate or a penalty
+        from the caller, biases start at zero.
         """
-        few_ratings = _WARM_START_COUNT / min(*baseline.penalties, 1)
+        warm_start_threshold = _WARM_START_COUNT / min(*baseline.penalties, 1)
         units, graph, tasks = blocks.layout.distribution, Graph(), []
         for axis, side in enumerate(blocks.layout.sides):
             biases = np.zeros(len(side.codes), np.float32)
             if self.learns_bias_penalty(axis) and "learning_rate" not in self.settings.given:
                 biases = baseline.biases[axis][side.codes] / np.float32(units.scale)
-                biases[side.counts >= few_ratings] = 0
+                biases[side.counts >= warm_start_threshold] = 0
             rows = [blocks.runner.send(side.cut(v)) for v in (biases, side.slots, side.counts)]
             tasks += graph.each(self._stripe_with_biases, rows, axis, units, seed)
         return blocks.persist_stripes(graph, tasks)
@@ -160,7 +162,7 @@ class Biased(SGD):
     def scheduled_damping_count(self) -> float:
         """Busy rows are damped less where the first rate is lower than the schedule calls for.
 
-        That is so if the user chose a low one, or if a short schedule meets the limit on rates.
+        That is so if the caller chose a low one, or if a short schedule meets the limit on rates.
         """
         if "learning_rate" in self.settings.given:
             shortfall = max(self.defaults.learning_rate) / max(*self.settings.learning_rate, 1e-9)
@@ -190,7 +192,10 @@ class Biased(SGD):
         )
 
     def _calibrate(self, blocks: TrainingBlocks, result: EpochResult) -> EpochResult:
-        """Multiply p . q by its calibration slope, and divide the factors' penalty by it."""
+        """Multiply p . q by its calibration slope, and divide the factors' penalty by it.
+
+        Then train once on the held-out ratings, which the epochs so far have skipped.
+        """
         stripes, error = result.stripes, result.mean_squared_error
         slope = calibration_slope(blocks.on_device, stripes, self.settings.n_factors, _MAX_ERROR)
         stripes = blocks.on_cpu.change(_scale_vectors, stripes, [0, 1], math.sqrt(slope))

@@ -90,6 +90,8 @@ class FileMethods(RecommenderState):
     ) -> None:
         """Write one file, at a path or an fsspec URL. A failure leaves an old file whole.
 
+        Once the file is safe, the checkpoint of the fit is deleted.
+
         Parameters
         ----------
         keep_ratings
@@ -154,7 +156,8 @@ class FileMethods(RecommenderState):
         """Load a model for a `with` block, and save it to `out` or `path` if the block succeeds.
 
         Other writers of a local file wait meanwhile, so two jobs that update one model both land.
-        Remote storage has no locks. There, the later job gets a `ConflictError`.
+        Remote storage has no locks. There, the later of two jobs that each replace the file they
+        loaded gets a `ConflictError`.
         """
         target = locate(path if out is None else out, storage_options)
         check_writable(target)

@@ -67,7 +67,7 @@ class DeviceChoice:
         tries_gpu = self.wanted == "cuda" or (
             self.wanted == "auto" and workload.suits_gpu(runner.threads())
         )
-        if tries_gpu and runner.keep_to_gpus(has_gpu):
+        if tries_gpu and runner.restrict_to_gpus(has_gpu):
             self._name = "cuda" if runner.remote else current_gpu()
         else:
             self._refuse_missing_gpu(runner)

@@ -23,13 +23,15 @@ def _keep(model: Model, users: np.ndarray, items: np.ndarray) -> Model:
 
 def _forget_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) -> Outcome:
     """`forget` for a model without its ratings. The other rows catch up at the next update."""
+    # An upper bound: a rating whose user and item both go counts twice.
     n_removed = int(before.users.counts[~keep_users].sum() + before.items.counts[~keep_items].sum())
     drift = before.drift.plus(n_removed)
     drift = drift._replace(uncounted_items=drift.uncounted_items + int((~keep_items).sum()))
     model = replace(_keep(before, keep_users, keep_items), drift=drift)
-    if not keep_users.all() and model.lists is not None:  # it cannot tell whose those entries are
+    if not keep_users.all() and model.lists is not None:
+        # Neighbours that rest on one user might reveal a forgotten one, and there is no telling.
         model = model.with_lists(model.lists.without_single_users())
-    return Outcome(model, UpdateReport(n_removed, n_removed))
+    return Outcome(model, UpdateReport(n_ratings=n_removed, changed_ratings=n_removed))
 
 
 def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) -> Outcome:
@@ -58,7 +60,8 @@ def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) 
     n_removed = len(rated.indices) - len(remaining.indices)
     model = replace(with_counts(model, user_counts, item_counts), drift=model.drift.plus(n_removed))
     reason = refit_reason(model, by_user)
-    report = UpdateReport(n_removed, n_removed, reason)
+    report = UpdateReport(n_ratings=n_removed, changed_ratings=n_removed, refit_reason=reason)
     if reason is not None:
         return Outcome(Refit(reason, kept_ratings_for_refit(model)), report)
-    return learn(model, before, by_user, changes, report, exposed=changes.per_item > 0)
+    items_that_lost_ratings = changes.per_item > 0
+    return learn(model, before, by_user, changes, report, exposed=items_that_lost_ratings)
