@@ -12,6 +12,7 @@ _SAME_NAME = (
     "encoding",
     "half_life",
     "history",
+    "item_features",
     "keep_ratings",
     "layout",
     "learning_rate",
@@ -28,6 +29,7 @@ _SAME_NAME = (
     "skip_rows",
     "test_size",
     "unknown",
+    "user_features",
 )
 FLAGS = {
     **{role: f"--{role}-column" for role in ROLES},

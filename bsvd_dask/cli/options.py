@@ -58,6 +58,17 @@ def add_history(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--history", metavar="RATINGS", help=about)
 
 
+def add_features(parser: argparse.ArgumentParser) -> None:
+    for role in ("item", "user"):
+        words = f"a table of {role} ids, and their numbers, categories, tags or text"
+        parser.add_argument(f"--{role}-features", metavar="FILE", help=words)
+
+
+def features(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the options of `add_features` as keyword arguments."""
+    return {"item_features": args.item_features, "user_features": args.user_features}
+
+
 def add_titles(parser: argparse.ArgumentParser) -> None:
     """Add `--titles`."""
     parser.add_argument("--titles", metavar="FILE", help="a table of item ids and titles")

@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
     add("--out", required=True, metavar="MODEL", help="the model file to write")
     add("--validation", metavar="RATINGS", help="keep the epoch that is best on these")
+    options.add_features(parser)
     add_settings(parser)
 
 
@@ -82,11 +83,14 @@ def hold_out(
 
 
 def fit(
-    model: "Recommender", ratings: "Ratings", validation: "Ratings | None" = None
+    model: "Recommender",
+    ratings: "Ratings",
+    validation: "Ratings | None" = None,
+    **features: Any,
 ) -> dict[str, object]:
     """Fit `model`, and return the figures to print."""
     began = time.perf_counter()
-    model.fit(ratings, validation=validation)
+    model.fit(ratings, validation=validation, **features)
     return {
         "method": model.method_,
         "users": len(model.user_ids_),
@@ -94,6 +98,14 @@ def fit(
         "epochs": len(model.history_),
         "device": model.device_,
         "seconds": round(time.perf_counter() - began, 2),
+    }
+
+
+def _features_taken(model: "Recommender") -> dict[str, dict[str, str]]:
+    """Return how each column of the users' and the items' features was taken."""
+    return {
+        f"{side}_features": rows.groupby("column", sort=False).taken_as.agg(" and ".join).to_dict()
+        for side, rows in model.feature_report_.groupby("side")
     }
 
 
@@ -113,11 +125,13 @@ def run(args: argparse.Namespace) -> None:
     from bsvd_dask import Recommender
     from bsvd_dask.io.writers import check_out
 
-    check_out(args.out, [args.ratings, args.validation])
+    check_out(args.out, [args.ratings, args.validation, args.item_features, args.user_features])
     model = Recommender(**parameters(args))
     with connected(args):
         ratings, test = hold_out(read(args.ratings, args), args.test_size, args.seed)
-        results = fit(model, ratings, read(args.validation, args) if args.validation else None)
+        validation = read(args.validation, args) if args.validation else None
+        results = fit(model, ratings, validation, **options.features(args))
+        results |= _features_taken(model)
         results |= score_held_out(model, ratings, test)
         model.save(args.out)
     show({"model": args.out} | results | input_results(model, args), args.json, test=True)

@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL")
-    add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    add("ratings", nargs="?", metavar="RATINGS", help="a file, folder, glob or URL")
     add("--out", required=True, metavar="MODEL", help="the model file to write; may be the same")
     add("--fold-in", action="store_true", help="only add new users and items; change no others")
+    options.add_features(parser)
     options.add_history(parser)
     options.add_json(parser)
     options.add_place(parser)
@@ -29,6 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _read_if_any(args: argparse.Namespace, model: "Recommender") -> "Ratings | None":
     """Return the new ratings, or None on a day that has none."""
+    if args.ratings is None:
+        return None
     try:
         ratings = read(args.ratings, args, model)
         len(ratings)  # a lazy source is found to be empty only once it is read
@@ -43,17 +46,22 @@ def run(args: argparse.Namespace) -> None:
 
     if args.fold_in and args.history:
         raise InputError("--fold-in needs no --history. Leave one of them out.")
-    check_out(args.out, [args.ratings, args.history])
+    features = options.features(args)
+    has_features = any(features.values())
+    if args.ratings is None and not has_features:
+        raise InputError("Say what is new: give RATINGS, --item-features or --user-features.")
+    check_out(args.out, [args.ratings, args.history, *features.values()])
     unused, refit_reason = 0, None
     with editing(args) as model, connected(args):
         users_before, items_before = len(model.user_ids_), len(model.item_ids_)
         ratings, began = _read_if_any(args, model), time.perf_counter()
-        if ratings is not None and args.fold_in:
+        has_news = ratings is not None or has_features
+        if has_news and args.fold_in:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fold_in could not use")  # the results say so
-                unused = model.fold_in(ratings).unused_ratings_
-        elif ratings is not None:
-            model.update(ratings, history=read_history(args, model))
+                unused = model.fold_in(ratings, **features).unused_ratings_
+        elif has_news:
+            model.update(ratings, history=read_history(args, model), **features)
             refit_reason = model.last_update_.refit_reason
         results = {
             "model": args.out,

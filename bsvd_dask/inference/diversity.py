@@ -37,7 +37,7 @@ def _relevance(pools: TopK) -> np.ndarray:
 
 def _similarity(model: Model, by: str, items: np.ndarray) -> mmr.Similarity:
     parts, scales = unit_vectors(model, 1, by, items)
-    lists = model.lists if by == "blend" else None
+    lists = model.scoring_lists if by == "blend" else None
     matrix = CSR.empty(model.shape[1]) if lists is None else lists.neighbors
     vectors = np.concatenate(parts, axis=1, dtype=np.float32)
     return mmr.Similarity(vectors, scales.astype(np.float32), items, matrix.triple)

@@ -5,7 +5,7 @@ adds exactly this to the score of item i::
 
     gain x_j (V_j diag(spectrum) V_i' + sparse R_ji) output_scale_i
 
-The rest of the score is popularity and, in a blend, the predicted rating.
+The rest of the score is popularity, the user's features and, in a blend, the predicted rating.
 """
 
 from typing import NamedTuple
@@ -25,19 +25,19 @@ _TERMS_AT_A_TIME = 2**19  # bounds the memory of `main_reasons`
 
 def _scaled_histories(model: Model, rows: np.ndarray, history: CSR) -> CSR:
     """Return `gain x`, with a row for each user. An unknown user's has only zeros."""
-    assert model.lists is not None
-    profiles = model.lists.profiles(history)
-    gain = np.where(rows >= 0, model.lists.coefficients(profiles).gain, 0)
+    assert model.scoring_lists is not None
+    profiles = model.profiles(rows, history)
+    gain = np.where(rows >= 0, model.scoring_lists.coefficients(profiles).gain, 0)
     x = profiles.weights
     return CSR(x.indptr, x.indices, x.data * np.repeat(gain, x.counts))
 
 
 def _contributions(model: Model, histories: CSR, items: np.ndarray) -> np.ndarray:
     """Return what each entry of row n of the scaled `histories` adds to the score of `items[n]`."""
-    lists = model.lists
+    lists = model.scoring_lists
     assert lists is not None
     targets = lists.vectors[items] * lists.spectrum
-    links = sampled_dots(histories.indptr, histories.indices, targets, lists.vectors)
+    links = sampled_dots(histories.indptr, histories.indices, targets, lists.input_vectors)
     neighbors, columns = lists.neighbors, np.repeat(items, histories.counts)
     positions, found = find_entries(neighbors.indptr, neighbors.indices, histories.indices, columns)
     links[found] += lists.settings.sparse * neighbors.data[positions[found]]

@@ -23,10 +23,12 @@ from bsvd_dask.model.list_model import ListModel
 from bsvd_dask.model.model import Model, Side
 
 _SHRINKAGE = 20  # a neighbour with this many ratings counts as half as similar
+_RATINGS_FOR_FEATURES = 10  # having features counts as having so many more
 
 
-def _with_projections(users: Side, lists: ListModel, rated: CSR) -> Side:
-    return replace(users, svd_vectors=lists.profiles(rated).projections, rated=None, withheld=None)
+def _with_projections(model: Model, rated: CSR) -> Side:
+    projections = model.profiles(np.arange(len(rated)), rated).projections
+    return replace(model.users, svd_vectors=projections, rated=None, withheld=None)
 
 
 def comparable(model: Model, axis: int, query: TopNQuery) -> Model:
@@ -35,9 +37,7 @@ def comparable(model: Model, axis: int, query: TopNQuery) -> Model:
     if lists is not None and (axis == 1 or model.users.svd_vectors is not None):
         return model.without_ratings
     if lists is not None and rated is not None:
-        users = model.users.cached(
-            "projected", lambda: _with_projections(model.users, lists, rated)
-        )
+        users = model.users.cached("projected", lambda: _with_projections(model, rated))
         return model.with_side(0, users)
     if model.events is not None:
         raise InputError(
@@ -72,7 +72,7 @@ def unit_vectors(
 
     Also returns the factor by which each row of the last part was scaled.
     """
-    side, lists = model.sides[axis], model.lists if by == "blend" else None
+    side, lists = model.sides[axis], model.scoring_lists if by == "blend" else None
     parts = [side.factors[rows]] if model.n_factors else []
     lengths = [row_norms(part) for part in parts]
     if lists is not None and axis == 1:
@@ -95,13 +95,14 @@ def neighbours(model: Model, axis: int, rows: np.ndarray, query: TopNQuery) -> T
     zeros = np.zeros(size, np.float32)
 
     def build() -> HybridIndex:
-        shrinkage = (side.counts / (side.counts + _SHRINKAGE)).astype(np.float32)
+        counts = side.counts + _RATINGS_FOR_FEATURES * side.in_catalogue
+        shrinkage = (counts / (counts + _SHRINKAGE)).astype(np.float32)
         parts, scales = unit_vectors(model, axis, query.by, slice(None))
         for part in parts:
             part *= shrinkage[:, None]
         sparse = CSR.empty(size)
-        if axis == 1 and query.by == "blend" and model.lists is not None:
-            sparse = model.lists.neighbors
+        if axis == 1 and query.by == "blend" and model.scoring_lists is not None:
+            sparse = model.scoring_lists.neighbors
         dense = TopKIndex.build(parts, zeros, [1.0] * len(parts))
         return HybridIndex.build(dense, sparse, scales * shrinkage)
 

@@ -18,21 +18,24 @@ _CACHED_SETTINGS = 4  # each holds an index of the items
 
 
 def _steer(lists: ListModel, items: Side, popularity: float) -> tuple[ListModel, Side]:
-    """Return `lists` under other settings, and the same items with an empty cache."""
+    """Return `lists` under other settings, and the same items with an empty cache.
+
+    `lists` already includes what the items' features add, so the items lose those.
+    """
     old, towards_tail = lists.settings, max(-popularity, 0)
     settings = old._replace(
         popularity=old.popularity + _EXPONENT_RANGE * popularity,
         fallback=old.fallback * (1 - towards_tail),
         cold_start=old.cold_start * (1 - _COLD_START_RANGE * towards_tail),
     )
-    return lists.with_settings(settings), replace(items)
+    return lists.with_settings(settings), replace(items, features=None)
 
 
 def steered(model: Model, popularity: float) -> Model:
     """Return the model whose default lists are those of `model` under the option `popularity`."""
     if not popularity:
         return model
-    lists, items = model.lists, model.items
+    lists, items = model.scoring_lists, model.items
     assert lists is not None
     # The cache gets a copy of the side that holds it. A reference cycle would keep a replaced
     # model in memory until the garbage collector runs.

@@ -72,7 +72,7 @@ def _model_rows(ids: Ids, column: Column, role: str, unknown: str) -> np.ndarray
 
 def _list_scores(model: Model, users: np.ndarray, items: np.ndarray) -> np.ndarray:
     """Return the list score of each pair of rows. An unknown item counts as the least popular."""
-    lists, rated = model.lists, model.users.rated
+    lists, rated = model.scoring_lists, model.users.rated
     assert lists is not None
     if rated is None:
         raise InputError(
@@ -88,7 +88,7 @@ def _list_scores(model: Model, users: np.ndarray, items: np.ndarray) -> np.ndarr
         rows, counts = np.unique(users[at], return_counts=True)
         columns = items[at].clip(0).astype(np.uint32)
         pairs = CSR(indptr_from_counts(counts), columns, np.empty(len(at), np.float32))
-        profiles = lists.profiles(rated.take(rows))
+        profiles = model.profiles(rows, rated.take(rows))
         weights = np.repeat(lists.coefficients(profiles).popularity_weight, counts)
         lowest = weights * lists.popularity.min()
         scores[at] = np.where(items[at] >= 0, lists.scores(profiles, pairs), lowest)

@@ -222,22 +222,26 @@ def _visitor_ratings(model: Model, ratings: object) -> CSR:
     return CSR(np.array([0, len(rows)]), rows.astype(np.uint32), values[usable[kept]])
 
 
-def as_visitor(model: Model, ratings: object) -> tuple[Model, UserBatch]:
+def as_visitor(
+    model: Model, ratings: object, features: CSR | None = None
+) -> tuple[Model, UserBatch]:
     """Return a model that knows a visitor with the `ratings` {item: rating}, and a batch of them.
 
-    A visitor with no rating of a known item is an unknown user.
+    A visitor with no rating of a known item and no `features` is an unknown user.
     """
     rated = _visitor_ratings(model, ratings)
-    if len(rated.indices):
-        scorer, row = with_visitor(model, rated), 0
+    if len(rated.indices) or features is not None:
+        scorer, row = with_visitor(model, rated, features), 0
     else:
         scorer, row = model, -1
     return scorer, UserBatch(0, np.array([row]), rated, CSR.empty(1))
 
 
-def recommend_for(model: Model, ratings: object, query: TopNQuery) -> pd.DataFrame:
+def recommend_for(
+    model: Model, ratings: object, query: TopNQuery, features: CSR | None = None
+) -> pd.DataFrame:
     """Return the list for a visitor, as `as_visitor` takes one. Its `user` column is None."""
-    columns = recommend_rows(*as_visitor(model, ratings), query)
+    columns = recommend_rows(*as_visitor(model, ratings, features), query)
     ids = {"user": np.full(len(columns.owner), None), "item": model.items.labels[columns.listed]}
     return columns.to_frame(ids, model.items)
 

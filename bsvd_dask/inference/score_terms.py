@@ -28,7 +28,7 @@ def _no_columns(n_rows: int) -> np.ndarray:
 
 
 def _build_item_terms(model: Model, by: str, seconds: float | None) -> ItemTerms:
-    n_items, lists = model.shape[1], model.lists
+    n_items, lists = model.shape[1], model.scoring_lists
     offsets = item_offsets(model, by, seconds).astype(np.float32)
     factors = model.items.factors if by in ("blend", "rating") else _no_columns(n_items)
     if by == "blend":

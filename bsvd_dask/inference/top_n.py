@@ -57,11 +57,11 @@ def rating_weight(model: Model) -> float:
 
 def _popular_scores(model: Model) -> np.ndarray:
     """Return the list scores of a user who has no history."""
-    if model.lists is None:
-        return _WITHOUT_LISTS * z_scores(model.items.counts)
-    settings = model.lists.settings
+    if (lists := model.scoring_lists) is None:
+        return _WITHOUT_LISTS * z_scores(model.items.counts, model.items.counts > 0)
+    settings = lists.settings
     weight = (1 - settings.fallback) * settings.cold_start + settings.fallback
-    return weight * model.lists.popularity
+    return weight * lists.popularity
 
 
 def item_offsets(model: Model, by: str, seconds: float | None) -> np.ndarray:
@@ -101,10 +101,10 @@ def _build_index(model: Model, by: str) -> TopKIndex:
 
 
 def _build_blend_index(model: Model) -> HybridIndex:
-    assert model.lists is not None
+    assert model.scoring_lists is not None
     norm = _typical_factor_norm(model) * rating_weight(model)
     offsets = item_offsets(model, "blend", None)
-    return build_list_index(model.lists, model.items.factors, offsets, norm)
+    return build_list_index(model.scoring_lists, model.items.factors, offsets, norm)
 
 
 def _for_query(index: Index, model: Model, by: str, query: TopNQuery) -> Index:
@@ -116,9 +116,9 @@ def _for_query(index: Index, model: Model, by: str, query: TopNQuery) -> Index:
 
 def list_queries(model: Model, rows: np.ndarray, history: CSR) -> ListQueries:
     """Return the known users' side of their list scores. `history` has a row for each."""
-    lists = model.lists
+    lists = model.scoring_lists
     assert lists is not None
-    queries = ListQueries.of(lists, lists.profiles(history))
+    queries = ListQueries.of(lists, model.profiles(rows, history))
     if model.users.svd_vectors is not None:
         stored = stored_queries(lists, model.users.svd_vectors[rows])
         has_stored = stored.popularity > 0  # a user who was folded in later has zeros

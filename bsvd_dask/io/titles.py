@@ -4,47 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import to_arrow
-from bsvd_dask.io.csv_blocks import parse_with_python, unclosed_quote
-from bsvd_dask.io.dialect import sniff
-from bsvd_dask.io.files import File, list_files
-from bsvd_dask.io.formats import PARQUET_MAGIC, as_text
-from bsvd_dask.io.frames import Table, to_table
+from bsvd_dask.io.files import list_files
 from bsvd_dask.io.ids import Ids, encode
-from bsvd_dask.io.options import Options
-from bsvd_dask.io.parquet import open_parquet
 from bsvd_dask.io.roles import USUAL_NAMES, name_key
 from bsvd_dask.io.spelling import TEXT, as_ids
-from bsvd_dask.io.spreadsheets import unescape_formulas
-from bsvd_dask.io.text import HEAD_BYTES
-
-
-def read_whole_table(file: File) -> Table:
-    """Every column of a small Parquet file, workbook or delimited text file.
-
-    Columns of text are trimmed, and no number is parsed. Without a header, the labels are None.
-    """
-    options, first_bytes = Options(pairs=True), file.read(HEAD_BYTES)
-    if first_bytes.startswith(PARQUET_MAGIC):
-        with open_parquet(file) as parquet:
-            return to_table(parquet.read().to_pandas(), file.name, options)
-    text = as_text(file, first_bytes, options)
-    if not (start := text.peek().strip()):
-        raise InputError(f"{file.name} is empty. It should have an id and a title on each line.")
-    if start.startswith((b"{", b"[")) or (dialect := sniff(text, options)).separator == " ":
-        raise InputError(
-            f"{file.name} is not a table whose cells can be told apart. Save it as CSV."
-        )
-    text, data = dialect.text, dialect.text.read()
-    parsed = parse_with_python(data, dialect, range(dialect.width), text.start)
-    if parsed.unfinished:
-        lines_above = data.count(b"\n") - parsed.unfinished.count(b"\n")
-        raise unclosed_quote(file.name, text.line_at(text.start) + lines_above)
-    columns = [unescape_formulas(pc.utf8_trim_whitespace(c)) for c in parsed.columns.values()]
-    return Table(file.name, dialect.names, columns)
+from bsvd_dask.io.whole_table import read_whole_table
 
 
 def _find_id_and_title(names: Sequence[object]) -> tuple[int, int]:

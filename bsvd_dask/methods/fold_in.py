@@ -13,9 +13,8 @@ from bsvd_dask.data.merged_csr import LazilyMergedCSR
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.sorting import bincount
 from bsvd_dask.methods.registry import solver_of
-from bsvd_dask.methods.ridge import RowValues
 from bsvd_dask.methods.time_trees import TimeTrees
-from bsvd_dask.model.model import Model
+from bsvd_dask.model.model import Model, take_or_zero
 from bsvd_dask.model.reindex import add_ids
 from bsvd_dask.model.time_bias import TimeBias
 
@@ -77,29 +76,37 @@ def _solve_in_place(model: Model, axis: int, rows: np.ndarray, ratings: CSR) -> 
     others, columns = np.unique(ratings.indices, return_inverse=True)
     ratings = CSR(ratings.indptr, columns.astype(np.uint32), ratings.data)
     solver = solver_of(model).row_solver(model, axis, others, folding_in=True)
-    solver.solve(ratings, RowValues.read(side, rows), np.ones(len(rows))).write(side, rows)
+    values = solver.solve(ratings, side.read_values(rows), np.ones(len(rows)))
     side.counts[rows] = ratings.counts
+    side.write_values(rows, values)
 
 
-def with_visitor(model: Model, ratings: CSR) -> Model:
-    """Return a model of the same items and one user, whose ratings are the one row of `ratings`."""
-    model = model.with_stored_prior()
-    model = model.with_side(0, model.users.take(np.array([-1]), _VISITOR))
-    _solve_in_place(model, 0, np.array([0]), subtract_time_bias(ratings, 0, model.time_bias))
+def with_visitor(model: Model, ratings: CSR, features: CSR | None = None) -> Model:
+    """Return a model of the same items and one user. Each matrix has one row, which is theirs."""
+    model, row = model.with_stored_prior(), np.array([0])
+    visitor = model.users.take(np.array([-1]), _VISITOR)
+    if visitor.features is not None and features is not None:
+        visitor = visitor.with_features_in_place(replace(visitor.features, matrix=features), row)
+    model = model.with_side(0, visitor)
+    if len(ratings.indices):
+        _solve_in_place(model, 0, row, subtract_time_bias(ratings, 0, model.time_bias))
     return model
 
 
 def _usable(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> np.ndarray:
     """Mark the ratings that have a new user or a new item, and some link to the known ids.
 
-    A rating is linked if its user or its item occurs in a rating that has a known id.
+    A rating is linked if its user or its item occurs in a rating that has a known id. An id that is
+    known only by its features counts both as known and as new.
     """
-    known_user = model.users.ids.locate(ids[0].values)[ratings.users] >= 0
-    known_item = model.items.ids.locate(ids[1].values)[ratings.items] >= 0
-    has_known = known_user | known_item
+    users = model.users.ids.locate(ids[0].values)[ratings.users]
+    items = model.items.ids.locate(ids[1].values)[ratings.items]
+    has_known = (users >= 0) | (items >= 0)
+    rated_user = take_or_zero(model.users.counts, users) > 0
+    rated_item = take_or_zero(model.items.counts, items) > 0
     linked = np.isin(ratings.users, ratings.users[has_known])
     linked |= np.isin(ratings.items, ratings.items[has_known])
-    usable: np.ndarray = linked & ~(known_user & known_item)
+    usable: np.ndarray = linked & ~(rated_user & rated_item)
     return usable
 
 
@@ -119,10 +126,11 @@ def fold_in(before: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> Fold
     model, by_user = add_new_ids(before, ids, ratings.take(usable))
     if model.events is not None:
         by_user = add_events(CSR.empty(len(by_user)), by_user, model.now).pairs
-    new_users, new_items = (
-        np.flatnonzero(side.counts == 0) if side.ids is not old.ids else np.empty(0, np.int64)
-        for side, old in zip(model.sides, before.sides, strict=True)
-    )
+    new_users = np.flatnonzero((model.users.counts == 0) & (by_user.counts > 0))
+    new_items = np.unique(by_user.indices[model.items.counts[by_user.indices] == 0]).astype(int)
+    for axis, rows in enumerate((new_users, new_items)):
+        if len(rows) and model.sides[axis].ids is before.sides[axis].ids:  # they had features
+            model = model.with_side(axis, model.sides[axis].with_copied_values())
     model = _with_time_bins(model, new_users, by_user.take(new_users))
     residuals = subtract_time_bias(by_user, 0, model.time_bias)
     if len(new_users):

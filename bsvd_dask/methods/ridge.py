@@ -11,7 +11,6 @@ depends on how the model was trained:
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +20,8 @@ from bsvd_dask.kernels.csr import residual_row_sums
 from bsvd_dask.kernels.memory import LANES, aligned_zeros, padded_width
 from bsvd_dask.kernels.spmm import spmm_csr
 from bsvd_dask.methods.prior_weights import PRIOR_WEIGHTS
-from bsvd_dask.model.model import Model, RatingScale, RidgePenalty, Side
+from bsvd_dask.model.model import Model, RatingScale, RidgePenalty
+from bsvd_dask.model.row_values import RowValues
 
 _MAX_STEPS = 30  # of conjugate gradients, for a row whose ratings are all new
 _TYPICAL_SQUARE = 0.03  # of a factor, for the preconditioner of a model without a `FactorPrior`
@@ -34,23 +34,6 @@ _FOLD_IN_PRIOR_PENALTY = 1.5
 # Rows with similar counts have similar posterior variances, so they share a row of a table.
 _GROUPS_PER_DOUBLING = 4
 _GROUP_COUNTS = 2 ** (np.arange(32 * _GROUPS_PER_DOUBLING) / _GROUPS_PER_DOUBLING) - 1
-
-
-class RowValues(NamedTuple):
-    """The learnt values of n rows, in rating units."""
-
-    factors: np.ndarray  # (n, k)
-    bias: np.ndarray  # (n,)
-    baseline_bias: np.ndarray  # (n,)
-
-    @classmethod
-    def read(cls, side: Side, rows: np.ndarray) -> "RowValues":
-        """Copy the values of some `rows` of a side."""
-        return cls(side.factors[rows], side.bias[rows], side.baseline_bias[rows])
-
-    def write(self, side: Side, rows: np.ndarray) -> None:
-        """Put these values in the `rows` of a side, in place."""
-        side.factors[rows], side.bias[rows], side.baseline_bias[rows] = self
 
 
 def _count_groups(counts: np.ndarray) -> np.ndarray:

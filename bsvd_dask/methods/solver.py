@@ -26,8 +26,9 @@ from bsvd_dask.methods.hyperparameters import (
     Hyperparameters,
     LearntRegularization,
 )
-from bsvd_dask.methods.ridge import RidgeRegression, RowValues
+from bsvd_dask.methods.ridge import RidgeRegression
 from bsvd_dask.model.model import Model, RatingScale, RidgePenalty, Side
+from bsvd_dask.model.row_values import RowValues
 from bsvd_dask.model.time_bias import TimeBias
 
 

@@ -138,6 +138,35 @@ NEIGHBOR_ARRAYS = {
 EVENTS_KEY = "events"
 EVENT_LOG = {"time_unit": "time_unit", "digests": "batches"}
 
+# A side's features. Its numbers are in the object "user_features" or "item_features" of
+# header.json, and the names of its arrays start with "features_user_" or "features_item_".
+FEATURES_KEY = "features"
+FEATURES = {"n_changes": "changes"}
+FEATURE_SPACE = {"id_column": "id_column", "unused_columns": "unused_columns"}
+GROUPS_KEY = "groups"  # a list of objects with the keys below
+FEATURE_GROUP = {
+    "columns": "columns",
+    "kind": "kind",
+    "separator": "separator",
+    "knots": "knots",
+    "means": "means",
+    "scales": "scales",
+    "width": "width",
+}
+FEATURE_WEIGHTS = {
+    "bias_ratings": "bias_ratings",
+    "factor_ratings": "factor_ratings",
+    "factor_directions": "factor_directions",
+    "neighbors": "neighbors",
+    "history": "history",
+    "catalogue_sizes": "catalogue_sizes",
+    "exposures": "exposures",
+}
+FEATURE_SPACE_ARRAYS = {"keys": "keys", "idf": "idf"}
+FEATURE_MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
+FEATURE_MAPS = {"biases": "biases", "factors": "factors", "lists": "lists"}  # each a LINEAR_MAP
+LINEAR_MAP = {"mean": "mean", "coefficients": "coefficients", "explained": "explained"}
+
 # What version 2 had in place of the top-N model, with "user_picks". See migration.py.
 VERSION_2_EIGENVALUES = "strengths"
 VERSION_2_ITEM_VECTORS = "item_picks"

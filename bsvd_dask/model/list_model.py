@@ -31,6 +31,7 @@ from bsvd_dask.kernels.sorting import take
 from bsvd_dask.kernels.spmm import spmm_csr
 from bsvd_dask.model.confidence import Confidence
 
+_ALL = slice(None)
 _REFERENCE_POPULARITY = 0.15  # the exponent under which the size of a user's scores is estimated
 
 
@@ -75,10 +76,13 @@ class Coefficients(NamedTuple):
     popularity_weight: np.ndarray
 
 
-def z_scores(counts: np.ndarray) -> np.ndarray:
-    """Standardize counts. A floor on the deviation keeps nearly equal counts near zero."""
-    mean = float(counts.mean(dtype=np.float64))
-    deviation = max(float(counts.std(dtype=np.float64)), mean / 4, 1e-9)
+def z_scores(counts: np.ndarray, among: np.ndarray | slice = _ALL) -> np.ndarray:
+    """Standardize counts, by the mean and the deviation `among` some of them.
+
+    A floor on the deviation keeps nearly equal counts near zero.
+    """
+    mean = float(counts[among].mean(dtype=np.float64))
+    deviation = max(float(counts[among].std(dtype=np.float64)), mean / 4, 1e-9)
     return ((counts - mean) / deviation).astype(np.float32)
 
 
@@ -183,6 +187,11 @@ class ListModel:
         """What multiplies each item's confidence weight in a history."""
         return self._degrees ** np.float32(-self.settings.item_power)
 
+    @property
+    def input_vectors(self) -> np.ndarray:
+        """The rows of V for the items of a history. They differ from `vectors` with features."""
+        return self.vectors
+
     @cached_property
     def _season(self) -> np.ndarray:
         return self.trend ** np.float32(self.settings.trend)
@@ -219,9 +228,13 @@ class ListModel:
     @cached_property
     def _energy_to_mean_square(self) -> float:
         """The factor from an energy under the reference exponent to a mean square of S."""
-        actual = np.sum(self._degrees * self.output_scales**2, dtype=np.float64)
-        reference = np.sum(self._degrees * self._reference_squares, dtype=np.float64)
-        return float(actual / reference / len(self.counts))
+        return self._mean_square_factor(_ALL)
+
+    def _mean_square_factor(self, items: np.ndarray | slice) -> float:
+        degrees = self._degrees[items]
+        actual = np.sum(degrees * self.output_scales[items] ** 2, dtype=np.float64)
+        reference = np.sum(degrees * self._reference_squares[items], dtype=np.float64)
+        return float(actual / reference / len(degrees))
 
     # Scores
 
@@ -234,7 +247,7 @@ class ListModel:
         x = confidence * self.input_scales.take(histories.indices)
         return Profiles(
             weights=CSR(histories.indptr, histories.indices, x),
-            projections=spmm_csr(histories.indptr, histories.indices, x, self.vectors),
+            projections=spmm_csr(histories.indptr, histories.indices, x, self.input_vectors),
             sparse_energy=histories.row_sums(x * x * self._row_energy.take(histories.indices)),
             evidence=histories.row_sums(np.abs(confidence)),
             liking=histories.row_sums(np.maximum(confidence, 0)),

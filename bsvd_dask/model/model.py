@@ -8,7 +8,7 @@ Users and items are addressed by row, their position among the sorted ids. Row -
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -18,14 +18,18 @@ from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
 from bsvd_dask.kernels.sddmm import add_dots
+from bsvd_dask.model.content_lists import ContentListModel, with_user_features
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.factor_prior import FactorPrior, FittedSide, estimate_factor_prior
-from bsvd_dask.model.list_model import ListModel
+from bsvd_dask.model.features import SideFeatures
+from bsvd_dask.model.list_model import ListModel, Profiles
+from bsvd_dask.model.row_values import RowValues
 from bsvd_dask.model.time_bias import TimeBias, TimeBinning
 
 Cached = TypeVar("Cached")
 
 FIXED_BASELINE_PENALTY = 4  # that of models from before the baseline chose its own
+_ROWS_AT_A_TIME = 2**16  # bounds temporary arrays
 _WINSOR_DEVIATIONS = 5  # a new rating within this many deviations of the mean is never clipped
 
 
@@ -56,6 +60,7 @@ class Side:
     in_last_fit: np.ndarray | None = None  # bool (n,): False for an id added since; None if none
     withheld: CSR | None = None  # users only: pairs that were not learnt, but count as seen
     recent_likes: np.ndarray | None = None  # items only, until an update: see data/recency.py
+    features: SideFeatures | None = None  # if set, the values above include their prior
     # Further arrays that only the training method reads. It chooses their names.
     solver_arrays: Mapping[str, np.ndarray] = field(default_factory=dict)
 
@@ -63,6 +68,14 @@ class Side:
     def labels(self) -> np.ndarray:
         """The ids as users see them."""
         return self.ids.to_numpy()
+
+    @property
+    def in_catalogue(self) -> np.ndarray:
+        """Mark the ids that a table of features brought, and that stay without any rating."""
+        if self.features is None:
+            return np.zeros(len(self.ids), bool)
+        marks: np.ndarray = (self.features.matrix.counts > 0) | (self.counts == 0)
+        return marks
 
     def cached(self, key: Hashable, compute: Callable[[], Cached]) -> Cached:
         """Return `compute()`, which is called only the first time that this side sees `key`.
@@ -87,10 +100,44 @@ class Side:
             for name, array in self.arrays.items()
         }
         extra = {name: take_or_zero(array, rows) for name, array in self.solver_arrays.items()}
-        return Side(ids, **taken, solver_arrays=extra)
+        features = self.features and self.features.take(rows)
+        return Side(ids, **taken, features=features, solver_arrays=extra)
+
+    def with_copied_values(self) -> "Side":
+        """Return this side with factors, biases and counts that no other model shares."""
+        return replace(
+            self,
+            factors=self.factors.copy(),
+            bias=self.bias.copy(),
+            baseline_bias=self.baseline_bias.copy(),
+            counts=self.counts.copy(),
+        )
+
+    def read_values(self, rows: np.ndarray) -> RowValues:
+        """Copy the values that some `rows` have by their ratings, without any features."""
+        values = RowValues(self.factors[rows], self.bias[rows], self.baseline_bias[rows])
+        if self.features is None:
+            return values
+        return self.features.without_prior(values, rows, self.counts[rows])
+
+    def write_values(self, rows: np.ndarray, values: RowValues) -> None:
+        """Put such `values` in some `rows`, in place, with any features blended in."""
+        if self.features is not None:
+            values = self.features.with_prior(values, rows, self.counts[rows])
+        self.factors[rows], self.bias[rows], self.baseline_bias[rows] = values
+
+    def with_features_in_place(self, features: SideFeatures | None, rows: np.ndarray) -> "Side":
+        """Return this side with other features, in which only `rows` differ. It shares the arrays.
+
+        They are changed in place, so no other model may have them.
+        """
+        changed = replace(self, features=features)
+        for part in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
+            changed.write_values(part, self.read_values(part))
+        return changed
 
     def __sizeof__(self) -> int:  # Dask schedules by this size
-        held = self.ids, *self.arrays.values(), *self.solver_arrays.values()
+        held = self.ids, self.features, *self.arrays.values(), *self.solver_arrays.values()
         return sum(getattr(part, "nbytes", None) or sys.getsizeof(part) for part in held)
 
     def __getstate__(self) -> dict[str, object]:
@@ -202,6 +249,10 @@ class Model:
         """The prior under which rows are solved. None where training's own penalty serves."""
         if self.stored_prior is not None or self.penalties[0].converged or not self.n_factors:
             return self.stored_prior
+        return self.estimate_factor_prior()
+
+    def estimate_factor_prior(self) -> FactorPrior:
+        """Estimate the factors' prior from their present values."""
         sides = [
             FittedSide(side.factors, side.counts, penalty.prior_mean)
             for side, penalty in zip(self.sides, self.penalties, strict=True)
@@ -242,6 +293,22 @@ class Model:
     def with_lists(self, lists: ListModel | None) -> "Model":
         """Return this model with another top-N model, and without what its sides have cached."""
         return replace(self, lists=lists, users=replace(self.users), items=replace(self.items))
+
+    @property
+    def scoring_lists(self) -> ListModel | None:
+        """The top-N model by which to score: `lists`, with what any item features add."""
+        lists, items = self.lists, self.items
+        if lists is None or items.features is None:
+            return lists
+        return items.cached(
+            "lists", partial(ContentListModel.of, lists, items.features, items.counts)
+        )
+
+    def profiles(self, users: np.ndarray, histories: CSR) -> Profiles:
+        """Return `scoring_lists.profiles` for the rows `users`, with what any features add."""
+        assert self.scoring_lists is not None
+        profiles, features = self.scoring_lists.profiles(histories), self.users.features
+        return profiles if features is None else with_user_features(profiles, features, users)
 
     @property
     def now(self) -> float | None:

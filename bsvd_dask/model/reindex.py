@@ -81,4 +81,8 @@ def keep_rows(model: Model, axis: int, keep: np.ndarray) -> Model:
     """Return the model with only those rows of one side that the mask `keep` marks."""
     if keep.all():
         return model
-    return _reindex(model, axis, *subset_ids(model.sides[axis].ids, keep))
+    model = _reindex(model, axis, *subset_ids(model.sides[axis].ids, keep))
+    side = model.sides[axis]
+    return model.with_side(
+        axis, replace(side, features=side.features and side.features.without_unused())
+    )

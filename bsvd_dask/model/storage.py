@@ -15,6 +15,12 @@ from bsvd_dask.model import file_names as names
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.factor_prior import FactorPrior
+from bsvd_dask.model.feature_storage import (
+    features_arrays,
+    features_header,
+    read_side_features,
+    validate_features,
+)
 from bsvd_dask.model.list_storage import lists_arrays, lists_header, read_lists
 from bsvd_dask.model.migration import VERSION_2_RANK
 from bsvd_dask.model.model import EventLog, Model, RidgePenalty, Side
@@ -75,6 +81,9 @@ def save_model(path: Target, saved: SavedModel) -> str:
         header[f"{prefix}_{names.NUMERIC_IDS}"] = side.ids.numeric
         header[f"{prefix}_{names.PENALTY_KEY}"] = to_json(penalty, names.PENALTY)
         arrays += [(f"{prefix}_{name}", array) for name, array in _side_arrays(side)]
+        if side.features is not None:
+            header[f"{prefix}_{names.FEATURES_KEY}"] = features_header(side.features)
+            arrays += features_arrays(side.features, prefix)
     header[names.TRAINING] = {
         names.PARAMETERS: saved.parameters,
         names.EPOCHS: [to_json(report, names.EPOCH_REPORT) for report in saved.epochs],
@@ -114,7 +123,7 @@ def _read_side(archive: Archive, prefix: str) -> Side:
     for field, stored in names.MATRICES.items():
         if parts := _pop_fields(arrays, names.CSR_ARRAYS, f"{stored}_"):
             fields[field] = CSR(**parts)
-    return Side(ids, **fields, solver_arrays=arrays)
+    return Side(ids, **fields, features=read_side_features(archive, prefix), solver_arrays=arrays)
 
 
 def _read_penalty(header: Mapping[str, Json], prefix: str, side: Side) -> RidgePenalty:
@@ -154,6 +163,9 @@ def _validate(model: Model) -> None:
         model.events and not rank
     ):
         raise ValueError("it has only some of its ranking vectors")
+    for side in model.sides:
+        if side.features is not None:
+            validate_features(side.features, len(side.ids), model.n_factors, rank)
     for pairs in (model.users.rated, model.users.withheld):
         if pairs is not None and pairs.indices.max(initial=0) >= model.shape[1]:
             raise ValueError("a rating is of an item that it lacks")

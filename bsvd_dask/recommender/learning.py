@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from bsvd_dask import checks
 from bsvd_dask.blocks.grid import check_stripes
@@ -19,6 +20,13 @@ from bsvd_dask.io.options import Reading
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.recommender.arguments import RatingsLike, ratings_of
+from bsvd_dask.recommender.features import (
+    FeaturesLike,
+    GivenFeatures,
+    feature_report,
+    read_for_fit,
+    with_features,
+)
 from bsvd_dask.recommender.reading import ReadingMethods, feature_attributes, refuse_fit_parameters
 from bsvd_dask.recommender.state import training_data
 from bsvd_dask.training.device_choice import DeviceChoice
@@ -55,6 +63,8 @@ class LearningMethods(ReadingMethods):
         X: RatingsLike,
         y: object = None,
         *,
+        item_features: FeaturesLike | None = None,
+        user_features: FeaturesLike | None = None,
         validation: RatingsLike | None = None,
         callback: Callable[[EpochReport], object] | None = None,
         storage_options: StorageOptions | None = None,
@@ -67,6 +77,10 @@ class LearningMethods(ReadingMethods):
         X
             Anything that `read_ratings` takes, its result, or that of `to_blocks`. With `y`, two
             columns of ids.
+        item_features, user_features
+            A file or a table with a column of ids, and any numbers, categories, tags or text. Or a
+            tuple of ids and a matrix. Ids that have features and no ratings join the model.
+            `feature_report_` says how each column was taken.
         validation
             Ratings to score after each epoch, or a tuple of pairs and ratings. The best epoch is
             kept. Without `tol`, "biased" stops early when a quarter of `n_epochs`, and at least
@@ -74,7 +88,7 @@ class LearningMethods(ReadingMethods):
         callback
             Called with an `EpochReport` after each epoch. Returning True stops the fit.
         storage_options
-            fsspec's options for a `checkpoint_dir` that is a URL.
+            fsspec's options for a `checkpoint_dir` or a file of features that is a URL.
         """
         refuse_fit_parameters(unsupported)
         started, parameters = time.perf_counter(), self._learning_parameters()
@@ -92,6 +106,7 @@ class LearningMethods(ReadingMethods):
             folder = checks.path("checkpoint_dir", self.checkpoint_dir)
             checkpoint_dir = locate(folder, storage_options)
         device = DeviceChoice(self.device)
+        catalogues = read_for_fit(GivenFeatures(user_features, item_features), storage_options)
         with self._reporting(source):
             if source.events:
                 model, epochs = self._fit_events(source, validation, device)
@@ -101,6 +116,7 @@ class LearningMethods(ReadingMethods):
                 model, epochs = self._fit_ratings(
                     blocks or source, held_out, callback, checkpoint_dir, device
                 )
+        model = with_features(model, catalogues, source, self._resources())
         self.device_ = device.kind
         with self._write_lock():
             for name in ("unused_ratings_", "last_update_", "feature_names_in_"):
@@ -112,6 +128,11 @@ class LearningMethods(ReadingMethods):
         message = "Fitted the method %r to %d users and %d items in %.1f s."
         logger.info(message, model.method, *model.shape, time.perf_counter() - started)
         return self
+
+    @property
+    def feature_report_(self) -> pd.DataFrame:
+        """A row for each column of features: how it was taken, and how much it explains."""
+        return feature_report(self._fitted())
 
     def _fit_events(
         self, events: Ratings, validation: RatingsLike | None, device: DeviceChoice

@@ -1,5 +1,7 @@
 """The methods that return ranked lists: recommendations and nearest neighbours."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 
@@ -14,6 +16,7 @@ from bsvd_dask.recommender.arguments import (
     RatingsLike,
     optional_ratings,
 )
+from bsvd_dask.recommender.features import visitor_features
 from bsvd_dask.recommender.state import RecommenderState
 from bsvd_dask.recommender.tables import Titles, deliver_lists, open_destination
 
@@ -103,6 +106,7 @@ class TopNMethods(RecommenderState):
         ratings: object = None,
         n: int = 10,
         *,
+        features: Mapping[str, object] | None = None,
         by: str | None = None,
         popularity: float | None = None,
         diversity: float = 0,
@@ -116,7 +120,8 @@ class TopNMethods(RecommenderState):
     ) -> pd.DataFrame:
         """Recommend to a visitor who has the ratings `{item: rating}`, or none.
 
-        For a model of events, pass a list of items or `{item: count}`.
+        For a model of events, pass a list of items or `{item: count}`. `features` is
+        `{column: value}`, for a model that was fitted with `user_features`.
         The other options are those of `recommend`. The model does not change.
         """
         model = self._fitted()
@@ -124,7 +129,8 @@ class TopNMethods(RecommenderState):
         query = with_steering(model, query, popularity, diversity, reasons)
         query = query._replace(exclude_seen=exclude_seen)
         titled = Titles.read(titles, model.items.ids, "item")
-        return titled.add_to_frame(recommend_for(model, ratings, query))
+        encoded = visitor_features(model, features)
+        return titled.add_to_frame(recommend_for(model, ratings, query, encoded))
 
     def similar_items(
         self,

@@ -16,7 +16,7 @@ from bsvd_dask.training.update_merge import Changes, with_counts
 
 def _keep(model: Model, users: np.ndarray, items: np.ndarray) -> Model:
     """Return the model with only the rows that two masks mark."""
-    if not (users.any() and items.any()):
+    if not (model.users.counts[users].any() and model.items.counts[items].any()):
         raise InputError("That would forget every rating. Delete the model instead.")
     return keep_rows(keep_rows(model, 0, users), 1, items)
 
@@ -37,8 +37,8 @@ def _forget_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) 
 def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) -> Outcome:
     """Remove the rows `users` and `items`.
 
-    If the model keeps its ratings, any row that is left without one goes too, as it would in a new
-    fit, and the rows that lost some are solved again.
+    If the model keeps its ratings, any row that is left without one or any features goes too, as it
+    would in a new fit, and the rows that lost some are solved again.
     """
     if not len(users) and not len(items):
         return Outcome(before, UpdateReport())
@@ -48,10 +48,11 @@ def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) 
         return _forget_rows(before, keep_users, keep_items)
 
     remaining = rated.where(np.repeat(keep_users, rated.counts) & keep_items[rated.indices])
-    keep_items = np.zeros_like(keep_items)
+    keep_users &= before.users.in_catalogue & bool(len(remaining.indices))
+    keep_items &= before.items.in_catalogue
     keep_items[remaining.indices] = True
     model = before.with_stored_prior().with_side(0, replace(before.users, rated=remaining))
-    model = _keep(model, remaining.counts > 0, keep_items)
+    model = _keep(model, keep_users | (remaining.counts > 0), keep_items)
 
     assert model.users.rated is not None
     by_user = RowBatches.of(model.users.rated, model.shape[1], runner.local)

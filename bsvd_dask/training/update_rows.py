@@ -10,9 +10,9 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.methods.fold_in import subtract_time_bias
 from bsvd_dask.methods.registry import solver_of
-from bsvd_dask.methods.ridge import RowValues
 from bsvd_dask.methods.solver import RowSolver
 from bsvd_dask.model.model import Model, Side
+from bsvd_dask.model.row_values import RowValues
 from bsvd_dask.training.update_batches import RowBatches
 from bsvd_dask.training.update_merge import Changes
 
@@ -54,12 +54,12 @@ def _solve_in_place(
     firsts = ratings.batches.bounds[:-1]
     shares = np.split(np.arange(len(rows)), np.searchsorted(positions, firsts[1:]))
     work = [
-        _RowsToSolve(positions[share] - first, RowValues.read(side, rows[share]), staleness[share])
+        _RowsToSolve(positions[share] - first, side.read_values(rows[share]), staleness[share])
         for share, first in zip(shares, firsts, strict=True)
     ]
     solver = solver_of(model).row_solver(model, axis, slice(None), folding_in=False)
     for share, values in zip(shares, ratings.map(_solve_batch, solver, each=work), strict=True):
-        values.write(side, rows[share])
+        side.write_values(rows[share], values)
 
 
 def _refit_time_bias(model: Model, by_user: RowBatches) -> tuple[Model, RowBatches]:
@@ -81,14 +81,7 @@ def _refit_time_bias(model: Model, by_user: RowBatches) -> tuple[Model, RowBatch
 
 def _unshared(side: Side, original: Side) -> Side:
     """Return `side` with values that can be written without changing `original`."""
-    if side.factors is not original.factors:
-        return side
-    return replace(
-        side,
-        factors=side.factors.copy(),
-        bias=side.bias.copy(),
-        baseline_bias=side.baseline_bias.copy(),
-    )
+    return side.with_copied_values() if side.factors is original.factors else side
 
 
 def learn_changes(model: Model, original: Model, by_user: RowBatches, changes: Changes) -> Model:

@@ -1,0 +1,184 @@
+"""The arguments `item_features` and `user_features`, and the report on what they taught."""
+
+import logging
+import warnings
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.resources import Resources
+from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.io.feature_table import FeatureTable, features_of_one, read_features
+from bsvd_dask.io.ids import TEXT, Ids
+from bsvd_dask.io.location import StorageOptions
+from bsvd_dask.model.features import SideFeatures
+from bsvd_dask.model.model import Model, Side
+from bsvd_dask.training.feature_fit import Catalogue, Catalogues, learn_features
+from bsvd_dask.training.feature_update import differing, set_features
+
+logger = logging.getLogger("bsvd_dask")
+
+FeaturesLike: TypeAlias = object  # whatever `read_features` takes
+
+_ROLES = ("user", "item")
+_MAX_SILENT_GAPS = 0.25  # the share of the rated ids that may lack features without a warning
+
+
+class GivenFeatures(NamedTuple):
+    """The two arguments, in the order of a model's sides."""
+
+    users: FeaturesLike | None
+    items: FeaturesLike | None
+
+
+def _warn(message: str, role: str) -> None:
+    warnings.warn(InputWarning(message, f"{role}_features"), stacklevel=5)
+
+
+def _encode_new(table: FeatureTable, role: str) -> Catalogue:
+    from bsvd_dask.data.feature_encoding import fit_encoders
+
+    space, matrix = fit_encoders(table)
+    taken = ", ".join(f"{group.label} as {group.kind}" for group in space.groups)
+    logger.info("%s: the %s ids are in %s. Took %s.", table.name, role, space.id_column, taken)
+    return Catalogue(table.ids.ids, space, matrix)
+
+
+def read_for_fit(given: GivenFeatures, storage_options: StorageOptions | None) -> Catalogues:
+    """Read and encode the features. This comes before the fit, so that a mistake costs no time."""
+    users, items = (
+        None if source is None else _encode_new(read_features(source, role, storage_options), role)
+        for source, role in zip(given, _ROLES, strict=True)
+    )
+    return users, items
+
+
+def _loose_spelling(ids: pa.Array) -> pd.Series:
+    """Return ids without their case, their punctuation or leading zeros."""
+    text = ids.cast(TEXT).to_pandas().str.lower()
+    return text.str.replace(r"[\s_.-]", "", regex=True).str.replace(r"^0+", "", regex=True)
+
+
+def _warn_of_misspelt(ids: pa.Array, unmatched: pa.Array, role: str) -> bool:
+    """Warn if some of the new `ids` are nearly among the model's `unmatched` ones."""
+    if not len(ids) or not len(unmatched):
+        return False
+    loose, loose_unmatched = _loose_spelling(ids), _loose_spelling(unmatched)
+    if not len(near := np.flatnonzero(loose.isin(loose_unmatched))):
+        return False
+    twin = unmatched[int(np.argmax(loose_unmatched == loose[near[0]]))].as_py()
+    _warn(
+        f"{len(near):,} ids of {role}_features are spelled almost like rated {role}s, such as "
+        f"{ids[int(near[0])].as_py()!r} for {twin!r}. They count as other {role}s. If they are the "
+        "same, spell them alike.",
+        role,
+    )
+    return True
+
+
+def _check_ids(catalogue: Catalogue, rated: Ids, role: str) -> None:
+    """Refuse features that have no id in common with the ratings, and warn if they have few."""
+    rows = rated.locate(catalogue.ids)
+    if (rows < 0).all():
+        raise InputError(
+            f"{role}_features has no id in common with the ratings. Its ids, in "
+            f"{catalogue.space.id_column!r}, are like {catalogue.ids[:3].to_pylist()}, and those "
+            f"of the ratings like {rated.values[:3].to_pylist()}. Spell them alike, and put them "
+            f"first or name their column {role}_id.",
+            f"{role}_features",
+        )
+    unmatched = rated.values.filter(np.isin(np.arange(len(rated)), rows, invert=True))
+    if _warn_of_misspelt(catalogue.ids.filter(rows < 0), unmatched, role):
+        return
+    if len(unmatched) > _MAX_SILENT_GAPS * len(rated):
+        _warn(
+            f"{len(unmatched):,} of the {len(rated):,} rated {role}s are not in {role}_features, "
+            f"such as {unmatched[0].as_py()!r}. They go by their ratings alone. If they should be "
+            "there, check the spelling of the ids.",
+            role,
+        )
+
+
+def with_features(
+    model: Model, catalogues: Catalogues, ratings: Ratings, resources: Resources
+) -> Model:
+    """Return a model that has just been fitted to `ratings`, with any features."""
+    if not any(catalogues):
+        return model
+    for catalogue, side, role in zip(catalogues, model.sides, _ROLES, strict=True):
+        if catalogue is not None:
+            _check_ids(catalogue, side.ids, role)
+    with resources.open() as runner:
+        return learn_features(model, catalogues, ratings, runner)
+
+
+def _fitted_features(side: Side, role: str, option: str) -> SideFeatures:
+    if side.features is None:
+        raise InputError(
+            f"This model was fitted without {role}_features, so it cannot use {option}. Fit it "
+            "with them.",
+            f"{role}_features",
+        )
+    return side.features
+
+
+def _encode_later(features: SideFeatures, table: FeatureTable) -> Catalogue:
+    from bsvd_dask.data.feature_encoding import encode
+
+    return Catalogue(table.ids.ids, *encode(features.space, table))
+
+
+def add_features(model: Model, given: GivenFeatures, *, replacing: bool) -> Model:
+    """Add the new ids of `given`. With `replacing`, known ids get their new features too."""
+    for axis, (source, role) in enumerate(zip(given, _ROLES, strict=True)):
+        if source is None:
+            continue
+        side = model.sides[axis]
+        features = _fitted_features(side, role, "any now")
+        catalogue = _encode_later(features, read_features(source, role))
+        is_new, differs = side.ids.locate(catalogue.ids) < 0, differing(side, catalogue)
+        if differs.any() and not replacing:
+            _warn(
+                f"fold_in did not use the changed features of {np.count_nonzero(differs):,} known "
+                f"{role}s. Pass them to update.",
+                role,
+            )
+        model = set_features(model, axis, catalogue, is_new | differs & replacing)
+    return model
+
+
+def visitor_features(model: Model, features: object) -> CSR | None:
+    """Encode the argument `features` of `recommend_for`, as a matrix of one row."""
+    if features is None:
+        return None
+    fitted = _fitted_features(model.users, "user", "a visitor's features")
+    matrix = _encode_later(fitted, features_of_one(features)).matrix
+    return matrix if len(matrix.indices) else None
+
+
+def feature_report(model: Model) -> pd.DataFrame:
+    """Return how each column was taken, and the share of variance that it explains."""
+    rows = []
+    for side, role in zip(model.sides, _ROLES, strict=True):
+        if (features := side.features) is None:
+            continue
+        space = features.space
+        sizes = np.bincount(space.group_of_feature, minlength=len(space.groups))
+        rows.append({"side": role, "column": space.id_column, "taken_as": "id", "n_features": 0})
+        for n, group in enumerate(space.groups):
+            explained = {
+                name: linear.explained[n]
+                for name, linear in features.maps.items()
+                if len(linear.mean)
+            }
+            taken = {"column": group.label, "taken_as": group.kind, "n_features": sizes[n]}
+            rows.append({"side": role} | taken | explained)
+        for name in space.unused_columns:
+            rows.append({"side": role, "column": name, "taken_as": "unused", "n_features": 0})
+    return pd.DataFrame(
+        rows, columns=None if rows else ["side", "column", "taken_as", "n_features"]
+    )
