@@ -155,6 +155,15 @@ def test_a_new_catalogue_is_refitted(days, fitted, train):
         assert_same_bits(model, refit)
 
 
+@pytest.mark.usefixtures("no_refit_for_size")
+def test_a_small_catalogue_is_refitted_when_it_grows_and_even_growth_is_not(train):
+    other = make_ratings(40, 30, 600, random_state=1)
+    other = other.assign(user=other.user + 10_000, item=other.item + 10_000)
+    model = BlockSVD(4, n_epochs=2).fit(pd.concat([train[1500:], other[100:]]))
+    assert not copy.copy(model).update(train[:1500]).last_update_.refitted
+    assert "new catalogue" in model.update(other[:100]).last_update_.refit_reason
+
+
 def test_a_wider_scale_is_refitted(fitted, train):
     wide = train[train.user.isin([3, 4, 5])][:100]
     wide = wide.assign(user=-wide.user, rating=wide.rating * 20)

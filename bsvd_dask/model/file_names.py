@@ -88,7 +88,7 @@ ARRAYS = {
     "counts": "counts",
     "svd_vectors": "picks",
     "period_bias": "periods",
-    "in_last_fit": "in_last_fit",
+    "fitted_counts": "fitted_counts",
     "recent_likes": "recent_likes",
 }
 # Each of these is stored as the `CSR_ARRAYS`.

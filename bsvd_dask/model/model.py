@@ -57,7 +57,7 @@ class Side:
     period_bias: np.ndarray | None = None  # items only; see `TimeBias`
     time_bins: CSR | None = None  # users only; see `TimeBias`
     rated: CSR | None = None  # users only: the training ratings, if the model keeps them
-    in_last_fit: np.ndarray | None = None  # bool (n,): False for an id added since; None if none
+    fitted_counts: np.ndarray | None = None  # `counts` at the last fit; None until they change
     withheld: CSR | None = None  # users only: pairs that were not learnt, but count as seen
     recent_likes: np.ndarray | None = None  # items only, until an update: see data/recency.py
     features: SideFeatures | None = None  # if set, the values above include their prior
@@ -92,6 +92,10 @@ class Side:
         """The fields that hold an array or a CSR matrix, by name."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {name: v for name, v in values.items() if isinstance(v, np.ndarray | CSR)}
+
+    def with_fitted_counts(self) -> "Side":
+        """Return this side with `fitted_counts` set, as they must be before `counts` change."""
+        return replace(self, fitted_counts=self.counts) if self.fitted_counts is None else self
 
     def take(self, rows: np.ndarray, ids: Ids) -> "Side":
         """Return a side that has these `rows` under the given `ids`. Row -1 gives zeros."""

@@ -16,9 +16,7 @@ def _reindex(model: Model, axis: int, ids: Ids, new_rows: np.ndarray) -> Model:
 
     Other rows are zeros. Every array of the side is a new one.
     """
-    side, stays = model.sides[axis], new_rows >= 0
-    if side.in_last_fit is None:
-        side = replace(side, in_last_fit=np.ones(len(side.ids), bool))
+    side, stays = model.sides[axis].with_fitted_counts(), new_rows >= 0
     old_rows = np.full(len(ids), -1)
     old_rows[new_rows[stays]] = np.flatnonzero(stays)
     model = model.with_side(axis, side.take(old_rows, ids))

@@ -25,6 +25,7 @@ _MAX_CHANGED = 0.1  # but see `max_changes`
 _MAX_OUT_OF_RANGE = 0.0005  # half the tail that a fit may treat as outliers
 _MAX_NEW_CATALOGUE = 0.0001
 
+_MAX_CATALOGUE_GROWTH = 0.04  # of a row's own ratings, beyond twice the growth of all rows
 _LARGE = 2_000_000  # ratings; a fit to fewer takes well under a second
 _FEW_CHANGES = 300
 
@@ -41,27 +42,37 @@ class Refit(NamedTuple):
 
 
 def _items_of_detached_users(
-    ratings: CSR, added_users: np.ndarray, is_added_item: np.ndarray
+    ratings: CSR, is_growing_user: np.ndarray, is_growing_item: np.ndarray
 ) -> np.ndarray:
-    """Return the added item of each rating by an added user who rates mostly added items."""
-    own = ratings.take(np.flatnonzero(added_users))
-    of_added = own.where(is_added_item[own.indices])
-    detached = (of_added.counts > 1) & (2 * of_added.counts > own.counts)
-    return of_added.take(np.flatnonzero(detached)).indices
+    """Return the item of each rating of a growing item by a growing user who rates mostly those."""
+    own = ratings.take(np.flatnonzero(is_growing_user))
+    of_growing = own.where(is_growing_item[own.indices])
+    detached = (of_growing.counts > 1) & (2 * of_growing.counts > own.counts)
+    return of_growing.take(np.flatnonzero(detached)).indices
 
 
 def _new_catalogue_size(model: Model, by_user: RowBatches) -> int:
-    """Count the ratings among users and items that have little link to what the last fit saw.
+    """Count the ratings among new or fast-growing users and items that keep to themselves.
 
-    Solving rows in turn cannot learn these: each side's factors start at zero, and so keep the
-    other side's at zero.
+    Such a group needs directions of its own in the factors and in the top-N model, and only a fit
+    finds those. So it is judged by its own growth, however small a share of all ratings that is.
     """
-    if model.users.in_last_fit is None or model.items.in_last_fit is None:
+    users, items = model.sides
+    if users.fitted_counts is None or items.fitted_counts is None:
         return 0
-    added_users = [~model.users.in_last_fit[batch] for batch in by_user.batches.slices]
-    items = by_user.map(_items_of_detached_users, ~model.items.in_last_fit, each=added_users)
-    counts = bincount(np.concatenate(items), model.shape[1])
-    detached = (counts >= _MIN_CATALOGUE_ITEM_RATINGS) & (2 * counts > model.items.counts)
+    usual_growth = max(users.counts.sum() / max(users.fitted_counts.sum(), 1) - 1, 0)
+    limit = 1 + _MAX_CATALOGUE_GROWTH + 2 * usual_growth
+    is_growing_user = users.counts > limit * users.fitted_counts
+    found = by_user.map(
+        _items_of_detached_users,
+        items.counts > limit * items.fitted_counts,
+        each=[is_growing_user[batch] for batch in by_user.batches.slices],
+    )
+    counts, gained = (
+        bincount(np.concatenate(found), len(items.ids)),
+        items.counts - items.fitted_counts,
+    )
+    detached = (counts >= _MIN_CATALOGUE_ITEM_RATINGS) & (2 * counts > gained)
     return int(counts[detached].sum())
 
 
@@ -89,7 +100,7 @@ def refit_reason(model: Model, by_user: RowBatches) -> str | None:
         )
     size = _new_catalogue_size(model, by_user)
     if size >= max(_MIN_CATALOGUE_RATINGS, _MAX_NEW_CATALOGUE * total):
-        return f"{size:,} ratings are of a new catalogue, with little link to the known one"
+        return f"{size:,} ratings are of a new catalogue that has little link to the rest"
     return None
 
 

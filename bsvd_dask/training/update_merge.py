@@ -128,8 +128,8 @@ def with_counts(model: Model, user_counts: np.ndarray, item_counts: np.ndarray) 
     """Return the model with other numbers of ratings in its rows."""
     return replace(
         model,
-        users=replace(model.users, counts=user_counts),
-        items=replace(model.items, counts=item_counts),
+        users=replace(model.users.with_fitted_counts(), counts=user_counts),
+        items=replace(model.items.with_fitted_counts(), counts=item_counts),
     )
 
 
