@@ -141,3 +141,10 @@ def test_a_mistake_gets_one_message_and_changes_no_file(bsvd, tmp_path, line, me
 def test_help_loads_no_heavy_library():
     code = "import sys, bsvd_dask.cli; print({'numpy', 'dask', 'pandas'} & set(sys.modules))"
     assert run_python(code).strip() == "set()"
+
+
+def test_the_demo_takes_events(bsvd, train):
+    train.drop(columns="rating").to_csv("clicks.csv", index=False)
+    results = json.loads(bsvd("demo clicks.csv --json").out)
+    assert (results["method"], "rmse" in results) == ("implicit", False)
+    assert len(results["recommendations"]) == 10

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     model = Recommender(keep_ratings=True, verbose=True)
     results = fit(model, train)
     scores = model.evaluate(test, n=10)
-    results |= {name: scores[name] for name in _SCORES}
+    results |= {name: scores[name] for name in _SCORES if name in scores}  # events have no errors
     pieces: list[pa.Table] = []
     model.recommend(model.user_ids_[:2], 5, titles=args.titles, out=pieces.append)
     table = pa.concat_tables(pieces)
