@@ -130,7 +130,8 @@ def test_ratings_without_times_are_refused(train, timed, temporal):
             BlockSVD(method="temporal").fit(ratings)
     with pytest.raises(ValueError, match="needs the time"):
         temporal.update(train[:5])
-    for at in ("20020101", "now", "01/02/2002", pd.NaT, [1]):
+    assert temporal.recommend(1, at="20020101").equals(temporal.recommend(1, at="2002-01-01"))
+    for at in ("2002", "now", "01/02/2002", pd.NaT, [1]):
         with pytest.raises(ValueError, match="not one clear time"):
             temporal.recommend(1, at=at)
     with pytest.raises(ValueError, match="times cannot be told from ratings"):
