@@ -19,8 +19,8 @@ from bsvd_dask import BlockSVD, load
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.inference import batches
+from bsvd_dask.inference.rerank import best_first
 from bsvd_dask.io.archive import is_mapped
-from bsvd_dask.kernels.pair_scores import best_first
 
 RATINGS = make_ratings(120, 150, 3000)
 CLICKS = clicks(150, 150)
@@ -261,17 +261,12 @@ def test_rerank_in_batches_on_a_cluster_and_to_files(two_workers, tmp_path, monk
             assert_equal_lists(pd.read_parquet(out), expected)
 
 
-@given(st.lists(st.lists(st.integers(-3, 3), max_size=40), max_size=5), st.integers(1, 50))
-def test_rows_are_sorted_stably(rows, n):
-    indptr = np.cumsum([0, *map(len, rows)])
-    kept = np.cumsum([0, *(min(len(row), n) for row in rows)])
-    expected = [
-        start + position
-        for start, row in zip(indptr, rows, strict=False)
-        for position in np.argsort(-np.array(row), kind="stable")[:n]
-    ]
+@given(st.lists(st.lists(st.sampled_from([-3e9, 0, 1e-20, 2e-20, 1, 2]), max_size=40), max_size=5))
+def test_rows_are_sorted_stably(rows):
+    counts = np.array([len(row) for row in rows], int)
     scores = np.array([score for row in rows for score in row], float)
-    assert best_first(indptr, scores, kept).tolist() == expected
+    expected = np.lexsort((-scores, np.repeat(np.arange(len(rows)), counts)))
+    assert best_first(counts, scores).tolist() == expected.tolist()
 
 
 # Exporting

@@ -32,11 +32,38 @@ from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.csr import indptr_from_counts
-from bsvd_dask.kernels.pair_scores import best_first
 from bsvd_dask.kernels.sorting import take
 from bsvd_dask.model.model import Model, Side
 
 _SCORES_PER_PAIR = 128  # a pair takes about as long as so many scores in a search
+
+
+def best_first(counts: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return the stable order by falling score within each run of `counts[n]` consecutive scores.
+
+    This is `np.lexsort`, but many times quicker, because NumPy sorts plain integers with SIMD. Each
+    key holds the run's number, then the score rounded to the bits that are left, then its position.
+    """
+    if not len(scores):
+        return np.empty(0, np.int64)
+    position_bits = len(scores).bit_length()
+    score_bits = min(63 - position_bits - len(counts).bit_length(), 50)
+    distances = scores.max() - scores
+    distances *= (2**score_bits - 1) / max(distances.max(), 1e-100)
+    keys = distances.astype(np.int64)
+    keys |= np.repeat(np.arange(len(counts)) << score_bits, counts)
+    keys <<= position_bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    order = keys & (2**position_bits - 1)
+
+    # Scores that were rounded to the same key are in the order of their positions. Sort them again.
+    keys >>= position_bits
+    ties = np.flatnonzero(keys[1:] == keys[:-1])
+    if (scores[order[ties]] < scores[order[ties + 1]]).any():
+        tied = np.union1d(ties, ties + 1)
+        order[tied] = order[tied][np.lexsort((-scores[order[tied]], keys[tied]))]
+    return order
 
 
 def rerank_rows(
@@ -53,9 +80,11 @@ def rerank_rows(
 
     lengths = np.minimum(pairs.counts, query.n)
     kept = indptr_from_counts(lengths)
-    order = best_first(pairs.indptr, scores, kept)
-    ranks = np.arange(1, len(order) + 1)
+    ranks = np.arange(1, kept[-1] + 1)
     ranks -= np.repeat(kept[:-1], lengths)
+    order = best_first(pairs.counts, scores)
+    if len(ranks) < len(order):
+        order = order.take(np.repeat(pairs.indptr[:-1] - 1, lengths) + ranks)
     listed = candidates.indices.take(order)
     owners = np.repeat(np.arange(len(lengths)), lengths)
     lists = ListColumns(owners, listed, ranks, scores.take(order))
