@@ -14,16 +14,21 @@ from bsvd_dask import Recommender
 
 
 def build_index(export):
-    """An HNSW graph for approximate maximum inner product search."""
+    """An HNSW graph of the items.
+
+    HNSW misses much if it searches by inner product. So one more coordinate makes all vectors
+    equally long, and the nearest one then has the greatest product (Bachrach and others 2014).
+    """
     vectors = export["item_vectors"]
-    index = faiss.IndexHNSWFlat(vectors.shape[1], 32, faiss.METRIC_INNER_PRODUCT)
-    index.add(vectors)
+    squares = (vectors**2).sum(axis=1)
+    index = faiss.IndexHNSWFlat(vectors.shape[1] + 1, 32)
+    index.add(np.column_stack([vectors, np.sqrt(squares.max() - squares)]))
     return index
 
 
 def fetch_candidates(index, export, n_candidates=200):
     """Pairs of each user and the unseen items with the best dense scores."""
-    queries = export["user_vectors"].astype(np.float32)
+    queries = np.pad(export["user_vectors"].astype(np.float32), [(0, 0), (0, 1)])
     seen_items = np.split(export["seen_indices"], export["seen_indptr"][1:-1])
     found = []
     for query, seen in zip(queries, seen_items, strict=True):

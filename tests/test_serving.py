@@ -1,11 +1,18 @@
 """Steering, explaining, re-ranking and exporting lists, and serving them from a mapped file."""
 
+import io
 import json
 import logging
 import pickle
+import runpy
+import subprocess
+import sys
+import threading
 import zipfile
 from functools import cache
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import dask.dataframe as dd
 import numpy as np
@@ -14,14 +21,16 @@ import pytest
 from helpers import clicks, with_times
 from hypothesis import given
 from hypothesis import strategies as st
+from werkzeug.serving import make_server
 
 from bsvd_dask import BlockSVD, load
-from bsvd_dask.datasets import make_ratings
+from bsvd_dask.datasets import make_events, make_ratings
 from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.inference import batches
 from bsvd_dask.inference.rerank import best_first
 from bsvd_dask.io.archive import is_mapped
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 RATINGS = make_ratings(120, 150, 3000)
 CLICKS = clicks(150, 150)
 WORDS = CLICKS.assign(user="u" + CLICKS.user.astype(str), item="i" + CLICKS.item.astype(str))
@@ -60,7 +69,7 @@ def test_popularity_moves_lists_from_the_tail_to_the_head(kind):
     means = [counts[model.recommend(popularity=p).item].mean() for p in (-1, -0.5, 0, 0.5, 1)]
     assert (np.diff(means) > 0).all()
     pd.testing.assert_frame_equal(model.recommend(popularity=0), default)
-    assert model.recommend(-5, popularity=-1).score.is_unique or kind == "events"
+    assert model.recommend(-5, popularity=-1).score.nunique() > 1
     assert len(pickle.loads(pickle.dumps(model)).recommend(popularity=-1)) == len(default)
 
 
@@ -223,6 +232,8 @@ def test_reranking_all_items_is_recommending(kind):
         found = model.rerank(pairs, 7, exclude_seen=True, **options)
         assert_equal_lists(found, model.recommend(users, 7, **options))
     assert_equal_lists(model.rerank(pairs), model.recommend(users, 1000, exclude_seen=False))
+    known = pd.concat([pairs[pairs.user.isin(users[:2])]] * 2)  # these need no tasks
+    assert_equal_lists(model.rerank(known, 10, exclude_seen=True), model.recommend(users[:2]))
 
 
 def test_unknown_candidates_stay_and_repeated_ones_count_once():
@@ -360,6 +371,61 @@ def test_files_of_older_versions_open_with_mmap(path):
     read, mapped = load(path), load(path, mmap=True)
     users, options = read.user_ids_[:5], {"exclude_seen": False}
     assert_equal_lists(mapped.recommend(users, **options), read.recommend(users, **options))
+
+
+# Examples
+
+
+def test_the_web_service_picks_up_a_new_model(tmp_path, monkeypatch):
+    path = tmp_path / "m.bsvd"
+    model_of("events").save(path)
+    monkeypatch.setenv("BSVD_MODEL", str(path))
+    app = runpy.run_path(str(EXAMPLES / "web_service.py"))["app"]
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+    def items(query):
+        with urlopen(f"http://127.0.0.1:{server.port}/recommend?{query}") as response:
+            return [row["item"] for row in json.load(response)]
+
+    try:
+        first = items("user=7&n=5")
+        assert first == model_of("events").recommend(7, 5).item.tolist()
+        assert items("item=3&item=8") == model_of("events").recommend_for([3, 8]).item.tolist()
+        assert items("user=nobody") == items("")
+        with pytest.raises(HTTPError, match="400"):
+            items("user=7&n=0")
+        with BlockSVD.editing(path) as model:
+            model.update(pd.DataFrame({"user": 7, "item": first}))
+        second = items("user=7&n=5")
+        assert second == model.recommend(7, 5).item.tolist()
+        assert not set(first) & set(second)
+        (tmp_path / "damaged").write_bytes(path.read_bytes()[:-100])
+        (tmp_path / "damaged").replace(path)
+        assert items("user=7&n=5") == second
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.mark.filterwarnings("ignore:.*who rated what")
+def test_the_vector_index_finds_the_full_models_lists(fitted, tmp_path):
+    files = tmp_path / "m.bsvd", tmp_path / "lists.npz"
+    fitted.save(files[0])
+    fitted.export(files[1], lists=True)
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "vector_index.py", *files])
+    found, lists = pd.read_csv(io.BytesIO(printed)), fitted.recommend()
+    assert len(found.merge(lists, on=["user", "item"])) > 0.98 * len(lists)
+
+
+def test_a_generated_shop_has_tastes_and_is_seeded():
+    events = make_events(300, 110, 6000)
+    pd.testing.assert_frame_equal(events, make_events(300, 110, 6000))
+    assert events.timestamp.is_monotonic_increasing
+    assert events.item.between(0, 109).all()
+    model = BlockSVD(16).fit(events[:5000])
+    scores = model.evaluate(events[5000:])
+    assert scores["ndcg"] > 1.2 * scores["baseline_ndcg"]
 
 
 # Commands and logging

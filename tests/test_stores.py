@@ -124,14 +124,15 @@ def test_failures_over_http_are_explained_without_the_signature(web):
         read_ratings(f"{web}/cut/r.csv")
 
 
-def test_the_tutorials_nightly_job_on_s3(s3, ratings, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("kind", ["--events", "--rating-column verdict"])
+def test_the_tutorials_nightly_job_on_s3(kind, s3, ratings, tmp_path, monkeypatch, capsys):
     tutorial = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text("utf-8")
     train, *nightly = re.findall(r"^bsvd (.*\$STORE.*)$", tutorial, re.MULTILINE)
     store = f"{s3.url}/shop"
 
     def export(day, rows):
         text = rows.set_axis(["taster", "wine", "verdict"], axis=1).to_csv(index=False)
-        s3.system.pipe(f"{store}/ratings/{day}.csv", text.encode())
+        s3.system.pipe(f"{store}/events/{day}.csv", text.encode())
 
     def run(line, day=""):
         status = main(shlex.split(line.replace("$STORE", store).replace("$DAY", day)))
@@ -140,7 +141,7 @@ def test_the_tutorials_nightly_job_on_s3(s3, ratings, tmp_path, monkeypatch, cap
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))  # so no scratch file either
     export("2024-05-01", so_far := ratings[200:])
-    run(f"{train} --user-column taster --item-column wine --rating-column verdict")
+    run(f"{train} --user-column taster --item-column wine {kind}")
     for n, day in enumerate(["2024-05-02", "2024-05-03"]):
         newcomer = ratings[ratings.user == ratings.user[0]].assign(user=9000 + n)
         export(day, today := pd.concat([ratings[100 * n : 100 * n + 100], newcomer]))
@@ -151,6 +152,8 @@ def test_the_tutorials_nightly_job_on_s3(s3, ratings, tmp_path, monkeypatch, cap
         unseen = so_far.item.nunique() - so_far.groupby("user").size()
         assert lists.groupby("user").size().to_dict() == unseen[unseen > 0].clip(0, 20).to_dict()
         assert lists.merge(so_far, on=["user", "item"]).empty
+        reasons = lists[["user", "because"]].dropna().set_axis(["user", "item"], axis=1)
+        assert len(reasons.merge(so_far)) == len(reasons) > len(lists) / 2
     assert len(nightly) == 2
     assert "warning" not in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []

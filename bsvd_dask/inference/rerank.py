@@ -6,9 +6,11 @@ are a CSR matrix whose columns are positions in the `Selection` of all candidate
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings, encode_source
@@ -29,12 +31,13 @@ from bsvd_dask.inference.queries import select_ids
 from bsvd_dask.inference.recommend import Recommendations
 from bsvd_dask.inference.score_terms import score_pairs
 from bsvd_dask.inference.top_n import TopNQuery
-from bsvd_dask.io.chunk import Source
+from bsvd_dask.io.chunk import Chunk, Source
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.csr import indptr_from_counts
 from bsvd_dask.kernels.sorting import take
 from bsvd_dask.model.model import Model, Side
 
+_FEW_PAIRS = 2**15
 _SCORES_PER_PAIR = 128  # a pair takes about as long as so many scores in a search
 
 
@@ -98,13 +101,22 @@ class _Selected(NamedTuple):
     positions: np.ndarray  # of each code of the source, in `selection`
 
     @classmethod
-    def of(cls, side: Side, ids: Ids, name: str) -> "_Selected":
-        rows = side.ids.locate(ids.values)
+    def of(cls, side: Side, ids: pa.Array, name: str) -> "_Selected":
+        rows = side.ids.locate(ids)
+        if rows.min(initial=0) >= 0 and (rows[1:] > rows[:-1]).all():
+            return cls(Selection(side.ids.values.take(rows), rows), np.arange(len(rows)))
         keys = np.where(rows >= 0, rows, len(side.ids) + np.arange(len(rows)))
         _, firsts, positions = np.unique(keys, return_index=True, return_inverse=True)
-        if rows.min(initial=0) >= 0:
-            return cls(Selection(side.ids.values.take(rows[firsts]), rows[firsts]), positions)
-        return cls(select_ids(side, ids.values.take(firsts), name), positions)
+        return cls(select_ids(side, ids.take(firsts), name), positions)
+
+
+def _one_small_chunk(source: Source, runner: Runner) -> tuple[Source, Chunk | None]:
+    """Read a source of one part at once. Also return its chunk, if it is one small one."""
+    if runner.remote or len(source.parts) != 1 or not callable(read := source.parts[0]):
+        return source, None
+    chunks = read()
+    is_small = len(chunks) == 1 and 0 < len(chunks[0].users.codes) <= _FEW_PAIRS
+    return replace(source, parts=[chunks.copy]), chunks[0] if is_small else None
 
 
 class Reranking(Recommendations):
@@ -120,23 +132,51 @@ class Reranking(Recommendations):
         history: Ratings | None,
         runner: Runner,
     ) -> None:
-        self.model, self.source, self.runner = model, source, runner.for_job(source)
-        pairs = self.runner.retrying(self._read)
-        self._unused_pairs: EncodedRatings | None = pairs
-        users = _Selected.of(model.users, pairs.ids[0], "users")
-        items = _Selected.of(model.items, pairs.ids[1], "items")
+        self.model, self.runner = model, runner.for_job(source)
+        self.source, chunk = _one_small_chunk(source, self.runner)
+        self._unused_pairs: EncodedRatings | None = None
+        self._one_batch: CSR | None = None
+        if chunk is None or not self._plan_one_batch(chunk):
+            self._plan_batches()
+        self._set_users(self.selection, query, history)
+        self.inputs += source.paths
+
+    def _select(self, user_ids: pa.Array, item_ids: pa.Array) -> Selection:
+        """Look up the distinct ids of the source, and return the items."""
+        users = _Selected.of(self.model.users, user_ids, "users")
+        items = _Selected.of(self.model.items, item_ids, "items")
+        self.selection, self.items = users.selection, items.selection
         self._positions = [users.positions, items.positions]
-        self.items = items.selection
-        if n_unknown := np.count_nonzero(self.items.rows < 0):
+        return items.selection
+
+    def _plan_one_batch(self, chunk: Chunk) -> bool:
+        """Group a few pairs without tasks, whose overhead would dominate a request.
+
+        Returns False if an id is unknown, since only `encode_source` settles the spelling of those.
+        """
+        items = self._select(chunk.users.ids, chunk.items.ids)
+        if min(self.selection.rows.min(), items.rows.min()) < 0:
+            return False
+        rows = self._positions[0].astype(np.uint32).take(chunk.users.codes)
+        columns = self._positions[1].astype(np.uint32).take(chunk.items.codes)
+        shape, ones = (len(self.selection), len(items)), np.ones(len(rows), np.float32)
+        self._one_batch = CSR.from_coo(shape, (rows, columns, ones)).distinct()
+        self.batches = Batches(len(self.selection), 1)
+        return True
+
+    def _plan_batches(self) -> None:
+        self._unused_pairs = pairs = self.runner.retrying(self._read)
+        items = self._select(pairs.ids[0].values, pairs.ids[1].values)
+        if n_unknown := np.count_nonzero(items.rows < 0):
             message = (
-                f"The model has not seen {n_unknown:,} of the {len(self.items):,} candidate items. "
+                f"The model has not seen {n_unknown:,} of the {len(items):,} candidate items. "
                 "They are scored as items that nobody has, and their rows have known = false."
             )
-            warnings.warn(InputWarning(message), stacklevel=3)
-        self._set_users(users.selection, query, history)
-        self.inputs += source.paths
-        entries = model.users.counts[self.selection.rows].sum() + ENTRIES_PER_RESULT * len(pairs)
-        work = _SCORES_PER_PAIR * len(pairs)
+            warnings.warn(InputWarning(message), stacklevel=4)
+        if not len(pairs):
+            self._one_batch = CSR.empty(0)
+        n_seen = self.model.users.counts[self.selection.rows].sum()
+        entries, work = n_seen + ENTRIES_PER_RESULT * len(pairs), _SCORES_PER_PAIR * len(pairs)
         self.batches = Batches.of(len(self.selection), entries, work, self.runner)
 
     def _read(self) -> EncodedRatings:
@@ -149,12 +189,11 @@ class Reranking(Recommendations):
 
     def _batch_inputs(self) -> Sequence[Sequence[Handle]]:
         assert self.items is not None
+        if self._one_batch is not None:
+            return [self.runner.send([self._one_batch, self.items.rows])]
         # A second call comes after a worker was lost, and perhaps some of the pairs with it.
         pairs, self._unused_pairs = self._unused_pairs, None
         pairs = self._read() if pairs is None else pairs
-        if len(pairs):
-            candidates = ratings_by_batch(pairs, self._positions, self.batches, self.runner)
-        else:
-            candidates = self.runner.send([CSR.empty(0)])
+        candidates = ratings_by_batch(pairs, self._positions, self.batches, self.runner)
         (item_rows,) = self.runner.send([self.items.rows])
         return [(matrix, item_rows) for matrix in candidates]
