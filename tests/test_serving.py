@@ -305,6 +305,17 @@ def test_numpy_reproduces_the_lists_from_an_export(kind, tmp_path):
     np.testing.assert_allclose(popular[:10], model.recommend_for().score, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*who rated what")
+def test_an_export_has_the_ids_that_only_features_brought(tmp_path):
+    ids = np.arange(170)
+    items = pd.DataFrame({"item": ids, "group": [f"g{n % 5}" for n in ids], "price": ids**0.5})
+    users = items.rename(columns={"item": "user"})
+    model = BlockSVD(16, n_neighbors=0).fit(CLICKS, item_features=items, user_features=users)
+    model.export(tmp_path / "e.npz", lists=True)
+    assert len(np.load(tmp_path / "e.npz")["user_vectors"]) == 170
+    assert_export_gives(tmp_path / "e.npz", model.recommend())
+
+
 @pytest.mark.filterwarnings("error")
 def test_an_export_of_the_items_has_nothing_of_the_users(tmp_path):
     model = model_of("events")

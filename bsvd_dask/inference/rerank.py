@@ -103,8 +103,9 @@ class _Selected(NamedTuple):
     @classmethod
     def of(cls, side: Side, ids: pa.Array, name: str) -> "_Selected":
         rows = side.ids.locate(ids)
-        if rows.min(initial=0) >= 0 and (rows[1:] > rows[:-1]).all():
-            return cls(Selection(side.ids.values.take(rows), rows), np.arange(len(rows)))
+        if rows.min(initial=0) >= 0:
+            rows, positions = np.unique(rows, return_inverse=True)
+            return cls(Selection(side.ids.values.take(rows), rows), positions)
         keys = np.where(rows >= 0, rows, len(side.ids) + np.arange(len(rows)))
         _, firsts, positions = np.unique(keys, return_index=True, return_inverse=True)
         return cls(select_ids(side, ids.take(firsts), name), positions)
