@@ -7,6 +7,7 @@ import pytest
 
 from bsvd_dask.kernels import cuda_source
 from bsvd_dask.kernels.memory import RowField, RowLayout
+from bsvd_dask.methods.hyperparameters import MAX_FACTORS
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -69,7 +70,7 @@ def test_a_stripe_is_passed_on_with_one_release_and_one_acquire():
     assert not re.search(r"membar|fence", ptx)
 
 
-@pytest.mark.parametrize("width", [0, 1024])
+@pytest.mark.parametrize("width", [0, MAX_FACTORS])
 def test_the_narrowest_and_the_widest_rows_compile(width):
-    program = cuda_source.sgd_program(RowLayout(width, RowField.GRADIENT, RowField.GRADIENT))
+    program = cuda_source.sgd_program(RowLayout(width))
     assert ".entry sgd" in compile_as_cupy_does(program, "sm_75").ptx

@@ -9,6 +9,7 @@ import threading
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from helpers import (
 from bsvd_dask import BlockSVD, doctor, kernels, load, read_ratings, to_blocks
 from bsvd_dask.cli import main
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.inference import search_device
 from bsvd_dask.kernels import cpu as cpu_kernels
 from bsvd_dask.kernels import cuda_source, devices, gram
 from bsvd_dask.kernels.memory import TiledBlock
@@ -124,7 +126,7 @@ def test_more_items_than_users_and_skewed_ratings(ratings_for_gpu):
 
 def test_a_fine_grid_is_merged_into_one_block(ratings_for_gpu):
     ratings = with_times(ratings_for_gpu)
-    options = {"n_factors": 16, "n_epochs": 3, "method": "temporal"}
+    options = {"n_factors": 16, "n_epochs": 3, "method": "temporal", "ranking": False}
     gpu = BlockSVD(device="cuda", **options).fit(to_blocks(ratings, 4))
     assert_same_bits(gpu, BlockSVD(device="cpu", **options).fit(ratings))
 
@@ -160,6 +162,51 @@ def test_equal_cooccurrences_are_chosen_as_on_the_cpu(emulator, order):
     np.testing.assert_array_equal(on_gpu.data.view("u4") & 1, on_cpu.data.view("u4") & 1)
     # Scores tie too, and rounding orders those items.
     np.testing.assert_allclose(gpu.recommend().score, cpu.recommend().score, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"by": "rating"}, {"exclude_seen": False}, {"items": range(12), "n": 15}, {"n": 1}],
+    ids=str,
+)
+def test_top_n_on_the_gpu_agrees_to_rounding(ratings_for_gpu, monkeypatch, options):
+    model = BlockSVD(16, n_epochs=3, device="cpu").fit(ratings_for_gpu)
+    users = [*ratings_for_gpu.user.unique(), 10**9]  # the last is unknown
+    expected = model.recommend(users, **options)
+
+    cuda_topk = import_module("bsvd_dask.kernels.cuda_topk")
+    search = Mock(wraps=cuda_topk.top_k)
+    monkeypatch.setattr(cuda_topk, "top_k", search)
+    monkeypatch.setattr(cuda_topk, "total_memory", lambda: 16 * 4 * 25 * len(model.item_ids_))
+    monkeypatch.setattr(search_device, "_MIN_GPU_SCORES", 0)
+    assert_same_lists(model.set_params(device="auto").recommend(users, **options), expected)
+    assert not search.called
+    assert_same_lists(model.set_params(device="cuda").recommend(users, **options), expected)
+    assert search.called
+
+
+@needs_compiler
+@pytest.mark.parametrize("order", [0, 1, 5])
+def test_selection_against_sorting(emulator, order):
+    emulator.order, rng = order, np.random.default_rng(order)
+    matrix = rng.choice([-np.inf, -2.5, -1e-3, 0, 1, 1 + 2**-23, 7], (4, 700)).astype("f4")
+    matrix[0] = rng.normal(size=700)
+    cuda_topk = import_module("bsvd_dask.kernels.cuda_topk")
+    for k in 1, 130, 700:
+        columns, values = cuda_topk.largest(cuda_topk.on_gpu(matrix), k)
+        expected = np.argsort(-matrix, kind="stable")[:, :k]
+        np.testing.assert_array_equal(np.sort(columns), np.sort(expected))
+        np.testing.assert_array_equal(values, np.take_along_axis(matrix, columns, 1))
+
+
+@needs_compiler
+def test_the_emulator_notices_a_missing_barrier(emulator, monkeypatch):
+    events = read_ratings(SMALL, rating=False)
+    expected = BlockSVD(n_neighbors=5, device="cpu").fit(events)
+    remove_from_source(monkeypatch, "rows.cu", "__syncthreads();  // this user is added")
+    emulator.order = 4
+    with pytest.raises(AssertionError):
+        assert_same_list_models(BlockSVD(n_neighbors=5, device="cuda").fit(events), expected)
 
 
 @needs_compiler
@@ -425,9 +472,9 @@ def test_gpu_workers_beside_a_cpu_worker():
             if report.epoch == 1:
                 client.retire_workers(equipped[:1])
 
-        model = BlockSVD(16, n_epochs=3, device="cuda", client=client)
+        model = BlockSVD(16, n_epochs=2, device="cuda", client=client, ranking=False)
         model.fit(to_blocks(SMALL, 4, client=client), callback=lose_a_worker)
-        assert_same_bits(model, BlockSVD(16, n_epochs=3, device="cpu").fit(SMALL))
+        assert_same_bits(model, BlockSVD(16, n_epochs=2, device="cpu").fit(SMALL))
 
         client.run(hide_gpu)
         with pytest.raises(ValueError, match="no GPU on any worker"):

@@ -48,7 +48,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     about = "after which an event counts half: auto (the default), a number, or none"
     add("--half-life", type=_half_life, default="auto", metavar="DAYS", help=about)
     add("--keep-ratings", action=switch, help="keep the ratings in the model; default: up to 50M")
-    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: any GPUs")
+    add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="default: the faster one")
     add("--seed", type=int, default=0, help="of the split and the model; default: 0")
     add("--blocks", type=int, metavar="N", help="stripes per side")
     add("--checkpoint-dir", metavar="DIR", help="save as training goes, and resume from there")

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.kernels.devices import device, has_gpu
 from bsvd_dask.kernels.memory import aligned_zeros, as_float32
 from bsvd_dask.kernels.topk import PANEL, Panels, SparseTerm, TopK, row_norms, top_k
 
@@ -29,6 +30,7 @@ class TopKIndex:
     panels: Panels
     size: int  # the number of rows, without the padding of the last panel
     max_product: float = np.inf  # if finite, the inner product is clipped to [0, max_product]
+    device_name: str = "cpu"  # where `search` runs, in a process that has this device
 
     @classmethod
     def build(
@@ -74,6 +76,10 @@ class TopKIndex:
         bounds[:, -1] = panel_offsets.max(axis=1)
         return replace(self, panels=Panels(vectors, rows, panel_offsets, bounds))
 
+    def on(self, device_name: str) -> "TopKIndex":
+        """Return an index that shares these vectors, and searches on that device."""
+        return replace(self, device_name=device_name)
+
     def search(
         self, queries: list[np.ndarray], excluded: CSR, k: int, sparse: SparseTerm | None = None
     ) -> TopK:
@@ -82,6 +88,13 @@ class TopKIndex:
         Row q of `excluded` has an entry for each row of the index that query q must not find.
         """
         skipped = excluded.indptr, excluded.indices
+        # float32 scores could not order the many rows that clipping or a lack of vectors ties.
+        suits_gpu = self.max_product == np.inf and self.panels.vectors.size and len(excluded) and k
+        if self.device_name != "cpu" and suits_gpu and has_gpu():
+            device(self.device_name)
+            from bsvd_dask.kernels import cuda_topk
+
+            return cuda_topk.top_k(queries, self.panels, skipped, k, sparse)
         return top_k(queries, self.panels, skipped, k, self.max_product, sparse)
 
     def best_offsets(self, excluded: CSR, k: int) -> TopK:

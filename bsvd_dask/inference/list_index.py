@@ -56,6 +56,10 @@ class HybridIndex:
         """See `TopKIndex.with_offsets`."""
         return replace(self, dense=self.dense.with_offsets(offsets))
 
+    def on(self, device_name: str) -> "HybridIndex":
+        """See `TopKIndex.on`."""
+        return replace(self, dense=self.dense.on(device_name))
+
     def search(self, queries: list[np.ndarray], weights: CSR, excluded: CSR, k: int) -> TopK:
         """See `TopKIndex.search`. `weights` has a row for each query."""
         has_term = len(self.matrix[1]) and len(weights.indices)

@@ -32,6 +32,7 @@ from bsvd_dask.inference.batches import (
 from bsvd_dask.inference.diversity import pool_size
 from bsvd_dask.inference.listing import ListColumns, Listing, consume_concatenating, recommend_rows
 from bsvd_dask.inference.neighbours import comparable, neighbours
+from bsvd_dask.inference.search_device import search_device
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io import writers
 from bsvd_dask.io.cells import to_arrow, to_ratings
@@ -92,6 +93,7 @@ class Recommendations:
 
     make_lists: MakeLists = staticmethod(recommend_rows)
     items: Selection | None = None  # see `Listing`
+    history: Ratings | None
 
     def __init__(
         self,
@@ -100,11 +102,14 @@ class Recommendations:
         query: TopNQuery,
         history: Ratings | None,
         runner: Runner,
+        device: str = "cpu",
     ) -> None:
         self.model = model
         self._set_users(queries.select_ids(model.users, users, "users"), query, history)
         n_users, n_items = len(self.selection), model.shape[1]
         self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
+        device_name = search_device(device, self.runner, n_users * n_items)
+        self.query = query._replace(device_name=device_name)
         n_seen = model.users.counts[self.selection.rows].sum()
         entries = n_seen + ENTRIES_PER_RESULT * n_users * min(pool_size(query), n_items)
         self.batches = Batches.of(n_users, entries, n_users * n_items, self.runner)

@@ -42,6 +42,7 @@ class TopNQuery(NamedTuple):
     popularity: float = 0.0  # see popularity.py
     diversity: float = 0.0  # see diversity.py
     reasons: bool = False  # whether to name the main reason for each listed item
+    device_name: str = "cpu"  # see search_device.py
 
 
 def filtered(index: Index, offsets: np.ndarray, allowed: np.ndarray | None) -> Index:
@@ -108,7 +109,9 @@ def _build_blend_index(model: Model) -> HybridIndex:
 
 
 def _for_query(index: Index, model: Model, by: str, query: TopNQuery) -> Index:
-    """Return a cached index, with the query's filter and time."""
+    """Return a cached index, with the query's filter, time and device."""
+    if query.device_name != "cpu":
+        index = index.on(query.device_name)
     if query.allowed is None and query.seconds is None:
         return index
     return filtered(index, item_offsets(model, by, query.seconds), query.allowed)

@@ -5,6 +5,7 @@ scores' other terms, and select the largest of each row.
 """
 
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cupy
@@ -54,6 +55,12 @@ def _no_entries(n_rows: int) -> Sparse:
     return np.zeros(n_rows + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32)
 
 
+def _upload_csr(arrays: Sequence[np.ndarray]) -> list["cupy.ndarray"]:
+    """Upload a CSR matrix's arrays in the types that the kernel reads. `data` may be left out."""
+    types = np.int64, np.uint32, np.float32
+    return [on_gpu(np.asarray(array, dtype)) for array, dtype in zip(arrays, types, strict=False)]
+
+
 def _search(
     queries: np.ndarray,
     panels: Panels,
@@ -68,9 +75,9 @@ def _search(
     unpacked = panels.vectors.transpose(1, 0, 2).reshape(queries.shape[1], -1)
     vectors = cupy.take(on_gpu(unpacked), on_gpu(positions), axis=1)
     offsets = on_gpu(panels.offsets.ravel()[positions])
-    weights_indptr, *weights = map(on_gpu, sparse.weights)
-    matrix = [on_gpu(array) for array in (*sparse.matrix, items, sparse.scales)]
-    seen_indptr, seen_items = map(on_gpu, seen)
+    weights_indptr, *weights = _upload_csr(sparse.weights)
+    matrix = *_upload_csr(sparse.matrix), on_gpu(items), on_gpu(sparse.scales.astype(np.float32))
+    seen_indptr, seen_items = _upload_csr(seen)
 
     found = []
     for rows in dense_row_ranges(len(queries), n_items):

@@ -30,6 +30,10 @@ Stripe: TypeAlias = Any  # see memory.py; a NumPy array, or on a GPU a `cuda_run
 MAX_GPU_STRIPES = 2**10  # in one block; a large GPU runs about so many thread blocks at once
 GPU_SORT_BYTES = 64  # for each rating of a block: its records twice, keys, order and scratch space
 
+# For the estimates behind device="auto".
+CPU_SCALING = 0.75  # n threads are n to this power times as fast as one
+GPU_START_SECONDS = 1.0  # to create a context, and to load the kernels
+
 
 class Device(Protocol):
     """The functions of a device. The modules cpu.py and cuda.py each implement them."""

@@ -98,7 +98,7 @@ class TopNMethods(RecommenderState):
         titled = Titles.read(titles, model.items.ids, "item")
         with self._runner() as runner:
             earlier = optional_ratings(history, model)
-            lists = Recommendations(model, users, query, earlier, runner)
+            lists = Recommendations(model, users, query, earlier, runner, self.device)
             return deliver_lists(lists, titled, out, storage_options, titles)
 
     def recommend_for(

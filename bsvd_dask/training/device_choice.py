@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.kernels.devices import current_gpu, gpu_problem, has_gpu, release_gpu_memory
+from bsvd_dask.kernels.devices import (
+    CPU_SCALING,
+    GPU_START_SECONDS,
+    current_gpu,
+    gpu_problem,
+    has_gpu,
+    release_gpu_memory,
+)
 from bsvd_dask.kernels.fma import NO_FMA, has_fma
 
 logger = logging.getLogger("bsvd_dask")
@@ -16,9 +23,7 @@ logger = logging.getLogger("bsvd_dask")
 # A model of a fit's time, in seconds. The CPU's figures are rounded from measurements on one core.
 _CPU_LISTS = 2e-7  # for each rating
 _CPU_UPDATE = 1.2e-8  # at 64 factors
-_CPU_SCALING = 0.75  # n threads are n to this power times as fast as one
 # The GPU's are estimates (docs/gpu.md).
-_GPU_START = 1.0  # to create a context, and to load the kernels
 _GPU_UPDATE = 5e-10  # at 64 factors, when all of the GPU is busy
 _GPU_CHAINED_UPDATE = 2e-7  # of one row, whose updates must follow one another
 _GPU_OTHER_SWEEPS = 5  # the baseline's passes, in epochs
@@ -37,12 +42,12 @@ class Workload(NamedTuple):
         """Return whether one GPU should be faster than so many threads."""
         width = max(self.n_factors, 16) / 64
         per_rating = self.has_lists * _CPU_LISTS + self.n_epochs * width * _CPU_UPDATE
-        cpu_seconds = self.n_ratings * per_rating / cpu_threads**_CPU_SCALING
+        cpu_seconds = self.n_ratings * per_rating / cpu_threads**CPU_SCALING
         sweep = max(
             self.n_ratings * width * _GPU_UPDATE,
             self.longest_row * max(width, 1) * _GPU_CHAINED_UPDATE,
         )
-        return bool(_GPU_START + (self.n_epochs + _GPU_OTHER_SWEEPS) * sweep < cpu_seconds)
+        return bool(GPU_START_SECONDS + (self.n_epochs + _GPU_OTHER_SWEEPS) * sweep < cpu_seconds)
 
 
 class DeviceChoice:

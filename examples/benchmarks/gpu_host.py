@@ -95,5 +95,8 @@ if __name__ == "__main__":
     header("Set", "CPU fit, CPU seconds", "GPU fit, CPU seconds", "Share")
     for name in names:
         ratings = read_ratings(synthetic(name))
+        # A virtual machine is slow to touch memory for the first time, which would count against
+        # whichever fit came first.
+        np.ones(64 * len(ratings), np.uint8)
         on_gpu, on_cpu = host_seconds(ratings, "cuda"), host_seconds(ratings, "cpu")
         row(name, f"{on_cpu:.1f}", f"{on_gpu:.1f}", f"{on_gpu / on_cpu:.0%}")

@@ -4,10 +4,10 @@ It is stricter than CuPy: it refuses to mix in NumPy arrays, or arrays of anothe
 """
 
 import ctypes
+import hashlib
 import os
 import re
 import subprocess
-import tempfile
 import threading
 import weakref
 from collections import Counter
@@ -135,11 +135,16 @@ def _compile(code, flags):
     )
     # Fortified `_longjmp` refuses to change stacks.
     flags += "-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"
-    with tempfile.TemporaryDirectory() as folder:
-        header, library = Path(__file__).with_name("lanes.h"), f"{folder}/kernels.so"
-        command = ["g++", "-include", header, *flags, "-shared", "-fPIC", "-o", library]
+    header = Path(__file__).with_name("lanes.h")
+    digest = hashlib.sha256(repr((header.read_text(), code, flags)).encode()).hexdigest()
+    library = header.with_name("__pycache__") / f"{digest[:20]}.so"  # shared by all processes
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        unfinished = library.with_suffix(f".{os.getpid()}")
+        command = ["g++", "-include", header, *flags, "-shared", "-fPIC", "-o", unfinished]
         subprocess.run([*command, "-x", "c++", "-"], input=code + exports, text=True, check=True)
-        return ctypes.CDLL(library)
+        unfinished.replace(library)
+    return ctypes.CDLL(library)
 
 
 class RawKernel:
