@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from common import header, in_child, resident, row, seconds, synthetic, timed
 from scipy import sparse
-from sklearn.preprocessing import MultiLabelBinarizer
+from sklearn.preprocessing import MultiLabelBinarizer, normalize
 
 from bsvd_dask import BlockSVD, read_ratings
 
@@ -81,11 +81,11 @@ def run_cmfrec(train, test, items, features):
 def run_lightfm(train, test, items, features):
     from lightfm import LightFM
 
-    features = sparse.hstack([sparse.identity(len(items), "f4"), features], "csr")
+    features = normalize(features, "l1")  # as LightFM's own `Dataset` does
     pairs = train.user, np.searchsorted(items, train.item)
     matrix = sparse.coo_matrix((np.ones(len(train)), pairs), (train.user.max() + 1, len(items)))
     model = LightFM(no_components=64, loss="warp", random_state=0)
-    model.fit(matrix, item_features=features, epochs=20)
+    model.fit(matrix, item_features=features, epochs=10)
     users, cold = np.unique(test.user), np.unique(test.item)
     bias, vectors = model.get_item_representations(features[np.searchsorted(items, cold)])
     top = np.argsort(-(model.user_embeddings[users] @ vectors.T + bias))[:, :20]
@@ -94,22 +94,13 @@ def run_lightfm(train, test, items, features):
 
 
 def cold(folder):
-    header(
-        "Cold items of",
-        "Measure",
-        "No features",
-        "Peer",
-        "Ours",
-        "Peer's time",
-        "Our time",
-        "In top 10s",
-    )
+    header("Cold items of", "Measure", "No features", "Peer", "Ours", "Share of top tens")
     for name in FEATURES:
         pairs, path = load(folder, name)
         train, test = cold_split(pairs, "item")
         test, items = test[test.user.isin(train.user)], np.unique(pairs.item)
         without = BlockSVD().fit(train)
-        our_time, model = timed(BlockSVD().fit, train, item_features=path)
+        model = BlockSVD().fit(train, item_features=path)
         if "rating" in pairs:
             measure, peer, run = "RMSE", "cmfrec", run_cmfrec
             before, ours = f"{without.evaluate(test)['rmse']:.3f}", model.evaluate(test)["rmse"]
@@ -117,9 +108,9 @@ def cold(folder):
             measure, peer, run = "NDCG@20", "LightFM", run_lightfm
             lists = model.recommend(np.unique(test.user), 20, items=np.unique(test.item))
             before, ours = "", ndcg(lists, test)
-        peer_time, theirs = timed(run, train, test, items, peer_features(path, items))
+        theirs = run(train, test, items, peer_features(path, items))
         share = 1 - model.recommend().item.isin(train.item).mean()
-        figures = f"{peer} {theirs:.3f}", f"{ours:.3f}", seconds(peer_time), seconds(our_time)
+        figures = f"{peer} {theirs:.3f}", f"{ours:.3f}"
         row(name, measure, before, *figures, f"{share:.1%}")
 
 
