@@ -90,6 +90,8 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         What the last `fit`, `update` or `fold_in` read: its columns, counts and warnings.
     n_features_in_, feature_names_in_
         The number and the names of the columns that `fit` was given, as in scikit-learn.
+    feature_report_
+        How each column of `item_features` and `user_features` was taken, and what it explains.
     last_update_
         What the last `update` or `forget` did: its `n_ratings` and `changed_ratings`, whether it
         `refitted` the model from scratch, and the `refit_reason`.

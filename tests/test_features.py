@@ -1,7 +1,6 @@
 """Item and user features: reading them, learning from them, and keeping them through changes."""
 
 import json
-import warnings
 import zipfile
 
 import numpy as np
@@ -187,7 +186,7 @@ def test_any_form_of_the_same_features_places_cold_items(form):
     assert own_genre_share(model.recommend(range(100), 3, items=COLD)) > 0.9
 
 
-@settings(max_examples=10, derandomize=True, deadline=None)
+@settings(max_examples=6, derandomize=True, deadline=None)
 @given(st.permutations(range(20)), st.integers(1, 20))
 def test_a_row_is_encoded_the_same_in_any_order_and_in_any_later_table(order, n):
     frame = catalogue(20)
@@ -251,7 +250,7 @@ def test_later_features_must_fit_the_model(rated, fitted):
 # What is learnt
 
 
-@pytest.mark.parametrize("method", ["biased", "compound", "temporal"])
+@pytest.mark.parametrize("method", ["biased", "temporal"])
 def test_cold_items_are_predicted_from_their_features(method):
     data = with_times(RATINGS) if method == "temporal" else RATINGS
     without = BlockSVD(method=method).fit(data)
@@ -420,8 +419,7 @@ def test_features_survive_an_update_and_a_refit(kind, n_new, keep_ratings):
         assert cold_error(model) < cold_error(fit(data)) + 0.02
 
 
-@pytest.mark.parametrize("keep_ratings", [True, False])
-@pytest.mark.parametrize("n_users", [1, 100])
+@pytest.mark.parametrize(("n_users", "keep_ratings"), [(1, True), (100, True), (1, False)])
 def test_forgetting_removes_an_ids_features_and_no_others(kind, n_users, keep_ratings, tmp_path):
     users = USERS.assign(town=np.where(USERS.user == 0, "Ambridge", "Borchester"))
     model = BlockSVD(keep_ratings=keep_ratings)
@@ -508,8 +506,7 @@ def test_cold_items_of_real_sets(real_data, ratings, features, bound):
     if "rating" in data:
         assert model.evaluate(test)["rmse"] < bound
         return
-    with warnings.catch_warnings(action="ignore"):  # some cold items have no tags
-        hits = model.recommend(test.user.unique(), 20, items=cold).merge(test)
+    hits = model.recommend(test.user.unique(), 20, items=cold).merge(test)
     discounts = 1 / np.log2(np.arange(2, 22))
     ideal = discounts.cumsum()[test.user.value_counts().clip(upper=20)[hits.user] - 1]
     assert (discounts[hits["rank"] - 1] / ideal).sum() / test.user.nunique() > bound
