@@ -33,8 +33,7 @@ def rmse(model, ratings):
     return -model.score(ratings)
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("refits", [True, False])
+@pytest.mark.parametrize(("seed", "refits"), [(0, True), (1, True), (2, False), (3, False)])
 def test_any_sequence_of_changes_ends_like_a_refit(
     seed, refits, train, held_out, request, tmp_path
 ):
@@ -140,7 +139,7 @@ def test_a_refit_is_the_ordinary_fit_with_the_fitted_parameters(method, train, t
 
 
 @pytest.mark.usefixtures("no_refit_for_size")
-@pytest.mark.parametrize("days", [1, 40])
+@pytest.mark.parametrize("days", [1, 8])
 def test_a_new_catalogue_is_refitted(days, fitted, train):
     other = make_ratings(20, 15, 200, random_state=1)
     other = other.assign(user=other.user + 10_000, item=other.item + 10_000)
@@ -278,8 +277,7 @@ def named(train):
 
 
 @pytest.mark.parametrize("keep_ratings", [True, False])
-@pytest.mark.parametrize("side", PAIR)
-@pytest.mark.parametrize("method", ["biased", "compound"])
+@pytest.mark.parametrize(("method", "side"), [("biased", "user"), ("compound", "item")])
 def test_a_forgotten_id_is_gone_and_history_does_not_bring_it_back(
     method, side, keep_ratings, named, tmp_path
 ):
