@@ -44,8 +44,8 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     ranking
         Also fit the top-N model, for blended recommendations. On, except for the papers' methods.
     n_neighbors
-        Entries per item in the sparse part of list scores; 128 by default. With 0, a score is one
-        inner product.
+        Entries per item in the sparse part of list scores. None is 128, or up to 384 for small
+        sets of events. With 0, a score is one inner product.
     half_life
         For events with times: the days, or the `timedelta`, in which an event loses half its
         weight. "auto" chooses it on the latest events. None ignores the times.

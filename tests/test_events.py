@@ -208,6 +208,13 @@ def test_new_users_and_items_are_listed_at_once(model, call):
     assert -7 not in changed.recommend(n=300).item.tolist()
 
 
+def test_a_growing_community_is_fitted_anew():
+    small = clicks(90, 20, 12, groups=1).eval("user = user + 9000").eval("item = item + 9000")
+    first = small.user < 9060
+    model = BlockSVD(8).fit(pd.concat([clicks(1500), small[first]]))
+    assert "established items" in model.update(small[~first]).last_update_.refit_reason
+
+
 def test_much_new_data_fits_anew_with_or_without_kept_events(model):
     refit = BlockSVD().fit(PAIRS).recommend()
     updated = copy.copy(model).update(PAIRS[:800])

@@ -24,7 +24,7 @@ _N_FOLDS = 8
 _N_CONFIRMING_FOLDS = 2
 _LIST_LENGTH = 10
 _FACTOR_MULTIPLES = (1, 2, 0.5, 0.25)
-_NEIGHBORS = (None, 256, 64, 512)
+_NEIGHBORS = (None, 64, 256, 512)
 
 
 class ListSettings(NamedTuple):

@@ -140,53 +140,67 @@ def gram_product(matrix: Sparse, table: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _accumulate(
-    by_item: Sparse,
-    row: int,
+def _prefetch_row(matrix: Sparse, row: int) -> None:
+    indptr, indices, data = matrix
+    for place in range(indptr[row], indptr[row + 1], _PREFETCHED):
+        _prefetch(indices, place)
+        _prefetch(data, place)
+
+
+@kernel
+def _accumulate_sparse(
+    users: np.ndarray,
+    weights: np.ndarray,
     by_user: Sparse,
     sums: np.ndarray,
-    support: np.ndarray,
-    touched: np.ndarray,
+    found: tuple[np.ndarray, np.ndarray],
     count: int,
 ) -> int:
-    """Add one row of G to `sums`, append its columns to `touched`, and return their new count.
+    """Add the weighted rows `users` to `sums`, and return the new length of the lists in `found`.
 
-    Each term shifts a one into its column's byte of `support`. So that is 0 for an untouched
-    column, 1 for a column that one user alone added to, and greater for the rest.
+    A column that is touched for the first time is appended to them, with its first term.
     """
-    item_indptr, users, item_data = by_item
     indptr, items, data = by_user
-    start, stop = item_indptr[row], item_indptr[row + 1]
-    products = 0
-    for at in range(start, stop):
-        products += indptr[users[at] + 1] - indptr[users[at]]
-    # With many products, a scan of all columns afterwards is cheaper than keeping the list.
-    scan = products > 2 * len(sums)
-    for at in range(start, stop):
-        ahead = users[min(at + 2, len(users) - 1)]
-        for place in range(indptr[ahead], indptr[ahead + 1], _PREFETCHED):
-            _prefetch(items, place)
-            _prefetch(data, place)
-        user, weight = users[at], item_data[at]
-        first, last = np.uint64(indptr[user]), np.uint64(indptr[user + 1])
-        if scan:
-            for n in range(first, last):
-                item = items[n]
-                sums[item] += weight * data[n]
-                support[item] = 2 * support[item] + 1
-        else:
-            for n in range(first, last):
-                item = items[n]
-                terms = support[item]
-                sums[item] += weight * data[n]
-                support[item] = 2 * terms + 1
-                touched[np.uint64(count)] = item
-                count += terms == 0
-    if scan:
-        count = 0
-        for column in range(len(sums)):
-            touched[np.uint64(count)] = column
-            count += support[column] != 0
+    columns, first_terms = found
+    for at in range(len(users)):
+        _prefetch_row(by_user, users[min(at + 2, len(users) - 1)])
+        user, weight = users[at], weights[at]
+        for n in range(np.uint64(indptr[user]), np.uint64(indptr[user + 1])):
+            item, term = items[n], weight * data[n]
+            old = sums[item]
+            sums[item] = old + term
+            columns[np.uint64(count)], first_terms[np.uint64(count)] = item, term
+            count += old == 0
+    return count
+
+
+@kernel
+def _accumulate_dense(
+    users: np.ndarray,
+    weights: np.ndarray,
+    by_user: Sparse,
+    sums: np.ndarray,
+    found: tuple[np.ndarray, np.ndarray],
+    count: int,
+) -> int:
+    """`_accumulate_sparse` for so many products that a scan of all columns afterwards is cheaper.
+
+    Each term shifts a one into its column's byte of `support`, which is thus 1 after one term.
+    """
+    indptr, items, data = by_user
+    columns, first_terms = found
+    support = np.zeros(len(sums), np.uint8)
+    for at in range(len(users)):
+        _prefetch_row(by_user, users[min(at + 2, len(users) - 1)])
+        user, weight = users[at], weights[at]
+        for n in range(np.uint64(indptr[user]), np.uint64(indptr[user + 1])):
+            item = items[n]
+            sums[item] += weight * data[n]
+            support[item] = 2 * support[item] + 1
+    for column in range(len(sums)):
+        columns[np.uint64(count)] = column
+        first_terms[np.uint64(count)] = sums[column] * np.float32(support[column] == 1)
+        count += support[column] != 0
     return count
 
 
@@ -236,24 +250,33 @@ def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: n
 def _largest(
     by_item: Sparse, items: np.ndarray, by_user: Sparse, n_items: int, best: np.ndarray
 ) -> None:
-    sums, support = np.zeros(n_items, np.float32), np.zeros(n_items, np.uint8)
-    touched, bits = np.empty(n_items + 1, np.uint32), np.empty(n_items, np.uint32)
+    sums, first_terms = np.zeros(n_items, np.float32), np.empty(n_items + 1, np.float32)
+    touched, bits = np.empty(n_items + 1, np.uint32), np.empty(n_items + 1, np.uint32)
     sum_bits, histogram = sums.view(np.uint32), np.zeros(_BINS, np.int32)
+    item_indptr, all_users, all_weights = by_item
+    user_indptr = by_user[0]
     for row, item in enumerate(items):
-        count = 0
+        n_earlier = 0  # entries from other stripes, whose columns this one lacks
         for entry in best[row]:
-            if entry != NO_ENTRY:
-                column = np.uint32(entry >> np.uint64(32))
-                sum_bits[column] = entry
-                support[column] = 1 if entry & np.uint64(1) else 3
-                touched[count] = column
-                count += 1
-        count = _accumulate(by_item, row, by_user, sums, support, touched, count)
-        sums[item], support[item] = 0, 0
-        for n in range(count):
+            touched[n_earlier], bits[n_earlier] = entry >> np.uint64(32), entry
+            n_earlier += entry != NO_ENTRY
+
+        users = all_users[item_indptr[row] : item_indptr[row + 1]]
+        weights = all_weights[item_indptr[row] : item_indptr[row + 1]]
+        n_products = 0
+        for user in users:
+            n_products += user_indptr[user + 1] - user_indptr[user]
+        found = touched, first_terms
+        if n_products > 2 * n_items:
+            count = _accumulate_dense(users, weights, by_user, sums, found, n_earlier)
+        else:
+            count = _accumulate_sparse(users, weights, by_user, sums, found, n_earlier)
+
+        sums[item] = 0
+        for n in range(np.uint64(n_earlier), np.uint64(count)):
             column = touched[n]
-            bits[n] = sum_bits[column] & 0xFFFFFFFE | (support[column] == 1)
-            sum_bits[column], support[column] = 0, 0
+            bits[n] = sum_bits[column] & 0xFFFFFFFE | (sums[column] == first_terms[n])
+            sums[column] = 0
         _select(touched[:count], bits[:count], histogram, best[row])
 
 
@@ -279,10 +302,7 @@ def add_row_product(left: Sparse, row: int, right: Sparse, sums: np.ndarray) -> 
     indptr, indices, data = right
     for at in range(left_indptr[row], left_indptr[row + 1]):
         inner, weight = left_indices[at], left_data[at]
-        ahead = left_indices[min(at + 2, len(left_indices) - 1)]
-        for place in range(indptr[ahead], indptr[ahead + 1], _PREFETCHED):
-            _prefetch(indices, place)
-            _prefetch(data, place)
+        _prefetch_row(right, left_indices[min(at + 2, len(left_indices) - 1)])
         for n in range(np.uint64(indptr[inner]), np.uint64(indptr[inner + 1])):
             sums[indices[n]] += weight * data[n]
 

@@ -38,8 +38,8 @@ _REFERENCE_POPULARITY = 0.15  # the exponent under which the size of a user's sc
 class Settings(NamedTuple):
     """The numbers that act only on scores. Calibration chooses the first six."""
 
-    spectrum: float = 0.3
-    sparse: float = 1.25
+    spectrum: float = 0.35
+    sparse: float = 1.0
     popularity: float = 0.2
     trend: float = 0.0
     trend_half_life: float | None = None  # in seconds: what counts as recent in `ListModel.trend`
@@ -54,7 +54,7 @@ class ListOptions(NamedTuple):
     """What the model was asked to be. Updates fit it by the same options."""
 
     rank: int = 128
-    n_neighbors: int = 128
+    n_neighbors: int | None = None  # None until a fit has chosen it
     half_life: float | Literal["auto"] | None = "auto"  # in seconds. None ignores all times
     seed: int = 0
 

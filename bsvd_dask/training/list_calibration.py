@@ -20,21 +20,21 @@ from bsvd_dask.model.list_model import ListModel, Profiles, Settings
 from bsvd_dask.training.list_holdout import Holdout
 
 MIN_USERS = 50  # a smaller sample decides nothing
-_PERSONAL_CANDIDATES = 48
+_PERSONAL_CANDIDATES = 40
 _DEPTH = 30  # of the NDCG. So many of the most popular items are candidates too
 _LIST_LENGTH = 10  # for coverage
 _USERS_PER_TASK = 512
 
 _SCORE_GRID = {
-    "spectrum": (0.1, 0.2, 0.3, 0.35, 0.45, 0.55, 0.7, 0.9),
+    "spectrum": (0.05, 0.15, 0.25, 0.35, 0.45, 0.55, 0.7, 0.9),
     "popularity": (0.0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5),
-    "sparse": (0.2, 0.4, 0.6, 0.8, 1.0, 1.25, 1.6, 2.0),
+    "sparse": (0.2, 0.4, 0.6, 0.8, 1.0, 1.4, 2.0),
 }
 _TRENDS = (0.0, 0.5, 1.0, 1.5, 2.0)
 FULL_FALLBACK = 0.999  # taste only breaks ties between equally popular items
 _FALLBACKS = (0.0, 0.1, 0.25, 0.5, 0.75, FULL_FALLBACK)
 _ROUNDS = 3
-_STEPS = 3  # along one axis of the grid, either way
+_STEPS = 2  # along one axis of the grid, either way
 
 _STANDARD_ERRORS = 2.0
 _TOLERATED_LOSS = 0.03  # against the most popular items, as a share of their NDCG

@@ -28,9 +28,11 @@ from bsvd_dask.training.list_matrix_gpu import on_device
 logger = logging.getLogger("bsvd_dask")
 
 _MAX_RANK, _MAX_NEIGHBORS = 1024, 4096
+_FEWEST_NEIGHBORS, _MOST_NEIGHBORS = 128, 384  # by default
+_SEARCH_PRODUCTS = 160_000_000  # pairs times neighbours
 _NEGLIGIBLE_SHARE = 0.015  # of the pairs. V and R are not computed again for fewer held-out ones
 _FEW_RATINGS = 10  # per user
-_SETTINGS_FOR_RATINGS = Settings(spectrum=0.35, sparse=0.6, popularity=0.15)
+_SETTINGS_FOR_RATINGS = Settings(sparse=0.6, popularity=0.15)
 
 # The half-lives to try, as shares of the time that the events span.
 _TREND_HALF_LIVES = (1 / 162, 1 / 54, 1 / 18, 1 / 6)
@@ -90,7 +92,7 @@ def _factorize(
     return ListModel(
         vectors=eigenpairs.vectors,
         eigenvalues=eigenpairs.values,
-        neighbors=matrix.neighbors(np.arange(n_items), options.n_neighbors, eigenpairs),
+        neighbors=matrix.neighbors(np.arange(n_items), options.n_neighbors or 0, eigenpairs),
         counts=counts.users,
         likes=counts.likes,
         trend=np.ones(n_items, np.float32),
@@ -98,6 +100,12 @@ def _factorize(
         settings=settings,
         options=options,
     )
+
+
+def _default_neighbors(histories: Histories, confidence: Confidence) -> int:
+    """Return more neighbours where a search for all users stays cheap. They help events only."""
+    affordable = _SEARCH_PRODUCTS // histories.n_entries // 64 * 64 if confidence.events else 0
+    return min(max(affordable, _FEWEST_NEIGHBORS), _MOST_NEIGHBORS)
 
 
 def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: bool) -> Holdout:
@@ -116,6 +124,8 @@ def fit_lists(
 ) -> ListModel:
     """Fit and calibrate the top-N model. The times of `confidence` are filled in here."""
     settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
+    if options.n_neighbors is None:
+        options = options._replace(n_neighbors=_default_neighbors(histories, confidence))
     counts = histories.item_counts(confidence)
     period = histories.period() if confidence.events and options.half_life is not None else None
     holdout = _hold_out(histories, counts, options.seed, by_time=period is not None)

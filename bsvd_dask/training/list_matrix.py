@@ -31,11 +31,12 @@ _PRODUCTS_PER_PAIR = 80
 _MIN_PRODUCTS = 10**8
 _MAX_ROW_LIMIT = 1024
 
-_PASSES = 3  # of subspace iteration
+# The passes of subspace iteration. After the first, all columns lean to the strongest direction.
+_PASSES = (np.float64, np.float32, np.float32)
 _TASK_COLUMNS = 32  # of V, in one task's product
-_FLOAT64_ROWS = 2**13  # at a time
+_GRAM_ROWS = 2**11  # in one product of a table with itself
 _STRIPE_ENTRIES = 2**25  # about the most entries of B that one task holds
-_BATCH_ITEMS = 2**13  # about the most rows of R in one task
+_BATCH_ITEMS = 2**11  # about the most rows of R in one task
 _WORK_WORTH_A_TASK = 2**15  # entries of B
 _SHARPENING = 0.15  # R's entries are raised to 1 + this power, which damps the noisy small ones
 
@@ -91,11 +92,14 @@ def _column_squares(part: CSR, n_items: int) -> np.ndarray:
     return np.bincount(part.indices, np.square(part.data), n_items)
 
 
-def _orthonormalize(table: np.ndarray) -> Eigenpairs:
-    """Return the left singular vectors and the singular values of a tall table, largest first."""
+def _orthonormalize(table: np.ndarray, precision: type[np.floating]) -> Eigenpairs:
+    """Return the left singular vectors and the singular values of a tall table, largest first.
+
+    The columns' inner products have this `precision`. Nearly parallel columns need float64.
+    """
     inner = np.zeros((table.shape[1],) * 2)
-    for start in range(0, len(table), _FLOAT64_ROWS):
-        rows = table[start : start + _FLOAT64_ROWS].astype(np.float64)
+    for start in range(0, len(table), _GRAM_ROWS):
+        rows = table[start : start + _GRAM_ROWS].astype(precision, copy=False)
         inner += rows.T @ rows
     squares, rotation = np.linalg.eigh(inner)
     squares, rotation = squares[::-1], rotation[:, ::-1]
@@ -123,17 +127,19 @@ def _search_stripe(
 def _residuals(best: np.ndarray, items: np.ndarray, eigenpairs: Eigenpairs) -> CSR:
     """Return the rows `items` of R, from the packed largest entries of G."""
     vectors, values = eigenpairs
-    best = np.sort(best)  # by column
+    best = np.sort(best)  # by column, with the gaps last
     filled = best != gram.NO_ENTRY
     entries, indptr = best[filled], indptr_from_counts(np.count_nonzero(filled, axis=1))
     columns, bits = (entries >> np.uint64(32)).astype(np.uint32), entries.astype(np.uint32)
-    explained = sampled_dots(indptr, columns, vectors[items] * values, vectors)
-    residuals = (bits.view(np.float32) - explained) / values[values > 0].min(initial=np.inf)
+    residuals = sampled_dots(indptr, columns, vectors[items] * values, vectors)
+    np.subtract(bits.view(np.float32), residuals, out=residuals)
+    residuals /= values[values > 0].min(initial=np.inf)
 
     rows = CSR(indptr, columns, residuals)
     row_sizes = np.sqrt(rows.row_sums(residuals**2) / rows.counts.clip(1)).astype(np.float32)
-    relative = np.abs(residuals) / np.repeat(row_sizes + np.float32(1e-20), rows.counts)
-    residuals *= relative ** np.float32(_SHARPENING)
+    relative = np.abs(residuals)
+    relative /= np.repeat(row_sizes + np.float32(1e-20), rows.counts)
+    residuals *= np.power(relative, np.float32(_SHARPENING), out=relative)
 
     # The last bit goes on saying whether the entry rests on one user.
     residual_bits = residuals.view(np.uint32)
@@ -195,8 +201,8 @@ class NormalizedMatrix:
         rank = max(min(rank, self.n_users // 4, n_items // 4), 1)
         vectors = aligned_zeros(n_items, rank)
         add_noise(vectors[:, :rank], np.arange(n_items), 1, seed, Stream.SVD)
-        for _ in range(_PASSES):
-            vectors, values = _orthonormalize(self.gram_product(vectors))
+        for precision in _PASSES:
+            vectors, values = _orthonormalize(self.gram_product(vectors), precision)
         return Eigenpairs(vectors, values)
 
     def project(self, items: np.ndarray, eigenpairs: Eigenpairs) -> np.ndarray:

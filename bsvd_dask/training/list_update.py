@@ -3,9 +3,11 @@
 A user's lists follow their history by themselves. The items need care:
 
 - Popularity and trends are counted again.
-- An item whose number of users has changed much, as a new item's has, gets new rows of V and R
-  from the histories of its users (folding-in; Berry, Dumais and O'Brien 1995).
-- Once a few percent of all pairs have changed, the whole top-N model is fitted anew.
+- A new or rare item whose number of users has changed gets new rows of V and R from the histories
+  of its users (folding-in; Berry, Dumais and O'Brien 1995). An established item keeps its rows: R
+  is a small difference of large numbers there, which is right only for the G that V came from.
+- Once a few percent of all pairs have changed, or many established items have grown, the whole
+  top-N model is fitted anew.
 """
 
 from dataclasses import replace
@@ -14,9 +16,10 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.kernels.csr import find_entries
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.model.confidence import Confidence
-from bsvd_dask.model.list_model import ListModel
+from bsvd_dask.model.list_model import ListModel, rests_on_one_user
 from bsvd_dask.model.model import Model
 from bsvd_dask.training.histories import Histories
 from bsvd_dask.training.list_fit import fit_lists, with_current_popularity
@@ -24,6 +27,44 @@ from bsvd_dask.training.list_matrix import Eigenpairs, NormalizedMatrix, row_lim
 
 _MAX_CHANGED_SHARE = 0.04  # of all pairs
 _STALE_GROWTH = 0.2  # an item is stale once its number of users is off by more than this share
+_ESTABLISHED = 20  # users
+_MAX_OUTGROWN_SHARE, _MAX_OUTGROWN = (
+    0.01,
+    10,
+)  # established items that are stale; both must be passed
+
+
+def _matrix(lists: ListModel, counts: np.ndarray, users: Histories, limit: int) -> NormalizedMatrix:
+    """Return the rows of B for `users`, as a fit would make them for items with these `counts`."""
+    options = lists.options
+    fixed = options.half_life if isinstance(options.half_life, float) else None
+    confidence = lists.confidence._replace(half_life=fixed)  # a calibrated one acts only on scores
+    return NormalizedMatrix.of(
+        users, confidence, counts, settings=lists.settings, limit=limit, seed=options.seed
+    )
+
+
+def _other_rows(neighbors: CSR, items: np.ndarray) -> CSR:
+    """Return R with the rows `items` emptied."""
+    rows = np.arange(len(neighbors))
+    rows[items] = -1
+    return neighbors.take(rows)
+
+
+def _prune(lists: ListModel, items: np.ndarray, users: Histories, limit: int) -> ListModel:
+    """Keep of the rows `items` of R only the entries that `users` still support.
+
+    Those keep their values, and are marked anew if they now rest on one user.
+    """
+    eigenpairs = Eigenpairs(lists.vectors, lists.eigenvalues)
+    matrix, old = _matrix(lists, lists.counts, users, limit), lists.neighbors.take(items)
+    fresh = matrix.neighbors(items, 2 * (lists.options.n_neighbors or 0), eigenpairs)
+    positions, found = find_entries(fresh.indptr, fresh.indices, old.rows, old.indices)
+    kept = old.where(found)
+    bits = kept.data.view(np.uint32) | rests_on_one_user(fresh)[positions[found]]
+    rows = CSR(kept.indptr, kept.indices, bits.view(np.float32))
+    parts = [_other_rows(lists.neighbors, items), rows]
+    return replace(lists, neighbors=CSR.join(len(lists.counts), parts, [slice(None), items]))
 
 
 def _refresh(
@@ -35,33 +76,35 @@ def _refresh(
     """
     n_items, options, all_counts = len(lists.counts), lists.options, lists.counts.copy()
     all_counts[items] = counts
-    faded = options.half_life if isinstance(options.half_life, float) else None
-    matrix = NormalizedMatrix.of(
-        users,
-        lists.confidence._replace(half_life=faded),  # a calibrated half-life acts only on scores
-        all_counts,
-        settings=lists.settings,
-        limit=limit,
-        seed=options.seed,
-    )
+    matrix = _matrix(lists, all_counts, users, limit)
     vectors, values = aligned_columns(lists.vectors), lists.eigenvalues
     vectors[items] = matrix.project(items, Eigenpairs(lists.vectors, values))
-    n_neighbors = options.n_neighbors if lists.settings.sparse else 0
+    n_neighbors = options.n_neighbors or 0  # a migrated model has none
     rows = matrix.neighbors(items, n_neighbors, Eigenpairs(vectors, values))
     own = CSR.join(n_items, [rows], [items])
 
     # R is nearly symmetric, so the other items also get their side of each of these entries.
-    is_refreshed = np.zeros(n_items, bool)
-    is_refreshed[items] = True
-    old = lists.neighbors
-    others = old.take(np.where(is_refreshed, -1, np.arange(n_items)))
-    neighbors = others.merged(own.transposed(n_items).merged(own))
+    neighbors = _other_rows(lists.neighbors, items).merged(own.transposed(n_items).merged(own))
     return replace(lists, vectors=vectors, neighbors=neighbors, counts=all_counts)
 
 
-def needs_refit(lists: ListModel, n_changed: float, n_pairs: int) -> bool:
-    """Whether `n_changed` further pairs make `update_lists` fit the top-N model anew."""
-    return lists.n_changes + n_changed > _MAX_CHANGED_SHARE * n_pairs
+def _is_stale(lists: ListModel, counts: np.ndarray) -> np.ndarray:
+    is_stale: np.ndarray = np.abs(counts - lists.counts) > _STALE_GROWTH * lists.counts
+    return is_stale
+
+
+def list_refit_reason(model: Model, n_changed: float) -> str | None:
+    """Say why `update_lists` will fit the top-N model anew, or return None if it will not."""
+    if (lists := model.lists) is None:
+        return None
+    share = (lists.n_changes + n_changed) / model.users.counts.sum()
+    if share > _MAX_CHANGED_SHARE:
+        return f"the changes since the last fit amount to {share:.0%} of the pairs"
+    established = lists.counts >= _ESTABLISHED
+    n_outgrown = np.count_nonzero(established & _is_stale(lists, model.items.counts))
+    if n_outgrown > max(_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE * len(established)):
+        return f"{n_outgrown:,} established items have gained or lost a fifth of their users"
+    return None
 
 
 def update_lists(
@@ -69,11 +112,11 @@ def update_lists(
 ) -> Model:
     """Bring a model's lists up to date with `histories`, in which `n_changed` pairs have changed.
 
-    `exposed` marks items whose rows must be computed again, because they tell of a forgotten user.
+    `exposed` marks items whose rows may tell of a forgotten user.
     """
     if (lists := model.lists) is None:
         return model
-    if needs_refit(lists, n_changed, histories.n_entries):
+    if list_refit_reason(model, n_changed) is not None:
         confidence = Confidence(model.events is not None, model.mean, model.scale)
         model = model.with_side(0, replace(model.users, svd_vectors=None))
         return model.with_lists(fit_lists(histories, confidence, lists.options))
@@ -81,10 +124,14 @@ def update_lists(
     if lists.confidence.now is not None and (period := histories.period()) is not None:
         lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
     counts = histories.item_counts(lists.confidence)
-    is_stale = np.abs(counts.users - lists.counts) > _STALE_GROWTH * lists.counts
-    if len(items := np.flatnonzero(is_stale if exposed is None else is_stale | exposed)):
-        users, limit = histories.with_any_of(items), row_limit(histories.counts)
-        lists = _refresh(lists, items, counts.users[items], users, limit)
+    is_stale, limit = _is_stale(lists, counts.users), row_limit(histories.counts)
+    is_rare = np.minimum(lists.counts, counts.users) < _ESTABLISHED
+    if exposed is not None:
+        is_stale |= exposed
+        if len(items := np.flatnonzero(exposed & ~is_rare)):
+            lists = _prune(lists, items, histories.with_any_of(items), limit)
+    if len(items := np.flatnonzero(is_stale & is_rare)):
+        lists = _refresh(lists, items, counts.users[items], histories.with_any_of(items), limit)
     lists = with_current_popularity(lists, histories, counts)
     return model.with_lists(lists.after_changes(n_changed))
 

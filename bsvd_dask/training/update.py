@@ -22,7 +22,7 @@ from bsvd_dask.inference.batches import need_ratings
 from bsvd_dask.methods.fold_in import add_new_ids
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
-from bsvd_dask.training.list_update import needs_refit, update_lists
+from bsvd_dask.training.list_update import list_refit_reason, update_lists
 from bsvd_dask.training.refit import Refit, kept_ratings_for_refit, ratings_for_refit, refit_reason
 from bsvd_dask.training.update_batches import RowBatches
 from bsvd_dask.training.update_merge import Changes, final_ratings, merge
@@ -62,10 +62,8 @@ def learn(
     """Bring `model` up to date with `by_user`. See `update_lists` for `exposed`."""
     n_changed = model.drift.changed - before.drift.changed
     histories = by_user.as_histories(model.users.counts)
-    if model.events and model.lists and needs_refit(model.lists, n_changed, histories.n_entries):
-        share = (model.lists.n_changes + n_changed) / histories.n_entries
-        reason = f"the changes since the last fit amount to {share:.0%} of the pairs"
-        report = report._replace(refit_reason=reason)
+    if model.events is not None:  # its lists are all that it has
+        report = report._replace(refit_reason=list_refit_reason(model, n_changed))
     model = learn_changes(model, before, by_user, changes)
     model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
     return Outcome(update_lists(model, histories, n_changed, exposed), report)
