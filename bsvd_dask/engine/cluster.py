@@ -208,7 +208,7 @@ class Cluster(Runner):
 
     def restrict_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
         if super().restrict_to_gpus(has_gpu):
-            self.workers.require(has_gpu)
+            self.workers.require_gpu(has_gpu)
         return self.on_gpus
 
     def keep_after_close(self, handles: Sequence[Handle]) -> None:

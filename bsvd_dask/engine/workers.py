@@ -51,7 +51,7 @@ class Workers:
         self.client = client
         self.workers: list[Worker] = []
         self._usable: dict[str, bool] = {}  # for each worker that has been checked
-        self._condition: Callable[[], bool] | None = None
+        self._has_gpu: Callable[[], bool] | None = None
         self._present: dict[str, Worker] = {}  # at the last look, whether usable or not
         self._memory_limit = 0  # the lowest among the workers that were last seen
         self._most_present = 1
@@ -98,12 +98,12 @@ class Workers:
                 "n_blocks",
             )
 
-    def require(self, condition: Callable[[], bool]) -> None:
-        """From now on, count only the workers on which `condition()` holds."""
-        self._condition, self._usable = condition, {}
+    def require_gpu(self, has_gpu: Callable[[], bool]) -> None:
+        """From now on, count only the workers on which `has_gpu()` holds."""
+        self._has_gpu, self._usable = has_gpu, {}
 
     def _usable_now(self) -> dict[str, Worker]:
-        """Return the workers that meet the condition. Each is checked when it is first seen."""
+        """Return the workers that tasks may use. Each is checked when it is first seen."""
         present = ask_scheduler(self._connected)
         self._count_losses(present)
         if present and not self._usable:
@@ -113,10 +113,10 @@ class Workers:
             versions = self.run(_version_probe(), new)
             for address, found in versions.items():
                 _check_version(f"The worker {address}", found)
-            if self._condition is None:
+            if self._has_gpu is None:
                 self._usable |= dict.fromkeys(versions, True)
             elif versions:
-                self._usable |= self.run(self._condition, list(versions))
+                self._usable |= self.run(self._has_gpu, list(versions))
         return {address: worker for address, worker in present.items() if self._usable.get(address)}
 
     def refresh(self) -> list[Worker]:
@@ -125,8 +125,9 @@ class Workers:
         deadline = time.monotonic() + timeout
         while not (present := self._usable_now()):
             if time.monotonic() > deadline:
+                wanted = "workers" if self._has_gpu is None else "workers with a GPU"
                 raise ClusterError(
-                    f"The cluster has had no workers{' with a GPU' * bool(self._condition)} for "
+                    f"The cluster has had no {wanted} for "
                     f"{timeout:g} s. Start some, or wait for queued ones with "
                     "client.wait_for_workers() first. "
                     f"{self.memory_advice() if self.n_lost else ''}".rstrip()

@@ -114,7 +114,7 @@ class Entries(NamedTuple):
 
 
 @kernel
-def _transpose(
+def scatter_by_column(
     indptr: np.ndarray,
     indices: np.ndarray,
     data: np.ndarray,
@@ -123,11 +123,14 @@ def _transpose(
     out_indices: np.ndarray,
     out_data: np.ndarray,
 ) -> None:
+    """Write each entry at its column's cursor, unless that is negative."""
     for row in range(len(indptr) - 1):
-        for n in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            position = np.uint64(cursors[indices[n]])
-            cursors[indices[n]] += 1
-            out_indices[position], out_data[position] = first_row + row, data[n]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            position = cursors[indices[entry]]
+            if position >= 0:
+                cursors[indices[entry]] = position + 1
+                out_indices[np.uint64(position)] = first_row + row
+                out_data[np.uint64(position)] = data[entry]
 
 
 def transpose(
@@ -143,7 +146,9 @@ def transpose(
     """
     out = Entries(np.empty_like(indices), np.empty_like(data))
     cursors = transposed_indptr.copy()
-    _transpose(read_only(indptr), read_only(indices), read_only(data), first_row, cursors, *out)
+    scatter_by_column(
+        read_only(indptr), read_only(indices), read_only(data), first_row, cursors, *out
+    )
     return out
 
 

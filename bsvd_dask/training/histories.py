@@ -167,7 +167,7 @@ class Histories:
         return ItemCounts(*counts.astype(np.float32))
 
     def period(self) -> Period | None:
-        """Return the time that the pairs span, or None if they have no two different times.
+        """Return the time that the pairs span, or None if they have no times or nearly all one.
 
         It goes by quantiles, so that a few wrong dates do not stretch it.
         """

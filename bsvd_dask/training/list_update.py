@@ -28,10 +28,9 @@ from bsvd_dask.training.list_matrix import Eigenpairs, NormalizedMatrix, row_lim
 _MAX_CHANGED_SHARE = 0.04  # of all pairs
 _STALE_GROWTH = 0.2  # an item is stale once its number of users is off by more than this share
 _ESTABLISHED = 20  # users
-_MAX_OUTGROWN_SHARE, _MAX_OUTGROWN = (
-    0.01,
-    10,
-)  # established items that are stale; both must be passed
+# The top-N model is fitted anew once the stale established items exceed both of these.
+_MAX_OUTGROWN = 10
+_MAX_OUTGROWN_SHARE = 0.01  # of all items
 
 
 def _matrix(lists: ListModel, counts: np.ndarray, users: Histories, limit: int) -> NormalizedMatrix:
