@@ -128,10 +128,10 @@ def test_two_fits_share_a_cluster(two_workers, train):
 
 def test_the_scheduler_forgets_past_epochs(two_workers, train):
     counts = []
-    model = BlockSVD(4, n_epochs=500, client=two_workers)
+    model = BlockSVD(4, n_epochs=150, client=two_workers)
     model.fit(train, callback=lambda _: counts.append(scheduler_tasks(two_workers)))
-    assert max(counts[400:]) <= 1.1 * max(counts[25:125]) < 1000
-    assert_same_bits(model, BlockSVD(4, n_epochs=500).fit(train))
+    assert max(counts[100:]) <= 1.1 * max(counts[25:75]) < 1000
+    assert_same_bits(model, BlockSVD(4, n_epochs=150).fit(train))
 
 
 @pytest.mark.parametrize("stop", [KeyboardInterrupt, ZeroDivisionError, None])

@@ -164,7 +164,7 @@ def test_mas_table(real_data):
     for method in ["avgb", *MA]:
         errors[method] = -np.mean(
             [
-                BlockSVD(method=method, random_state=n).fit(a).score(b)
+                BlockSVD(method=method, random_state=n, n_jobs=1).fit(a).score(b)
                 for n, (a, b) in enumerate(splits)
             ]
         )
@@ -175,7 +175,7 @@ def test_mas_table(real_data):
     assert errors["svduser"] == pytest.approx(errors["svd"], abs=0.015)
 
 
-@pytest.mark.parametrize("name", ["ml-100k.tsv.gz", "ml-1m.dat.gz"])
+@pytest.mark.parametrize("name", ["ml-100k.tsv.gz", "ml-1m.dat.gz", "jester-1.csv.gz"])
 def test_biases_beat_pmf(real_data, name):
     train, test = read_ratings(real_data / name).split()
     pmf, bsvd = (BlockSVD(method=method).fit(train) for method in ("pmf", "bsvd"))

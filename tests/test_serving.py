@@ -64,7 +64,10 @@ def assert_equal_lists(one, other):
 
 @pytest.mark.parametrize("kind", ["ratings", "events"])
 def test_popularity_moves_lists_from_the_tail_to_the_head(kind):
-    model, counts = model_of(kind), KINDS[kind][0].item.value_counts()
+    # In `RATINGS` users choose items by popularity alone, so its lists are at the head already.
+    pairs = CLICKS.drop_duplicates(["user", "item"])
+    data = pairs.assign(rating=(pairs.user + pairs.item) % 3 + 3) if kind == "ratings" else CLICKS
+    model, counts = BlockSVD(16).fit(data), data.item.value_counts()
     default = model.recommend()
     means = [counts[model.recommend(popularity=p).item].mean() for p in (-1, -0.5, 0, 0.5, 1)]
     assert (np.diff(means) > 0).all()
@@ -375,10 +378,8 @@ def test_a_damaged_file_is_not_mapped(tmp_path):
         load("memory://m.bsvd", mmap=True)
 
 
-@pytest.mark.parametrize("path", sorted((Path(__file__).parent / "formats").glob("*.bsvd")))
+@pytest.mark.parametrize("path", sorted((Path(__file__).parent / "formats").glob("model-*.bsvd")))
 def test_files_of_older_versions_open_with_mmap(path):
-    if json.loads(zipfile.ZipFile(path).read("header.json"))["format"] != "bsvd-dask model":
-        pytest.skip("a checkpoint")
     read, mapped = load(path), load(path, mmap=True)
     users, options = read.user_ids_[:5], {"exclude_seen": False}
     assert_equal_lists(mapped.recommend(users, **options), read.recommend(users, **options))
