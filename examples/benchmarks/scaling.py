@@ -19,7 +19,8 @@ def measure(name, threads):
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
     before = resident("VmRSS")
     seconds, _ = timed(model.fit, ratings)
-    vectors = sum(side.factors.nbytes + side.svd_vectors.nbytes for side in model._model.sides)
+    vectors = model.user_factors_.nbytes + model.item_factors_.nbytes
+    vectors += model._model.lists.__sizeof__()
     extra = resident("VmHWM") - before - vectors
     return f"{extra / len(ratings):.1f}", f"{seconds:.1f}", f"{seconds / len(ratings) * 1e9:.0f}"
 
