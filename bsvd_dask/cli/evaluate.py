@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
     add_list_metrics(parser)
     options.add_popularity(parser)
-    add("--diversity", type=float, default=0, metavar="X", help="from 0 to 1, as for recommend")
+    options.add_diversity(parser)
     options.add_history(parser)
     options.add_json(parser)
     options.add_place(parser)

@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     length("--all", action="store_true", help=about)
     options.add_titles(parser)
     options.add_popularity(parser)
-    add("--at", metavar="TIME", help="for a temporal model; default: its latest state")
+    options.add_at(parser)
     options.add_history(parser)
     options.add_json(parser)
     options.add_place(parser)

@@ -78,7 +78,7 @@ def add_lists(parser: argparse.ArgumentParser) -> None:
     """Add the options that shape a ranked list."""
     add = parser.add_argument
     add("-n", type=int, default=10, help="the length of each list; default: 10")
-    add("--by", choices=["blend", "rating"], help="default: blend, if the model has it")
+    add_by(parser)
     add(
         "--exclude-item",
         dest="exclude_items",
@@ -93,6 +93,24 @@ def add_lists(parser: argparse.ArgumentParser) -> None:
         help="list only items with at least N training ratings",
     )
     add_titles(parser)
+
+
+def add_by(parser: argparse.ArgumentParser) -> None:
+    """Add `--by`, the score that a list is ranked by."""
+    about = "default: blend, if the model has it"
+    parser.add_argument("--by", choices=["blend", "rating"], help=about)
+
+
+def add_at(parser: argparse.ArgumentParser) -> None:
+    """Add `--at`, the time for which a list is made."""
+    about = "for a temporal model; default: its latest state"
+    parser.add_argument("--at", metavar="TIME", help=about)
+
+
+def add_diversity(parser: argparse.ArgumentParser) -> None:
+    """Add `--diversity`."""
+    about = "from 0 to 1: make the items of a list less alike; default: 0"
+    parser.add_argument("--diversity", type=float, default=0, metavar="X", help=about)
 
 
 def add_popularity(parser: argparse.ArgumentParser) -> None:

@@ -175,15 +175,20 @@ class UserBatch(NamedTuple):
         return without_times(self.history).merged(self.withheld)
 
 
-def _check_history(history: CSR, rows: np.ndarray, model: Model) -> None:
-    """Refuse a history that has fewer pairs of a user than the model has learnt."""
+def check_history(
+    model: Model, rows: np.ndarray, counts: np.ndarray, noun: str, advice: str
+) -> None:
+    """Refuse a history that has fewer pairs of a user than the model has learnt.
+
+    The history has `counts` pairs for the users at `rows`. The message calls them `noun`, and
+    ends with `advice`.
+    """
     learnt = take_or_zero(model.users.counts, rows)
-    if len(short := np.flatnonzero(history.counts + model.drift.uncounted_items < learnt)):
+    if len(short := np.flatnonzero(counts + model.drift.uncounted_items < learnt)):
         user = model.users.ids.values[int(rows[short[0]])].as_py()
         raise InputError(
-            f"history has {history.counts[short[0]]:,} items of the user {user!r}, but the model "
-            f"has learnt from {learnt[short[0]]:,}, so their list would hold items that they have "
-            "seen. Pass all that the model was trained and updated on.",
+            f"history has {counts[short[0]]:,} {noun} of the user {user!r}, but the model has "
+            f"learnt from {learnt[short[0]]:,}{advice}",
             "history",
         )
 
@@ -193,7 +198,11 @@ def _run_batch(
 ) -> Result:
     if history is not None:
         batch = batch._replace(history=batch.history.merged(history))
-        _check_history(batch.history, batch.rows, model)
+        advice = (
+            ", so their list would hold items that they have seen. Pass all that the model was "
+            "trained and updated on."
+        )
+        check_history(model, batch.rows, batch.history.counts, "items", advice)
     return task(batch, model, *args)
 
 

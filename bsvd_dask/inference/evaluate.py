@@ -26,7 +26,7 @@ from bsvd_dask.model.model import Model
 _EVENT_LIST_LENGTH = 10
 
 
-class ListProtocol(NamedTuple):
+class ListArguments(NamedTuple):
     """The options of `Recommender.evaluate` that concern lists, not yet checked."""
 
     n: object = None
@@ -36,11 +36,11 @@ class ListProtocol(NamedTuple):
     diversity: object = 0
 
 
-def _list_query(model: Model, options: ListProtocol) -> TopNQuery | None:
+def _list_query(model: Model, options: ListArguments) -> TopNQuery | None:
     """Check the options, and return which lists to make, if any."""
     checks.choice("exclude_seen", options.exclude_seen, (True, False))
     if options.n is None and model.events is None:
-        for name, default in ListProtocol._field_defaults.items():
+        for name, default in ListArguments._field_defaults.items():
             if getattr(options, name) != default:
                 message = f"{name}= is for the metrics of lists. Also pass their length as n=."
                 raise InputError(message, name, "n")
@@ -51,7 +51,7 @@ def _list_query(model: Model, options: ListProtocol) -> TopNQuery | None:
 
 
 def evaluate(
-    ratings: Ratings, model: Model, runner: Runner, options: ListProtocol, history: Ratings | None
+    ratings: Ratings, model: Model, runner: Runner, options: ListArguments, history: Ratings | None
 ) -> Scores:
     """Score `model` on held-out `ratings`. `Recommender.evaluate` describes options and result."""
     query = _list_query(model, options)

@@ -81,7 +81,7 @@ def sample_rows(
 ) -> Sparse:
     """Draw `sizes[n]` of the nonzero entries of each row n, which must have that many.
 
-    Each is multiplied by the `scales` of its row and of its column. Row n's lots depend only on
+    Each is multiplied by the `scales` of its row and of its column. Row n's sample depends only on
     the key `first_key + n`.
     """
     indptr = indptr_from_counts(sizes)

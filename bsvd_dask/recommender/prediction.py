@@ -7,7 +7,7 @@ import numpy as np
 from bsvd_dask import checks
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.inference.evaluate import ListProtocol, evaluate
+from bsvd_dask.inference.evaluate import ListArguments, evaluate
 from bsvd_dask.inference.predict import pair_options, predict, predict_source
 from bsvd_dask.inference.predict_stream import PairCounts, write_predictions
 from bsvd_dask.io.chunk import Source
@@ -115,8 +115,8 @@ class PredictionMethods(RecommenderState):
         with self._runner() as runner:
             model = self._fitted()
             ratings, earlier = ratings_of(X, model=model), optional_ratings(history, model)
-            protocol = ListProtocol(n, liked, exclude_seen, popularity, diversity)
-            return evaluate(ratings, model, runner, protocol, earlier)
+            arguments = ListArguments(n, liked, exclude_seen, popularity, diversity)
+            return evaluate(ratings, model, runner, arguments, earlier)
 
     def score(self, X: RatingsLike, y: object = None) -> float:
         """Return the negative RMSE or, for events, NDCG@10, so that greater is better."""

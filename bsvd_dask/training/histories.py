@@ -69,11 +69,13 @@ def _sample_times(part: CSR, step: int) -> np.ndarray:
     return times[np.isfinite(times)]
 
 
-def _column_counts(part: CSR, n_items: int) -> np.ndarray:
+def column_counts(part: CSR, n_items: int) -> np.ndarray:
+    """Return the number of entries in each column of one partition."""
     return bincount(part.indices, n_items)
 
 
-def _row_counts(part: CSR) -> np.ndarray:
+def row_counts(part: CSR) -> np.ndarray:
+    """Return the number of entries in each row of one partition."""
     return part.counts
 
 
@@ -117,7 +119,7 @@ class Histories:
     @classmethod
     def from_parts(cls, parts: Sequence[Handle], n_items: int, runner: Runner) -> "Histories":
         """Wrap matrices whose rows, end to end, are the users."""
-        counts = runner.gather(runner.map(_row_counts, parts))
+        counts = runner.gather(runner.map(row_counts, parts))
         bounds = np.cumsum([0, *map(len, counts)]).tolist()
         return cls(runner, parts, bounds, np.concatenate(counts), n_items)
 
@@ -158,7 +160,7 @@ class Histories:
 
     def column_counts(self) -> np.ndarray:
         """Return each item's number of entries."""
-        counts: np.ndarray = self.runner.reduce(_column_counts, self.parts, self.n_items)
+        counts: np.ndarray = self.runner.reduce(column_counts, self.parts, self.n_items)
         return counts
 
     def item_counts(self, confidence: Confidence) -> ItemCounts:

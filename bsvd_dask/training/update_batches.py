@@ -12,8 +12,7 @@ from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import Batches
 from bsvd_dask.kernels.csr_columns import transpose_columns
-from bsvd_dask.kernels.sorting import bincount
-from bsvd_dask.training.histories import Histories
+from bsvd_dask.training.histories import Histories, column_counts, row_counts
 
 Result = TypeVar("Result")
 
@@ -24,14 +23,6 @@ _MAX_TRANSPOSED_BATCHES = 64  # each takes a piece from every batch of the other
 def user_batches(n_users: int, n_ratings: int, runner: Runner) -> Batches:
     """Choose the batches in which to work on all ratings by user."""
     return Batches.of(n_users, n_ratings, _WORK_PER_RATING * n_ratings, runner)
-
-
-def _row_counts(matrix: CSR) -> np.ndarray:
-    return matrix.counts
-
-
-def _column_counts(matrix: CSR, n_columns: int) -> np.ndarray:
-    return bincount(matrix.indices, n_columns)
 
 
 def _transpose(
@@ -76,8 +67,8 @@ class RowBatches:
     def counts(self, axis: int) -> np.ndarray:
         """Return the number of entries in each row (axis 0) or in each column (axis 1)."""
         if axis == 0:
-            return np.concatenate(self.map(_row_counts))
-        totals: np.ndarray = self.runner.reduce(_column_counts, self.parts, self.n_columns)
+            return np.concatenate(self.map(row_counts))
+        totals: np.ndarray = self.runner.reduce(column_counts, self.parts, self.n_columns)
         return totals
 
     def as_histories(self, user_counts: np.ndarray) -> Histories:

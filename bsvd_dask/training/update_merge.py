@@ -14,8 +14,7 @@ from bsvd_dask.data.events import add_events
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import InputError
-from bsvd_dask.inference.batches import ratings_by_batch
+from bsvd_dask.inference.batches import check_history, ratings_by_batch
 from bsvd_dask.kernels.csr import find_entries
 from bsvd_dask.kernels.sorting import bincount
 from bsvd_dask.model.model import Model
@@ -107,15 +106,11 @@ def final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> R
 
 def _check_history(model: Model, user_counts: np.ndarray, n_unknown: int) -> None:
     """Refuse a history that lacks ratings which the model has learnt."""
-    learnt = model.users.counts
-    if len(short := np.flatnonzero(user_counts + model.drift.uncounted_items < learnt)):
-        user = model.users.ids.values[int(short[0])].as_py()
-        raise InputError(
-            f"history has {user_counts[short[0]]:,} ratings of the user {user!r}, but the model "
-            f"has learnt from {learnt[short[0]]:,}. Pass all ratings so far, those of earlier "
-            "updates too. To remove a user or an item, use forget.",
-            "history",
-        )
+    advice = (
+        ". Pass all ratings so far, those of earlier updates too. To remove a user or an item, "
+        "use forget."
+    )
+    check_history(model, np.arange(len(user_counts)), user_counts, "ratings", advice)
     if n_unknown:
         warnings.warn(
             f"history has {n_unknown:,} users or items that the model has not learnt or has "
