@@ -1,4 +1,4 @@
-"""Show what a file of ratings holds, and what looks wrong in it."""
+"""Show what a file of ratings or events holds, and what looks wrong in it."""
 
 import argparse
 
@@ -9,7 +9,9 @@ from bsvd_dask.cli.output import plain, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    parser.add_argument(
+        "ratings", metavar="RATINGS", help="ratings or events: a file, folder, glob or URL"
+    )
     options.add_json(parser)
     options.add_place(parser)
     options.add_reading(parser)
@@ -19,8 +21,9 @@ def run(args: argparse.Namespace) -> None:
     from bsvd_dask import read_ratings
 
     with connected(args):
-        summary = read_ratings(args.ratings, n_jobs=args.jobs, **options.reading(args)).describe()
+        ratings = read_ratings(args.ratings, n_jobs=args.jobs, **options.reading(args))
+        summary = ratings.describe()
     warnings = [] if args.json else summary.pop("warnings")
-    show(summary, args.json)
+    show(summary, args.json, events=ratings.events)
     for warning in warnings:
         print(f"warning: {plain(with_flags(warning))}")

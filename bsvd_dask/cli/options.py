@@ -54,11 +54,12 @@ def reading(args: argparse.Namespace) -> dict[str, Any]:
 
 def add_history(parser: argparse.ArgumentParser) -> None:
     """Add `--history`."""
-    about = "the training ratings, if the model does not keep them"
+    about = "the training ratings or events, if the model does not keep them"
     parser.add_argument("--history", metavar="RATINGS", help=about)
 
 
 def add_features(parser: argparse.ArgumentParser) -> None:
+    """Add `--item-features` and `--user-features`."""
     for role in ("item", "user"):
         words = f"a table of {role} ids, and their numbers, categories, tags or text"
         parser.add_argument(f"--{role}-features", metavar="FILE", help=words)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _JSON_ROWS = 2**14  # converted at a time
 _ACRONYMS = ("rmse", "mae", "ndcg", "map")
 _TEST_SCORES = ("rmse", "mae", "ndcg", "n_ratings")
+# An event has a count where a rating would be.
+_EVENT_LABELS = {"rating": "count", "rating_counts": "events by count"}
 
 
 def plain(value: object) -> str:
@@ -37,18 +39,27 @@ def note_columns(source: "Source") -> None:
     note(f"Reading {source.name} as {source.kind}: {taken}")
 
 
-def _label(key: str, test: bool) -> str:
+def _label(key: str, test: bool, events: bool) -> str:
+    """Return the words that stand for a JSON key in output for people."""
     words = key.removeprefix("n_").split("_")
     label = " ".join(word.upper() if word in _ACRONYMS else word for word in words)
+    if events:
+        label = _EVENT_LABELS.get(key, label.replace("ratings", "events"))
     return f"test {label}" if test and key in _TEST_SCORES else label
 
 
-def show(results: Mapping[str, object], as_json: bool, test: bool = False) -> None:
-    """Print named results, a line each or as JSON. `test` labels the scores as on a test set."""
+def show(
+    results: Mapping[str, object], as_json: bool, test: bool = False, *, events: bool = False
+) -> None:
+    """Print named results, a line each or as JSON.
+
+    `test` labels the scores as on a test set, and `events` makes the labels speak of events instead
+    of ratings. Neither changes the keys of the JSON.
+    """
     if as_json:
         print(json.dumps(results, indent=2))
         return
-    rows = {_label(key, test): value for key, value in results.items() if value is not None}
+    rows = {_label(key, test, events): value for key, value in results.items() if value is not None}
     width = max(map(len, rows), default=0)
     for label, value in rows.items():
         print(f"{label:<{width}}  {plain(value)}")

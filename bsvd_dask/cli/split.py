@@ -1,4 +1,4 @@
-"""Write ratings as a training file and a test file."""
+"""Write ratings or events as a training file and a test file."""
 
 import argparse
 
@@ -9,7 +9,7 @@ from bsvd_dask.cli.output import show
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    add("ratings", metavar="RATINGS", help="ratings or events: a file, folder, glob or URL")
     add("--train", required=True, metavar="FILE", help="write .csv, .parquet or .xlsx")
     add("--test", required=True, metavar="FILE", help="likewise")
     add(
@@ -21,7 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--by", choices=["random", "time"], default="random", help="time: hold out the latest")
     add("--at", metavar="TIME", help="hold out everything from this time on, such as 2024-11-01")
-    add("--per-user", type=int, metavar="N", help="hold out N ratings of each user who has more")
+    about = "hold out N items of each user who has more, with their ratings or all their events"
+    add("--per-user", type=int, metavar="N", help=about)
     add("--seed", type=int, default=0, help="default: 0")
     options.add_json(parser)
     options.add_reading(parser)
@@ -41,4 +42,5 @@ def run(args: argparse.Namespace) -> None:
         writers.write_table(part.to_arrow(), out)
     if report := parts[0].report:
         report.warn(stacklevel=1)
-    show({"train_ratings": len(parts[0]), "test_ratings": len(parts[1])}, args.json)
+    sizes = {"train_ratings": len(parts[0]), "test_ratings": len(parts[1])}
+    show(sizes, args.json, events=parts[0].events)

@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    """Add the options that `train` and `tune` share."""
+    """Add the options that `train`, `tune` and `cross-validate` share."""
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add(
         "--test-size", type=options.share_or_count, metavar="SHARE", help="hold out and score these"

@@ -1,4 +1,4 @@
-"""Take new and changed ratings into a model."""
+"""Take new or changed ratings, or new events, into a model."""
 
 import argparse
 import time
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL")
-    add("ratings", nargs="?", metavar="RATINGS", help="a file, folder, glob or URL")
+    about = "ratings or events: a file, folder, glob or URL"
+    add("ratings", nargs="?", metavar="RATINGS", help=about)
     add("--out", required=True, metavar="MODEL", help="the model file to write; may be the same")
     add("--fold-in", action="store_true", help="only add new users and items; change no others")
     options.add_features(parser)
@@ -28,15 +29,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_reading(parser)
 
 
+def _is_of_events(model: "Recommender") -> bool:
+    return model.method_ == "implicit"
+
+
 def _read_if_any(args: argparse.Namespace, model: "Recommender") -> "Ratings | None":
-    """Return the new ratings, or None on a day that has none."""
+    """Return the new ratings or events, or None on a day that has none."""
     if args.ratings is None:
         return None
     try:
         ratings = read(args.ratings, args, model)
         len(ratings)  # a lazy source is found to be empty only once it is read
     except NoRatingsError:
-        note(f"{args.ratings} has no ratings, so the model stays as it is.")
+        noun = "events" if _is_of_events(model) else "ratings"
+        has_features = any(options.features(args).values())
+        outcome = "only the features are used" if has_features else "the model stays as it is"
+        note(f"{args.ratings} has no {noun}, so {outcome}.")
         return None
     return ratings
 
@@ -73,4 +81,4 @@ def run(args: argparse.Namespace) -> None:
             "refit_reason": refit_reason,
             "seconds": round(time.perf_counter() - began, 2),
         }
-    show(results | input_results(model, args), args.json)
+    show(results | input_results(model, args), args.json, events=_is_of_events(model))

@@ -21,7 +21,7 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
 from bsvd_dask.training.update_batches import RowBatches, user_batches
 
-_REPEAT_SIZE = 0.05  # how much of a change one more event of a known pair is
+_REPEAT_SIZE = 0.05  # one more event of a known pair adds this to the drift; a new pair adds 1
 
 
 class Changes(NamedTuple):
@@ -75,9 +75,11 @@ def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
 def _overlay_history(
     model: Model, new: CSR, history: Ratings, runner: Runner
 ) -> tuple[RowBatches, np.ndarray, int]:
-    """`_overlay` for a model that keeps no ratings. Also counts the ids left out of `history`.
+    """Put `new` over `history`, for a model that keeps no ratings.
 
-    Those are the ids that the model had not learnt before this update, forgotten ones among them.
+    Returns the final ratings by user, `_Overlay.sizes`, and the number of ids in `history` that the
+    model lacks. The rows of `history` are left out where the model had not learnt the user or the
+    item before this update, as for a forgotten one.
     """
     encoded, binning = history.encoded(runner), model.time_binning
     if binning is not None and not encoded.timed:
@@ -106,15 +108,17 @@ def final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> R
 
 def _check_history(model: Model, user_counts: np.ndarray, n_unknown: int) -> None:
     """Refuse a history that lacks ratings which the model has learnt."""
+    noun = "ratings" if model.events is None else "events"
     advice = (
-        ". Pass all ratings so far, those of earlier updates too. To remove a user or an item, "
+        f". Pass all {noun} so far, those of earlier updates too. To remove a user or an item, "
         "use forget."
     )
-    check_history(model, np.arange(len(user_counts)), user_counts, "ratings", advice)
+    counted = "ratings" if model.events is None else "items"  # a pair's events count once
+    check_history(model, np.arange(len(user_counts)), user_counts, counted, advice)
     if n_unknown:
         warnings.warn(
             f"history has {n_unknown:,} users or items that the model has not learnt or has "
-            "forgotten, and they are left out. To add them, pass their ratings as new ones.",
+            f"forgotten, and they are left out. To add them, pass their {noun} as new ones.",
             stacklevel=2,
         )
 
