@@ -42,6 +42,7 @@ class Baseline(NamedTuple):
 def _zero_biases(
     slots: np.ndarray, counts: np.ndarray, axis: int, distinct_counts: list[np.ndarray]
 ) -> np.ndarray:
+    """Return a stripe before the first sweep, with the columns of kernels/baseline.py."""
     stripe = np.zeros((len(counts), columns.N_COLUMNS))
     stripe[:, columns.COUNT] = counts
     stripe[:, columns.COUNT_RANK] = distinct_counts[axis].searchsorted(counts)
@@ -50,6 +51,10 @@ def _zero_biases(
 
 
 def _sums_to_biases(stripe: np.ndarray, axis: int, penalty: float) -> None:
+    """Turn a stripe's sums of residuals into shrunk means, in place.
+
+    It also sets 1 / (1 - leverage), which turns a residual into a leave-one-out residual.
+    """
     denominators = stripe[:, columns.COUNT] + penalty
     stripe[:, columns.BIAS] = stripe[:, columns.TARGET_SUM] / denominators
     if penalty:  # without one, a lone rating has no leave-one-out residual

@@ -34,9 +34,9 @@ from bsvd_dask.model.model import RidgePenalty, Side
 _MAX_ERROR = 4  # in standard deviations
 _NOISY_ERROR = 0.3  # the mean squared error from which data gets the full regularization
 _MIN_PENALTY = 0.01  # keeps a new row's regression well posed
-_MAX_CATCH_UP_RATE = 0.15
-_WARM_START_COUNT = 16
-_LONG_TAIL_SHARE = 0.01
+_MAX_CATCH_UP_RATE = 0.15  # the highest learning rate of the pass over the probe
+_WARM_START_COUNT = 16  # rows with fewer ratings start from the baseline's bias
+_LONG_TAIL_SHARE = 0.01  # of all ratings; see `unknown_items_are_rare`
 
 
 def _noise_share(mean_squared_error: float) -> float:
@@ -160,9 +160,10 @@ class Biased(SGD):
         return ClipBounds(_MAX_ERROR)
 
     def scheduled_damping_count(self) -> float:
-        """Busy rows are damped less where the first rate is lower than the schedule calls for.
+        """Return `StepSettings.damping_count`. The larger it is, the less busy rows are slowed.
 
-        That is so if the caller chose a low one, or if a short schedule meets the limit on rates.
+        It is raised where the first learning rate is lower than the schedule calls for. That is so
+        if the caller chose a low one, or if a short schedule is capped at `MAX_SCHEDULED_RATE`.
         """
         if "learning_rate" in self.settings.given:
             shortfall = max(self.defaults.learning_rate) / max(*self.settings.learning_rate, 1e-9)

@@ -67,7 +67,7 @@ class Compound(Biased):
         return super().row_layout._replace(users=prior, items=prior)
 
     def unknown_items_are_rare(self, item_counts: np.ndarray) -> bool:
-        """Here rare items have prior means, which an unknown one lacks."""
+        """Return False: a rare item has factors from its prior mean, unlike an unknown one."""
         return False
 
     def _regression(self, axis: int) -> PriorRegression:

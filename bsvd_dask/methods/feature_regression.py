@@ -3,10 +3,10 @@
     minimize  sum_i w_i |y_i - f_i W|^2  +  sum_j penalty[group of j] |W_j|^2
 
 It is solved by preconditioned conjugate gradients, so the features stay sparse. The penalties are
-learnt by cross-validation. Each round regresses the held-out targets on the groups' shares of the
-prediction, as stacking does (Breiman 1996). Under the right penalty a group's slope is 1, so a
-lower slope raises its penalty, and a higher one lowers it. A group that predicts nothing is left
-out.
+learnt by cross-validation. Each round regresses the held-out targets on each group's additive term
+of the prediction, as stacking does (Breiman 1996). Under the right penalty a group's slope is 1, so
+a lower slope raises its penalty, and a higher one lowers it. A group whose slope is not clearly
+above 0 is left out.
 """
 
 from typing import NamedTuple
@@ -125,7 +125,10 @@ def _centred(targets: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def _sketch(targets: np.ndarray) -> np.ndarray:
-    """Add up the columns into one SIMD vector, which is enough to learn the penalties from."""
+    """Reduce the targets to `LANES` columns, each the sum of every `LANES`-th one.
+
+    This sketch is enough to learn the penalties from, and costs one SIMD vector for each row.
+    """
     sketch = aligned_zeros(len(targets), LANES)
     np.sum(targets.reshape(len(targets), -1, LANES), axis=1, out=sketch)
     return sketch
@@ -136,20 +139,23 @@ class _Slopes(NamedTuple):
 
     slopes: np.ndarray
     t_statistics: np.ndarray
-    explained: np.ndarray
+    explained: np.ndarray  # the share of the targets' variance
 
 
-def _stack(shares: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> _Slopes:
-    """Regress `targets` (n, k) on `shares` (n_groups, n, k) by non-negative least squares."""
-    weighted = shares * weights[:, None].astype(np.float32)
-    gram = np.einsum("gik,hik->gh", weighted, shares).astype(np.float64)
+def _stacking_regression(terms: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> _Slopes:
+    """Regress `targets` (n, k) on the groups' out-of-fold `terms` (n_groups, n, k).
+
+    This is non-negative least squares, by coordinate descent.
+    """
+    weighted = terms * weights[:, None].astype(np.float32)
+    gram = np.einsum("gik,hik->gh", weighted, terms).astype(np.float64)
     moments = np.einsum("gik,ik->g", weighted, targets).astype(np.float64)
-    slopes, squares = np.zeros(len(shares)), np.maximum(gram.diagonal(), 1e-30)
+    slopes, squares = np.zeros(len(terms)), np.maximum(gram.diagonal(), 1e-30)
     for _ in range(_SWEEPS):
         for group in range(len(slopes)):
             change = (moments[group] - (gram[group] * slopes).sum()) / squares[group]
             slopes[group] = max(slopes[group] + change, 0)
-    residuals = targets - np.einsum("g,gik->ik", slopes.astype(np.float32), shares)
+    residuals = targets - np.einsum("g,gik->ik", slopes.astype(np.float32), terms)
     scores = np.einsum("gik,ik->gi", weighted, residuals).astype(np.float64)
     errors = np.sqrt(np.square(scores).sum(axis=1)) / squares  # robust to unequal variances
     variance = max(float(np.einsum("i,ik,ik->", weights, targets, targets)), 1e-30)
@@ -176,13 +182,13 @@ def _cross_validate(
     ]
     penalties = np.full(n_groups, _FIRST_PENALTY)
     solutions: list[np.ndarray | None] = [None] * _FOLDS
-    shares = np.empty((n_groups, *targets.shape), np.float32)
+    terms = np.empty((n_groups, *targets.shape), np.float32)
     for remaining in reversed(range(_ROUNDS)):
         for fold in range(_FOLDS):
             solutions[fold] = solution = equations[fold].solve(penalties[groups], solutions[fold])
             for group, part in enumerate(held_out[fold]):
-                shares[group, folds[fold]] = spmm_csr(*part.triple, solution)
-        found = _stack(shares, targets, weights)
+                terms[group, folds[fold]] = spmm_csr(*part.triple, solution)
+        found = _stacking_regression(terms, targets, weights)
         if remaining:
             penalties = penalties / found.slopes.clip(*_SLOPE_RANGE) ** 1.5
     return penalties, found

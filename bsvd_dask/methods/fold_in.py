@@ -22,10 +22,11 @@ _VISITOR = Ids(pa.array([0]), True)
 
 
 def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, CSR]:
-    """Give each id of `ratings` that the model lacks a row of zeros. Their codes count in `ids`.
+    """Give a row of zeros to each user and item of `ratings` that the model lacks.
 
-    Returns that model, and `ratings` as a users x items matrix in its numbering. A side that gains
-    a row has new arrays. A pair's events stay apart in the matrix.
+    The codes in `ratings` are positions in `ids`. Returns the grown model, and `ratings` as a users
+    x items matrix in its numbering. A side that gains a row has new arrays. Repeated events of one
+    pair stay separate entries of the matrix.
     """
     model, columns = model.with_stored_prior(), []
     for axis, given in enumerate(ids):
@@ -45,7 +46,7 @@ def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> t
 
 
 def subtract_time_bias(ratings: CSR, first_user: int, time_bias: TimeBias | None) -> CSR:
-    """Return what the factors and the plain biases have to explain of some consecutive users."""
+    """Return `ratings` less any time bias. Their row n belongs to the user `first_user + n`."""
     if time_bias is None:
         return ratings
     users, items = ratings.rows.astype(np.int64) + first_user, ratings.indices.astype(np.int64)
@@ -82,7 +83,10 @@ def _solve_in_place(model: Model, axis: int, rows: np.ndarray, ratings: CSR) -> 
 
 
 def with_visitor(model: Model, ratings: CSR, features: CSR | None = None) -> Model:
-    """Return a model of the same items and one user. Each matrix has one row, which is theirs."""
+    """Return a model with the same items, whose only user is a folded-in visitor.
+
+    `ratings` and `features` are the visitor's, as matrices of one row.
+    """
     model, row = model.with_stored_prior(), np.array([0])
     visitor = model.users.take(np.array([-1]), _VISITOR)
     if visitor.features is not None and features is not None:

@@ -131,7 +131,7 @@ class Hyperparameters:
 
 
 class LearntRegularization(NamedTuple):
-    """What a fit has found out about its ratings, for a method that sets its penalties by that."""
+    """The regularization that a fit estimates from its ratings. Only some methods use it."""
 
     bias_penalties: tuple[float, float] = (4, 4)  # the baseline's, for users and for items
     baseline_error: float = 1  # its mean squared training error, in training units

@@ -81,9 +81,10 @@ class SVD(RawSGD):
     def check_result(
         self, blocks: Sweeper, stripes: Stripes, shift: float, epoch: int, error: float
     ) -> None:
-        """A clipped product never lets the error grow far, so divergence shows as a useless model.
+        """Raise `DivergenceError` if the model is far worse than predicting the mean.
 
-        The error is measured again, because an epoch's own comes before any batch step.
+        Clipping p . q bounds the error, so the epoch loop cannot see divergence. The error is
+        measured again, because the epoch measured its own before any batch step.
         """
         final_error = self.scorer(blocks).mean_squared_error(stripes, shift)
         if max(final_error, error) > _USELESS_ERROR * blocks.layout.distribution.mean_square:

@@ -3,8 +3,8 @@
 That is a half-step of alternating least squares (Zhou and others 2008). The penalty on the factors
 depends on how the model was trained:
 
-- If training converged, it is training's own penalty, `Model.penalties`. So it is in a fold-in to a
-  model that is not centred, whose factors must also carry a new row's mean rating.
+- If training converged, it is training's own penalty, `Model.penalties`. That one is also used to
+  fold into a model that is not centred, whose factors must also carry a new row's mean rating.
 - Otherwise it comes from `Model.factor_prior`. An update adds the posterior variance of each rated
   row of the other side, as variational Bayes does (Lim and Teh 2007). Without that term, users and
   items would fit each other's noise a little more with every update.

@@ -102,7 +102,7 @@ class Solver(Protocol):
     def fit_time_bias(
         self, ratings: RatingsByUser, unit: float, rating_scale: RatingScale
     ) -> TimeBias | None:
-        """Fit time-dependent biases, if the method has any. The epochs learn what they leave.
+        """Fit time-dependent biases, if the method has any. The epochs fit the residuals.
 
         `unit` is `TimeBinning.unit`.
         """
@@ -170,7 +170,7 @@ class Solver(Protocol):
             f"Try learning_rate={min(rate / 10, 0.05):g}, or {self.safe_alternative}."
         )
 
-    safe_alternative: ClassVar[str] = "leave it unset"
+    safe_alternative: ClassVar[str] = "leave it unset"  # ends the advice in `divergence_error`
 
     # After the last epoch
 
@@ -202,7 +202,7 @@ class Solver(Protocol):
     ) -> RowSolver:
         """Return what fits rows of the side `axis` of a fitted model.
 
-        The column indices of the ratings that it gets count within the other side's rows `others`.
+        In the ratings that it is given, column j stands for the other side's row `others[j]`.
         With `folding_in` the rows are new, and the other side has not seen their ratings.
         """
         return RidgeRegression.of(model, axis, others, folding_in=folding_in)

@@ -1,6 +1,6 @@
 """`compound` with time-dependent biases, in the manner of timeSVD++ (Koren 2009).
 
-The time biases are fitted once, before the epochs, which then learn what they leave. That order
+The time biases are fitted once, before the epochs, which then fit the residuals. That order
 predicts future ratings better than fitting both together.
 """
 

@@ -102,7 +102,10 @@ def _user_evidence(
     rating_scale: RatingScale,
     search: PenaltySearch,
 ) -> np.ndarray:
-    """Return the evidence from every `stride`-th user, and a last row: sum of squares and count."""
+    """Return `PenaltySearch.evidence` for every `stride`-th user of one partition.
+
+    One more row follows it, with the residuals' sum of squares and their number.
+    """
     sample = by_user.take(np.flatnonzero(users % stride == 0))
     trees = TimeTrees.of(sample, binning, rating_scale)
     found = search.evidence(trees.leaves(item_bias), trees.indptrs[:-1])

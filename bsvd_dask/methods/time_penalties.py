@@ -39,7 +39,10 @@ class PenaltySearch(NamedTuple):
         return cls(candidates, margins)
 
     def evidence(self, leaves: np.ndarray, indptrs: list[np.ndarray]) -> np.ndarray:
-        """Return (n_candidates, 2): `evidence` for each. Results for parts of a side add up."""
+        """Return each candidate's two terms of the marginal likelihood, as (n_candidates, 2).
+
+        The results for separate groups of users or items can be added up.
+        """
         return np.array([evidence(leaves, indptrs, each) for each in self.candidates])
 
     def best(self, terms: np.ndarray, sum_of_squares: float, count: float) -> LevelPenalties:

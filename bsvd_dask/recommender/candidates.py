@@ -113,7 +113,7 @@ class CandidateMethods(RecommenderState):
         if user is None or isinstance(user, Mapping) or is_list_like(user):
             model, batch = as_visitor(model, user)
         else:
-            batch = self._known_of(model, user, history)
+            batch = self._batch_of_user(model, user, history)
         found = explain(steered(model, query.popularity), batch, row, query)
         items: np.ndarray | pd.Series
         if limit is None:
@@ -123,7 +123,7 @@ class CandidateMethods(RecommenderState):
             items, values = model.items.labels[found.items[:limit]], found.contributions[:limit]
         return titled.add_to_frame(pd.DataFrame({"item": items, "contribution": values}))
 
-    def _known_of(self, model: Model, user: object, history: RatingsLike | None) -> UserBatch:
+    def _batch_of_user(self, model: Model, user: object, history: RatingsLike | None) -> UserBatch:
         """Return a batch of one user, with their ratings from the model and from `history`."""
         with self._runner() as runner:
             selection = select_ids(model.users, user, "user")

@@ -1,4 +1,4 @@
-"""The arguments `item_features` and `user_features`, and the report on what they taught."""
+"""The arguments `item_features` and `user_features`, and the table `feature_report_`."""
 
 import logging
 import warnings
@@ -39,7 +39,7 @@ def _warn(message: str, role: str) -> None:
     warnings.warn(InputWarning(message, f"{role}_features"), stacklevel=5)
 
 
-def _encode_new(table: FeatureTable, role: str) -> Catalogue:
+def _fit_and_encode(table: FeatureTable, role: str) -> Catalogue:
     from bsvd_dask.data.feature_encoding import fit_encoders
 
     space, matrix = fit_encoders(table)
@@ -51,7 +51,9 @@ def _encode_new(table: FeatureTable, role: str) -> Catalogue:
 def read_for_fit(given: GivenFeatures, storage_options: StorageOptions | None) -> Catalogues:
     """Read and encode the features. This comes before the fit, so that a mistake costs no time."""
     users, items = (
-        None if source is None else _encode_new(read_features(source, role, storage_options), role)
+        None
+        if source is None
+        else _fit_and_encode(read_features(source, role, storage_options), role)
         for source, role in zip(given, _ROLES, strict=True)
     )
     return users, items
@@ -64,7 +66,11 @@ def _loose_spelling(ids: pa.Array) -> pd.Series:
 
 
 def _warn_of_misspelt(ids: pa.Array, unmatched: pa.Array, role: str) -> bool:
-    """Warn if some of the new `ids` are nearly among the model's `unmatched` ones."""
+    """Warn if some `ids` of a table of features look like misspellings of `unmatched` ones.
+
+    `ids` are those that have no ratings, and `unmatched` the rated ids that have no features.
+    Returns whether it warned.
+    """
     if not len(ids) or not len(unmatched):
         return False
     loose, loose_unmatched = _loose_spelling(ids), _loose_spelling(unmatched)
@@ -117,6 +123,7 @@ def with_features(
 
 
 def _fitted_features(side: Side, role: str, option: str) -> SideFeatures:
+    """Return the side's features, or raise an error that says `option` needs them."""
     if side.features is None:
         raise InputError(
             f"This model was fitted without {role}_features, so it cannot use {option}. Fit it "
@@ -126,7 +133,7 @@ def _fitted_features(side: Side, role: str, option: str) -> SideFeatures:
     return side.features
 
 
-def _encode_later(features: SideFeatures, table: FeatureTable) -> Catalogue:
+def _encode_as_fitted(features: SideFeatures, table: FeatureTable) -> Catalogue:
     from bsvd_dask.data.feature_encoding import encode
 
     return Catalogue(table.ids.ids, *encode(features.space, table))
@@ -139,7 +146,7 @@ def add_features(model: Model, given: GivenFeatures, *, replacing: bool) -> Mode
             continue
         side = model.sides[axis]
         features = _fitted_features(side, role, "any now")
-        catalogue = _encode_later(features, read_features(source, role))
+        catalogue = _encode_as_fitted(features, read_features(source, role))
         is_new, differs = side.ids.locate(catalogue.ids) < 0, differing(side, catalogue)
         if differs.any() and not replacing:
             _warn(
@@ -156,7 +163,7 @@ def visitor_features(model: Model, features: object) -> CSR | None:
     if features is None:
         return None
     fitted = _fitted_features(model.users, "user", "a visitor's features")
-    matrix = _encode_later(fitted, features_of_one(features)).matrix
+    matrix = _encode_as_fitted(fitted, features_of_one(features)).matrix
     return matrix if len(matrix.indices) else None
 
 

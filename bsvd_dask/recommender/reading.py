@@ -45,10 +45,10 @@ class ReadingMethods(RecommenderState):
     """The part of `Recommender` that reads further ratings, and reports on them."""
 
     def read_ratings(self, source: RatingsLike, **options: Any) -> Ratings:
-        """`bsvd_dask.read_ratings`, with the training source's options wherever the columns fit.
+        """Read `source` like `bsvd_dask.read_ratings`, reusing the training source's options.
 
-        `update`, `fold_in` and `evaluate` read a source so by themselves. This is for adding or
-        overriding an option.
+        Those options apply wherever the columns match. `update`, `fold_in` and `evaluate` already
+        read their input this way, so call this only to add or override an option.
         """
         return ratings_of(source, model=self._fitted(), **options).for_reuse(self._resources())
 

@@ -61,7 +61,7 @@ class RecommenderState:
     if TYPE_CHECKING:  # scikit-learn requires that these do not exist before a fit
         _model: Model = field(init=False)
         _epochs: tuple[EpochReport, ...] = field(init=False)
-        _fit_parameters: dict[str, object] = field(init=False)  # which `set_params` leaves alone
+        _fit_parameters: dict[str, object] = field(init=False)  # as they were at the last fit
         _is_fresh_fit: bool = field(init=False)  # neither loaded nor changed since `fit`
         _checkpoint: Location | None = field(init=False)  # the folder that the last fit used
         method_: str = field(init=False)

@@ -71,7 +71,8 @@ class UpdatingMethods(LearningMethods):
         and a known item, which are for `update`, and those that no rating links to a known id.
 
         New ids may come with features, with ratings or with both. An id that so far has only
-        features is new to `X`. The tables must have the columns that `fit` got, or some of them.
+        features counts as new, so its ratings in `X` are used. The tables of features must have
+        the columns that `fit` got, or some of them.
         """
         features = _given_features(X, user_features, item_features)
         with self._write_lock(), self._runner() as runner:

@@ -17,7 +17,10 @@ from bsvd_dask.training.state import LearntValues
 def _gather_side(
     runner: Runner, solver: Solver, preliminaries: Preliminaries, stripes: list[Handle], axis: int
 ) -> Side:
-    """Fetch the stripes one at a time, so that this process holds the factors only once."""
+    """Return the users (axis 0) or the items as a `Side`, in id order and in rating units.
+
+    The stripes are fetched one at a time, so that this process holds the factors only once.
+    """
     side, scale = preliminaries.layout.sides[axis], preliminaries.layout.distribution.scale
     n, k = len(side.ids), solver.settings.n_factors
     factors, bias = np.empty((n, k), np.float32), np.empty(n, np.float32)

@@ -21,8 +21,8 @@ from bsvd_dask.kernels.fma import NO_FMA, has_fma
 logger = logging.getLogger("bsvd_dask")
 
 # A model of a fit's time, in seconds. The CPU's figures are rounded from measurements on one core.
-_CPU_LISTS = 2e-7  # for each rating
-_CPU_UPDATE = 1.2e-8  # at 64 factors
+_CPU_LISTS = 2e-7  # to fit the top-N model, for each rating
+_CPU_UPDATE = 1.2e-8  # for one SGD update, at 64 factors
 # The GPU's are estimates (docs/gpu.md).
 _GPU_UPDATE = 5e-10  # at 64 factors, when all of the GPU is busy
 _GPU_CHAINED_UPDATE = 2e-7  # of one row, whose updates must follow one another

@@ -35,6 +35,7 @@ def unused_parameters(parameters: Mapping[str, object]) -> list[str]:
 
 
 def _time_unit(events: EncodedRatings, options: ListOptions, runner: Runner) -> float | None:
+    """Return the seconds in one unit of the events' times, or None if they have no times."""
     if events.timed:
         return time_unit(events, runner)
     if isinstance(options.half_life, float):
@@ -46,7 +47,7 @@ def _time_unit(events: EncodedRatings, options: ListOptions, runner: Runner) -> 
     return None
 
 
-def _side(ids: Ids, counts: np.ndarray) -> Side:
+def _side_without_factors(ids: Ids, counts: np.ndarray) -> Side:
     bias, baseline_bias = np.zeros((2, len(ids)), np.float32)
     return Side(ids, np.empty((len(ids), 0), np.float32), bias, baseline_bias, counts)
 
@@ -73,12 +74,12 @@ def train_on_events(
         workload = Workload(histories.n_entries, int(item_counts.max()), has_lists=True)
         lists = fit_lists(histories, confidence, options, device.choose(runner, workload))
 
-        users = _side(user_ids, histories.counts)
+        users = _side_without_factors(user_ids, histories.counts)
         if keeps_ratings(keep_ratings, events, histories.n_entries, runner):
             users = replace(users, rated=histories.gather())
         return Model(
             users,
-            _side(item_ids, item_counts),
+            _side_without_factors(item_ids, item_counts),
             method=IMPLICIT,
             offset=0.0,
             mean=0.0,

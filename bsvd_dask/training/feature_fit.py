@@ -23,8 +23,8 @@ from bsvd_dask.model.row_values import RowValues
 from bsvd_dask.training import feature_lists
 
 _PRIOR_RATINGS_RANGE = (1.0, 20.0)  # of `PriorStrength.ratings`
-_MAX_COMPARED_ROWS, _RIDGE = 2**13, 1e-3  # for `_like_unknown`
-_MAX_FEATURES = 2**17  # with coefficients
+_MAX_COMPARED_ROWS, _RIDGE = 2**13, 1e-3  # for `_row_like_unknown_id`
+_MAX_FEATURES = 2**17  # the most that get regression coefficients
 _MAX_ROWS = 2**18  # of a regression
 
 
@@ -70,8 +70,12 @@ def _commonest_first(catalogue: Catalogue, side: Side) -> tuple[Catalogue, int]:
     return Catalogue(catalogue.ids, catalogue.space.take(order), matrix), n_regressed
 
 
-def _like_unknown(model: Model, axis: int) -> RowValues:
-    """Return one row for the side `axis` that is predicted most nearly as an unknown id is."""
+def _row_like_unknown_id(model: Model, axis: int) -> RowValues:
+    """Return the factors and bias whose predictions best match those for an unknown id.
+
+    The id is a user (axis 0) or an item. This is a ridge regression on a sample of the other side's
+    rows, each weighted by its number of ratings.
+    """
     other = model.sides[1 - axis]
     rows = np.arange(0, len(other.ids), len(other.ids) // _MAX_COMPARED_ROWS + 1)
     unknown = np.full(len(rows), -1)
@@ -89,17 +93,19 @@ def _like_unknown(model: Model, axis: int) -> RowValues:
 
 
 def _starting_row(model: Model, axis: int, explained: float) -> RowValues:
-    """Return the values of a row with average features and no ratings.
+    """Return the prior mean of a row with average features: the intercept of the feature maps.
 
-    Features that say nothing must change no prediction, so it starts as `_like_unknown`. The
-    baseline, though, includes that people choose what suits them, and features that explain the
-    factors would count that again. So it moves to the mean row by the share that is `explained`.
+    It interpolates between two rows by `explained`, the share of the factors' variance that the
+    features explain. At 0 it is `_row_like_unknown_id`, so useless features change no prediction.
+    At 1 it is the mean row, weighted by ratings. That is because the prediction for an unknown id
+    includes a selection effect (people rate what suits them), which informative features would
+    count a second time.
     """
     side = model.sides[axis]
     weights = side.counts / side.counts.sum()
     values = RowValues(side.factors, side.bias, side.baseline_bias)
     means = [np.einsum("i,i...->...", weights, each) for each in values]
-    pairs = zip(means, _like_unknown(model, axis), strict=True)
+    pairs = zip(means, _row_like_unknown_id(model, axis), strict=True)
     return RowValues(*(explained * mean + (1 - explained) * unknown for mean, unknown in pairs))
 
 
@@ -109,11 +115,12 @@ def _prior_map(
     values: np.ndarray,
     strength: PriorStrength,
 ) -> LinearMap:
-    """Regress one kind of the side's `values`, (n, k), on its features.
+    """Return the linear map from features to the prior mean of `values`, (n, k).
 
-    A fitted value is shrunk by its reliability, so that is undone first. Rows with more
-    ratings weigh more, since they are more reliable and are predicted more often. The map's
-    predictions average to zero over ratings.
+    `values` are the side's factors or biases, and `counts` its numbers of ratings. Regularization
+    has shrunk each value towards zero, so it is first divided by its shrinkage factor
+    (`reliability`). Rows with more ratings weigh more, since they are less noisy and are predicted
+    more often. The intercept is set so that the map's predictions average to zero over ratings.
     """
     own = counts[rows.positions]
     reliability = 1 - strength.shares(own)
@@ -133,6 +140,7 @@ def _prior_weights(model: Model, axis: int) -> FeatureWeights:
     strengths = prior.mean_squares.prod(axis=0)
     precision = np.average(prior.mean_squares[1 - axis] / prior.penalties[axis], weights=strengths)
     ratings = float(np.clip(1 / precision, *_PRIOR_RATINGS_RANGE))
+    # The participation ratio, which is the effective number of factors.
     directions = float(strengths.sum() ** 2 / np.square(strengths).sum())
     # Rounding keeps the last bits of LAPACK out of the factors.
     return FeatureWeights(bias_ratings, round(ratings, 1), round(directions, 1))

@@ -4,6 +4,7 @@ For items, the weights come from a simulated cold start. Some items are treated 
 them, and are ranked by their content scores for a sample of users. That shows which mixture of
 regression and neighbours ranks best, and how much better than chance. New items that ranked
 perfectly would get as many places in ordinary lists as other items do, and the rest get fewer.
+The multiplier on the content score that gives them those places is called the exposure.
 """
 
 from dataclasses import replace
@@ -26,7 +27,7 @@ from bsvd_dask.model.row_values import RowValues
 
 _REGRESSED_USERS, _SIMULATED_USERS = 2**15, 2**10
 _MAX_SAMPLED_PAIRS = 2**21
-_ONE_IN, _MAX_SIMULATED_ITEMS = 4, 2**12
+_HIDE_ONE_IN, _MAX_SIMULATED_ITEMS = 4, 2**12
 _LIST_LENGTH = 10
 _NEIGHBOR_WEIGHTS = (0, 0.125, 0.25, 0.5, 1, 2, 4)  # where both terms have the same size at 1
 _EXPOSURE_RANGE = (0.01, 16)
@@ -41,7 +42,10 @@ class UserSampler(NamedTuple):
     runner: Runner
 
     def draw(self, counts: np.ndarray, most: int) -> np.ndarray:
-        """Return evenly spaced positions among users with `counts` pairs, within the budget."""
+        """Return the positions of a systematic sample of users, who have `counts` pairs each.
+
+        It has at most `most` users, and no more than about `_MAX_SAMPLED_PAIRS` pairs.
+        """
         step = int(max(len(counts) / most, counts.sum() / _MAX_SAMPLED_PAIRS)) + 1
         return np.arange(0, len(counts), step)
 
@@ -88,7 +92,10 @@ def _to_scipy(matrix: CSR, n_columns: int) -> csr_array:
 
 
 class _ColdStart(NamedTuple):
-    """The simulation. Its results have a row for each user, and a column for each hidden item."""
+    """A simulated cold start, in which the `hidden` items are scored from their features alone.
+
+    Dense results have a row for each of `users`, and a column for each hidden item.
+    """
 
     model: Model
     lists: ListModel
@@ -97,7 +104,7 @@ class _ColdStart(NamedTuple):
     histories: CSR  # a row for each of `users`
     hidden: np.ndarray  # the items
     predicted: np.ndarray  # their rows of V, by a regression without them
-    nearest: CSR  # their rows of C
+    nearest: CSR  # their nearest items by content: their rows of C
 
     def marked(self, pairs: CSR) -> np.ndarray:
         """Return whether `pairs`, a part of the histories, has each hidden item."""
@@ -114,7 +121,11 @@ class _ColdStart(NamedTuple):
         return regression, neighbors.toarray() * gain
 
     def needed_exposures(self, scores: np.ndarray) -> np.ndarray:
-        """Return the exposures at which new items with these content `scores` would be listed."""
+        """Return the least exposure that lifts a hidden item into a user's list, for each pair.
+
+        `scores` are the content scores, (users, hidden items). The result is flat. It leaves out
+        the pairs that the user already has, and those that no exposure would lift.
+        """
         model, lists, histories = self.model, self.lists, self.histories
         query = TopNQuery(min(_LIST_LENGTH, model.shape[1] // 4 + 1))
         listed = best_items(model, self.users, histories, histories, query)
@@ -136,10 +147,11 @@ class _ColdStart(NamedTuple):
         return needed
 
 
-def _skill(scores: np.ndarray, liked: np.ndarray) -> float:
-    """Return a lower confidence bound on the lists' precision, from 0 for chance to 1 for the best.
+def _skill_score(scores: np.ndarray, liked: np.ndarray) -> float:
+    """Return a lower confidence bound on precision, rescaled so that chance is 0 and the best 1.
 
-    Each user's list is as long as their number of liked items, up to `_LIST_LENGTH`.
+    `scores` and the mask `liked` are both (users, items). Each user's list is as long as their
+    number of liked items (R-precision), up to `_LIST_LENGTH`.
     """
     n_liked, n_items = liked.sum(axis=1), liked.shape[1]
     length = min(_LIST_LENGTH, n_items)
@@ -160,7 +172,7 @@ def _root_mean_square(values: np.ndarray) -> float:
 
 
 def _choose_mixture(cold: _ColdStart) -> tuple[float, float]:
-    """Return the best skill at finding the hidden items, and the neighbours' weight in it."""
+    """Search a grid of weights for the neighbours' term, and return the best (skill, weight)."""
     histories = cold.histories
     liked = cold.marked(histories.where(cold.lists.confidence.liked(histories)))
     regression, neighbors = cold.terms(histories.where(~np.isin(histories.indices, cold.hidden)))
@@ -168,7 +180,7 @@ def _choose_mixture(cold: _ColdStart) -> tuple[float, float]:
     if cold.lists.options.n_neighbors and (size := _root_mean_square(neighbors)):
         unit = (_root_mean_square(regression) or size) / size
         tried = [unit * weight for weight in _NEIGHBOR_WEIGHTS]
-    skills = [_skill(regression + weight * neighbors, liked) for weight in tried]
+    skills = [_skill_score(regression + weight * neighbors, liked) for weight in tried]
     return max(skills), tried[int(np.argmax(skills))]
 
 
@@ -182,6 +194,8 @@ def _calibrate(cold: _ColdStart) -> FeatureWeights:
     needed = np.sort(cold.needed_exposures(scores))
     needed = np.append(needed, np.inf).clip(*_EXPOSURE_RANGE)
     sizes = cold.model.shape[1] * _CATALOGUE_GROWTH
+    # An average item is in `_LIST_LENGTH / size` of all lists. New items get that times the skill,
+    # so the exposure is the matching quantile of the needed ones.
     n_listed = skill * _LIST_LENGTH / sizes * scores.size
     exposures = needed[np.minimum(n_listed.astype(np.int64), len(needed) - 1)]
     return cold.features.weights._replace(
@@ -197,7 +211,7 @@ def learn_for_items(
     """Regress the rows of V on the items' features, and calibrate the content scores."""
     model, lists = sampler.model, sampler.model.lists
     assert lists is not None
-    step = max(_ONE_IN, len(rows.positions) // _MAX_SIMULATED_ITEMS + 1)
+    step = max(_HIDE_ONE_IN, len(rows.positions) // _MAX_SIMULATED_ITEMS + 1)
     hidden = np.arange(0, len(rows.positions), step)
     fit = fit_regression(rows, lists.vectors[rows.positions], np.ones(len(rows.positions)), hidden)
     weights = features.weights._replace(

@@ -59,13 +59,15 @@ def _is_stale(model: Model, before: Model) -> bool:
         return True
     if not sides or model.lists is None or before.lists is None:
         return False
+    # Only a new fit of the top-N model replaces this array.
     return model.lists.eigenvalues is not before.lists.eigenvalues
 
 
 def refresh_features(model: Model, before: Model, history: Ratings | None, runner: Runner) -> Model:
-    """Learn from the features anew, if the change from `before` to `model` calls for that.
+    """Return `model`, with its feature maps fitted again if the change from `before` needs that.
 
-    It waits for a `history` if the model keeps no ratings.
+    The fit needs the users' histories. If a model with lists keeps no ratings and there is no
+    `history`, it is returned as it is.
     """
     has_histories = model.lists is None or model.users.rated is not None or history is not None
     if not (has_histories and _is_stale(model, before)):

@@ -21,7 +21,9 @@ def _keep(model: Model, users: np.ndarray, items: np.ndarray) -> Model:
     return keep_rows(keep_rows(model, 0, users), 1, items)
 
 
-def _forget_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) -> Outcome:
+def _forget_without_ratings(
+    before: Model, keep_users: np.ndarray, keep_items: np.ndarray
+) -> Outcome:
     """`forget` for a model without its ratings. The other rows catch up at the next update."""
     # An upper bound: a rating whose user and item both go counts twice.
     n_removed = int(before.users.counts[~keep_users].sum() + before.items.counts[~keep_items].sum())
@@ -29,7 +31,8 @@ def _forget_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) 
     drift = drift._replace(uncounted_items=drift.uncounted_items + int((~keep_items).sum()))
     model = replace(_keep(before, keep_users, keep_items), drift=drift)
     if not keep_users.all() and model.lists is not None:
-        # Neighbours that rest on one user might reveal a forgotten one, and there is no telling.
+        # A pair of neighbours that only one user has in common can reveal that user's history.
+        # Without the ratings it is not known whose it is, so all such pairs go.
         model = model.with_lists(model.lists.without_single_users())
     return Outcome(model, UpdateReport(n_ratings=n_removed, changed_ratings=n_removed))
 
@@ -37,17 +40,19 @@ def _forget_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) 
 def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) -> Outcome:
     """Remove the rows `users` and `items`.
 
-    If the model keeps its ratings, any row that is left without one or any features goes too, as it
-    would in a new fit, and the rows that lost some are solved again.
+    If the model keeps its ratings, the rows that lost some are solved again. A row that is left
+    with neither ratings nor features goes too, as it would in a new fit.
     """
     if not len(users) and not len(items):
         return Outcome(before, UpdateReport())
     keep_users, keep_items = (np.ones(n, bool) for n in before.shape)
     keep_users[users], keep_items[items] = False, False
     if (rated := before.users.rated) is None:
-        return _forget_rows(before, keep_users, keep_items)
+        return _forget_without_ratings(before, keep_users, keep_items)
 
     remaining = rated.where(np.repeat(keep_users, rated.counts) & keep_items[rated.indices])
+    # A row stays if it still has ratings, or has features. If no rating is left at all, no user
+    # stays, and `_keep` refuses.
     keep_users &= before.users.in_catalogue & bool(len(remaining.indices))
     keep_items &= before.items.in_catalogue
     keep_items[remaining.indices] = True

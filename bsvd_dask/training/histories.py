@@ -181,10 +181,12 @@ class Histories:
         return Period(end, end - start) if end > start else None
 
     def trends(self, now: float, half_lives: Sequence[float], before: float = np.inf) -> np.ndarray:
-        """Return `ListModel.trend` for each half-life, from the pairs `before` a time.
+        """Return `ListModel.trend` for each half-life, as (half-lives, items).
 
-        A user counts once for an item, at their latest time, so that nobody can push one by
-        repeating an event.
+        A trend is an item's exponentially decayed number of users over its plain number, with
+        additive smoothing. It is 1 for an item that keeps pace with all items. Only pairs earlier
+        than `before` count. A user counts once for an item, at their latest time, so that nobody
+        can push one by repeating an event.
         """
         arguments = self.n_items, now, half_lives, before
         sums = self.runner.reduce(_decayed_counts, self.parts, *arguments)

@@ -28,7 +28,7 @@ class Job:
     device: DeviceChoice = field(default_factory=DeviceChoice)
     checkpoint_dir: Location | None = None
     keep_ratings: bool | str = False
-    on_epoch: Callable[[EpochReport], bool] | None = None  # called once each; True stops the fit
+    on_epoch: Callable[[EpochReport], bool] | None = None  # once per epoch; True stops the fit
     resumes_version_1: bool = False  # whether it finishes a checkpoint of that format version
 
     @property
@@ -38,7 +38,10 @@ class Job:
 
 
 def keeps_ratings(wanted: bool | str, ratings: Ratings, n_ratings: int, runner: Runner) -> bool:
-    """Resolve the parameter `keep_ratings`."""
+    """Return whether the model keeps its ratings. `wanted` is the parameter `keep_ratings`.
+
+    "auto" keeps them unless they are too many, or only a cluster's workers read them.
+    """
     if wanted != "auto":
         return bool(wanted)
     only_on_workers = runner.for_job(ratings).remote

@@ -113,6 +113,7 @@ class _Judge:
 
         self.candidates = _find_candidates(lists, self.history, runner)
         width, items = self.candidates.shape[1], self.candidates.clip(0).ravel().astype(np.uint32)
+        # The candidates as a CSR pattern. Adding `gaps` to their scores ranks the padding last.
         self.pairs = CSR(np.arange(len(users) + 1) * width, items, np.empty(len(items), np.float32))
         self.gaps = np.where(self.candidates < 0, -np.inf, 0).astype(np.float32)
         is_hit = liked.contains(self.pairs.rows, items).reshape(-1, width) & (self.candidates >= 0)
@@ -161,7 +162,7 @@ class _Judge:
             self._coverage[trial] = len(np.unique(self.candidates[scores >= lowest_listed]))
         return self._coverage[trial]
 
-    def sure_gain(self, trial: Trial, over: Trial) -> float:
+    def gain_lower_bound(self, trial: Trial, over: Trial) -> float:
         """Return a lower confidence bound on a trial's gain, as a share of the other's NDCG."""
         differences = self.ndcg(trial) - self.ndcg(over)
         error = differences.std() / np.sqrt(len(differences))
@@ -172,7 +173,11 @@ class _Judge:
 def _ascend(
     judge: _Judge, start: Trial, grid: Mapping[str, Sequence[float | None]], coverage_price: float
 ) -> Trial:
-    """Move along one axis of `grid` at a time, for as long as the sure gain over `start` grows."""
+    """Return the best trial that coordinate ascent over `grid` reaches from `start`.
+
+    It maximizes the lower confidence bound on the gain over `start`. A trial that lists fewer
+    distinct items than `start` pays `coverage_price` times the log of the ratio.
+    """
     best, best_gain = start, 0.0
     for _ in range(_ROUNDS):
         before = best
@@ -180,7 +185,7 @@ def _ascend(
             at = values.index(getattr(best, name))
             for value in values[max(at - _STEPS, 0) : at + _STEPS + 1]:
                 trial = best.changed(name, value)
-                gain = judge.sure_gain(trial, start)
+                gain = judge.gain_lower_bound(trial, start)
                 if coverage_price and gain > best_gain:
                     kept = judge.coverage(trial) / judge.coverage(start)
                     gain += coverage_price * min(np.log(kept), 0)
@@ -192,17 +197,29 @@ def _ascend(
 
 
 def _choose(judge: _Judge, start: Trial, grid: Mapping[str, Sequence[float | None]]) -> Trial:
+    """Return the trial to use, with a guard against doing worse than the most popular items.
+
+    For ratings, a search that also values coverage comes first. Its result stands if it is
+    confidently within `_TOLERATED_LOSS` of the most popular items. Otherwise, and for events, the
+    search is on NDCG alone. That result is mixed with popularity (`fallback`), unless it
+    significantly beats the most popular items and the safest mixture does not significantly beat
+    it.
+    """
+
     def popular(trial: Trial) -> Trial:
         return trial._replace(fallback=FULL_FALLBACK)
 
     if not judge.lists.confidence.events:
         varied = _ascend(judge, start, grid, _COVERAGE_PRICE)
-        if judge.sure_gain(varied, popular(varied)) > -_TOLERATED_LOSS:
+        if judge.gain_lower_bound(varied, popular(varied)) > -_TOLERATED_LOSS:
             return varied
     best = _ascend(judge, start, grid, 0)
     mixtures = [best._replace(fallback=fallback) for fallback in _FALLBACKS]
-    safest = max(mixtures, key=lambda trial: judge.sure_gain(trial, popular(best)))
-    if judge.sure_gain(best, popular(best)) > 0 and judge.sure_gain(safest, best) <= 0:
+    safest = max(mixtures, key=lambda trial: judge.gain_lower_bound(trial, popular(best)))
+    if (
+        judge.gain_lower_bound(best, popular(best)) > 0
+        and judge.gain_lower_bound(safest, best) <= 0
+    ):
         return best
     return safest
 

@@ -3,7 +3,7 @@
 1. Hold out some pairs of a sample of users (list_holdout.py).
 2. Compute V and R from the other pairs (list_matrix.py).
 3. Choose the settings on the held-out pairs (list_calibration.py).
-4. On small data, where those pairs would be missed, compute V and R again from all pairs.
+4. If the held-out pairs are a noticeable share of all, compute V and R again with them.
 """
 
 import logging
@@ -29,7 +29,7 @@ logger = logging.getLogger("bsvd_dask")
 
 _MAX_RANK, _MAX_NEIGHBORS = 1024, 4096
 _FEWEST_NEIGHBORS, _MOST_NEIGHBORS = 128, 384  # by default
-_SEARCH_PRODUCTS = 160_000_000  # pairs times neighbours
+_SEARCH_PRODUCTS = 160_000_000  # the budget for listing all users: pairs times neighbours
 _NEGLIGIBLE_SHARE = 0.015  # of the pairs. V and R are not computed again for fewer held-out ones
 _FEW_RATINGS = 10  # per user
 _SETTINGS_FOR_RATINGS = Settings(sparse=0.6, popularity=0.15)
@@ -103,13 +103,19 @@ def _factorize(
 
 
 def _default_neighbors(histories: Histories, confidence: Confidence) -> int:
-    """Return more neighbours where a search for all users stays cheap. They help events only."""
+    """Return the default `n_neighbors`: for events, as many as `_SEARCH_PRODUCTS` allows.
+
+    More neighbours do not help ratings, so those always get the fewest.
+    """
     affordable = _SEARCH_PRODUCTS // histories.n_entries // 64 * 64 if confidence.events else 0
     return min(max(affordable, _FEWEST_NEIGHBORS), _MOST_NEIGHBORS)
 
 
 def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: bool) -> Holdout:
-    """Hold out the latest pairs if enough users have both those and earlier ones, or else any."""
+    """Return the calibration sample: with `by_time` the latest pairs, and otherwise random ones.
+
+    It is also random if too few users have pairs on both sides of the cut in time.
+    """
     if by_time:
         users = list_holdout.draw_users(histories.counts, seed, by_time=True)
         holdout = list_holdout.hold_out_latest(users, histories.take(users))

@@ -40,6 +40,7 @@ def draw_users(counts: np.ndarray, seed: int, *, by_time: bool) -> np.ndarray:
 def _split(
     users: np.ndarray, rows: CSR, is_held: np.ndarray, weights: np.ndarray, most: int
 ) -> Holdout:
+    """Split `rows` by the mask `is_held`. Keep up to `most` users who have pairs in both parts."""
     history, held = rows.where(~is_held), rows.where(is_held)
     usable = np.flatnonzero((history.counts > 0) & (held.counts > 0))
     usable = usable[:: max(-(-len(usable) // most), 1)]

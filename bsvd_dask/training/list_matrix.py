@@ -31,7 +31,8 @@ _PRODUCTS_PER_PAIR = 80
 _MIN_PRODUCTS = 10**8
 _MAX_ROW_LIMIT = 1024
 
-# The passes of subspace iteration. After the first, all columns lean to the strongest direction.
+# The precision of each pass of subspace iteration. The first product leaves all columns nearly
+# parallel to the leading eigenvector, so orthonormalizing it needs float64.
 _PASSES = (np.float64, np.float32, np.float32)
 _TASK_COLUMNS = 32  # of V, in one task's product
 _GRAM_ROWS = 2**11  # in one product of a table with itself
@@ -77,6 +78,7 @@ class _RowSample(NamedTuple):
 def _normalize(
     part: CSR, sample: _RowSample, confidence: Confidence, item_scales: np.ndarray
 ) -> CSR:
+    """Return one partition's rows of B: sampled, weighted by confidence and degree-normalized."""
     weights, omitted = confidence.for_fitting(part), sample.omitted
     weights[find_entries(part.indptr, part.indices, omitted.rows, omitted.indices)[0]] = 0
     user_scales = (np.maximum(sample.sizes, 1) ** -sample.user_power).astype(np.float32)
@@ -117,7 +119,11 @@ def _columns_between(part: CSR, first: int, stop: int) -> CSR:
 def _search_stripe(
     best: np.ndarray | int, items: np.ndarray, by_item: CSR, stripe: CSR, n_items: int
 ) -> np.ndarray:
-    """`best` holds the largest entries so far or, for the first stripe, is how many to keep."""
+    """Merge one `stripe` of columns into the running top-k of the rows `items` of G.
+
+    `best` is the top-k so far, packed as `gram.keep_largest_cooccurrences` describes. For the first
+    stripe it is the number k instead. `by_item` has the rows `items` of B'.
+    """
     # Dask may run a task again, so its input must stay as it is.
     best = np.full((len(items), best), gram.NO_ENTRY) if isinstance(best, int) else best.copy()
     gram.keep_largest_cooccurrences(by_item.triple, items, stripe.triple, n_items, best)
@@ -141,7 +147,7 @@ def _residuals(best: np.ndarray, items: np.ndarray, eigenpairs: Eigenpairs) -> C
     relative /= np.repeat(row_sizes + np.float32(1e-20), rows.counts)
     residuals *= np.power(relative, np.float32(_SHARPENING), out=relative)
 
-    # The last bit goes on saying whether the entry rests on one user.
+    # Carry over the lowest bit of G's entry, which flags a co-occurrence in one user alone.
     residual_bits = residuals.view(np.uint32)
     residual_bits &= ~np.uint32(1)
     residual_bits |= bits & np.uint32(1)
@@ -236,7 +242,8 @@ class NormalizedMatrix:
     def neighbors(self, items: np.ndarray, n_neighbors: int, eigenpairs: Eigenpairs) -> CSR:
         """Return the rows of R for some ascending `items`.
 
-        Each batch of items meets B one stripe of columns at a time, so no worker holds all of B.
+        G is searched one range of B's columns at a time, so no worker holds all of B. In this
+        module such a range is called a stripe. It is unrelated to the stripes of the SGD grid.
         """
         runner, n_items = self.runner, len(self.item_counts)
         if not n_neighbors:

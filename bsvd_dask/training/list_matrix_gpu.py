@@ -12,9 +12,9 @@ from bsvd_dask.kernels.devices import device
 from bsvd_dask.training.list_matrix import Eigenpairs, NormalizedMatrix
 
 # The GPU forms each row of G in full, while the CPU visits only its nonzero entries. So the CPU
-# searches a G with more cells than both of these: a number, and so many for each entry of B.
+# takes over when G is large and sparse: when its n_items^2 cells exceed both of these limits.
 _FEW_CELLS = 2**30
-_MAX_CELLS_PER_ENTRY = 512
+_MAX_CELLS_PER_ENTRY = 512  # for each entry of B
 
 
 def _kernels(device_name: str) -> ModuleType:

@@ -1,6 +1,6 @@
 """Keeping the top-N model up to date between fits.
 
-A user's lists follow their history by themselves. The items need care:
+Nothing is stored for users, since their lists are computed from their histories. For items:
 
 - Popularity and trends are counted again.
 - A new or rare item whose number of users has changed gets new rows of V and R from the histories
@@ -50,10 +50,12 @@ def _other_rows(neighbors: CSR, items: np.ndarray) -> CSR:
     return neighbors.take(rows)
 
 
-def _prune(lists: ListModel, items: np.ndarray, users: Histories, limit: int) -> ListModel:
-    """Keep of the rows `items` of R only the entries that `users` still support.
+def _prune_neighbors(
+    lists: ListModel, items: np.ndarray, users: Histories, limit: int
+) -> ListModel:
+    """Drop from the rows `items` of R the entries that the histories `users` no longer support.
 
-    Those keep their values, and are marked anew if they now rest on one user.
+    The other entries keep their values. Each is flagged if it now comes from one user alone.
     """
     eigenpairs = Eigenpairs(lists.vectors, lists.eigenvalues)
     matrix, old = _matrix(lists, lists.counts, users, limit), lists.neighbors.take(items)
@@ -66,12 +68,13 @@ def _prune(lists: ListModel, items: np.ndarray, users: Histories, limit: int) ->
     return replace(lists, neighbors=CSR.join(len(lists.counts), parts, [slice(None), items]))
 
 
-def _refresh(
+def _fold_in_items(
     lists: ListModel, items: np.ndarray, counts: np.ndarray, users: Histories, limit: int
 ) -> ListModel:
-    """Compute the rows of some ascending `items`, which now have `counts` users each.
+    """Return `lists` with new rows of V and R for some ascending `items`, by folding-in.
 
-    `users` must hold everyone who has one of them.
+    `counts` are those items' numbers of users. `users` must hold everyone who has one of them, and
+    `limit` is their `row_limit`.
     """
     n_items, options, all_counts = len(lists.counts), lists.options, lists.counts.copy()
     all_counts[items] = counts
@@ -111,7 +114,8 @@ def update_lists(
 ) -> Model:
     """Bring a model's lists up to date with `histories`, in which `n_changed` pairs have changed.
 
-    `exposed` marks items whose rows may tell of a forgotten user.
+    `exposed` is a mask of the items that forgotten users had. Their rows could reveal those users'
+    histories, so they are computed again or, for established items, pruned.
     """
     if (lists := model.lists) is None:
         return model
@@ -128,9 +132,11 @@ def update_lists(
     if exposed is not None:
         is_stale |= exposed
         if len(items := np.flatnonzero(exposed & ~is_rare)):
-            lists = _prune(lists, items, histories.with_any_of(items), limit)
+            lists = _prune_neighbors(lists, items, histories.with_any_of(items), limit)
     if len(items := np.flatnonzero(is_stale & is_rare)):
-        lists = _refresh(lists, items, counts.users[items], histories.with_any_of(items), limit)
+        lists = _fold_in_items(
+            lists, items, counts.users[items], histories.with_any_of(items), limit
+        )
     lists = with_current_popularity(lists, histories, counts)
     return model.with_lists(lists.after_changes(n_changed))
 
@@ -149,7 +155,7 @@ def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
         users = Histories.of(rated.take(np.flatnonzero(of_new_items.counts)), n_items, runner.local)
         counts, likes = users.item_counts(lists.confidence), lists.likes.copy()
         likes[items] = counts.likes[items]
-        refreshed = _refresh(
+        refreshed = _fold_in_items(
             lists, items, counts.users[items], users, row_limit(model.users.counts)
         )
         # Rows from partial histories keep their count of zero, so that an update makes them again.

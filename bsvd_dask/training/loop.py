@@ -83,7 +83,7 @@ class _Fit:
         return self.solver.early_stopping.is_finished(state.reports, self.solver.settings)
 
     def _report(self, report: EpochReport) -> None:
-        """Call the user's callback, unless this epoch is being repeated after a loss."""
+        """Call the user's callback, unless this epoch is being repeated after a worker was lost."""
         if report.epoch > self.last_reported:
             self.last_reported = report.epoch
             self.runner.made_progress()

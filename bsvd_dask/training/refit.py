@@ -1,4 +1,4 @@
-"""When solving the changed rows cannot match a full fit, and the ratings for that fit."""
+"""Deciding when an update needs a fit from scratch, and gathering the ratings for that fit."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,7 @@ _MAX_CHANGED = 0.1  # but see `max_changes`
 _MAX_OUT_OF_RANGE = 0.0005  # half the tail that a fit may treat as outliers
 _MAX_NEW_CATALOGUE = 0.0001
 
-_MAX_CATALOGUE_GROWTH = 0.04  # of a row's own ratings, beyond twice the growth of all rows
+_MAX_CATALOGUE_GROWTH = 0.04  # a row is growing if it gains this share more than twice the average
 _LARGE = 2_000_000  # ratings; a fit to fewer takes well under a second
 _FEW_CHANGES = 300
 
@@ -44,7 +44,11 @@ class Refit(NamedTuple):
 def _items_of_detached_users(
     ratings: CSR, is_growing_user: np.ndarray, is_growing_item: np.ndarray
 ) -> np.ndarray:
-    """Return the item of each rating of a growing item by a growing user who rates mostly those."""
+    """Return the item of each rating that a detached user gave to a growing item.
+
+    A detached user is a growing one with several ratings of growing items, which make up more than
+    half of their ratings. The masks mark the rows and the columns that are growing.
+    """
     own = ratings.take(np.flatnonzero(is_growing_user))
     of_growing = own.where(is_growing_item[own.indices])
     detached = (of_growing.counts > 1) & (2 * of_growing.counts > own.counts)
@@ -52,10 +56,12 @@ def _items_of_detached_users(
 
 
 def _new_catalogue_size(model: Model, by_user: RowBatches) -> int:
-    """Count the ratings among new or fast-growing users and items that keep to themselves.
+    """Count the ratings of any new catalogue: a nearly disconnected part of the user-item graph.
 
-    Such a group needs directions of its own in the factors and in the top-N model, and only a fit
-    finds those. So it is judged by its own growth, however small a share of all ratings that is.
+    It consists of new or fast-growing items, rated by new or fast-growing users who rate little
+    else. Such a group needs directions of its own in the factors and in the top-N model, and only a
+    fit finds those. So it is judged by its own growth, however small a share of all ratings that
+    is.
     """
     users, items = model.sides
     if users.fitted_counts is None or items.fitted_counts is None:
@@ -133,9 +139,10 @@ def _encode(model: Model, by_user: RowBatches) -> EncodedRatings:
 def ratings_for_refit(
     model: Model, read: Callable[[Runner], RowBatches], history: Ratings | None = None
 ) -> Ratings:
-    """Wrap `read`, which gives all ratings in the model's numbering, as the input of a fit.
+    """Return the input of a fit, whose ratings come from calling `read` with the fit's runner.
 
-    If they come from a `history` that a cluster's workers read, they stay on those workers.
+    `read` gives all ratings by user, in the model's numbering. If they come from a `history` that a
+    cluster's workers read, they stay on those workers.
     """
     origin = Source("the model's ratings", ())
     if history is not None:

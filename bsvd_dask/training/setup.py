@@ -80,7 +80,11 @@ class _FromUserRows(NamedTuple):
 def _from_user_rows(
     job: Job, solver: Solver, grid: Grid, runner: Runner, device_name: str, overlap: bool
 ) -> _FromUserRows:
-    """With `overlap`, the lists are fitted in the background."""
+    """Group the ratings by user, and make the kept ratings, the time bias and the top-N model.
+
+    Each is None unless the job asks for it. With `overlap`, the top-N model is fitted in the
+    background, and is returned as `pending_lists`.
+    """
     n_ratings, ranking = grid.layout.n_ratings, solver.settings.ranking
     keeps = keeps_ratings(job.keep_ratings, job.ratings, n_ratings, runner)
     if not (keeps or ranking or solver.needs_times):
@@ -160,6 +164,7 @@ def set_up(job: Job, runner: Runner) -> Setup:
         overlap = layout.n_stripes == 1 and not runner.remote  # the GPU then has room for both
 
     def consume(grid: Grid, subtract: list[Handle] | None = None, on: str = device_name) -> Sweeper:
+        """Tile the grid's blocks for a device, less any time terms. This empties `grid.blocks`."""
         return Sweeper.consume_grid(grid, layout, runner, on, subtract)
 
     baseline_of = version_1.fit_baseline if job.resumes_version_1 else fit_baseline

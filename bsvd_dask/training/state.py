@@ -18,7 +18,7 @@ class LearntValues(NamedTuple):
 
 @dataclass(frozen=True)
 class State:
-    """The stripes are handles of the fit's runner."""
+    """What a fit carries from one epoch to the next. The stripes are handles of its runner."""
 
     stripes: Stripes
     regularization: LearntRegularization

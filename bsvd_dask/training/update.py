@@ -59,7 +59,11 @@ def learn(
     report: UpdateReport,
     exposed: np.ndarray | None = None,
 ) -> Outcome:
-    """Bring `model` up to date with `by_user`. See `update_lists` for `exposed`."""
+    """Solve the changed rows of `model` again, and update its top-N model.
+
+    `model` already has the final counts and drift, and `by_user` has its final ratings. `before` is
+    the model before the change, whose arrays stay as they are. See `update_lists` for `exposed`.
+    """
     n_changed = model.drift.changed - before.drift.changed
     histories = by_user.as_histories(model.users.counts)
     if model.events is not None:  # its lists are all that it has
@@ -80,7 +84,7 @@ def update(
     if before.time_binning is not None and ratings.columns.times is None:
         raise no_times_error()
     log = before.events
-    if log is not None:
+    if log is not None:  # events add up, so a batch that is sent again must be recognised
         if (digest := batch_digest(ratings.ids, ratings.columns)) in log.digests:
             return Outcome(before, UpdateReport(ratings.columns.size))
         log = log._replace(digests=(*log.digests, digest)[-_MAX_DIGESTS:])

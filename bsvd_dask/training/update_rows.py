@@ -35,7 +35,11 @@ def _solve_batch(ratings: CSR, rows: _RowsToSolve, solver: RowSolver) -> RowValu
 
 
 def _staleness(side: Side, rows: np.ndarray, n_changes: np.ndarray) -> np.ndarray:
-    """Return each row's share of changed ratings, raised as far as a small update can afford."""
+    """Return how much work each of `rows` gets from `RowSolver.solve`, from 0 to 1.
+
+    It is the row's share of changed ratings. If these rows together hold few of all ratings,
+    solving them is cheap, so a floor raises it towards 1.
+    """
     counts = np.maximum(side.counts[rows], 1)
     affordable = _SMALL_UPDATE * (side.counts.sum() / counts.sum() - 1)
     staleness: np.ndarray = np.maximum(n_changes[rows] / counts, affordable).clip(0, 1)
