@@ -20,7 +20,7 @@ from bsvd_dask.model.model import Model
 
 
 class Baselines(NamedTuple):
-    """Indexes that rank items by their offsets alone."""
+    """The two popularity rankings, as indexes without vectors; see `TopKIndex.of_offsets`."""
 
     most_liked: TopKIndex
     recent: TopKIndex | None  # None if the times of the training data are not known
@@ -45,7 +45,7 @@ def _count_likes(pairs: CSR, threshold: float, now: float, n_items: int) -> np.n
 def popularity_baselines(
     model: Model, history: EncodedRatings | None, threshold: float, runner: Runner
 ) -> Baselines:
-    """Rank the items by their training ratings from `threshold` up.
+    """Rank the items by their number of likes, which are training ratings of `threshold` or more.
 
     The counts come from the ratings that the model keeps. `history` serves only if it keeps none,
     because it may hold more than the model was trained on.
@@ -61,9 +61,8 @@ def popularity_baselines(
         parts = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events)
 
     now = max(runner.gather(runner.map(_latest_time, parts)))
-    present = None if model.lists is None else model.lists.confidence.now
-    if present is not None and now > present + SECONDS_A_DAY:
-        now = present  # the later times are outliers, or a part of `history` that was not learnt
+    if model.now is not None and now > model.now + SECONDS_A_DAY:
+        now = model.now  # the later times are outliers, or a part of `history` that was not learnt
     likes, recent = runner.reduce(_count_likes, parts, threshold, now, n_items)
     if model.events is not None and model.lists is not None:
         likes = model.lists.likes

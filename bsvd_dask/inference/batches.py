@@ -78,7 +78,10 @@ def model_rows(ratings: EncodedRatings, model: Model) -> list[np.ndarray]:
 def _renumber(
     part: RatingColumns, positions: list[np.ndarray] | None, unit: float | None
 ) -> Columns:
-    """Return the rows, columns, values and any times of the ratings that are wanted."""
+    """Convert a partition to COO columns: row, column, value and, if `unit` is set, seconds.
+
+    `ratings_by_batch` describes `positions` and `unit`.
+    """
     kept: slice | np.ndarray = slice(None)
     columns = part.users, part.items, part.ratings
     if positions is not None:
@@ -87,7 +90,7 @@ def _renumber(
         columns = users[kept].astype(np.uint32), items[kept].astype(np.uint32), part.ratings[kept]
     if unit is None:
         return columns
-    if part.times is None:  # they count as the latest
+    if part.times is None:  # ratings without a time count as the most recent
         return *columns, np.full(len(columns[0]), np.inf)
     return *columns, to_seconds(part.times[kept], unit)
 
@@ -159,8 +162,8 @@ class UserBatch(NamedTuple):
 
     number: int  # of the batch
     rows: np.ndarray  # each user's row in the model, or -1
-    history: CSR  # their ratings or events, on which their lists rest
-    withheld: CSR  # see `Side.withheld`
+    history: CSR  # their ratings or events, from which their lists are computed
+    withheld: CSR  # items that they have seen, but that the model was not trained on
 
     @classmethod
     def of(cls, model: Model, rows: np.ndarray, number: int = 0) -> "UserBatch":
@@ -178,10 +181,10 @@ class UserBatch(NamedTuple):
 def check_history(
     model: Model, rows: np.ndarray, counts: np.ndarray, noun: str, advice: str
 ) -> None:
-    """Refuse a history that has fewer pairs of a user than the model has learnt.
+    """Raise an error if `history=` is incomplete: some user has fewer pairs than in training.
 
-    The history has `counts` pairs for the users at `rows`. The message calls them `noun`, and
-    ends with `advice`.
+    `counts[n]` is the number of pairs that it has for the user at row `rows[n]`. The message calls
+    the pairs `noun`, and ends with `advice`.
     """
     learnt = take_or_zero(model.users.counts, rows)
     if len(short := np.flatnonzero(counts + model.drift.uncounted_items < learnt)):

@@ -1,7 +1,7 @@
-"""The option `diversity`: lists whose items are less alike, by maximal marginal relevance.
+"""The option `diversity`: lists whose items are less alike, by maximal marginal relevance (MMR).
 
-A user's best items form a pool, in which relevance is the score, scaled to a fixed range. The
-similarity of two items is the cosine of neighbours.py, without its shrinkage.
+MMR re-ranks a pool of each user's best items. An item's relevance is its score, min-max scaled
+within the pool. The similarity of two items is the cosine of neighbours.py, without its shrinkage.
 """
 
 import numpy as np
@@ -25,6 +25,7 @@ def pool_size(query: TopNQuery) -> int:
 
 
 def _relevance(pools: TopK) -> np.ndarray:
+    """Min-max scale the scores of each pool to between 0 and `_RELEVANCE_RANGE`."""
     filled = pools.rows >= 0
     scores = np.where(filled, pools.scores, 0)
     lowest = scores.min(axis=1, where=filled, initial=np.inf, keepdims=True)

@@ -24,7 +24,7 @@ _TERMS_AT_A_TIME = 2**19  # bounds the memory of `main_reasons`
 
 
 def _scaled_histories(model: Model, rows: np.ndarray, history: CSR) -> CSR:
-    """Return `gain x`, with a row for each user. An unknown user's has only zeros."""
+    """Return each user's history weights x, times their gain. An unknown user gets zeros."""
     assert model.scoring_lists is not None
     profiles = model.profiles(rows, history)
     gain = np.where(rows >= 0, model.scoring_lists.coefficients(profiles).gain, 0)
@@ -47,11 +47,11 @@ def _contributions(model: Model, histories: CSR, items: np.ndarray) -> np.ndarra
 
 
 class Explanation(NamedTuple):
-    """One score, taken apart."""
+    """One score, decomposed into the contributions of the items in the user's history."""
 
     items: np.ndarray  # the rows of the user's items, by falling contribution
     contributions: np.ndarray  # float64
-    rest: float
+    rest: float  # the score minus the sum of the contributions
 
 
 def explain(model: Model, user: UserBatch, item: int, query: TopNQuery) -> Explanation:

@@ -64,7 +64,7 @@ class TopKIndex:
 
     @classmethod
     def of_offsets(cls, offsets: np.ndarray) -> "TopKIndex":
-        """Return an index without vectors, which `best_offsets` searches."""
+        """Return an index that ranks rows by `offsets` alone. Search it with `best_offsets`."""
         return cls.build([np.empty((len(offsets), 0), np.float32)], offsets, [0])
 
     def with_offsets(self, offsets: np.ndarray) -> "TopKIndex":
@@ -88,7 +88,8 @@ class TopKIndex:
         Row q of `excluded` has an entry for each row of the index that query q must not find.
         """
         skipped = excluded.indptr, excluded.indices
-        # float32 scores could not order the many rows that clipping or a lack of vectors ties.
+        # With a clipped product, or without vectors, many rows have nearly equal scores. The GPU's
+        # float32 scores could not order them, so those searches stay on the CPU.
         suits_gpu = self.max_product == np.inf and self.panels.vectors.size and len(excluded) and k
         if self.device_name != "cpu" and suits_gpu and has_gpu():
             device(self.device_name)

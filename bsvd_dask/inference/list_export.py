@@ -4,6 +4,8 @@ All the dense terms of a score (score_terms.py) are joined into one inner produc
 
     user vector = [dense,           factors,  popularity_weight,  1,       constant]
     item vector = [vector * scale,  factors,  popularity,         offset,  1       ]
+
+The sparse item-neighbourhood term is not part of these vectors.
 """
 
 import numpy as np

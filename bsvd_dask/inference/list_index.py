@@ -20,11 +20,11 @@ _TYPICAL_COLD_START = 0.05  # like `_typical_norms`, this only decides the order
 
 
 class ListQueries(NamedTuple):
-    """Some users' side of each term of their scores."""
+    """The query vectors of some users, one for each term of the score in model/list_model.py."""
 
-    dense: np.ndarray  # (n_users, rank)
-    popularity: np.ndarray  # (n_users,)
-    sparse: CSR  # multiplies R
+    dense: np.ndarray  # (n_users, rank): gain x V diag(spectrum), which multiplies V'
+    popularity: np.ndarray  # (n_users,): the weight of the items' popularity z
+    sparse: CSR  # (n_users, n_items): gain sparse x, which multiplies R
 
     @classmethod
     def of(cls, lists: ListModel, profiles: Profiles) -> "ListQueries":
@@ -41,7 +41,7 @@ class HybridIndex:
 
     dense: TopKIndex
     matrix: Sparse  # square, with its columns in the order of `dense`
-    scales: np.ndarray  # likewise
+    scales: np.ndarray  # one for each row of the index, in the order of `dense`
 
     @classmethod
     def build(cls, dense: TopKIndex, matrix: CSR, scales: np.ndarray) -> "HybridIndex":
@@ -91,6 +91,9 @@ def build_list_index(
 def search_lists(
     index: HybridIndex, queries: ListQueries, factors: np.ndarray, excluded: CSR, k: int
 ) -> TopK:
-    """Return each user's `k` best items in the result of `build_list_index`."""
+    """Return each user's `k` best items. `index` comes from `build_list_index`.
+
+    `factors` are the users' factors, already multiplied by their weight in the blend.
+    """
     parts = [queries.dense, queries.popularity[:, None], factors]
     return index.search(parts, queries.sparse, excluded, k)

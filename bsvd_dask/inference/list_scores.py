@@ -32,9 +32,10 @@ class _BatchResult(NamedTuple):
 
 
 def _training_part(batch: UserBatch, test: CSR, model: Model) -> CSR:
-    """Return the users' histories, less the `test` pairs of those who have more than was learnt.
+    """Return the users' histories, without any test pairs that have leaked into them.
 
-    `history=` may well be all the data, from which the test part was split.
+    `history=` may be the whole data set, from which `test` was split. The sign of that is a history
+    with more pairs than the model was trained on. Only such histories lose their `test` pairs.
     """
     history = batch.history
     has_extra = history.counts > take_or_zero(model.users.counts, batch.rows)
@@ -111,7 +112,8 @@ def _summarise(results: list[_BatchResult], model: Model) -> Scores:
     for batch in results:
         exposure[batch.listed] += batch.n_listed
 
-    # These are None if there is no user to average over. Those after them are then left out.
+    # These keys are always present, and are None if there is no user to average over. The keys
+    # that are added under a condition are absent when they do not apply.
     scores = {name: _mean(known[name]) for name in (*METRICS, "baseline_ndcg")}
     baselines = [name for name in known if name.endswith("baseline_ndcg")]
     if is_known.any():

@@ -22,7 +22,7 @@ from bsvd_dask.io.ids import is_whole
 from bsvd_dask.kernels.topk import TopK
 from bsvd_dask.model.model import Model, Side
 
-_FEW_USERS = 16
+_FEW_USERS = 16  # for up to this many, a memory-mapped model is searched without an index
 
 
 class ListColumns(NamedTuple):
@@ -44,12 +44,12 @@ class ListColumns(NamedTuple):
         return cls(owners, top.rows[filled], positions + 1, top.scores[filled])
 
     def details(self) -> dict[str, np.ndarray]:
-        """Return the columns that users see as they are, from `rank` on, by name."""
+        """Return the columns from `rank` onwards that are not None, by name."""
         named = zip(self._fields[2:], self[2:], strict=True)
         return {name: column for name, column in named if column is not None}
 
     def to_frame(self, ids: dict[str, np.ndarray], items: Side) -> pd.DataFrame:
-        """Return the columns `ids` and then the details, with labels in place of reasons' rows."""
+        """Return a DataFrame of the columns `ids` and `details`. `because` becomes item ids."""
         reasons = {} if self.because is None else {"because": labels_or_none(items, self.because)}
         return pd.DataFrame(ids | self.details() | reasons, copy=False)
 
@@ -57,7 +57,10 @@ class ListColumns(NamedTuple):
 def with_details(
     model: Model, batch: UserBatch, query: TopNQuery, lists: ListColumns, items: np.ndarray
 ) -> ListColumns:
-    """Add the columns after `score` that apply. `items` has each entry's row, or -1."""
+    """Return `lists` with `known` and, where they apply, `because` and `predicted_rating`.
+
+    `items` has the model's row for each listed item, or -1 for an unknown one.
+    """
     users = batch.rows.take(lists.owner)
     lists = lists._replace(known=(users >= 0) & (items >= 0))
     if query.reasons:
@@ -72,7 +75,7 @@ def steered_lists(
     model: Model, rows: np.ndarray, history: CSR, excluded: CSR, query: TopNQuery
 ) -> TopK:
     """Return the best items of the users at `rows`, under the query's popularity and diversity."""
-    # An index would be this process's own copy of the items, which a mapped model is to avoid.
+    # Processes share the arrays of a memory-mapped model. An index would be a private copy of them.
     search = scan_items if len(rows) <= _FEW_USERS and is_mapped(model.items.bias) else best_items
     pool_query = query._replace(n=pool_size(query))
     top = search(steered(model, query.popularity), rows, history, excluded, pool_query)
@@ -108,7 +111,7 @@ class Listing:
     names: tuple[str, str]  # what the table calls the columns `owner` and `listed`
     selection: Selection  # the owners
     sides: tuple[Side, Side]  # where the owners' rows and the listed rows point
-    items: Selection | None = None  # if set, `listed` has positions in it, and not rows
+    items: Selection | None = None  # re-ranking's candidates; `listed` then has positions in them
 
     def to_arrow(self) -> pa.Table:
         """Return the table, with each id column in one Arrow type."""

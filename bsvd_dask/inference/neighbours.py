@@ -27,12 +27,17 @@ _RATINGS_FOR_FEATURES = 10  # having features counts as having so many more
 
 
 def _with_projections(model: Model, rated: CSR) -> Side:
+    """Return the users with their projections x V in `svd_vectors`, and without their ratings."""
     projections = model.profiles(np.arange(len(rated)), rated).projections
     return replace(model.users, svd_vectors=projections, rated=None, withheld=None)
 
 
 def comparable(model: Model, axis: int, query: TopNQuery) -> Model:
-    """Return what `neighbours` needs of a model, or refuse if it has nothing to compare."""
+    """Return a copy of the model for `neighbours`, without its ratings, to send to workers.
+
+    To compare users by "blend", their projections are first computed from those ratings. Raises an
+    error if the model has no vectors for this axis.
+    """
     lists, rated = model.lists if query.by == "blend" else None, model.users.rated
     if lists is not None and (axis == 1 or model.users.svd_vectors is not None):
         return model.without_ratings
@@ -59,6 +64,7 @@ def _weighted(lists: ListModel, rows: np.ndarray) -> np.ndarray:
 
 
 def _item_lengths(lists: ListModel) -> np.ndarray:
+    """Return length_i of the module's equation, for every item."""
     neighbors, largest = lists.neighbors, np.zeros(len(lists.counts), np.float32)
     filled = neighbors.counts > 0
     largest[filled] = np.maximum.reduceat(neighbors.data, neighbors.indptr[:-1][filled])
@@ -68,9 +74,11 @@ def _item_lengths(lists: ListModel) -> np.ndarray:
 def unit_vectors(
     model: Model, axis: int, by: str, rows: np.ndarray | slice
 ) -> tuple[list[np.ndarray], np.ndarray]:
-    """Return vectors, in parts, whose inner product is the mean of the parts' cosines.
+    """Return normalised vectors for the users (axis 0) or items at `rows`, and their scales.
 
-    Also returns the factor by which each row of the last part was scaled.
+    The vectors come in up to two parts: the factors and, for "blend", the rows of W or x W. Each
+    part is scaled so that the inner product over all parts is the mean of their cosines. The scales
+    are what each row of the last part was multiplied by. The term R_ij needs the same scaling.
     """
     side, lists = model.sides[axis], model.scoring_lists if by == "blend" else None
     parts = [side.factors[rows]] if model.n_factors else []
@@ -110,5 +118,7 @@ def neighbours(model: Model, axis: int, rows: np.ndarray, query: TopNQuery) -> T
     if query.allowed is not None:
         index = filtered(index, zeros, query.allowed)
     queries, scales = unit_vectors(model, axis, query.by, rows)
+    # Each query's one-hot row serves twice: it selects the query's row of R, and it excludes the
+    # query from its own neighbours.
     itself = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), scales)
     return index.search(queries, itself, itself, min(query.n, size))

@@ -13,14 +13,17 @@ from bsvd_dask.model.model import Model, Side
 # What a `popularity` of 1 adds to the exponent. With a much lower exponent, everybody would get the
 # same rare items.
 _EXPONENT_RANGE = 0.4
-_COLD_START_RANGE = 0.9  # below 1, so that a user without a history still gets a meaningful order
+# The share of `Settings.cold_start` that a `popularity` of -1 removes. It is below 1, so that a
+# user without a history still gets a meaningful order.
+_COLD_START_RANGE = 0.9
 _CACHED_SETTINGS = 4  # each holds an index of the items
 
 
 def _steer(lists: ListModel, items: Side, popularity: float) -> tuple[ListModel, Side]:
-    """Return `lists` under other settings, and the same items with an empty cache.
+    """Return `lists` with its settings shifted by `popularity`, and the items with an empty cache.
 
-    `lists` already includes what the items' features add, so the items lose those.
+    `lists` already includes the content scores. The items' features are dropped, so that
+    `Model.scoring_lists` does not add them a second time.
     """
     old, towards_tail = lists.settings, max(-popularity, 0)
     settings = old._replace(
@@ -32,7 +35,7 @@ def _steer(lists: ListModel, items: Side, popularity: float) -> tuple[ListModel,
 
 
 def steered(model: Model, popularity: float) -> Model:
-    """Return the model whose default lists are those of `model` under the option `popularity`."""
+    """Return a copy of `model` with the option `popularity` built into its settings."""
     if not popularity:
         return model
     lists, items = model.scoring_lists, model.items

@@ -71,7 +71,11 @@ def _standard_errors(means: dict[str, float], n: int) -> Scores:
 def score_predictions(
     test: EncodedRatings, model: Model, rows: list[np.ndarray], runner: Runner
 ) -> Scores:
-    """Return the errors over all of `test` and, if it has unknown ids, for known and new apart."""
+    """Return RMSE, MAE, the baselines' RMSE and standard errors on `test`, by name.
+
+    If `test` has unknown ids, there is also an RMSE for each of `_GROUPS`. `rows` is the result of
+    `model_rows`.
+    """
     (sent_model,) = runner.send([model.without_ratings], once=True)
     (sent_rows,) = runner.send([rows])
     parts = runner.gather(runner.map(_error_sums, test.parts, sent_model, sent_rows))

@@ -86,9 +86,10 @@ def _need_history(model: Model, history: Ratings | None, query: TopNQuery) -> No
 
 
 class Recommendations:
-    """The top-N lists of some users, checked and planned. Each public method computes them.
+    """A job that makes top-N lists for some users.
 
-    `Recommender.recommend` describes the arguments.
+    The constructor checks the arguments, which `Recommender.recommend` describes, and plans the
+    batches. `collect`, `write_folder` and `stream` each run the job, with a different destination.
     """
 
     make_lists: MakeLists = staticmethod(recommend_rows)
@@ -116,7 +117,8 @@ class Recommendations:
 
     def _set_users(self, users: Selection, query: TopNQuery, history: Ratings | None) -> None:
         self.selection, self.query = users, query
-        self.inputs = [] if history is None else list(history.origin.paths)  # never overwritten
+        # The files that the job reads, which its output must not overwrite.
+        self.inputs = [] if history is None else list(history.origin.paths)
         uses_history = query.exclude_seen or query.by == "blend"
         self.history = history if uses_history and len(users) else None
         if uses_history and (users.rows >= 0).any():
@@ -175,7 +177,10 @@ class Recommendations:
         return self._listing(columns)
 
     def write_folder(self, path: Location, finish: TableTransform) -> None:
-        """Let each task write its own file, so that no list passes through this process."""
+        """Write a folder of Parquet files, one for each batch. `finish` transforms each table.
+
+        Each task writes its own file, so that no list passes through this process.
+        """
         slices = self.batches.slices
         with replacing_folder(path, self.runner) as folder:
 
@@ -230,9 +235,10 @@ def _visitor_ratings(model: Model, ratings: object) -> CSR:
 def as_visitor(
     model: Model, ratings: object, features: CSR | None = None
 ) -> tuple[Model, UserBatch]:
-    """Return a model that knows a visitor with the `ratings` {item: rating}, and a batch of them.
+    """Fold in a visitor with the `ratings` {item: rating}. Return a model and a batch of one user.
 
-    A visitor with no rating of a known item and no `features` is an unknown user.
+    The visitor is row 0 of that model. A visitor with no rating of a known item and no `features`
+    is an unknown user instead, at row -1 of the unchanged model.
     """
     rated = _visitor_ratings(model, ratings)
     if len(rated.indices) or features is not None:

@@ -44,8 +44,9 @@ _SCORES_PER_PAIR = 128  # a pair takes about as long as so many scores in a sear
 def best_first(counts: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Return the stable order by falling score within each run of `counts[n]` consecutive scores.
 
-    This is `np.lexsort`, but many times quicker, because NumPy sorts plain integers with SIMD. Each
-    key holds the run's number, then the score rounded to the bits that are left, then its position.
+    This is a segmented argsort. It gives the result of `np.lexsort` many times quicker, because
+    NumPy sorts plain integers with SIMD. Each score becomes one packed int64 key. From the high
+    bits to the low, the key holds the run's number, the quantised score and the score's position.
     """
     if not len(scores):
         return np.empty(0, np.int64)
@@ -112,7 +113,11 @@ class _Selected(NamedTuple):
 
 
 def _one_small_chunk(source: Source, runner: Runner) -> tuple[Source, Chunk | None]:
-    """Read a source of one part at once. Also return its chunk, if it is one small one."""
+    """Read a local source eagerly if it has only one part, to see whether it is small.
+
+    Returns a source with the same data, and its chunk if it is a single one of at most `_FEW_PAIRS`
+    pairs. Otherwise the chunk is None.
+    """
     if runner.remote or len(source.parts) != 1 or not callable(read := source.parts[0]):
         return source, None
     chunks = read()
@@ -135,7 +140,7 @@ class Reranking(Recommendations):
     ) -> None:
         self.model, self.runner = model, runner.for_job(source)
         self.source, chunk = _one_small_chunk(source, self.runner)
-        self._unused_pairs: EncodedRatings | None = None
+        self._prefetched_pairs: EncodedRatings | None = None
         self._one_batch: CSR | None = None
         if chunk is None or not self._plan_one_batch(chunk):
             self._plan_batches()
@@ -153,7 +158,7 @@ class Reranking(Recommendations):
     def _plan_one_batch(self, chunk: Chunk) -> bool:
         """Group a few pairs without tasks, whose overhead would dominate a request.
 
-        Returns False if an id is unknown, since only `encode_source` settles the spelling of those.
+        Returns False if an id is unknown, since only `encode_source` brings those to one form.
         """
         items = self._select(chunk.users.ids, chunk.items.ids)
         if min(self.selection.rows.min(), items.rows.min()) < 0:
@@ -166,7 +171,8 @@ class Reranking(Recommendations):
         return True
 
     def _plan_batches(self) -> None:
-        self._unused_pairs = pairs = self.runner.retrying(self._read)
+        """Read and encode all the pairs, warn of unknown items, and choose the batches."""
+        self._prefetched_pairs = pairs = self.runner.retrying(self._read)
         items = self._select(pairs.ids[0].values, pairs.ids[1].values)
         if n_unknown := np.count_nonzero(items.rows < 0):
             message = (
@@ -192,8 +198,9 @@ class Reranking(Recommendations):
         assert self.items is not None
         if self._one_batch is not None:
             return [self.runner.send([self._one_batch, self.items.rows])]
-        # A second call comes after a worker was lost, and perhaps some of the pairs with it.
-        pairs, self._unused_pairs = self._unused_pairs, None
+        # The first call uses the pairs that planning has read. A later call is a retry after a
+        # worker was lost, perhaps with some of those pairs, so it reads them again.
+        pairs, self._prefetched_pairs = self._prefetched_pairs, None
         pairs = self._read() if pairs is None else pairs
         candidates = ratings_by_batch(pairs, self._positions, self.batches, self.runner)
         (item_rows,) = self.runner.send([self.items.rows])

@@ -4,7 +4,6 @@ That form serves whatever needs no index: scoring given pairs, exporting vectors
 memory-mapped model. kernels/pair_scores.py has the equation.
 """
 
-from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -16,6 +15,7 @@ from bsvd_dask.inference.top_n import (
     list_queries,
     rating_weight,
     user_offsets,
+    users_by_score,
 )
 from bsvd_dask.kernels import pair_scores
 from bsvd_dask.kernels.pair_scores import ItemTerms, UserTerms
@@ -64,17 +64,10 @@ def user_terms(
     return UserTerms(_no_columns(n_users), factors, zeros, constants, CSR.empty(n_users).triple)
 
 
-def _groups(rows: np.ndarray, query: TopNQuery) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield the name of each score that some of the users get, and those users' positions."""
-    fallback = "popular" if query.popular_if_unknown else "bias"
-    for by, chosen in ((query.by, rows >= 0), (fallback, rows < 0)):
-        if len(at := np.flatnonzero(chosen)):
-            yield by, at
-
-
 def _score_group(
     model: Model, by: str, rows: np.ndarray, history: CSR, pairs: CSR, seconds: float | None
 ) -> np.ndarray:
+    """`score_pairs` for users who all get the score `by`."""
     users, items = user_terms(model, by, rows, history, seconds), item_terms(model, by, seconds)
     n_items = model.shape[1]
     if pairs.indices.max(initial=0) < n_items:
@@ -97,7 +90,7 @@ def score_pairs(
     beyond the model's items is an unknown item, with no vectors or bias and the least popularity.
     """
     scores = np.empty(len(pairs.indices))
-    for by, at in _groups(rows, query):
+    for by, at in users_by_score(rows, query):
         found = _score_group(model, by, rows[at], history.take(at), pairs.take(at), query.seconds)
         if len(at) == len(rows):
             return found
@@ -108,10 +101,10 @@ def score_pairs(
 def scan_items(
     model: Model, rows: np.ndarray, history: CSR, excluded: CSR, query: TopNQuery
 ) -> TopK:
-    """Return what `best_items` does, without building an index, which would copy the items."""
+    """Return the result of `best_items` by a linear scan, since an index would copy the items."""
     shape = len(rows), min(query.n, model.shape[1])
     top = TopK(np.empty(shape), np.empty(shape, np.int64))
-    for by, at in _groups(rows, query):
+    for by, at in users_by_score(rows, query):
         users = user_terms(model, by, rows[at], history.take(at), query.seconds)
         items = item_terms(model, by, query.seconds)
         if query.allowed is not None:

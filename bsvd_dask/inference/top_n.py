@@ -7,9 +7,11 @@ Items are ranked by the predicted rating, or by a blend of it with the score of 
 
 A model of events has only the list score. neighbours.py has the search for similar users and items.
 
-`by` names a score: "blend" or "rating" for known users, and "popular" or "bias" for unknown ones.
+`by` names one of four scores. Known users get "blend", or "rating", the predicted rating. Unknown
+users get "popular", the blend for an empty history, or "bias", the mean rating plus the item bias.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -24,9 +26,8 @@ from bsvd_dask.model.model import Model, take_or_zero
 
 Index = TypeVar("Index", TopKIndex, HybridIndex)
 
-_WITHOUT_LISTS = (
-    1.25  # weighs both popularity and bias for an unknown user, if there is no list model
-)
+# The weight of both popularity and item bias in the score "popular", if there is no top-N model.
+_WEIGHT_WITHOUT_LISTS = 1.25
 _SAMPLED_USERS = 1000  # for the norms of a typical query
 
 
@@ -52,14 +53,14 @@ def filtered(index: Index, offsets: np.ndarray, allowed: np.ndarray | None) -> I
 
 def rating_weight(model: Model) -> float:
     """Return what multiplies a predicted rating in the blend."""
-    weight = _WITHOUT_LISTS if model.lists is None else model.lists.settings.rating_weight
+    weight = _WEIGHT_WITHOUT_LISTS if model.lists is None else model.lists.settings.rating_weight
     return weight / model.scale
 
 
 def _popular_scores(model: Model) -> np.ndarray:
     """Return the list scores of a user who has no history."""
     if (lists := model.scoring_lists) is None:
-        return _WITHOUT_LISTS * z_scores(model.items.counts, model.items.counts > 0)
+        return _WEIGHT_WITHOUT_LISTS * z_scores(model.items.counts, model.items.counts > 0)
     settings = lists.settings
     weight = (1 - settings.fallback) * settings.cold_start + settings.fallback
     return weight * lists.popularity
@@ -130,6 +131,14 @@ def list_queries(model: Model, rows: np.ndarray, history: CSR) -> ListQueries:
     return queries
 
 
+def users_by_score(rows: np.ndarray, query: TopNQuery) -> Iterator[tuple[str, np.ndarray]]:
+    """Split `rows` into known and unknown users. Yield each group's `by` and its positions."""
+    fallback = "popular" if query.popular_if_unknown else "bias"
+    for by, chosen in ((query.by, rows >= 0), (fallback, rows < 0)):
+        if len(at := np.flatnonzero(chosen)):
+            yield by, at
+
+
 def _search(
     model: Model, by: str, rows: np.ndarray, history: CSR, excluded: CSR, query: TopNQuery
 ) -> TopK:
@@ -161,9 +170,7 @@ def best_items(
         return _search(model, query.by, rows, history, excluded, query)
     shape = len(rows), min(query.n, model.shape[1])
     top = TopK(np.empty(shape), np.empty(shape, np.int64))
-    fallback = "popular" if query.popular_if_unknown else "bias"
-    for by, chosen in ((query.by, rows >= 0), (fallback, rows < 0)):
-        if len(at := np.flatnonzero(chosen)):
-            found = _search(model, by, rows[at], history.take(at), excluded.take(at), query)
-            top.scores[at], top.rows[at] = found
+    for by, at in users_by_score(rows, query):
+        found = _search(model, by, rows[at], history.take(at), excluded.take(at), query)
+        top.scores[at], top.rows[at] = found
     return top
