@@ -72,7 +72,7 @@ def _take_rows(table: pd.DataFrame | np.ndarray, index: object) -> pd.DataFrame 
 
 
 def _as_table(model: BlockSVD, source: object) -> pd.DataFrame | np.ndarray:
-    """Return the table whose rows a fold's positions count."""
+    """Return `source` as the table to whose rows a fold's positions refer."""
     if isinstance(source, pd.DataFrame | np.ndarray):
         return source
     if hasattr(source, "__arrow_c_stream__"):
@@ -134,7 +134,8 @@ def cross_validate(
         A number of shuffled folds, seeded by the model's `random_state`; "time" for five
         folds that each test the tenth after their training part; a scikit-learn splitter;
         or pairs of a training and a test part, each as row positions or as ratings.
-        Positions count the rows of a table as it is given, and otherwise those of `to_pandas`.
+        If `ratings` is a DataFrame, an array or an Arrow table, positions refer to its rows.
+        For any other source they refer to the rows of `Ratings.to_pandas`.
     n
         Also compute the ranking metrics of top-N lists of this length. Events always get them.
     liked, exclude_seen

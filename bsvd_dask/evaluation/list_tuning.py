@@ -43,7 +43,11 @@ def _fit_and_score(model: BlockSVD, settings: ListSettings, fold: Fold) -> tuple
 
 
 def _grid(own: ListSettings, fitted: Model) -> list[ListSettings]:
-    """Return the trials, nearest to `own` first. What the user has set is not searched."""
+    """Return the grid of trials, starting with `own`, the model's own settings.
+
+    Points are sorted by the sum of their positions on the three axes. `fitted` is the model of the
+    first trial, which shows what the defaults came to. A parameter that the user has set is fixed.
+    """
     lists = fitted.lists
     factors, neighbors, half_lives = [own.n_factors], [own.n_neighbors], [own.half_life]
     if own.n_factors is None:
@@ -52,6 +56,7 @@ def _grid(own: ListSettings, fitted: Model) -> list[ListSettings]:
     if own.n_neighbors is None and lists is not None:
         neighbors = list(_NEIGHBORS)
     if own.half_life == "auto" and lists and (recent := lists.settings.trend_half_life):
+        # 27 and 9 times the trend's half-life, converted from seconds to days.
         half_lives += [float(f"{recent * m / SECONDS_A_DAY:.3g}") for m in (27, 9)]
     axes = [list(enumerate(values)) for values in (factors, neighbors, half_lives)]
     points = sorted(product(*axes), key=lambda point: sum(step for step, _ in point))
@@ -79,6 +84,7 @@ def tune_lists(
     grid = [own := ListSettings(model.n_factors, model.n_neighbors, model.half_life)]
     rows: list[dict[str, object]] = []
     scores: list[float] = []
+    # The grid depends on the first trial's fit, so it grows after that trial.
     while len(scores) < min(n_trials, len(grid)):
         started = time.perf_counter()
         if scores and timeout is not None and started - began > timeout:
@@ -95,6 +101,7 @@ def tune_lists(
     def beats_own(settings: ListSettings, fold: Fold) -> bool:
         return _fit_and_score(model, settings, fold)[1] > _fit_and_score(model, own, fold)[1]
 
+    # The best trial may have won by chance, so it must also beat trial 0 on further folds.
     best = int(np.argmax(scores))
     if best and not all(beats_own(grid[best], f) for f in islice(folds, _N_CONFIRMING_FOLDS)):
         best = 0

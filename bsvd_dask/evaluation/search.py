@@ -198,9 +198,10 @@ def tune(
     timeout
         The number of seconds after which no further trial starts.
     metric
-        "rmse", the default for ratings, searches for predictions. "ndcg", the default for events,
-        searches `n_factors`, `n_neighbors` and `half_life` for lists. It confirms a gain on two
-        other eighths, and holds out the latest events if they have times.
+        "rmse", the default for ratings, tunes `n_factors`, `n_epochs`, `learning_rate` and
+        `regularization` for predicted ratings. "ndcg", the default for events, tunes `n_factors`,
+        `n_neighbors` and `half_life` for lists. It confirms a gain on two other eighths, and holds
+        out the latest events if they have times.
 
     Returns
     -------

@@ -28,6 +28,7 @@ def _outcome(gain: float, standard_error: float | None, n_cases: float | None) -
 
 
 def _margin(gain: float, standard_error: float | None, n_cases: float | None, cases: str) -> str:
+    """Return a sentence on the gain's margin of error. `cases` is "users" or "ratings"."""
     count = f"{n_cases:,} {cases}"
     if standard_error is None or (n_cases or 0) < _MIN_CASES:
         return f"With only {count}, that may be chance."

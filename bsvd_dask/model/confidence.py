@@ -49,6 +49,7 @@ class Confidence(NamedTuple):
         if self.events:
             return self.for_fitting(pairs)
         z = self._z_scores(pairs.data)
+        # The slope of `for_fitting`, doubled from 1.5 deviations below the mean, and with no floor.
         weights: np.ndarray = np.minimum(0.7 + 0.3 * z, 1.1) + 0.3 * np.minimum(z + 1.5, 0)
         return weights
 

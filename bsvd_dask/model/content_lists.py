@@ -5,11 +5,13 @@ In the terms of list_model.py, the item i with n_i users gets::
 
     S_i += share(n_i) exposure (x V diag(...) predicted_i + neighbors sum_j x_j C_ij)
 
-`share` is 1 for an item that nobody has, and falls as users arrive. Both terms have the form of
-those that S has already, so they are added to V and R, and scoring needs no other code.
+`share` is 1 for a cold item, which nobody has, and falls as users arrive. `exposure` scales the
+whole content score, and so decides how often cold items are listed. `neighbors` weighs C against
+the regression. training/feature_lists.py chooses both. The two terms have the same form as those of
+S, so they are added to V and R, and scoring needs no other code.
 
-A user's features count as a few more items in their history, of the kind that such users have.
-They fade by the same `share`.
+A user's features act as a few pseudo-items in their history. The row of V for those is predicted
+from the features by a regression. They fade by the same `share`.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -25,7 +27,7 @@ from bsvd_dask.model.features import SideFeatures
 from bsvd_dask.model.list_model import ListModel, Profiles, z_scores
 
 _FADING_COUNT = 4  # with so many interactions, the features keep a quarter of their weight
-_MAX_USERS_FOR_NEIGHBORS = 32
+_MAX_USERS_FOR_NEIGHBORS = 32  # an item with more users gets no content neighbours
 _MAX_NEIGHBORS, _FEWEST_NEIGHBORS = 64, 8
 _MAX_ENTRIES = 2**23  # of C, unless that leaves an item too few
 _MIN_PRODUCTS, _PRODUCTS_PER_ITEM = 2**24, 256  # the budget of the search for neighbours
@@ -34,7 +36,10 @@ _PSEUDO_ITEMS = 4  # that the features of a user without a history are worth
 
 
 def content_shares(features: CSR, counts: np.ndarray) -> np.ndarray:
-    """Return how much the `features` of some users or items count, beside their `counts` pairs."""
+    """Return `share` for each row of `features`, given its number of interactions in `counts`.
+
+    A row without features gets 0.
+    """
     shares = (_FADING_COUNT / (_FADING_COUNT + counts)) ** 2
     return np.where(features.counts > 0, shares, 0).astype(np.float32)
 
@@ -42,8 +47,8 @@ def content_shares(features: CSR, counts: np.ndarray) -> np.ndarray:
 def _searched_features(features: SideFeatures) -> CSR:
     """Return the tokens by which items are compared, each group scaled by its importance.
 
-    A token that m items have costs m^2 products, so the commonest are left out as the budget
-    demands. They are the ones that the regression learns best.
+    A token that m items have costs m^2 products, so the commonest tokens are dropped until the
+    search fits its budget. Little is lost, since the regression learns common tokens best.
     """
     matrix, space = features.matrix, features.space
     is_token = [group.kind in TOKEN_KINDS for group in space.groups]
@@ -82,7 +87,7 @@ def _add(left: CSR, right: CSR) -> CSR:
 
 
 def _content_links(features: SideFeatures, counts: np.ndarray, weights: np.ndarray) -> CSR:
-    """Return what C adds to R, if each item's content score has these `weights`."""
+    """Return the items x items matrix to add to R: `weights[i] * C_ij` at row j and column i."""
     items = np.flatnonzero((weights > 0) & (counts <= _MAX_USERS_FOR_NEIGHBORS))
     nearest = nearest_by_content(features, items)
     nearest.data[:] *= np.repeat(weights[items], nearest.counts)
@@ -100,7 +105,7 @@ class ContentListModel(ListModel):
     large catalogue of new items does not change how the others compete.
     """
 
-    history_vectors: np.ndarray
+    history_vectors: np.ndarray  # V for the items of a history; `vectors` is V for the items scored
     has_users: np.ndarray  # bool (n_items,)
     collaborative: ListModel  # the model without features
 
@@ -133,7 +138,7 @@ class ContentListModel(ListModel):
 
     @cached_property
     def popularity(self) -> np.ndarray:
-        return z_scores(self.likes * self._season, self.has_users)
+        return z_scores(self.likes * self._trend_factors, self.has_users)
 
     @cached_property
     def _row_energy(self) -> np.ndarray:

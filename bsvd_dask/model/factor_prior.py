@@ -1,11 +1,12 @@
 """A Gaussian prior on each side's factors, estimated from a fitted model (empirical Bayes).
 
-SGD from a small start stops well short of the minimum of its regularized loss, and that keeps noise
-out of the factors. Solving rows under SGD's own penalty would put the noise back in. So fold-in and
-update take the prior under which the fitted factors are the posterior means of variational Bayesian
-matrix factorization (Lim and Teh 2007), with one variance for each principal direction.
+SGD from small initial factors stops well short of the minimum of its regularized loss. This early
+stopping is implicit regularization. An exact ridge solve with SGD's own penalty lacks it, and would
+overfit. So fold-in and update take their penalty from this prior instead. It is chosen so that the
+fitted factors are the posterior means of variational Bayesian matrix factorization (Lim and Teh
+2007), with one variance for each principal direction.
 
-All values here are for ratings of deviation 1.
+All values here are for ratings with a standard deviation of 1.
 """
 
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class FactorPrior(NamedTuple):
     noise: np.ndarray  # (1,): the variance of a rating around its prediction
 
     def posterior_variances(self, axis: int, counts: np.ndarray) -> np.ndarray:
-        """Return how uncertain a row with each of `counts` ratings is, in each direction."""
+        """Return the posterior variances (n, k) of n rows of a side with these `counts`."""
         evidence = counts[:, None] * self.mean_squares[1 - axis]
         variances: np.ndarray = self.noise / (evidence + self.penalties[axis])
         return variances
@@ -44,12 +45,12 @@ class FittedSide(NamedTuple):
     prior_mean: Sequence[float]  # empty for zero
 
 
-def _at_most(values: np.ndarray, size: int) -> np.ndarray:
+def _subsample(values: np.ndarray, size: int) -> np.ndarray:
     return values[:: len(values) // size + 1]
 
 
 def _rows_of_ratings(counts: np.ndarray) -> np.ndarray:
-    """Return the rows that own an evenly spaced sample of the ratings."""
+    """Return a systematic sample of rows, with repeats, in proportion to their `counts`."""
     ends = counts.cumsum(dtype=np.int64)
     positions = (np.arange(_SAMPLE) + 0.5) * (ends[-1] / _SAMPLE)
     return np.searchsorted(ends, positions, side="right")
@@ -58,10 +59,12 @@ def _rows_of_ratings(counts: np.ndarray) -> np.ndarray:
 def _penalties(
     spread: np.ndarray, counts: np.ndarray, other_squares: np.ndarray, noise: float
 ) -> np.ndarray:
-    """Solve `spread = noise / penalty * h` in each direction, by fixed-point iteration.
+    """Return one side's ridge penalty in each direction, by the method of moments.
 
-    `spread` is the mean square of the rows' posterior means. That is the prior variance times h,
-    the mean over rows of `evidence / (evidence + penalty)`.
+    `spread` is the mean square of the side's fitted factors, and `other_squares` that of the other
+    side's. As posterior means, the factors have `spread = noise / penalty * h`. That is the prior
+    variance times h, the mean over rows of the shrinkage factor `evidence / (evidence + penalty)`.
+    The equation is solved by fixed-point iteration.
     """
     evidence, penalties = counts[:, None] * other_squares, np.ones(len(spread))
     for _ in range(_ITERATIONS):
@@ -77,11 +80,11 @@ def estimate_factor_prior(
     noise = max(_NOISE_PER_TRAINING_ERROR * (train_rmse / scale) ** 2, _MIN_NOISE)
     by_row, by_rating, counts = [], [], []
     for side in sides:
-        rows = _at_most(np.flatnonzero(side.counts), _SAMPLE)
+        rows = _subsample(np.flatnonzero(side.counts), _SAMPLE)
         centre = np.array(side.prior_mean or 0.0)
         by_row.append(side.factors[rows].astype(np.float64) / scale**0.5 - centre)
         by_rating.append(side.factors[_rows_of_ratings(side.counts)] / np.float64(scale**0.5))
-        counts.append(_at_most(side.counts[rows], _COUNT_SAMPLE))
+        counts.append(_subsample(side.counts[rows], _COUNT_SAMPLE))
     basis = np.linalg.eigh(by_row[0].T @ by_row[0]).eigenvectors.T.copy()
 
     def mean_square(sample: np.ndarray) -> np.ndarray:

@@ -1,14 +1,17 @@
 """What a model knows of the features of its users or items: a regression-based prior.
 
 As in regression-based latent factor models (Agarwal and Chen 2009), a row's prior mean is a linear
-function of its features f. A row whose ratings alone gave it the value v holds about the posterior
-mean under that prior::
+function of its features f: `mean + f W`. Let v be a bias or a vector of factors that was fitted to
+the row's ratings alone. The model stores an approximate posterior mean in its place::
 
     mean + (1 - s') / (1 - s) (v - mean) + s' f W
 
-s is the share that a prior has in a row with so many ratings; see `PriorStrength`. s' is that share
-for the prior with features, which is stronger by what they explain. A row without ratings has
-s = s' = 1, and holds `mean + f W`. content_lists.py has the top-N side.
+s is the shrinkage of v: the weight of the prior mean, given the row's number of ratings (see
+`PriorStrength`). s' is the shrinkage under the prior with features. It is greater, because that
+prior's variance is only what the features leave unexplained. So the equation undoes the old
+shrinkage and applies the new. A row without ratings has s = s' = 1, and holds `mean + f W`.
+
+content_lists.py describes how features enter the top-N scores.
 """
 
 from dataclasses import dataclass, replace
@@ -27,7 +30,10 @@ _MIN_UNEXPLAINED = 0.1  # ratings can always overrule features
 
 
 class LinearMap(NamedTuple):
-    """`mean + f @ coefficients`, for a row f of features. The width is whole SIMD vectors."""
+    """A fitted multi-output regression: `mean + f @ coefficients`, for a row f of features.
+
+    `width` is the number of outputs, padded to whole SIMD vectors.
+    """
 
     mean: np.ndarray  # float32 (width,)
     coefficients: np.ndarray  # float32 (m, width), for the first m features. The others have none
@@ -69,7 +75,7 @@ class PriorStrength(NamedTuple):
     directions: float = 0  # d: the effective number of factors, or 0 for a bias
 
     def shares(self, counts: np.ndarray) -> np.ndarray:
-        """Return the part of the prior mean that is left in rows with `counts` ratings.
+        """Return the shrinkage s, the weight of the prior mean, for rows with `counts` ratings.
 
         For a bias it is h / (h + n). A rating tells of only one direction of the factors, so theirs
         solves s = (h + d s) / (h + d s + n), by the Marchenko-Pastur law for ridge regression.
@@ -87,10 +93,10 @@ class FeatureWeights(NamedTuple):
     factor_ratings: float
     factor_directions: float
     # For items only; see content_lists.py.
-    neighbors: float = 0.0  # of similar items, beside the regression
-    history: float = 0.0  # of an item's predicted vector, where the item is in a history
+    neighbors: float = 0.0  # the weight of the content neighbours, relative to the regression
+    history: float = 0.0  # the weight of an item's predicted vector, when it is in a history
     catalogue_sizes: tuple[float, ...] = (1.0,)  # ascending
-    exposures: tuple[float, ...] = (0.0,)  # of the content score, in a catalogue of each size
+    exposures: tuple[float, ...] = (0.0,)  # the content score's weight at each catalogue size
 
     @property
     def bias_prior(self) -> PriorStrength:
@@ -142,26 +148,33 @@ class SideFeatures:
             lists=self.lists.of_features(used),
         )
 
-    def _blends(self, rows: np.ndarray, counts: np.ndarray) -> list["_Blend"]:
-        """Return a blend for each field of `RowValues`."""
+    def _shrinkages(self, rows: np.ndarray, counts: np.ndarray) -> list["_Shrinkage"]:
+        """Return the shrinkage of `rows` for each field of `RowValues`, in order."""
         features = self.matrix.take(rows)
-        factors = _Blend.of(self.factors, self.weights.factor_prior, features, counts)
-        scales, biases = _Blend.of(self.biases, self.weights.bias_prior, features, counts)
+        factors = _Shrinkage.of(self.factors, self.weights.factor_prior, features, counts)
+        scales, biases = _Shrinkage.of(self.biases, self.weights.bias_prior, features, counts)
         if not biases.shape[1]:  # a model of events
             biases = np.zeros((len(rows), 2), np.float32)
-        return [factors, _Blend(scales[:, 0], biases[:, 0]), _Blend(scales[:, 0], biases[:, 1])]
+        return [
+            factors,
+            _Shrinkage(scales[:, 0], biases[:, 0]),
+            _Shrinkage(scales[:, 0], biases[:, 1]),
+        ]
 
     def with_prior(self, values: RowValues, rows: np.ndarray, counts: np.ndarray) -> RowValues:
         """Blend the features of `rows` into the `values` that their `counts` ratings gave them."""
-        return RowValues(*map(_Blend.apply, self._blends(rows, counts), values))
+        return RowValues(*map(_Shrinkage.apply, self._shrinkages(rows, counts), values))
 
     def without_prior(self, values: RowValues, rows: np.ndarray, counts: np.ndarray) -> RowValues:
         """The inverse of `with_prior`. Rows without ratings get zeros."""
-        return RowValues(*map(_Blend.undo, self._blends(rows, counts), values))
+        return RowValues(*map(_Shrinkage.undo, self._shrinkages(rows, counts), values))
 
 
-class _Blend(NamedTuple):
-    """`scales * values + offsets`, for some rows. The offsets may have further columns."""
+class _Shrinkage(NamedTuple):
+    """The module's equation for some rows, as the affine map `scales * values + offsets`.
+
+    `offsets` may have columns of SIMD padding, which are ignored.
+    """
 
     scales: np.ndarray
     offsets: np.ndarray
@@ -169,8 +182,8 @@ class _Blend(NamedTuple):
     @classmethod
     def of(
         cls, linear: LinearMap, strength: PriorStrength, features: CSR, counts: np.ndarray
-    ) -> "_Blend":
-        """Return the blend of the module's equation, for rows with `features` and `counts`."""
+    ) -> "_Shrinkage":
+        """Return the map for rows that have these `features` and `counts` ratings."""
         unexplained = max(1 - float(linear.explained.sum()), _MIN_UNEXPLAINED)
         shares = strength._replace(ratings=strength.ratings / unexplained).shares(counts)
         scales = (1 - shares) / np.maximum(1 - strength.shares(counts), 1e-9)

@@ -13,8 +13,11 @@ A user whose history has the confidence weights `a`, a row vector, gets for item
     S = (x V diag((e / e_last)^spectrum) V' + sparse x R) n_i^popularity trend_i^trend
     score = gain S + popularity_weight z_i
 
-z is the standardized number of likes, and `gain` and `popularity_weight` are `Coefficients` of the
-user. So nothing is stored for users, and S is a sum of one term for each item of the history.
+`spectrum`, `sparse` and the exponents `popularity` and `trend` are `Settings`. e_last is the
+smallest eigenvalue that is kept, and trend_i is `ListModel.trend`. z is the standardized number of
+likes. `gain` and `popularity_weight` are the user's `Coefficients`, computed from their history.
+
+So nothing is stored for users, and S is a sum of one term for each item of the history.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -36,12 +39,15 @@ _REFERENCE_POPULARITY = 0.15  # the exponent under which the size of a user's sc
 
 
 class Settings(NamedTuple):
-    """The numbers that act only on scores. Calibration chooses the first six."""
+    """The hyperparameters in the module's equations.
 
-    spectrum: float = 0.35
-    sparse: float = 1.0
-    popularity: float = 0.2
-    trend: float = 0.0
+    The first six can change without a new SVD, and training/list_calibration.py tunes them.
+    """
+
+    spectrum: float = 0.35  # the exponent of the eigenvalues in S
+    sparse: float = 1.0  # the weight of x R in S
+    popularity: float = 0.2  # the exponent of n_i in S
+    trend: float = 0.0  # the exponent of trend_i in S
     trend_half_life: float | None = None  # in seconds: what counts as recent in `ListModel.trend`
     fallback: float = 0.0  # from 0 to 1: how far every list leans towards the most liked items
     user_power: float = 0.2  # the exponent of n_u in B
@@ -51,7 +57,7 @@ class Settings(NamedTuple):
 
 
 class ListOptions(NamedTuple):
-    """What the model was asked to be. Updates fit it by the same options."""
+    """The options that the fit was given. They are kept so that an update can refit with them."""
 
     rank: int = 128
     n_neighbors: int | None = None  # None until a fit has chosen it
@@ -60,13 +66,13 @@ class ListOptions(NamedTuple):
 
 
 class Profiles(NamedTuple):
-    """All that scoring needs to know of some users' histories. Calibration does not change it."""
+    """Some users' histories, summarized for scoring. The tuned `Settings` do not affect them."""
 
     weights: CSR  # x, with a row for each user
     projections: np.ndarray  # x V
     sparse_energy: np.ndarray  # an estimate of the sum of squares of x R
-    evidence: np.ndarray  # the sum of the absolute confidence weights
-    liking: np.ndarray  # the sum of the positive ones
+    evidence: np.ndarray  # the history's effective length: the sum of its absolute confidences
+    liking: np.ndarray  # the sum of its positive confidences
 
 
 class Coefficients(NamedTuple):
@@ -77,7 +83,7 @@ class Coefficients(NamedTuple):
 
 
 def z_scores(counts: np.ndarray, among: np.ndarray | slice = _ALL) -> np.ndarray:
-    """Standardize counts, by the mean and the deviation `among` some of them.
+    """Standardize all `counts` by the mean and the standard deviation of `counts[among]`.
 
     A floor on the deviation keeps nearly equal counts near zero.
     """
@@ -87,7 +93,10 @@ def z_scores(counts: np.ndarray, among: np.ndarray | slice = _ALL) -> np.ndarray
 
 
 def rests_on_one_user(neighbors: CSR) -> np.ndarray:
-    """Mark the entries of R that only one user links. Each keeps that in its value's last bit."""
+    """Return a mask of the entries of R whose two items co-occur in only one user's history.
+
+    That flag is stored in the lowest mantissa bit of the entry's float32 value.
+    """
     marks: np.ndarray = neighbors.data.view(np.uint32) & np.uint32(1)
     return marks.astype(bool)
 
@@ -124,7 +133,7 @@ class ListModel:
         return changed
 
     def after_changes(self, n_changed: float) -> "ListModel":
-        """Return this model, with all its caches, having noted that more pairs have changed."""
+        """Return a copy with `n_changed` added to `n_changes`. It shares all the caches."""
         changed = replace(self)
         vars(changed).update(vars(self), n_changes=self.n_changes + n_changed)
         return changed
@@ -193,28 +202,33 @@ class ListModel:
         return self.vectors
 
     @cached_property
-    def _season(self) -> np.ndarray:
+    def _trend_factors(self) -> np.ndarray:
         return self.trend ** np.float32(self.settings.trend)
 
     @cached_property
     def output_scales(self) -> np.ndarray:
         """What multiplies each item's personal score."""
-        return self._degrees ** np.float32(self.settings.popularity) * self._season
+        return self._degrees ** np.float32(self.settings.popularity) * self._trend_factors
 
     @cached_property
     def popularity(self) -> np.ndarray:
         """z: the items' numbers of likes, raised or lowered by their trend, as z-scores."""
-        return z_scores(self.likes * self._season)
+        return z_scores(self.likes * self._trend_factors)
 
-    # The size of a user's scores is estimated without computing them, as if their terms were
-    # uncorrelated. An *energy* is a sum of squares over the items.
+    # `coefficients` normalizes S by its root mean square over the items. That is estimated without
+    # computing S, as if its terms were uncorrelated. An *energy* is a sum of squares over the
+    # items. Energies use a fixed reference exponent of n_i in place of `output_scales`, so that
+    # they stay valid when the settings change.
 
     @cached_property
     def _reference_squares(self) -> np.ndarray:
+        """The square of each item's output scale under the reference exponent."""
         return self._degrees ** np.float32(2 * _REFERENCE_POPULARITY)
 
     @cached_property
     def _row_energy(self) -> np.ndarray:
+        """The energy of each row of R."""
+        # `take` gathers uint32, so the floats pass through it as their bits.
         squares = take(self._reference_squares.view(np.uint32), self.neighbors.indices)
         terms = squares.view(np.float32)
         terms *= self.neighbors.data
@@ -223,6 +237,7 @@ class ListModel:
 
     @cached_property
     def _column_energy(self) -> np.ndarray:
+        """The energy of each column of V."""
         return np.einsum("ik,ik,i->k", self.vectors, self.vectors, self._reference_squares)
 
     @cached_property

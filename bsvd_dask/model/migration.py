@@ -29,7 +29,8 @@ _SETTINGS = Settings(
     cold_start=1.25,
     rating_weight=1.25,
 )
-# They were fitted under another normalization, so an update fits them anew instead of adding rows.
+# Version 2's vectors were fitted under another normalization. With this `n_changes`, the next
+# update refits them instead of adding rows.
 _ALWAYS_STALE = 2**62
 
 
@@ -61,7 +62,7 @@ class StoredQueries(NamedTuple):
 
 
 def stored_queries(lists: ListModel, user_rows: np.ndarray) -> StoredQueries:
-    """Convert some users' stored rows."""
+    """Convert some users' rows of `Side.svd_vectors` to their query vectors."""
     projections, gain, cold_start = np.split(
         user_rows, [VERSION_2_RANK, VERSION_2_RANK + 1], axis=1
     )

@@ -52,7 +52,8 @@ class Side:
     bias: np.ndarray  # float32 (n,)
     baseline_bias: np.ndarray  # float32 (n,): the bias in a model that has no factors
     counts: np.ndarray  # (n,): the number of training ratings
-    # users only, and only from a file of version 2: their side of its top-N scores (migration.py)
+    # users only: their side of the top-N scores in a file of version 2 (migration.py). The copy of
+    # a model that inference/neighbours.py searches holds the users' projections x V here.
     svd_vectors: np.ndarray | None = None
     period_bias: np.ndarray | None = None  # items only; see `TimeBias`
     time_bins: CSR | None = None  # users only; see `TimeBias`
@@ -71,7 +72,10 @@ class Side:
 
     @property
     def in_catalogue(self) -> np.ndarray:
-        """Mark the ids that a table of features brought, and that stay without any rating."""
+        """A mask of the ids that come from a table of features.
+
+        They stay in the model even if they have no rating.
+        """
         if self.features is None:
             return np.zeros(len(self.ids), bool)
         marks: np.ndarray = (self.features.matrix.counts > 0) | (self.counts == 0)
@@ -94,7 +98,7 @@ class Side:
         return {name: v for name, v in values.items() if isinstance(v, np.ndarray | CSR)}
 
     def with_fitted_counts(self) -> "Side":
-        """Return this side with `fitted_counts` set, as they must be before `counts` change."""
+        """Return this side with `fitted_counts` set. Call it before `counts` change."""
         return replace(self, fitted_counts=self.counts) if self.fitted_counts is None else self
 
     def take(self, rows: np.ndarray, ids: Ids) -> "Side":
@@ -118,22 +122,23 @@ class Side:
         )
 
     def read_values(self, rows: np.ndarray) -> RowValues:
-        """Copy the values that some `rows` have by their ratings, without any features."""
+        """Return a copy of the factors and biases of `rows`, with any feature prior taken out."""
         values = RowValues(self.factors[rows], self.bias[rows], self.baseline_bias[rows])
         if self.features is None:
             return values
         return self.features.without_prior(values, rows, self.counts[rows])
 
     def write_values(self, rows: np.ndarray, values: RowValues) -> None:
-        """Put such `values` in some `rows`, in place, with any features blended in."""
+        """The inverse of `read_values`: apply any feature prior, and overwrite `rows` in place."""
         if self.features is not None:
             values = self.features.with_prior(values, rows, self.counts[rows])
         self.factors[rows], self.bias[rows], self.baseline_bias[rows] = values
 
     def with_features_in_place(self, features: SideFeatures | None, rows: np.ndarray) -> "Side":
-        """Return this side with other features, in which only `rows` differ. It shares the arrays.
+        """Return this side with new `features`, which may differ from the old only in `rows`.
 
-        They are changed in place, so no other model may have them.
+        The factors and biases of those rows get the new prior in place, so no other model may share
+        these arrays. See `with_copied_values`.
         """
         changed = replace(self, features=features)
         for part in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
@@ -192,7 +197,7 @@ class RidgePenalty(NamedTuple):
 class EventLog(NamedTuple):
     """What a model of events knows about its input."""
 
-    time_unit: float | None = None  # the seconds in 1 of the source's times, if it had any
+    time_unit: float | None = None  # the seconds per unit of the source's times, if it had any
     digests: tuple[str, ...] = ()  # of the latest batches, so that none is counted twice
 
 
@@ -221,7 +226,8 @@ class Model:
     # For users and for items: a baseline bias is shrunk as if it had this many more ratings of 0.
     baseline_penalties: tuple[float, float] = (FIXED_BASELINE_PENALTY, FIXED_BASELINE_PENALTY)
     baseline_for_unknown: bool = False  # see `uses_baseline_for_unknown`
-    unknown_items_are_rare: bool = False  # if so, a known user keeps their own bias for one
+    # If set, a known user with an unknown item gets the model's user bias, and not the baseline's.
+    unknown_items_are_rare: bool = False
 
     def __sizeof__(self) -> int:
         return sum(part.__sizeof__() for part in (self.users, self.items, self.lists))
@@ -250,7 +256,7 @@ class Model:
 
     @cached_property
     def factor_prior(self) -> FactorPrior | None:
-        """The prior under which rows are solved. None where training's own penalty serves."""
+        """The prior for fold-in and update, or None if they should use training's own penalty."""
         if self.stored_prior is not None or self.penalties[0].converged or not self.n_factors:
             return self.stored_prior
         return self.estimate_factor_prior()
@@ -264,9 +270,9 @@ class Model:
         return estimate_factor_prior(sides, self.scale, self.train_rmse)
 
     def with_stored_prior(self) -> "Model":
-        """Return this model with its `factor_prior` fixed, as it must be before any row changes.
+        """Return this model with its `factor_prior` frozen. Call it before any row changes.
 
-        A prior that followed the solved rows would shrink them further with every update.
+        A prior that was re-estimated from the solved rows would shrink them more at every update.
         """
         return replace(self, stored_prior=self.factor_prior)
 
@@ -289,7 +295,7 @@ class Model:
         return replace(self, users=replace(self.users, rated=None, withheld=None))
 
     def without_histories(self) -> "Model":
-        """Return this model without its ratings, and without any array that gives them back."""
+        """Return this model without its ratings, and without the arrays that would reveal them."""
         users = replace(self.users, rated=None, withheld=None, svd_vectors=None)
         lists = self.lists and self.lists.without_single_users()
         return replace(self, users=users).with_lists(lists)
@@ -321,7 +327,7 @@ class Model:
 
     @property
     def time_unit(self) -> float | None:
-        """The seconds in 1 of a source's numeric times, or None if the model uses no times."""
+        """The seconds per unit of a source's numeric times, or None if the model uses no times."""
         if self.events is not None:
             return self.events.time_unit
         return None if self.time_binning is None else self.time_binning.unit

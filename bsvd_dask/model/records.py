@@ -9,7 +9,10 @@ from bsvd_dask.io.archive import Json
 
 
 def to_json(record: object, stored_names: Mapping[str, str]) -> dict[str, Json]:
-    """Return the fields of `record` under their stored names."""
+    """Return {stored name: value} for the fields of `record`. `stored_names` is by field.
+
+    The values are not converted, so this also serves to name a record's arrays.
+    """
     return {stored: getattr(record, field) for field, stored in stored_names.items()}
 
 

@@ -46,7 +46,10 @@ def _search_sorted(known: pa.Array, new: pa.Array) -> np.ndarray:
 
 
 def _keeps_order(ids: Ids, new: pa.Array) -> bool:
-    """Whether `ids` are sure to be in Arrow's order, both as they are and with `new` among them."""
+    """Whether `ids` and `new` both sort in Arrow's native order, so that they can be merged.
+
+    That fails if integer ids would become text, or if the text ids may all be whole numbers.
+    """
     if ids.values.type != TEXT:
         return bool(new.type != TEXT)
     return not (is_whole(ids.values[0].as_py()) and is_whole(ids.values[-1].as_py()))

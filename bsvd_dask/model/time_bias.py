@@ -32,7 +32,7 @@ def no_times_error() -> InputError:
 class TimeBinning(NamedTuple):
     """How times map to bins."""
 
-    unit: float  # the seconds in 1 of a time that is given as a number: 1, or those of a day
+    unit: float  # the seconds per unit of a numeric time: 1, or 86,400 for days
     start: float  # the midnight before the first training rating
     end: float  # the time of the last training rating
     period: int  # the length of a period in minutes; a whole number of days

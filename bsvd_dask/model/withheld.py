@@ -10,7 +10,10 @@ from bsvd_dask.model.model import Model
 
 
 def withhold(model: Model, ids: tuple[Ids, Ids], users: np.ndarray, items: np.ndarray) -> Model:
-    """Add pairs to `Side.withheld`, as positions in `ids`. Those with an unknown id are dropped."""
+    """Return the model with more pairs in `Side.withheld`. Pairs with an unknown id are dropped.
+
+    `users` and `items` are the pairs' codes in `ids[0]` and `ids[1]`.
+    """
     rows = model.users.ids.locate(ids[0].values)[users]
     columns = model.items.ids.locate(ids[1].values)[items]
     known = (rows >= 0) & (columns >= 0)
