@@ -26,7 +26,7 @@ from bsvd_dask.kernels.devices import GPU_SORT_BYTES, MAX_GPU_STRIPES, device
 from bsvd_dask.kernels.memory import LANES, RowLayout, SortKeys, TiledBlock
 from bsvd_dask.kernels.sorting import to_records
 
-_TILE_BITS = 8  # a tile has about 2**7 to 2**8 rows of the shorter side
+_TILE_BITS = 7  # a tile has about 2**6 to 2**7 rows of the shorter side
 _MAX_GPU_LEVELS = MAX_GPU_STRIPES.bit_length() - 1
 _MAX_GPU_BLOCK = 2**28  # ratings, so that Ctrl-C is prompt and no kernel runs for seconds
 _GPU_RATINGS_PER_SUB_BLOCK = 16  # far fewer would not repay the synchronisation

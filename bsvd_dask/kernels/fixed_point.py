@@ -25,6 +25,24 @@ def add_fixed(high: int, low: int, value: float) -> tuple[int, int]:
     return high + (term >> 32), low + (term & 0xFFFFFFFF)  # type: ignore[return-value]
 
 
+@kernel
+def add_fixed_squares(high: int, low: int, values: np.ndarray) -> tuple[int, int]:
+    """Do `add_fixed` for the square of each float32 of `values`, in a loop that vectorizes.
+
+    Most CPUs have no vector instruction that converts to int64. So each term is cut, exactly, into
+    two parts that fit in int32. There must be fewer than 2**30 values.
+    """
+    upper_sum = lower_sum = 0
+    limit, cut = np.float32(FIXED_POINT_MAX), np.float32(2**29)
+    for n in range(len(values)):
+        scaled = values[n] * values[n] * np.float32(FIXED_POINT_ONE)
+        term = scaled if scaled < limit else limit
+        upper = np.int32(term / cut)
+        upper_sum += upper
+        lower_sum += np.int32(term - np.float32(upper) * cut)
+    return high + (upper_sum >> 3), low + ((upper_sum & 7) << 29) + lower_sum
+
+
 def join_halves(high: int, low: int) -> int:
     """Return the sum that `add_fixed` keeps in two halves, as one Python integer."""
     return (int(high) << 32) + int(low)

@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from bsvd_dask.kernels.fixed_point import add_fixed, join_halves
+from bsvd_dask.kernels.fixed_point import add_fixed_squares, join_halves
 from bsvd_dask.kernels.jit import kernel, read_only
 from bsvd_dask.kernels.memory import (
     BIAS_DECAY,
@@ -18,7 +18,6 @@ from bsvd_dask.kernels.memory import (
     COUNT,
     DECAY,
     LANES,
-    PREFETCH_DISTANCE,
     STEP,
     ClipBounds,
     RowLayout,
@@ -27,8 +26,11 @@ from bsvd_dask.kernels.memory import (
     as_float32,
     columns_of,
 )
-from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows, update_rows
+from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows, update_and_predict
 from bsvd_dask.kernels.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
+
+_PREFETCH_FLOATS = 1024  # of each side's rows are on their way into the cache at any time
+_RUN = 1024  # ratings, whose errors are squared and summed together
 
 
 @kernel
@@ -86,9 +88,7 @@ def _sgd_kernel(layout_code: int) -> Callable[..., tuple[int, int, int]]:
 
     The loop returns the sub-block that it holds, and the two halves of its sum of squared errors.
     """
-    # Prefetching wide rows as far ahead would evict rows that are still needed.
-    wide = RowLayout.decode(layout_code).width > 128
-    distance = PREFETCH_DISTANCE // 4 if wide else PREFETCH_DISTANCE
+    distance = min(max(_PREFETCH_FLOATS // (RowLayout.decode(layout_code).width + LANES), 3), 24)
 
     def sgd(
         user_rows: np.ndarray,
@@ -103,19 +103,34 @@ def _sgd_kernel(layout_code: int) -> Callable[..., tuple[int, int, int]]:
     ) -> tuple[int, int, int]:
         max_error, min_product, max_product = clip_bounds
         high = low = 0
+        errors = np.empty(_RUN, np.float32)
         last = len(ratings) - 1
         while True:
             sub_block, ready = claim(progress, sub_block)
             if not ready:
                 return sub_block, high, low
-            for n in range(ranges[sub_block, 0], ranges[sub_block, 1]):
-                at, ahead = np.uint64(n), np.uint64(min(n + distance, last))
-                prefetch_rows(layout_code, users, user_rows[ahead], items, item_rows[ahead])
-                u, i = user_rows[at], item_rows[at]
+            for start in range(ranges[sub_block, 0], ranges[sub_block, 1], _RUN):
+                stop = min(start + _RUN, ranges[sub_block, 1])
+                u, i = user_rows[start], item_rows[start]
                 biases, product = prediction_terms(layout_code, users, u, items, i)
-                error = (ratings[at] - biases) - clip(product, min_product, max_product)
-                high, low = add_fixed(high, low, error * error)
-                update_rows(layout_code, users, u, items, i, clip(error, -max_error, max_error))
+                for n in range(start, stop):
+                    ahead = np.uint64(min(n + distance, last))
+                    prefetch_rows(layout_code, users, user_rows[ahead], items, item_rows[ahead])
+                    rating = ratings[np.uint64(n)]
+                    error = (rating - biases) - clip(product, min_product, max_product)
+                    errors[np.uint64(n - start)] = error
+                    error = clip(error, -max_error, max_error)
+                    following = np.uint64(min(n + 1, stop - 1))
+                    next_u, next_i = user_rows[following], item_rows[following]
+                    biases, product = update_and_predict(
+                        layout_code, users, u, items, i, error, next_u, next_i
+                    )
+                    if (next_u == u) | (next_i == i):  # that prediction saw a half-updated row
+                        biases, product = prediction_terms(
+                            layout_code, users, next_u, items, next_i
+                        )
+                    u, i = next_u, next_i
+                high, low = add_fixed_squares(high, low, errors[: stop - start])
             release(progress, sub_block)
             sub_block = NO_SUB_BLOCK
 

@@ -48,18 +48,23 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     return _shuffle(builder, builder.insert_element(VECTOR(None), scalar, INT(0)), [0] * LANES)
 
 
+def sum_lanes(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """Return the sum of a vector's lanes, by a butterfly reduction."""
+    for distance in (8, 4, 2, 1):
+        partners = [lane ^ distance for lane in range(LANES)]
+        vector = builder.fadd(vector, _shuffle(builder, vector, partners))
+    return builder.extract_element(vector, INT(0))
+
+
 def dot(builder: ir.IRBuilder, left: list[ir.Value], right: list[ir.Value]) -> ir.Value:
     """Return the dot product of two rows, each given as a list of vectors.
 
-    Each lane sums its own products, and then a butterfly reduction adds the lanes.
+    Each lane sums its own products, and then the lanes are added.
     """
     total = ZEROS
     for p, q in zip(left, right, strict=True):
         total = fma(builder, p, q, total)
-    for distance in (8, 4, 2, 1):
-        partners = [lane ^ distance for lane in range(LANES)]
-        total = builder.fadd(total, _shuffle(builder, total, partners))
-    return builder.extract_element(total, INT(0))
+    return sum_lanes(builder, total)
 
 
 def greatest(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:

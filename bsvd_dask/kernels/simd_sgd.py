@@ -23,9 +23,18 @@ from bsvd_dask.kernels.memory import (
     RowField,
     RowLayout,
 )
-from bsvd_dask.kernels.simd import INT, dot, fma, load_vectors, prefetch, splat, vectors_at
+from bsvd_dask.kernels.simd import (
+    INT,
+    ZEROS,
+    fma,
+    prefetch,
+    splat,
+    sum_lanes,
+    vectors_at,
+)
 
-_CHUNK = 8  # vectors of each row that are updated at a time; more would not fit in the registers
+
+_TWO_FLOATS = types.UniTuple(types.float32, 2)
 
 
 class _Scalars(NamedTuple):
@@ -49,20 +58,11 @@ class _Row:
     """Emits the instructions that read and write the user's row (axis 0) or the item's (axis 1)."""
 
     def __init__(
-        self,
-        context: BaseContext,
-        builder: ir.IRBuilder,
-        signature: Signature,
-        args: Arguments,
-        axis: int,
+        self, builder: ir.IRBuilder, layout: RowLayout, axis: int, stripe: ir.Value, row: ir.Value
     ) -> None:
-        self.builder = builder
-        self.axis = axis
-        self.layout = RowLayout.decode(signature.args[0].literal_value)
-        stripe, row = args[1 + 2 * axis], args[2 + 2 * axis]
-        data = context.make_array(signature.args[1 + 2 * axis])(context, builder, stripe).data
-        row_length = row.type(self.layout.floats(axis) + LANES)
-        self.start = builder.gep(data, [builder.mul(row, row_length)])
+        self.builder, self.layout, self.axis = builder, layout, axis
+        row_length = row.type(layout.floats(axis) + LANES)
+        self.start = builder.gep(stripe, [builder.mul(row, row_length)])
 
     def has(self, field: RowField) -> bool:
         return field in self.layout.extra_fields(self.axis)
@@ -76,8 +76,13 @@ class _Row:
     def scalar_pointer(self, column: int) -> ir.Value:
         return self.builder.gep(self.start, [INT(self.layout.floats(self.axis) + column)])
 
-    def load(self, field: RowField = RowField.NONE, chunk: slice = slice(None)) -> list[ir.Value]:
-        return load_vectors(self.builder, self.pointers(field)[chunk])
+    def vector_pointer(self, n: int, field: RowField) -> ir.Value:
+        offset = self.layout.offset(self.axis, field) + n * LANES
+        return vectors_at(self.builder, self.start, INT(offset), LANES)[0]
+
+    def load(self, n: int, field: RowField = RowField.NONE) -> ir.Value:
+        """Load vector number `n` of the factors, or of `field`."""
+        return self.builder.load(self.vector_pointer(n, field), align=4)
 
     def load_scalar(self, column: int) -> ir.Value:
         return self.builder.load(self.scalar_pointer(column))
@@ -85,9 +90,8 @@ class _Row:
     def load_scalars(self) -> _Scalars:
         return _Scalars(*map(self.load_scalar, (BIAS, BIAS_STEP, BIAS_DECAY, STEP, DECAY)))
 
-    def store(self, vectors: list[ir.Value], field: RowField, chunk: slice) -> None:
-        for pointer, vector in zip(self.pointers(field)[chunk], vectors, strict=True):
-            self.builder.store(vector, pointer, align=4)
+    def store(self, vector: ir.Value, n: int, field: RowField = RowField.NONE) -> None:
+        self.builder.store(vector, self.vector_pointer(n, field), align=4)
 
     def update_bias(self, scalars: _Scalars, error: ir.Value) -> None:
         """Do `bias += bias_step * error - bias_decay * (bias - prior mean)`."""
@@ -103,31 +107,49 @@ class _Row:
         minus_decay = builder.fneg(scalars.decay)
         return _Coefficients(splat(builder, step_times_error), splat(builder, minus_decay))
 
-    def update_factors(
-        self, chunk: slice, own: list[ir.Value], other: list[ir.Value], by: _Coefficients
-    ) -> None:
-        """Do `own += step * error * other - decay * (own - prior mean)` on one chunk."""
-        builder, deviations = self.builder, own
+    def update_factors(self, n: int, own: ir.Value, other: ir.Value, by: _Coefficients) -> None:
+        """Do `own += step * error * other - decay * (own - prior mean)` on vector number `n`."""
+        builder, deviation = self.builder, own
         if self.has(RowField.PRIOR_MEAN):
-            deviations = list(map(builder.fsub, own, self.load(RowField.PRIOR_MEAN, chunk)))
-        updated = []
-        for x, deviation, y in zip(own, deviations, other, strict=True):
-            decayed = fma(builder, by.minus_decay, deviation, x)
-            updated.append(fma(builder, by.step_times_error, y, decayed))
-        self.store(updated, RowField.NONE, chunk)
+            deviation = builder.fsub(own, self.load(n, RowField.PRIOR_MEAN))
+        decayed = fma(builder, by.minus_decay, deviation, own)
+        self.store(fma(builder, by.step_times_error, other, decayed), n)
 
-    def add_gradient(self, chunk: slice, other: list[ir.Value], error: ir.Value) -> None:
-        """Do `gradient += error * other` on one chunk."""
-        builder = self.builder
-        pairs = zip(other, self.load(RowField.GRADIENT, chunk), strict=True)
-        sums = [fma(builder, splat(builder, error), y, gradient) for y, gradient in pairs]
-        self.store(sums, RowField.GRADIENT, chunk)
+    def add_gradient(self, n: int, other: ir.Value, error: ir.Value) -> None:
+        """Do `gradient += error * other` on vector number `n`."""
+        builder, gradient = self.builder, self.load(n, RowField.GRADIENT)
+        self.store(fma(builder, splat(builder, error), other, gradient), n, RowField.GRADIENT)
 
 
 def _user_and_item(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    args: Arguments,
+    rows: Arguments | None = None,
 ) -> list[_Row]:
-    return [_Row(context, builder, signature, args, axis) for axis in range(2)]
+    """Return the rows u and i of an intrinsic's arguments, or two other `rows` of their stripes."""
+    layout, found = RowLayout.decode(signature.args[0].literal_value), []
+    for axis, row in enumerate(rows or (args[2], args[4])):
+        at = 1 + 2 * axis
+        stripe = context.make_array(signature.args[at])(context, builder, args[at]).data
+        found.append(_Row(builder, layout, axis, stripe, row))
+    return found
+
+
+class _Prediction:
+    """Emits b_u + b_i and p . q, the latter one vector at a time. The sum is that of `simd.dot`."""
+
+    def __init__(self, user: _Row, item: _Row) -> None:
+        self.user, self.item, self.products = user, item, ZEROS
+
+    def add_vector(self, n: int) -> None:
+        self.products = fma(self.user.builder, self.user.load(n), self.item.load(n), self.products)
+
+    def terms(self) -> list[ir.Value]:
+        builder = self.user.builder
+        biases = builder.fadd(self.user.load_scalar(BIAS), self.item.load_scalar(BIAS))
+        return [biases, sum_lanes(builder, self.products)]
 
 
 @intrinsic
@@ -139,7 +161,7 @@ def prefetch_rows(
     items: types.Type,
     i: types.Type,
 ) -> Intrinsic:
-    """Prefetch into the cache all that `update_rows` reads of the two rows."""
+    """Prefetch into the cache all that `update_and_predict` reads of the two rows."""
 
     def codegen(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
@@ -167,16 +189,16 @@ def prediction_terms(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
         user, item = _user_and_item(context, builder, signature, args)
-        biases = builder.fadd(user.load_scalar(BIAS), item.load_scalar(BIAS))
-        product = dot(builder, user.load(), item.load())
-        return context.make_tuple(builder, signature.return_type, [biases, product])
+        prediction = _Prediction(user, item)
+        for n in range(user.layout.width // LANES):
+            prediction.add_vector(n)
+        return context.make_tuple(builder, signature.return_type, prediction.terms())
 
-    two_floats = types.UniTuple(types.float32, 2)
-    return two_floats(layout, users, types.int64, items, types.int64), codegen
+    return _TWO_FLOATS(layout, users, types.int64, items, types.int64), codegen
 
 
 @intrinsic
-def update_rows(
+def update_and_predict(
     _: object,
     layout: types.Type,
     users: types.Type,
@@ -184,30 +206,36 @@ def update_rows(
     items: types.Type,
     i: types.Type,
     error: types.Type,
+    next_u: types.Type,
+    next_i: types.Type,
 ) -> Intrinsic:
-    """Apply the update of `sgd.sgd_block` to both rows in place, each from the other's old values.
+    """Update the rows u and i in place, and return `prediction_terms` of the next rating's rows.
 
-    A row with a GRADIENT field also adds to it `error` times the other row's factors.
+    The update is that of `sgd.sgd_block`, each row from the other's old values. A row with a
+    GRADIENT field also adds to it `error` times the other row's factors.
+
+    The two jobs are interleaved vector by vector (software pipelining), so that the CPU has work
+    while it waits for a dot product. The result is wrong if the two ratings share a row.
     """
 
     def codegen(
         context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
-    ) -> None:
+    ) -> ir.Value:
         rows, error = _user_and_item(context, builder, signature, args), args[5]
-        # These loads come before any store, so that LLVM can reuse those of `prediction_terms`.
-        factors = [row.load(chunk=slice(_CHUNK)) for row in rows]
+        prediction = _Prediction(*_user_and_item(context, builder, signature, args, args[6:]))
         scalars = [row.load_scalars() for row in rows]
         coefficients = []
         for row, own_scalars in zip(rows, scalars, strict=True):
             row.update_bias(own_scalars, error)
             coefficients.append(row.coefficients(own_scalars, error))
-        for start in range(0, rows[0].layout.width // LANES, _CHUNK):
-            chunk = slice(start, start + _CHUNK)
-            if start > 0:
-                factors = [row.load(chunk=chunk) for row in rows]
+        for n in range(rows[0].layout.width // LANES):
+            prediction.add_vector(n)
+            factors = [row.load(n) for row in rows]
             for axis, row in enumerate(rows):
-                row.update_factors(chunk, factors[axis], factors[1 - axis], coefficients[axis])
+                row.update_factors(n, factors[axis], factors[1 - axis], coefficients[axis])
                 if row.has(RowField.GRADIENT):
-                    row.add_gradient(chunk, factors[1 - axis], error)
+                    row.add_gradient(n, factors[1 - axis], error)
+        return context.make_tuple(builder, signature.return_type, prediction.terms())
 
-    return types.void(layout, users, types.int64, items, types.int64, types.float32), codegen
+    index = types.int64
+    return _TWO_FLOATS(layout, users, index, items, index, types.float32, index, index), codegen
