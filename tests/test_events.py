@@ -269,3 +269,16 @@ def test_real_events_keep_their_ndcg(name, least, real_data):
     order = np.random.default_rng(0).permutation(len(pairs))
     test, train = pairs.iloc[order[: len(order) // 5]], pairs.iloc[order[len(order) // 5 :]]
     assert BlockSVD().fit(train).evaluate(test, n=20)["ndcg"] > least
+
+
+def test_split_and_inspect_keep_every_event_of_a_file_with_counts(bsvd):
+    events = pd.concat([clicks(20, 10, 2)] * 3).assign(quantity=2)
+    events.to_csv("log.csv", index=False)
+    options = "--events --rating-column quantity"
+    printed = bsvd(f"split log.csv --train a.csv --test b.csv {options}").out
+    assert "train events" in printed
+    assert len(pd.read_csv("a.csv")) + len(pd.read_csv("b.csv")) == len(events)
+    summary = json.loads(bsvd(f"inspect log.csv --json {options}").out)
+    assert summary["ratings"] == len(events)
+    n_pairs = len(events.drop_duplicates())
+    assert summary["density"] == n_pairs / (summary["users"] * summary["items"])

@@ -22,6 +22,7 @@ def run(args: argparse.Namespace) -> None:
 
     with connected(args):
         ratings = read_ratings(args.ratings, n_jobs=args.jobs, **options.reading(args))
+        ratings = ratings.as_events() if args.events else ratings
         summary = ratings.describe()
     warnings = [] if args.json else summary.pop("warnings")
     show(summary, args.json, events=ratings.events)

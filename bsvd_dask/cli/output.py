@@ -73,7 +73,7 @@ def records(table: "pa.Table") -> list[dict[str, object]]:
 
 
 class _AlignedPrinter:
-    """Prints tables in right-aligned columns under one header. A column widens when it must."""
+    """Prints tables in aligned columns under one header. A column widens when it must."""
 
     def __init__(self) -> None:
         self._widths: list[int] = []
@@ -85,10 +85,11 @@ class _AlignedPrinter:
             rows.append(["" if cell is None else plain(cell) for cell in record.values()])
         self._widths = self._widths or [0] * len(names)
         for n, column in enumerate(zip(*rows, strict=True)):
-            if names[n] != "title":  # titles come last, and are not padded
-                self._widths[n] = max(self._widths[n], *map(len, column))
+            self._widths[n] = max(self._widths[n], *map(len, column))
+        pads = [str.ljust if name.endswith("title") else str.rjust for name in names]
         for row in rows:
-            print("  ".join(map(str.rjust, row, self._widths)))
+            cells = zip(pads, row, self._widths, strict=True)
+            print("  ".join(pad(cell, width) for pad, cell, width in cells).rstrip())
 
 
 def print_aligned(table: "pa.Table") -> None:

@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
         writers.check_out(out, [args.ratings], writers.WRITERS)
     if writers.identity(args.train) == writers.identity(args.test):
         raise ValueError("--train and --test name the same file. Give each its own.")
-    parts = read(args.ratings, args).split(
+    ratings = read(args.ratings, args)
+    parts = (ratings.as_events() if args.events else ratings).split(
         args.test_size, by=args.by, per_user=args.per_user, random_state=args.seed, at=args.at
     )
     for part, out in zip(parts, (args.train, args.test), strict=True):

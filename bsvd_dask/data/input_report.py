@@ -145,7 +145,8 @@ def _rating_findings(sample: _Sample) -> Iterator[Finding]:
         yield Finding(
             "constant",
             "All ratings are equal, so there is nothing to learn from their values. If the rows "
-            "are clicks or purchases, pass rating=False.",
+            'are clicks or purchases, fit them with method="implicit", or read them with '
+            "rating=False.",
             ("rating=False",),
         )
         return
@@ -174,7 +175,7 @@ def _rating_findings(sample: _Sample) -> Iterator[Finding]:
 
 def _id_findings(role: str, ids: Ids, n_ratings: int) -> Iterator[Finding]:
     if len(ids) == n_ratings >= _ENOUGH_RATINGS:
-        message = f"Every {role} has one rating. Check the column with {role}=."
+        message = f"Every {role} has only one row. Check the column with {role}=."
         yield Finding("one rating each", message, (role,))
     if ids.values.type != TEXT or ids.numeric:
         return

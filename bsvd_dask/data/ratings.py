@@ -186,7 +186,7 @@ class Ratings:
 
     def _summarise(self, encoded: EncodedRatings, runner: Runner) -> dict[str, object]:
         assert self.report is not None  # reading `encoded` has made it
-        return summarise(self.report, encoded, runner)
+        return summarise(self.report, encoded, runner, events=self.events)
 
     def split(
         self,

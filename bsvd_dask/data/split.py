@@ -186,7 +186,7 @@ def train_test_split(
         selected = spare.consume_filtering(runner, test_masks, keep=test)
         if not len(selected) and split.per_user:
             raise NoUserToSplitError(
-                f"No user has more than per_user={split.per_user} ratings. Hold out fewer.",
+                f"No user has more than per_user={split.per_user} items. Hold out fewer.",
                 "per_user",
             )
         if not len(selected) and split.at is not None:

@@ -1,6 +1,7 @@
 """`Ratings.describe`: the input report, with exact statistics of the ratings and of activity."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.distribution import measure_distribution, ratings_at
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.input_report import InputReport
+from bsvd_dask.data.repeats import consume_dropping_repeats
 from bsvd_dask.engine.runner import Runner
 
 _QUARTILES = ("min", "25%", "median", "75%", "max")
@@ -36,12 +38,17 @@ def _merge_levels(*levels: Counter[float] | None) -> Counter[float] | None:
     return total if len(total) <= _MAX_LEVELS else None
 
 
-def summarise(report: InputReport, ratings: EncodedRatings, runner: Runner) -> dict[str, object]:
+def summarise(
+    report: InputReport, ratings: EncodedRatings, runner: Runner, *, events: bool
+) -> dict[str, object]:
     """Describe `ratings`, which are all or a split part of those that `report` is about."""
     n, (n_users, n_items) = len(ratings), ratings.shape
     quartiles = map(_shortest, ratings_at(ratings, runner, [(n - 1) * q // 4 for q in range(5)]))
     mean, deviation = measure_distribution(ratings, runner).plain
     levels = runner.reduce(_count_levels, ratings.parts, merge=_merge_levels)
+    n_pairs = n
+    if events:  # whose pairs may repeat
+        n_pairs = len(consume_dropping_repeats(replace(ratings, parts=list(ratings.parts)), runner))
     summary = {
         "source": report.source,
         "format": report.format,
@@ -49,7 +56,7 @@ def summarise(report: InputReport, ratings: EncodedRatings, runner: Runner) -> d
         "ratings": n,
         "users": n_users,
         "items": n_items,
-        "density": n / (n_users * n_items),
+        "density": n_pairs / (n_users * n_items),
         "skipped": ratings.skipped,
         "repeats": ratings.repeats,
         "has_times": ratings.timed,

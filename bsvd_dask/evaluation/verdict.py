@@ -66,7 +66,9 @@ def _about_ratings(scores: Scores) -> Finding | None:
     outcome = _outcome(gain, error, n_ratings)
     if outcome == "better" and rmse >= mean:
         outcome, headline = "unclear", "Predicted ratings are no better than the mean rating."
-    elif outcome == "unclear" or not biases:
+    elif outcome == "worse" and not biases:
+        headline = "Predicted ratings have errors, and those of biases alone have none."
+    elif outcome == "unclear":
         headline = "Predicted ratings are not clearly different from those of biases alone."
     else:
         change = f"{abs(gain) / biases:.1%} {'less' if gain > 0 else 'more'}"
