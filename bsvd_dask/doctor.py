@@ -29,7 +29,7 @@ _LIBRARIES = "dask", "distributed", "numba", "numpy", "pandas", "pyarrow", "spar
 _GPU_LIBRARIES = "cupy-cuda13x", "cupy-cuda12x", "cupy", "dask-cuda"
 _VECTOR_BITS = {"avx512f": 512, "avx": 256}
 # The start of the SHA-256 of the self-test's item factors, which every device must arrive at.
-_KNOWN_ANSWER = "42090ccfcbf69d9e"
+_KNOWN_ANSWER = "77bb1c147f3d9a32"
 
 
 def _versions() -> dict[str, str]:

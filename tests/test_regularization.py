@@ -213,3 +213,16 @@ def test_a_released_checkpoint_can_be_interrupted_again(tmp_path):
 def test_strong_factors_keep_about_the_default_regularization():
     penalty = fit(make_ratings(2000, 800, 150_000))._model.penalties[0]
     assert penalty.per_rating == pytest.approx(0.027, rel=0.21)
+
+
+@pytest.mark.parametrize("method", ["biased", "compound"])
+def test_each_further_epoch_of_a_short_schedule_helps_even_with_very_busy_rows(method):
+    ratings = make_ratings(3000, 1000, 600_000)
+    train, test = ratings[50_000:], ratings[:50_000]
+    scores = [
+        BlockSVD(method=method, n_epochs=n, ranking=False).fit(train).evaluate(test)
+        for n in range(1, 6)
+    ]
+    errors = [score["rmse"] for score in scores]
+    assert errors == sorted(errors, reverse=True)
+    assert errors[0] < 1.02 * scores[0]["baseline_rmse"]

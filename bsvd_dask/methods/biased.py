@@ -37,6 +37,9 @@ _MIN_PENALTY = 0.01  # keeps a new row's regression well posed
 _MAX_CATCH_UP_RATE = 0.15  # the highest learning rate of the pass over the probe
 _WARM_START_COUNT = 16  # rows with fewer ratings start from the baseline's bias
 _LONG_TAIL_SHARE = 0.01  # of all ratings; see `unknown_items_are_rare`
+# So few epochs leave small factors no time to grow, and long steps no time to settle. Such a fit
+# starts from longer vectors, and its damping count is the usual one times a constant.
+_FEW_EPOCHS, _FEW_EPOCHS_NORM, _FEW_EPOCHS_DAMPING = 3, 0.3, 4
 
 
 def _noise_share(mean_squared_error: float) -> float:
@@ -118,7 +121,10 @@ class Biased(SGD):
     ) -> np.ndarray:
         stripe = super().initial_stripe(slots, counts, axis, units, seed)
         if k := self.settings.n_factors:
-            half_width = self.initial_norm * math.sqrt(3 / max(k, 64))
+            norm = max(
+                self.initial_norm, _FEW_EPOCHS_NORM * (self.settings.n_epochs <= _FEW_EPOCHS)
+            )
+            half_width = norm * math.sqrt(3 / max(k, 64))
             add_noise(stripe[:-1, :k], slots, half_width, seed, Stream.FACTORS + axis)
         return stripe
 
@@ -168,6 +174,8 @@ class Biased(SGD):
         if "learning_rate" in self.settings.given:
             shortfall = max(self.defaults.learning_rate) / max(*self.settings.learning_rate, 1e-9)
             return self.damping_count * min(max(shortfall, 1), 2)
+        if self.settings.n_epochs <= _FEW_EPOCHS:
+            return self.damping_count * _FEW_EPOCHS_DAMPING
         speed_up = self.defaults.n_epochs / self.settings.n_epochs
         shortfall = max(speed_up * max(self.defaults.learning_rate) / MAX_SCHEDULED_RATE, 1)
         return self.damping_count * shortfall * math.sqrt(shortfall)

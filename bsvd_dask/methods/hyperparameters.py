@@ -94,7 +94,9 @@ class Hyperparameters:
         if not self.has_schedule:
             return replace(self, n_epochs=n_epochs)
         speed_up = self.n_epochs / n_epochs
-        first_speed_up = min(speed_up, MAX_SCHEDULED_RATE / max(self.learning_rate))
+        # A lone epoch is also the last, whose steps must be short.
+        highest_rate = MAX_SCHEDULED_RATE if n_epochs > 1 else MAX_SCHEDULED_RATE / 2
+        first_speed_up = min(speed_up, highest_rate / max(self.learning_rate))
         return replace(
             self,
             n_epochs=n_epochs,
