@@ -52,7 +52,8 @@ def _draw_items(counts: np.ndarray, weights: np.ndarray, rng: np.random.Generato
     # For those, take the items with the smallest Exp(1) / weight (Efraimidis and Spirakis 2006).
     for user in np.flatnonzero(heavy):
         times = rng.standard_exponential(n_items) / weights
-        drawn.append(user * n_items + np.argpartition(times, counts[user] - 1)[: counts[user]])
+        chosen = np.argpartition(times, counts[user] - 1)[: counts[user]]
+        drawn.append(user * n_items + np.sort(chosen))  # that order would depend on the CPU
     return np.concatenate(drawn)
 
 
