@@ -16,6 +16,7 @@ from bsvd_dask.io.spelling import TEXT, cast_or_none
 from bsvd_dask.io.text import LONGEST_LINE, TextFile
 
 DICTIONARY = pa.dictionary(pa.int32(), pa.binary())
+_STEP_BYTES = 2**20
 
 
 class ParsedBlock(NamedTuple):
@@ -51,9 +52,13 @@ def parse_with_arrow(
     must_be_empty = [name for n, name in enumerate(names) if n % step or n >= step * dialect.width]
     column_types = {str(step * n): kind for n, kind in types.items()}
     column_types |= dict.fromkeys(must_be_empty, pa.null())
+    # Small steps keep the parser's buffers in the cache. They could cut a quoted cell, though, and
+    # each would build its own dictionary of text ids.
+    in_steps = not quoted and list(types.values()).count(DICTIONARY) <= 1
+    step_bytes = _STEP_BYTES if in_steps else len(data) + 1
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=step_bytes, column_names=names),
         pyarrow.csv.ParseOptions(
             delimiter=dialect.separator[0], quote_char='"' if quoted else False
         ),

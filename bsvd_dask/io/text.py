@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from bs4.dammit import EncodingDetector, UnicodeDammit
-
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.files import File
 
@@ -26,6 +24,8 @@ class Block(NamedTuple):
 
 @lru_cache(2**12)
 def _run_as_utf8(run: bytes) -> bytes:
+    from bs4.dammit import UnicodeDammit  # slow to import
+
     return str(UnicodeDammit(run, ["utf-8", "cp1252", "latin-1"]).unicode_markup).encode()
 
 
@@ -164,7 +164,11 @@ def open_text(
     file: File, first_bytes: bytes, encoding: str | None, skip_rows: int | None = None
 ) -> TextFile:
     """Prepare a file for reading from below its byte-order mark and its first `skip_rows` lines."""
-    marked = EncodingDetector.strip_byte_order_mark(first_bytes)[1]
+    marked = None
+    if not first_bytes[:4].isascii():
+        from bs4.dammit import EncodingDetector  # slow to import
+
+        marked = EncodingDetector.strip_byte_order_mark(first_bytes)[1]
     encoding = encoding or (None if marked == "utf-8" else marked)
     old_mac = b"\r" in first_bytes and b"\n" not in first_bytes  # lines end in CR alone
     text = TextFile(file, encoding, transcoded=old_mac or encoding not in (None, "utf-8"))

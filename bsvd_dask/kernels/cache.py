@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pickle import loads
 
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 logger = logging.getLogger("bsvd_dask")
@@ -44,8 +45,11 @@ class SafeCache(FunctionCache):
         self._cache_file = _CheckedFile(self.cache_path, self._impl.filename_base, stamp)
 
     def load_overload(self, sig: object, target_context: object) -> object:
+        # numba's own method would first import its whole compiler, which takes a fifth of a second.
+        # Cached machine code needs only the runtime. A miss still loads the compiler.
+        rtsys.initialize(target_context)
         try:
-            return super().load_overload(sig, target_context)
+            return self._load_overload(sig, target_context)
         except Exception as error:  # unpickling damaged bytes can raise anything
             logger.info("%r is damaged (%r), so the kernel is compiled again.", self, error)
             return None

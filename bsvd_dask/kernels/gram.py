@@ -60,7 +60,9 @@ def _sample_rows(
         if wanted == 0:
             continue
         first, last = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
-        left = np.count_nonzero(data[first:last])
+        left = 0
+        for n in range(first, last):
+            left += data[n] != 0
         state = (first_key + np.uint64(row)) << np.uint64(32)
         for n in range(first, last):
             if wanted > 0 and data[n] != 0:
@@ -235,7 +237,7 @@ def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: n
         border = border[border >> _BIN_SHIFT == edge]
         border.sort()
         least = border[kept - size]
-        n_fitting = np.searchsorted(border, least, "right") - (kept - size)
+        n_fitting = bisect_left(border, 0, len(border), least + 1) - (kept - size)
         if border[kept - size - 1] == least:  # not all of them fit
             last_tied = np.sort(columns[:kept][bits[:kept] == least])[n_fitting - 1]
     at = 0

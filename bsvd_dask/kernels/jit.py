@@ -22,6 +22,9 @@ def kernel(function: Callable[..., object], *variant: int, **options: Any) -> An
     `options` go to `numba.njit`. For a closure, pass the integers that it captures as `variant`,
     so that each variant gets its own cache files. numba numbers the cache files of one function
     without a lock, and two processes that compile different variants could otherwise swap them.
+
+    In a kernel, write a loop for NumPy's reductions and searches, such as `sum` or `searchsorted`.
+    Loading a kernel that calls one makes numba import SciPy, which slows the start of a command.
     """
     function.__qualname__ += "".join(f"_{number}" for number in variant)
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}

@@ -52,7 +52,10 @@ def products_and_errors(
 
     A user's or an item's only rating is left out, because that row has not been trained at all.
     """
-    found, n_found = np.empty((2, (sub_blocks[:, 1] - sub_blocks[:, 0]).sum())), 0
+    n_ratings = 0
+    for start, stop in sub_blocks:
+        n_ratings += stop - start
+    found, n_found = np.empty((2, n_ratings)), 0
     for part in range(len(sub_blocks)):
         for n in range(sub_blocks[part, 0], sub_blocks[part, 1]):
             user, item = users[user_rows[n]], items[item_rows[n]]

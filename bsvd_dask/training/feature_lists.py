@@ -8,10 +8,9 @@ The multiplier on the content score that gives them those places is called the e
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
@@ -24,6 +23,9 @@ from bsvd_dask.model.features import FeatureWeights, SideFeatures
 from bsvd_dask.model.list_model import ListModel, z_scores
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.row_values import RowValues
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _REGRESSED_USERS, _SIMULATED_USERS = 2**15, 2**10
 _MAX_SAMPLED_PAIRS = 2**21
@@ -87,7 +89,9 @@ def learn_for_users(
     return replace(features, lists=fit_regression(rows, means, evidence / (1 + evidence)).linear)
 
 
-def _to_scipy(matrix: CSR, n_columns: int) -> csr_array:
+def _to_scipy(matrix: CSR, n_columns: int) -> "csr_array":
+    from scipy.sparse import csr_array  # slow to import
+
     return csr_array(matrix.triple[::-1], (len(matrix), n_columns))
 
 
