@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 from bsvd_dask.engine.order_statistics import float32_of, order_statistics, sortable
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.kernels import memory
-from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
+from bsvd_dask.kernels.bloom import possibly_repeated
+from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE, add_fixed, add_fixed_squares, join_halves
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout, TiledBlock
 from bsvd_dask.kernels.sgd import sgd_block
 from bsvd_dask.kernels.sorting import partition, sort_by_keys, sort_by_pair
@@ -58,7 +60,8 @@ def test_sorting_by_pair_is_stable(seed, n, row_bits, column_bits):
     rng, shape = np.random.default_rng(seed), (2**row_bits, 2**column_bits)
     records = np.array([*(rng.integers(0, size, n) for size in shape), np.arange(n)], "u4")
     expected = records[:, np.lexsort(records[1::-1])]
-    np.testing.assert_array_equal(sort_by_pair(records, shape), expected)
+    np.testing.assert_array_equal(sort_by_pair(np.array_split(records, 3, axis=1), shape), expected)
+    np.testing.assert_array_equal(sort_by_pair([records[:2, :9], records[:2, 9:]], shape), expected)
 
 
 @given(seeds, st.integers(0, 62))
@@ -67,7 +70,7 @@ def test_sorting_by_keys_is_stable(seed, bits):
     tables = rng.integers(0, 2**bits, (2, 300), dtype="u8")
     records = rng.integers(0, 300, (3, 40_000), dtype="u4")
     expected = records[:, np.argsort(tables[0][records[0]] ^ tables[1][records[1]], kind="stable")]
-    np.testing.assert_array_equal(sort_by_keys(records, *tables, bits), expected)
+    np.testing.assert_array_equal(sort_by_keys([records], *tables, bits), expected)
 
 
 @given(seeds)
@@ -107,3 +110,22 @@ def test_a_second_process_compiles_nothing_and_another_cpu_gives_the_same_bits(t
     assert int(first[0]) > 0
     assert int(second[0]) == 0
     assert first[1] == second[1] == run_python(FIT).split()[1]
+
+
+@given(seeds, st.sampled_from([0, 1, 40, 30_000]))
+def test_the_bloom_filters_keep_every_repeated_pair_and_few_others(seed, n):
+    pairs = np.random.default_rng(seed).integers(0, max(n // 10, 3), (2, n), dtype="u4")
+    subsets = possibly_repeated([tuple(piece) for piece in np.array_split(pairs, 3, axis=1)])
+    found = Counter(pair for subset in subsets for pair in zip(*subset, strict=True))
+    repeated = {pair: c for pair, c in Counter(zip(*pairs, strict=True)).items() if c > 1}
+    assert repeated.items() <= found.items()
+    assert len(found) <= len(repeated) + 5 + n / 10
+
+
+@given(st.lists(st.floats(width=32), max_size=70))
+def test_the_vectorized_sum_of_squares_equals_the_scalar_one(values):
+    values, halves = np.array(values, "f4"), (0, 0)
+    with np.errstate(all="ignore"):
+        for value in values:
+            halves = add_fixed(*halves, value * value)
+    assert join_halves(*add_fixed_squares(0, 0, values)) == join_halves(*halves)

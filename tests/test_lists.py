@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
 from bsvd_dask.kernels import gram, topk
 from bsvd_dask.model.list_model import rests_on_one_user
@@ -144,7 +145,7 @@ def test_without_structure_the_lists_fall_back_to_the_most_liked():
 def test_calibration_moves_only_for_a_sure_gain():
     class Judge(list_calibration._Judge):
         def __init__(self, slope):
-            self.slope = slope
+            self.slope, self._ndcg, self.runner = slope, {}, Threads(1)
 
         def ndcg(self, trial):
             noise = np.random.default_rng(round(100 * trial.spectrum)).normal(0, 0.1, 400)

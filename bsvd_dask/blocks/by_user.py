@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import sparse
 
 from bsvd_dask.blocks.grid import Grid
 from bsvd_dask.data.csr import CSR
@@ -25,7 +24,7 @@ class RatingsByUser:
 
     def gather(self) -> CSR:
         """Return the whole matrix, in this process."""
-        return CSR.join(self.shape[0], self.runner.gather(self.parts), self.users)
+        return CSR.join(self.shape[0], self.runner.gather(self.parts), self.users, self.runner)
 
 
 def time_unit(grid: Grid, runner: Runner) -> float:
@@ -36,17 +35,15 @@ def time_unit(grid: Grid, runner: Runner) -> float:
 
 
 def _stripe_to_csr(
-    item_codes: list[np.ndarray], unit: float, *blocks_then_times: sparse.COO | np.ndarray
+    n_users: int, item_codes: list[np.ndarray], unit: float, *blocks_then_times: np.ndarray
 ) -> CSR:
     """Join one user stripe's blocks. `item_codes` has each row's code, for each item stripe."""
     n = len(item_codes)
-    blocks: Sequence[sparse.COO] = blocks_then_times[:n]
-    times, pieces = blocks_then_times[n:], []
-    for index, (block, codes) in enumerate(zip(blocks, item_codes, strict=True)):
-        rows, columns = block.coords.astype(np.int32, copy=False).view(np.uint32)
+    blocks, times, pieces = blocks_then_times[:n], blocks_then_times[n:], []
+    for index, ((rows, columns, ratings), codes) in enumerate(zip(blocks, item_codes, strict=True)):
         seconds = [to_seconds(times[index], unit)] if times else []
-        pieces.append((rows, take(codes, columns), block.data, *seconds))
-    return CSR.from_coo((blocks[0].shape[0], sum(map(len, item_codes))), *pieces)
+        pieces.append((rows, take(codes, columns), ratings.view(np.float32), *seconds))
+    return CSR.from_coo((n_users, sum(map(len, item_codes))), *pieces)
 
 
 def group_by_user(grid: Grid, runner: Runner, unit: float) -> RatingsByUser:
@@ -54,9 +51,11 @@ def group_by_user(grid: Grid, runner: Runner, unit: float) -> RatingsByUser:
     graph, n, (users, items) = Graph(), grid.layout.n_stripes, grid.layout.sides
     (item_codes,) = runner.send([items.cut(items.codes)])
     tasks = []
-    for stripe in range(n):
+    for stripe, n_users in enumerate(users.sizes):
         row = slice(stripe * n, (stripe + 1) * n)
         inputs = grid.blocks[row] + (grid.times or [])[row]
-        tasks.append(graph.add(_stripe_to_csr, item_codes, unit, *inputs, placement=stripe))
+        tasks.append(
+            graph.add(_stripe_to_csr, n_users, item_codes, unit, *inputs, placement=stripe)
+        )
     parts = runner.persist(graph, tasks)
     return RatingsByUser(runner, parts, users.cut(users.codes), grid.layout.shape)

@@ -1,4 +1,4 @@
-"""Two-dimensional partitioning: shuffling the ratings into a square grid of sparse COO blocks.
+"""Two-dimensional partitioning: shuffling the ratings into a square grid of blocks in COO form.
 
 Block (a, b) holds the ratings that the users of stripe a gave to the items of stripe b (slots.py).
 Every list of blocks is in row-major order, so that block has the number `a * n_stripes + b`.
@@ -6,10 +6,8 @@ Every list of blocks is in row-major order, so that block has the number `a * n_
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
-import sparse
 
 from bsvd_dask import checks
 from bsvd_dask.blocks.slots import SideLayout, slot_bits
@@ -19,7 +17,7 @@ from bsvd_dask.data.recency import count_recent_likes
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
-from bsvd_dask.kernels.sorting import sort_by_pair, take, to_records
+from bsvd_dask.kernels.sorting import take, total_length
 
 MAX_STRIPES = 256
 
@@ -85,8 +83,8 @@ class Grid:
     """A layout and its blocks."""
 
     layout: GridLayout
-    blocks: list[Handle]  # a `sparse.COO` each, sorted and without duplicates
-    times: list[Handle] | None = None  # for each block, the time of each entry of its `data`
+    blocks: list[Handle]  # uint32 (3, n) each: records (kernels/sorting.py), in no particular order
+    times: list[Handle] | None = None  # for each block, the time of each entry
 
 
 def check_stripes(n_blocks: object) -> int | None:
@@ -110,28 +108,18 @@ def block_numbers(piece: Columns, locations: list[np.ndarray], n_stripes: int) -
 
 def local_records(locations: list[np.ndarray], *pieces: Columns) -> np.ndarray:
     """Join a block's pieces into records (kernels/sorting.py), with rows local to its stripes."""
-    records = to_records(pieces)
-    for axis, (_, local_rows) in enumerate(locations):
-        take(local_rows, records[axis], out=records[axis])
+    records, start = np.empty((3, total_length(pieces)), np.uint32), 0
+    for piece in pieces:
+        out = records[:, start : start + len(piece[0])]
+        for axis, (_, local_rows) in enumerate(locations):
+            take(local_rows, piece[axis], out=out[axis])
+        out[2] = piece[2].view(np.uint32)
+        start += len(piece[0])
     return records
 
 
-def _sorted_block(
-    locations: list[np.ndarray], shape: tuple[int, int], *pieces: Columns
-) -> sparse.COO:
-    """Join the pieces that the shuffle sent to one block."""
-    records = sort_by_pair(local_records(locations, *[piece[:3] for piece in pieces]), shape)
-    coords, data = records[:2].view(np.int32), records[2].view(np.float32)
-    return sparse.COO(coords, data, shape, has_duplicates=False, sorted=True)
-
-
-def _sorted_times(
-    locations: list[np.ndarray], shape: tuple[int, int], *pieces: Columns
-) -> np.ndarray:
-    """Return the times in these pieces, in the order of the entries of `_sorted_block`."""
-    # For pieces of two columns, the third row of the records is each entry's original position.
-    order = sort_by_pair(local_records(locations, *[piece[:2] for piece in pieces]), shape)[2]
-    return np.concatenate([piece[3] for piece in pieces])[order]
+def _join_times(*pieces: Columns) -> np.ndarray:
+    return np.concatenate([piece[3] for piece in pieces])
 
 
 def build_grid(
@@ -156,19 +144,13 @@ def build_grid(
     pieces_by_block = consume_and_shuffle(
         runner, encoded.parts, n * n, block_numbers, locations, n, columns=4 if times else 3
     )
-    user_sizes, item_sizes = users.sizes, items.sizes
 
-    def add_task(
-        join: Callable[..., object], graph: Graph, number: int, pieces: list[Handle]
-    ) -> Handle:
-        a, b = divmod(number, n)
-        shape = user_sizes[a], item_sizes[b]
-        return graph.add(join, locations, shape, *pieces, placement=layout.placement(number))
+    def add_times(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+        return graph.add(_join_times, *pieces, placement=layout.placement(number))
 
-    block_times = None
-    if times:  # on a copy of the list, because the blocks need the same pieces
-        block_times = consume_targets(
-            runner, list(pieces_by_block), partial(add_task, _sorted_times)
-        )
-    blocks = consume_targets(runner, pieces_by_block, partial(add_task, _sorted_block))
-    return Grid(layout, blocks, block_times)
+    def add_block(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+        return graph.add(local_records, locations, *pieces, placement=layout.placement(number))
+
+    # The times take a copy of the list, because the blocks need the same pieces.
+    block_times = consume_targets(runner, list(pieces_by_block), add_times) if times else None
+    return Grid(layout, consume_targets(runner, pieces_by_block, add_block), block_times)

@@ -4,24 +4,67 @@ Several fits can share one result, and so shuffle the ratings only once.
 """
 
 import uuid
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
-import sparse
-from dask.task_spec import DataNode
+from dask.task_spec import Task
 
 from bsvd_dask import checks
-from bsvd_dask.blocks.grid import Grid, build_grid, check_stripes
+from bsvd_dask.blocks.grid import Grid, GridLayout, build_grid, check_stripes
 from bsvd_dask.blocks.slots import waves
 from bsvd_dask.data.ratings import Ratings, as_ratings
+from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.kernels.sorting import sort_by_pair
 
 if TYPE_CHECKING:
     import dask.array
+    import sparse
     from distributed import Client
+
+
+def _block_shapes(layout: GridLayout) -> list[tuple[int, int]]:
+    return list(product(layout.sides[0].sizes, layout.sides[1].sizes))
+
+
+def _canonical_order(block: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    return sort_by_pair([block[:2]], shape)[2]
+
+
+def _reordered(entries: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return entries.take(order, axis=-1)
+
+
+def _consume_sorting_blocks(grid: Grid, runner: Runner) -> Grid:
+    """Return the grid with each block's entries by row and column, as `sparse.COO` needs them.
+
+    This empties the lists of `grid`, to free each block early.
+    """
+    graph, layout, times = Graph(), grid.layout, grid.times or []
+    block_tasks: list[Handle] = []
+    time_tasks: list[Handle] = []
+    for n, shape in enumerate(_block_shapes(layout)):
+        add = partial(graph.add, placement=layout.placement(n))
+        order = add(_canonical_order, grid.blocks[n], shape)
+        block_tasks.append(add(_reordered, grid.blocks[n], order))
+        if times:
+            time_tasks.append(add(_reordered, times[n], order))
+    grid.blocks.clear()
+    times.clear()
+    results = runner.persist(graph, block_tasks + time_tasks)
+    return Grid(layout, results[: len(block_tasks)], results[len(block_tasks) :] or None)
+
+
+def _as_coo(block: np.ndarray, shape: tuple[int, int]) -> "sparse.COO":
+    """View a sorted block as a `sparse.COO`, without a copy."""
+    import sparse
+
+    coords, data = block[:2].view(np.int32), block[2].view(np.float32)
+    return sparse.COO(coords, data, shape, has_duplicates=False, sorted=True)
 
 
 class Blocks:
@@ -56,14 +99,14 @@ class Blocks:
 
     @cached_property
     def array(self) -> "dask.array.Array":
-        import dask.array  # slow to import, and training takes the blocks directly
+        # These are slow to import, and training takes the blocks directly.
+        import dask.array
+        import sparse
 
         name, layout = f"bsvd-blocks-{uuid.uuid4().hex}", self._grid.layout
-        graph = {}
-        for (a, b), block in zip(layout.coordinates, self._grid.blocks, strict=True):
-            key = name, a, b
-            # On a cluster the block is a future, which a graph can hold as it is.
-            graph[key] = block if self._client else DataNode(key, block)
+        blocks = zip(layout.coordinates, self._grid.blocks, _block_shapes(layout), strict=True)
+        # On a cluster a block is a future, which a task can take as it is.
+        graph = {(name, *at): Task((name, *at), _as_coo, *block) for at, *block in blocks}
         chunks = tuple(tuple(side.sizes) for side in layout.sides)
         return dask.array.Array(graph, name, chunks, meta=sparse.zeros((0, 0), np.float32))
 
@@ -111,6 +154,11 @@ def to_blocks(
     with Resources(client, n_jobs).open() as runner:
         if not ratings.lazy:
             ratings.load(runner)
-        grid = runner.retrying(lambda: build_grid(ratings, runner, n_stripes, seed, times=True))
+
+        def attempt() -> Grid:
+            unsorted = build_grid(ratings, runner, n_stripes, seed, times=True)
+            return _consume_sorting_blocks(unsorted, runner)
+
+        grid = runner.retrying(attempt)
         runner.keep_after_close([*grid.blocks, *(grid.times or [])])
         return Blocks(ratings, grid, seed, runner.client)

@@ -15,7 +15,6 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-import sparse
 
 from bsvd_dask.blocks.grid import Grid, GridLayout
 from bsvd_dask.blocks.slots import slot_bits
@@ -24,7 +23,7 @@ from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.kernels.devices import GPU_SORT_BYTES, MAX_GPU_STRIPES, device
 from bsvd_dask.kernels.memory import LANES, RowLayout, SortKeys, TiledBlock
-from bsvd_dask.kernels.sorting import to_records
+from bsvd_dask.kernels.sorting import Records
 
 _TILE_BITS = 7  # a tile has about 2**6 to 2**7 rows of the shorter side
 _MAX_GPU_LEVELS = MAX_GPU_STRIPES.bit_length() - 1
@@ -114,34 +113,31 @@ def merged_for_gpus(layout: GridLayout, row_layout: RowLayout, memories: list[in
     return replace(layout, sides=(users, items))
 
 
-def standardise(records: np.ndarray, distribution: RatingDistribution) -> None:
-    """Replace each rating in `records` by `(rating - centre) / scale`, in place."""
-    ratings = records[2].view(np.float32)
+def standardise(ratings: np.ndarray, distribution: RatingDistribution) -> None:
+    """Replace each float32 rating by `(rating - centre) / scale`, in place."""
     ratings -= np.float32(distribution.centre)
     ratings /= np.float32(distribution.scale)
 
 
 def _standardised_records(
-    block: sparse.COO,
+    block: np.ndarray,
     first_rows: tuple[int, int],
     distribution: RatingDistribution,
     offsets: np.ndarray | None = None,
-) -> np.ndarray:
+) -> Records:
     """Clip a block's outliers, subtract any `offsets`, and standardise.
 
     The users' and the items' rows are numbered from `first_rows`.
     """
-    rows, columns = block.coords.astype(np.int32, copy=False)
-    records = to_records([(rows, columns, block.data)])
-    for axis, first in enumerate(first_rows):
-        if first:
-            records[axis] += np.uint32(first)
-    ratings = records[2].view(np.float32)
-    ratings.clip(*np.array(distribution.clip_bounds, np.float32), out=ratings)
+    ratings = block[2].view(np.float32).clip(*np.array(distribution.clip_bounds, np.float32))
     if offsets is not None:
         ratings -= offsets
-    standardise(records, distribution)
-    return records
+    standardise(ratings, distribution)
+    users, items = (
+        rows + np.uint32(first) if first else rows
+        for rows, first in zip(block[:2], first_rows, strict=True)
+    )
+    return users, items, ratings.view(np.uint32)
 
 
 def _sort_into_tiles(
@@ -149,7 +145,7 @@ def _sort_into_tiles(
     item_keys: np.ndarray,
     tiling: Tiling,
     device_name: str,
-    *pieces: np.ndarray,
+    *pieces: Records,
 ) -> TiledBlock:
     kernels = device(device_name)
     records, starts = kernels.sort_records(pieces, tiling.sort_keys(user_keys, item_keys))
@@ -157,7 +153,7 @@ def _sort_into_tiles(
 
 
 def _tile(
-    block: sparse.COO,
+    block: np.ndarray,
     user_keys: np.ndarray,
     item_keys: np.ndarray,
     tiling: Tiling,
@@ -201,7 +197,7 @@ def consume_grid_into_tiles(
 ) -> list[Handle]:
     """Return a `TiledBlock` for each block. This empties `grid.blocks`, to free each one early.
 
-    `offsets` has an array for each of the grid's blocks, which is subtracted from its `data`.
+    `offsets` has an array for each of the grid's blocks, which is subtracted from its ratings.
     `layout` is that of the result, if it has other units or fewer stripes than the grid. The blocks
     are sorted on the device `device_name`, and stay there if they fit.
     """

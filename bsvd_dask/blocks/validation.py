@@ -90,8 +90,8 @@ def _validation_block(
     locations: list[np.ndarray], units: RatingDistribution, *pieces: Columns
 ) -> TiledBlock:
     """Join one block's pieces, in training units, unsorted and undivided."""
-    records = local_records(locations, *[piece[:3] for piece in pieces])
-    standardise(records, units)
+    records = local_records(locations, *pieces)
+    standardise(records[2].view(np.float32), units)
     time_terms = np.concatenate([piece[3] for piece in pieces]) / np.float32(units.scale)
     if time_terms.any():
         records = np.vstack([records, time_terms.view(np.uint32)])

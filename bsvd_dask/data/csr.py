@@ -7,11 +7,15 @@ SciPy's, it can carry a time for each entry, and it does not store its number of
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bsvd_dask.kernels.csr import copy_segments, find_entries, indptr_from_counts, transpose
-from bsvd_dask.kernels.sorting import bincount, sort_by_pair, take, to_records
+from bsvd_dask.kernels.csr import copy_segments, find_entries, indptr_from_counts, transpose_columns
+from bsvd_dask.kernels.sorting import bincount, sort_by_pair, take
+
+if TYPE_CHECKING:  # a fitted model holds these matrices, and must not need Dask
+    from bsvd_dask.engine.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -42,30 +46,46 @@ class CSR:
         # The sort carries one 32-bit payload per entry. That is the value itself or, if times
         # must follow too, the entry's position before the sort.
         n_sorted = 2 if has_times else 3
-        rows, indices, payload = sort_by_pair(to_records([p[:n_sorted] for p in parts]), shape)
+        rows, indices, payload = sort_by_pair([part[:n_sorted] for part in parts], shape)
         if has_times:
             data = np.concatenate([part[2] for part in parts])[payload]
             times = np.concatenate([part[3] for part in parts])[payload]
         else:
-            data, times = payload.view(np.float32).copy(), None
-        return cls(indptr_from_counts(bincount(rows, shape[0])), indices.copy(), data, times)
+            data, times = payload.view(np.float32), None
+        return cls(indptr_from_counts(bincount(rows, shape[0])), indices, data, times)
 
     @classmethod
-    def join(cls, n_rows: int, parts: Sequence["CSR"], rows: Sequence[np.ndarray | slice]) -> "CSR":
+    def join(
+        cls,
+        n_rows: int,
+        parts: Sequence["CSR"],
+        rows: Sequence[np.ndarray | slice],
+        runner: "Runner | None" = None,
+    ) -> "CSR":
         """Combine matrices into one of `n_rows` rows. The rows of `parts[n]` go to `rows[n]`.
 
         Where several parts go to the same row, their entries follow one another unsorted. A later
-        part must therefore have the higher columns.
+        part must therefore have the higher columns. A `runner` lends its local threads.
         """
         counts = np.zeros(n_rows, np.int64)
         for part, targets in zip(parts, rows, strict=True):
             counts[targets] += part.counts
         joined = parts[0]._allocate(counts)
         cursors = joined.indptr[:-1].copy()  # where each row's next entry goes
+        starts = []
         for part, targets in zip(parts, rows, strict=True):
-            for array, out in zip(part.arrays, joined.arrays, strict=True):
-                copy_segments(array, part.indptr[:-1], out, cursors[targets], part.counts)
+            starts.append(cursors[targets].copy())
             cursors[targets] += part.counts
+
+        def copy(n: int) -> None:
+            for array, out in zip(parts[n].arrays, joined.arrays, strict=True):
+                copy_segments(array, parts[n].indptr[:-1], out, starts[n], parts[n].counts)
+
+        if runner is None:
+            for n in range(len(parts)):
+                copy(n)
+        else:
+            runner.local.map(copy, range(len(parts)))
         return joined
 
     @classmethod
@@ -194,10 +214,13 @@ class CSR:
             return CSR(self.indptr, *arrays)
         return CSR.from_coo((len(self), new_columns.max() + 1), (self.rows, *arrays))
 
-    def transposed(self, n_columns: int, first_row: int = 0) -> "CSR":
-        """Return the transpose, without times. It has `n_columns` rows.
+    def transposed(
+        self, n_columns: int, columns: np.ndarray | None = None, first_row: int = 0
+    ) -> "CSR":
+        """Return the transpose of this matrix of `n_columns`, without times.
 
-        Row r becomes column `first_row + r`, which suits a matrix that was cut from a larger one.
+        With `columns`, which are distinct, the result has only their rows. Row r becomes column
+        `first_row + r`, which suits a matrix that was cut from a larger one.
         """
-        indptr = indptr_from_counts(bincount(self.indices, n_columns))
-        return CSR(indptr, *transpose(self.indptr, self.indices, self.data, first_row, indptr))
+        columns = np.arange(n_columns) if columns is None else columns
+        return CSR(*transpose_columns(*self.triple, columns, n_columns, first_row))

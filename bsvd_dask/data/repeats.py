@@ -1,9 +1,8 @@
 """Deduplication over partitions: of a (user, item) pair's ratings, keep only the latest.
 
-It takes up to two hash shuffles. The first moves only the pairs, and sorts each bucket to find
-those that repeat. Most data has none, and is then done. Otherwise the repeated pairs' hashes act as
-a filter, like a Bloom filter with one hash function. The second shuffle moves only the rows that
-pass it, with their times, to decide which to drop.
+It takes up to two hash shuffles. The first moves only the pairs, and finds those that repeat
+in each bucket. Most data has none, and is then done. Otherwise the second shuffle moves only the
+rows whose hash is that of a repeated pair, with their times, to decide which to drop.
 """
 
 from dataclasses import replace
@@ -17,9 +16,10 @@ from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, mark_rows
 from bsvd_dask.io.times import comparable
-from bsvd_dask.kernels.sorting import sort_by_pair, to_records
+from bsvd_dask.kernels.bloom import possibly_repeated
+from bsvd_dask.kernels.sorting import sort_by_pair
 
-_MAX_BUCKET_ROWS = 2**22  # on average
+_MAX_BUCKET_ROWS = 2**21  # on average
 _FILTER_SIZE = 2**24  # the number of different hashes
 
 
@@ -42,21 +42,21 @@ def _hash_pairs(columns: Columns, n_buckets: int) -> np.ndarray:
     return hashes
 
 
-def _sort_pairs(shape: tuple[int, int], *parts: Columns) -> tuple[np.ndarray, np.ndarray]:
+def _sort_pairs(shape: tuple[int, int], *parts: Columns) -> tuple[Columns, np.ndarray]:
     """Sort n rows stably by (user, item).
 
-    Returns the users, items and former positions as an array (3, n), and a mask (n - 1,) of the
+    Returns the users, items and former positions, and a mask (n - 1,) of the
     rows that have the same pair as the next.
     """
-    records = sort_by_pair(to_records([part[:2] for part in parts]), shape)
+    records = sort_by_pair([part[:2] for part in parts], shape)
     users, items, _ = records
     return records, (users[1:] == users[:-1]) & (items[1:] == items[:-1])
 
 
 def _find_repeats(shape: tuple[int, int], *bucket_parts: Columns) -> _Repeats:
     """Find the repeated pairs in one bucket."""
-    records, same_as_next = _sort_pairs(shape, *bucket_parts)
-    users, items = records[:2, np.flatnonzero(same_as_next)]
+    records, same_as_next = _sort_pairs(shape, *possibly_repeated(bucket_parts))
+    users, items = (codes[:-1][same_as_next] for codes in records[:2])
     return _Repeats(len(users), np.unique(_hash_pairs((users, items), _FILTER_SIZE)), shape)
 
 

@@ -49,13 +49,13 @@ class Column(NamedTuple):
 
 
 def _drop_unused(codes: np.ndarray, n_codes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Renumber codes without gaps. Returns the new codes, and the old code of each new one."""
+    """Renumber codes in place, without gaps. Returns them, and the old code of each new one."""
     used = np.flatnonzero(bincount(codes, n_codes))
     if len(used) == n_codes:
         return codes, used
     renumbered = np.empty(n_codes, np.uint32)
     renumbered[used] = np.arange(len(used), dtype=np.uint32)
-    return take(renumbered, codes), used
+    return take(renumbered, codes, out=codes), used
 
 
 def encode(values: pa.Array) -> Column:

@@ -27,7 +27,7 @@ from bsvd_dask.kernels.memory import (
 from bsvd_dask.kernels.probe import move_probe_last
 from bsvd_dask.kernels.sgd import clip, set_steps, sgd_block
 from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows
-from bsvd_dask.kernels.sorting import find_keys, sort_by_keys
+from bsvd_dask.kernels.sorting import Records, find_keys, sort_by_keys
 from bsvd_dask.kernels.spmm import spmm_block
 
 __all__ = [
@@ -62,10 +62,9 @@ def cache_block(block: TiledBlock) -> TiledBlock:
     return block
 
 
-def sort_records(pieces: Sequence[np.ndarray], keys: SortKeys) -> SortedRecords:
-    """Join records (sorting.py) and sort them. A lone piece is overwritten as scratch space."""
-    records = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
-    records = sort_by_keys(records, keys.users, keys.items, keys.bits)
+def sort_records(pieces: Sequence[Records], keys: SortKeys) -> SortedRecords:
+    """Join records (sorting.py) and sort them."""
+    records = sort_by_keys(pieces, keys.users, keys.items, keys.bits)
     return SortedRecords(records, find_keys(records, keys.users, keys.items, keys.boundaries))
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.sorting import bincount
 
 
 def indptr_from_counts(counts: np.ndarray) -> np.ndarray:
@@ -106,15 +107,8 @@ def find_entries(
     return result
 
 
-class Entries(NamedTuple):
-    """A CSR matrix without its `indptr`."""
-
-    indices: np.ndarray
-    data: np.ndarray
-
-
 @kernel
-def scatter_by_column(
+def _scatter_by_column(
     indptr: np.ndarray,
     indices: np.ndarray,
     data: np.ndarray,
@@ -133,23 +127,27 @@ def scatter_by_column(
                 out_data[np.uint64(position)] = data[entry]
 
 
-def transpose(
+def transpose_columns(
     indptr: np.ndarray,
     indices: np.ndarray,
     data: np.ndarray,
-    first_row: int,
-    transposed_indptr: np.ndarray,
-) -> Entries:
-    """Return the entries of the transposed matrix (CSR to CSC), by a counting sort.
+    columns: np.ndarray,
+    n_columns: int,
+    first_row: int = 0,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the indptr, indices and data of `matrix[:, columns].T`, for distinct `columns`.
 
-    The caller counts the columns to make `transposed_indptr`. Row r becomes column `first_row + r`.
+    It is a counting sort. The matrix has `n_columns`, and its rows are numbered from `first_row`.
     """
-    out = Entries(np.empty_like(indices), np.empty_like(data))
-    cursors = transposed_indptr.copy()
-    scatter_by_column(
-        read_only(indptr), read_only(indices), read_only(data), first_row, cursors, *out
+    out_indptr = indptr_from_counts(bincount(indices, n_columns)[columns])
+    cursors = np.full(n_columns, -1, np.int64)
+    cursors[columns] = out_indptr[:-1]
+    out_indices = np.empty(out_indptr[-1], indices.dtype)
+    out_data = np.empty(out_indptr[-1], data.dtype)
+    _scatter_by_column(
+        *map(read_only, (indptr, indices, data)), first_row, cursors, out_indices, out_data
     )
-    return out
+    return out_indptr, out_indices, out_data
 
 
 @kernel

@@ -35,6 +35,7 @@ from bsvd_dask.kernels.memory import (
     TiledBlock,
     as_float32,
 )
+from bsvd_dask.kernels.sorting import Records, total_length
 
 # The shares of the GPU's memory that must stay free for something to be kept there.
 _FREE_BESIDE_BLOCKS = 2 / 5
@@ -76,19 +77,19 @@ def cache_block(block: TiledBlock) -> TiledBlock:
 
 
 @explaining_out_of_memory()
-def sort_records(pieces: Sequence[np.ndarray], keys: SortKeys) -> SortedRecords:
+def sort_records(pieces: Sequence[Records], keys: SortKeys) -> SortedRecords:
     """Upload records and sort them. If there is no room for that, the CPU sorts them."""
-    n_ratings = sum(piece.shape[1] for piece in pieces)
+    n_ratings = total_length(pieces)
     with _sorting:
         if n_ratings and has_room(n_ratings * GPU_SORT_BYTES, 0):
             return _sort_on_gpu(pieces, n_ratings, keys)
     return cpu.sort_records(pieces, keys)
 
 
-def _sort_on_gpu(pieces: Sequence[np.ndarray], n_ratings: int, keys: SortKeys) -> SortedRecords:
+def _sort_on_gpu(pieces: Sequence[Records], n_ratings: int, keys: SortKeys) -> SortedRecords:
     records, start = cupy.empty((3, n_ratings), np.uint32), 0
     for piece in pieces:
-        stop = start + piece.shape[1]
+        stop = start + len(piece[0])
         for field in range(3):
             records[field, start:stop].set(piece[field])
         start = stop

@@ -24,6 +24,7 @@ from bsvd_dask.kernels.memory import (
     StepSettings,
     TiledBlock,
 )
+from bsvd_dask.kernels.sorting import Records
 
 Stripe: TypeAlias = Any  # see memory.py; a NumPy array, or on a GPU a `cuda_runtime.DeviceArray`
 
@@ -47,8 +48,8 @@ class Device(Protocol):
     def cache_block(self, block: TiledBlock) -> TiledBlock:
         """Return the block, moved to the device if there is room to keep it there."""
 
-    def sort_records(self, pieces: Sequence[np.ndarray], keys: SortKeys) -> SortedRecords:
-        """Join records (sorting.py) and sort them on this device. A lone piece is overwritten.
+    def sort_records(self, pieces: Sequence[Records], keys: SortKeys) -> SortedRecords:
+        """Join records (sorting.py) and sort them on this device.
 
         The positions are the number of ratings below each of `keys.boundaries`.
         """

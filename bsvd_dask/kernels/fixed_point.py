@@ -32,7 +32,7 @@ def add_fixed_squares(high: int, low: int, values: np.ndarray) -> tuple[int, int
     Most CPUs have no vector instruction that converts to int64. So each term is cut, exactly, into
     two parts that fit in int32. There must be fewer than 2**30 values.
     """
-    upper_sum = lower_sum = 0
+    upper_sum = lower_sum = np.int64(0)
     limit, cut = np.float32(FIXED_POINT_MAX), np.float32(2**29)
     for n in range(len(values)):
         scaled = values[n] * values[n] * np.float32(FIXED_POINT_ONE)
@@ -40,7 +40,7 @@ def add_fixed_squares(high: int, low: int, values: np.ndarray) -> tuple[int, int
         upper = np.int32(term / cut)
         upper_sum += upper
         lower_sum += np.int32(term - np.float32(upper) * cut)
-    return high + (upper_sum >> 3), low + ((upper_sum & 7) << 29) + lower_sum
+    return high + int(upper_sum >> 3), low + int(((upper_sum & 7) << 29) + lower_sum)
 
 
 def join_halves(high: int, low: int) -> int:

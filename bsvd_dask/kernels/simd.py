@@ -80,10 +80,14 @@ def greatest(builder: ir.IRBuilder, vectors: list[ir.Value]) -> ir.Value:
 
 
 def prefetch(builder: ir.IRBuilder, pointers: list[ir.Value]) -> None:
-    """Ask the CPU to start loading the cache line at each pointer."""
+    """Ask the CPU to start loading the cache line at each pointer.
+
+    This is a prefetch for reading. One for writing would take the line away from every other core,
+    which halves the speed of threads that share a table.
+    """
     byte_pointer = ir.IntType(8).as_pointer()
     function_type = ir.FunctionType(ir.VoidType(), [byte_pointer, INT, INT, INT])
     function = get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
-    options = INT(1), INT(3), INT(1)  # for writing; keep in all cache levels; data, not code
+    options = INT(0), INT(3), INT(1)  # for reading; keep in all cache levels; data, not code
     for pointer in pointers:
         builder.call(function, [builder.bitcast(pointer, byte_pointer), *options])

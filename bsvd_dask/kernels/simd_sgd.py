@@ -33,7 +33,6 @@ from bsvd_dask.kernels.simd import (
     vectors_at,
 )
 
-
 _TWO_FLOATS = types.UniTuple(types.float32, 2)
 
 

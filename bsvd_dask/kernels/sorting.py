@@ -1,36 +1,28 @@
 """Counting sort and radix sort of ratings, and helpers for uint32 keys that release the GIL.
 
-*Records* are a uint32 array of shape (3, n): each entry's row, its column, and a 32-bit payload.
-The payload is the bits of a float32 rating, or the entry's position before sorting.
+*Records* are three uint32 columns of one length: each entry's row, its column, and a payload. They
+are a tuple of arrays, or one array of shape (3, n). The payload is the bits of a float32 rating, or
+the entry's position before sorting.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
 
 from bsvd_dask.kernels.jit import kernel, read_only
 
+Records: TypeAlias = np.ndarray | tuple[np.ndarray, ...]
+
 # (row_keys, column_keys, column_bits). A record's key is `row_keys[row] ^ column_keys[column]`, or
 # if those arrays are empty, `row << column_bits | column`.
 _SortKey: TypeAlias = tuple[np.ndarray, np.ndarray, int]
 
-_BUCKET_BITS = 14  # a bucket has about 2**14 records, so that its sort stays in the L2 cache
-_MAX_DIGIT_BITS = 11
+_BUCKET_BITS = 13  # a bucket has about 2**13 records, so that its sort stays in the L2 cache
+_MAX_DIGIT_BITS = 13
+_MAX_TOP_BITS = 10
 _NO_KEYS = read_only(np.empty(0, np.uint64))
-
-
-def to_records(pieces: Sequence[tuple[np.ndarray, ...]]) -> np.ndarray:
-    """Concatenate pieces of (rows, columns, payload), all of 32-bit types, into records.
-
-    If the pieces have only rows and columns, the payload is each record's position.
-    """
-    records = np.empty((3, sum(len(piece[0]) for piece in pieces)), np.uint32)
-    for out, columns in zip(records, zip(*pieces, strict=True), strict=False):
-        np.concatenate([column.view(np.uint32) for column in columns], out=out)
-    if len(pieces[0]) == 2:
-        records[2] = np.arange(records.shape[1], dtype=np.uint32)
-    return records
 
 
 @kernel
@@ -85,11 +77,16 @@ def count_digits(keys: np.ndarray, prefix: int, shift: int, bits: int) -> np.nda
 
 
 @kernel
-def _scatter(column: np.ndarray, targets: np.ndarray, cursors: np.ndarray, out: np.ndarray) -> None:
-    for n in range(len(column)):
-        target = targets[n]
-        out[cursors[target]] = column[n]
-        cursors[target] += np.uint64(1)
+def _destinations(targets: np.ndarray, cursors: np.ndarray, out: np.ndarray) -> None:
+    for n in range(len(targets)):
+        out[n] = cursors[targets[n]]
+        cursors[targets[n]] += np.uint32(1)
+
+
+@kernel
+def _put(values: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
+    for n in range(len(indices)):
+        out[indices[n]] = values[n]
 
 
 def partition(
@@ -100,113 +97,153 @@ def partition(
     The columns have 4- or 8-byte types. Returns a tuple of columns for each of the `n_targets`.
     """
     starts = np.append(0, bincount(targets, n_targets).cumsum())
+    destinations = np.empty(len(targets), np.uint32)
+    _destinations(read_only(targets), starts.astype(np.uint32), destinations)
     split_columns = []
     for column in columns:
         unsigned = f"u{column.itemsize}"  # one compiled kernel serves all types of a size
         out = np.empty(len(column), column.dtype)
-        cursors = starts.astype(np.uint64)
-        _scatter(read_only(column).view(unsigned), read_only(targets), cursors, out.view(unsigned))
+        _put(read_only(column).view(unsigned), destinations, out.view(unsigned))
         # Views would keep the whole column in memory until the last of them had gone.
-        split_columns.append([piece.copy() for piece in np.split(out, starts[1:-1])])
+        split_columns.append([out[start:stop].copy() for start, stop in pairwise(starts.tolist())])
     return list(zip(*split_columns, strict=True))
 
 
 @kernel
-def _counting_sort(
-    source: np.ndarray,
-    target: np.ndarray,
-    start: int,
-    stop: int,
-    key: _SortKey,
-    shift: int,
-    ends: np.ndarray,
-) -> None:
-    """Copy the records `start:stop` from `source` to `target`, in stable order of one digit.
-
-    The digit is `(key >> shift) % len(ends)`. Afterwards, those with digit d end at `ends[d]`.
-    """
+def _key_of(key: _SortKey, row: np.uint32, column: np.uint32) -> np.uint64:
     row_keys, column_keys, column_bits = key
-    rows, columns, payload = source[0], source[1], source[2]
-    mask = np.uint64(len(ends) - 1)
+    if len(row_keys):
+        return row_keys[row] ^ column_keys[column]
+    return np.uint64(row) << np.uint64(column_bits) | np.uint64(column)
 
-    def digit(n: np.uint64) -> np.uint64:
-        if len(row_keys):
-            full_key = row_keys[rows[n]] ^ column_keys[columns[n]]
-        else:
-            full_key = np.uint64(rows[n]) << np.uint64(column_bits) | np.uint64(columns[n])
-        return full_key >> np.uint64(shift) & mask
 
-    for d in range(len(ends)):
-        ends[d] = 0
-    for n in range(start, stop):
-        ends[digit(np.uint64(n))] += 1
-    total = start
-    for d in range(len(ends)):  # an exclusive prefix sum turns the counts into starts
-        ends[d], total = total, total + ends[d]
-    for n in range(start, stop):
-        at = np.uint64(n)
-        value = digit(at)
-        to = np.uint64(ends[value])
-        ends[value] += 1
-        target[0, to], target[1, to], target[2, to] = rows[at], columns[at], payload[at]
+@kernel
+def _count_buckets(piece: Records, key: _SortKey, low_bits: int, counts: np.ndarray) -> None:
+    rows, columns, _ = piece
+    for n in range(len(rows)):
+        counts[_key_of(key, rows[n], columns[n]) >> np.uint64(low_bits)] += 1
+
+
+@kernel
+def _fill_buckets(
+    piece: Records, key: _SortKey, low_bits: int, cursors: np.ndarray, out: Records
+) -> None:
+    rows, columns, payload = piece
+    for n in range(len(rows)):
+        bucket = _key_of(key, rows[n], columns[n]) >> np.uint64(low_bits)
+        to = np.uint64(cursors[bucket])
+        cursors[bucket] += 1
+        out[0][to], out[1][to], out[2][to] = rows[n], columns[n], payload[n]
 
 
 @kernel
 def _sort_buckets(
-    records: np.ndarray,
-    scratch: np.ndarray,
+    records: Records,
     bucket_starts: np.ndarray,
     key: _SortKey,
-    passes: int,
+    n_passes: int,
+    cursors: np.ndarray,
     digit_bits: int,
-    ends: np.ndarray,
+    keys: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
-    """Sort each bucket by LSD radix sort. An odd number of passes ends in `scratch`."""
+    """Sort each bucket in place by LSD radix sort. The passes move only the records' positions.
+
+    `cursors` has a number for each value of a digit. `keys` (uint64) and both rows of `scratch`
+    (uint32) have room for the largest bucket.
+    """
+    mask = np.uint64(len(cursors) - 1)
     for bucket in range(len(bucket_starts) - 1):
-        source, target = records, scratch
-        for step in range(passes):
-            start, stop = bucket_starts[bucket], bucket_starts[bucket + 1]
-            _counting_sort(source, target, start, stop, key, step * digit_bits, ends)
-            source, target = target, source
+        start, stop = bucket_starts[bucket], bucket_starts[bucket + 1]
+        rows, columns, size = records[0][start:stop], records[1][start:stop], stop - start
+        order, spare = scratch[0], scratch[1]
+        for n in range(size):
+            keys[n], order[n] = _key_of(key, rows[n], columns[n]), n
+        for step in range(n_passes if size > 1 else 0):
+            shift = np.uint64(step * digit_bits)
+            for digit in range(len(cursors)):
+                cursors[digit] = 0
+            for n in range(size):
+                cursors[keys[n] >> shift & mask] += 1
+            total = 0
+            for digit in range(len(cursors)):  # an exclusive prefix sum turns counts into starts
+                cursors[digit], total = total, total + cursors[digit]
+            for n in range(size):
+                value = keys[order[n]] >> shift & mask
+                spare[cursors[value]] = order[n]
+                cursors[value] += 1
+            order, spare = spare, order
+        for field in range(3):
+            values = records[field][start:stop]
+            for n in range(size):
+                spare[n] = values[order[n]]
+            for n in range(size):
+                values[n] = spare[n]
 
 
-def _radix_sort(records: np.ndarray, key: _SortKey, bits: int) -> np.ndarray:
-    """Return the records in stable order of a key of `bits` bits, with `records` as scratch space.
+def _as_records(pieces: Sequence[Records]) -> list[Records]:
+    """View each piece as uint32. One of only rows and columns gets their positions as payload."""
+    found: list[Records] = []
+    start = 0
+    for piece in pieces:
+        stop = start + len(piece[0])
+        payload = piece[2] if len(piece) > 2 else np.arange(start, stop, dtype=np.uint32)
+        found.append(tuple(read_only(c).view(np.uint32) for c in (piece[0], piece[1], payload)))
+        start = stop
+    return found
+
+
+def _radix_sort(pieces: Sequence[Records], key: _SortKey, bits: int, out: Records) -> None:
+    """Join the pieces into `out`, in stable order of a key of `bits` bits.
 
     A pass on the most significant digit makes buckets that fit in the cache. Each bucket is then
     sorted from the least significant digit (LSD) up.
     """
-    n = records.shape[1]
-    top_bits = min(max(n.bit_length() - _BUCKET_BITS, 0), _MAX_DIGIT_BITS, bits)
+    pieces, out, size_bits = _as_records(pieces), tuple(out), len(out[0]).bit_length()
+    top_bits = min(max(size_bits - _BUCKET_BITS, 0), _MAX_TOP_BITS, bits)
     low_bits = bits - top_bits
-    passes = -(-low_bits // _MAX_DIGIT_BITS)
-    digit_bits = -(-low_bits // max(passes, 1))
-    bucketed = np.empty_like(records)
-    bucket_starts = np.zeros(2**top_bits + 1, np.int64)
-    _counting_sort(records, bucketed, 0, n, key, low_bits, bucket_starts[1:])
-    ends = np.empty(2**digit_bits, np.int64)
-    _sort_buckets(bucketed, records, bucket_starts, key, passes, digit_bits, ends)
-    return records if passes % 2 else bucketed
+    counts = np.zeros(2**top_bits, np.int64)
+    for piece in pieces:
+        _count_buckets(piece, key, low_bits, counts)
+    bucket_starts = np.append(0, counts.cumsum())
+    cursors = bucket_starts.copy()
+    for piece in pieces:
+        _fill_buckets(piece, key, low_bits, cursors, out)
+
+    n_passes = -(-low_bits // min(max(size_bits, 8), _MAX_DIGIT_BITS))
+    digit_bits = -(-low_bits // max(n_passes, 1))
+    cursors, largest = np.empty(2**digit_bits, np.uint32), counts.max()
+    keys, scratch = np.empty(largest, np.uint64), np.empty((2, largest), np.uint32)
+    _sort_buckets(out, bucket_starts, key, n_passes, cursors, digit_bits, keys, scratch)
 
 
-def sort_by_pair(records: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """Return the records of a matrix of this `shape`, in stable order of (row, column).
+def total_length(pieces: Sequence[Records]) -> int:
+    """Return the number of entries in all `pieces`."""
+    return sum(len(piece[0]) for piece in pieces)
 
-    `records` is overwritten as scratch space, so use only the result.
+
+def sort_by_pair(pieces: Sequence[Records], shape: tuple[int, int]) -> tuple[np.ndarray, ...]:
+    """Join the records of a matrix of this `shape`, in stable order of (row, column).
+
+    The pieces' columns may have any 32-bit type. If they are only rows and columns, the payload is
+    each entry's position in the pieces, end to end. The result is three separate uint32 arrays.
     """
     row_bits, column_bits = (max(int(size) - 1, 0).bit_length() for size in shape)
-    return _radix_sort(records, (_NO_KEYS, _NO_KEYS, column_bits), row_bits + column_bits)
+    out = tuple(np.empty(total_length(pieces), np.uint32) for _ in range(3))
+    _radix_sort(pieces, (_NO_KEYS, _NO_KEYS, column_bits), row_bits + column_bits, out)
+    return out
 
 
 def sort_by_keys(
-    records: np.ndarray, row_keys: np.ndarray, column_keys: np.ndarray, bits: int
+    pieces: Sequence[Records], row_keys: np.ndarray, column_keys: np.ndarray, bits: int
 ) -> np.ndarray:
-    """Return the records in stable order of `row_keys[row] ^ column_keys[column]`.
+    """Join records into an array (3, n), in stable order of `row_keys[row] ^ column_keys[column]`.
 
-    The keys are uint64 and below 2**bits. `records` is overwritten as scratch space, so use only
-    the result.
+    The keys are uint64 and below 2**bits.
     """
-    return _radix_sort(records, (read_only(row_keys), read_only(column_keys), 0), bits)
+    out = np.empty((3, total_length(pieces)), np.uint32)
+    _radix_sort(pieces, (read_only(row_keys), read_only(column_keys), 0), bits, out)
+    return out
 
 
 def find_keys(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,31 +14,66 @@ from bsvd_dask.model.model import Model, Side
 from bsvd_dask.training.setup import Preliminaries
 from bsvd_dask.training.state import LearntValues
 
+_BATCH_ROWS = 2**12  # converted at a time, so that they stay in the cache
+
+
+class _Rows(NamedTuple):
+    """What the model keeps of some users or items, in rating units."""
+
+    factors: np.ndarray
+    bias: np.ndarray
+    solver_arrays: dict[str, np.ndarray]
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        return [self.factors, self.bias, *self.solver_arrays.values()]
+
+
+def _in_rating_units(stripe: np.ndarray, solver: Solver, axis: int, scale: float) -> _Rows:
+    """Return a stripe's rows, or raise if any number is not finite."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        # Each side takes the root, so that p . q takes all.
+        factors = stripe[:-1, : solver.settings.n_factors] * np.float32(scale**0.5)
+        bias = memory.scalars(stripe)[:, memory.BIAS] * np.float32(scale)
+        rows = _Rows(factors, bias, solver.saved_arrays(stripe, axis, scale))
+        for array in rows.arrays:
+            if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+                raise solver.divergence_error()
+    return rows
+
 
 def _gather_side(
     runner: Runner, solver: Solver, preliminaries: Preliminaries, stripes: list[Handle], axis: int
 ) -> Side:
     """Return the users (axis 0) or the items as a `Side`, in id order and in rating units.
 
-    The stripes are fetched one at a time, so that this process holds the factors only once.
+    From a cluster the stripes are fetched one at a time, so that this process holds the factors
+    only once.
     """
     side, scale = preliminaries.layout.sides[axis], preliminaries.layout.distribution.scale
-    n, k = len(side.ids), solver.settings.n_factors
-    factors, bias = np.empty((n, k), np.float32), np.empty(n, np.float32)
-    solver_arrays: dict[str, np.ndarray] = {}
-    with np.errstate(over="ignore", invalid="ignore"):  # reported below, as divergence
-        for rows, handle in zip(side.cut(side.codes), stripes, strict=True):
-            stripe = np.asarray(runner.gather([handle])[0])
-            factors[rows], bias[rows] = stripe[:-1, :k], memory.scalars(stripe)[:, memory.BIAS]
-            for name, array in solver.saved_arrays(stripe, axis, scale).items():
-                if name not in solver_arrays:
-                    solver_arrays[name] = np.empty((n, *array.shape[1:]), array.dtype)
-                solver_arrays[name][rows] = array
-        factors *= np.float32(scale**0.5)  # each side takes the root, so that p . q takes all
-        bias *= np.float32(scale)
-        for array in (factors, bias, *solver_arrays.values()):
-            if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
-                raise solver.divergence_error()
+    no_rows = _in_rating_units(
+        memory.new_stripe(0, solver.row_layout.floats(axis)), solver, axis, scale
+    )
+    outputs = [np.empty((len(side.ids), *a.shape[1:]), a.dtype) for a in no_rows.arrays]
+
+    def place(number: int) -> None:
+        stripe, codes = (
+            np.asarray(runner.gather([stripes[number]])[0]),
+            side.cut(side.codes)[number],
+        )
+        for start in range(0, len(codes), _BATCH_ROWS):
+            # One row more stands for the row of zeros that ends a stripe.
+            rows = _in_rating_units(stripe[start : start + _BATCH_ROWS + 1], solver, axis, scale)
+            for out, array in zip(outputs, rows.arrays, strict=True):
+                out[codes[start : start + _BATCH_ROWS]] = array
+
+    if runner.remote or runner.on_gpus:
+        for number in range(len(stripes)):
+            place(number)
+    else:
+        runner.map(place, range(len(stripes)))
+    factors, bias, *others = outputs
+    solver_arrays = dict(zip(no_rows.solver_arrays, others, strict=True))
     baseline_bias, counts = preliminaries.baseline.biases[axis], side.in_id_order(side.counts)
     recent_likes = preliminaries.layout.recent_likes if axis else None
     return Side(
@@ -79,7 +115,6 @@ def assemble(
             solver.ridge_penalty(users, 0, deviation, error),
             solver.ridge_penalty(items, 1, deviation, error),
         ),
-        lists=preliminaries.lists,
         clip_bounds=units.clip_bounds,
         train_rmse=train_rmse,
         baseline_penalties=preliminaries.baseline.penalties,

@@ -106,7 +106,7 @@ class _Judge:
         trends: Mapping[float | None, np.ndarray],
         runner: Runner,
     ) -> None:
-        self.lists, self.trends = lists, trends
+        self.lists, self.trends, self.runner = lists, trends, runner
         liked = holdout.held.where(lists.confidence.liked(holdout.held))
         users = np.flatnonzero(liked.counts)
         liked, self.history = liked.take(users), holdout.history.take(users)
@@ -154,6 +154,11 @@ class _Judge:
             self._ndcg[trial] = dcg * self.user_weights
         return self._ndcg[trial]
 
+    def measure_all(self, trials: Sequence[Trial]) -> None:
+        """Compute the `ndcg` of several trials at once, on local threads."""
+        if new := [trial for trial in trials if trial not in self._ndcg]:
+            self.runner.local.map(self.ndcg, new)
+
     def coverage(self, trial: Trial) -> int:
         """Return the number of distinct items in the users' lists."""
         if trial not in self._coverage:
@@ -179,12 +184,14 @@ def _ascend(
     distinct items than `start` pays `coverage_price` times the log of the ratio.
     """
     best, best_gain = start, 0.0
+    judge.ndcg(start)  # first, since the other trials reuse its terms
     for _ in range(_ROUNDS):
         before = best
         for name, values in grid.items():
             at = values.index(getattr(best, name))
-            for value in values[max(at - _STEPS, 0) : at + _STEPS + 1]:
-                trial = best.changed(name, value)
+            trials = [best.changed(name, v) for v in values[max(at - _STEPS, 0) : at + _STEPS + 1]]
+            judge.measure_all(trials)
+            for trial in trials:
                 gain = judge.gain_lower_bound(trial, start)
                 if coverage_price and gain > best_gain:
                     kept = judge.coverage(trial) / judge.coverage(start)

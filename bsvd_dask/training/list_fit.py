@@ -16,6 +16,7 @@ import numpy as np
 from bsvd_dask import checks
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.engine.allocator import trim_after
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListModel, ListOptions, Settings
 from bsvd_dask.training import list_holdout
@@ -89,6 +90,7 @@ def _factorize(
     )
     matrix = on_device(matrix, device_name, options.rank)
     eigenpairs = matrix.eigenpairs(options.rank, options.seed)
+    matrix = matrix.stacked()
     return ListModel(
         vectors=eigenpairs.vectors,
         eigenvalues=eigenpairs.values,
@@ -132,6 +134,7 @@ def fit_lists(
     settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
     if options.n_neighbors is None:
         options = options._replace(n_neighbors=_default_neighbors(histories, confidence))
+    trim_after(histories.n_entries)
     counts = histories.item_counts(confidence)
     period = histories.period() if confidence.events and options.half_life is not None else None
     holdout = _hold_out(histories, counts, options.seed, by_time=period is not None)

@@ -8,8 +8,9 @@ come from the same sample: R is a small difference between two estimates of G.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import getitem
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ _TASK_COLUMNS = 32  # of V, in one task's product
 _GRAM_ROWS = 2**11  # in one product of a table with itself
 _STRIPE_ENTRIES = 2**25  # about the most entries of B that one task holds
 _BATCH_ITEMS = 2**11  # about the most rows of R in one task
+_TRANSPOSING_TASKS = 8  # at most, for one stripe. Each reads all of it
 _WORK_WORTH_A_TASK = 2**15  # entries of B
 _SHARPENING = 0.15  # R's entries are raised to 1 + this power, which damps the noisy small ones
 
@@ -114,6 +116,12 @@ def _orthonormalize(table: np.ndarray, precision: type[np.floating]) -> Eigenpai
 
 def _columns_between(part: CSR, first: int, stop: int) -> CSR:
     return CSR(*gram.columns_between(part.triple, first, stop))
+
+
+def _rows_of_transpose(stripe: CSR, n_items: int, *batches: np.ndarray) -> list[CSR]:
+    """Return the rows of `stripe`'s transpose for each batch of items."""
+    rows = stripe.transposed(n_items, np.concatenate(batches))
+    return rows.split(np.cumsum([0, *map(len, batches)]).tolist())
 
 
 def _search_stripe(
@@ -224,6 +232,12 @@ class NormalizedMatrix:
         bounded: np.ndarray = rows * np.sqrt(np.minimum(diagonal / explained, 1))[:, None]
         return bounded
 
+    def stacked(self) -> "NormalizedMatrix":
+        """Return B as one partition, if `neighbors` would otherwise hold such a copy beside it."""
+        if self.runner.remote or self.runner.on_gpus or self.n_entries > _STRIPE_ENTRIES:
+            return self
+        return replace(self, parts=[CSR.stack(*self.parts)])
+
     def _add_stripe(self, graph: Graph, columns: range) -> Handle:
         """Add a task that returns all rows of B, with only the entries in these `columns`."""
         parts = list(self.parts)
@@ -257,9 +271,13 @@ class NormalizedMatrix:
         for columns in stripes:
             graph = Graph()
             stripe = self._add_stripe(graph, columns)
-            transposed = graph.add(CSR.transposed, stripe, n_items)
             own = [n for n, batch in enumerate(batches) if int(batch[0]) in columns]
-            tasks = [graph.add(CSR.take, transposed, sent[n]) for n in own]
+            tasks = []
+            for group in filter(
+                len, np.array_split(own, min(runner.threads(), _TRANSPOSING_TASKS))
+            ):
+                rows = graph.add(_rows_of_transpose, stripe, n_items, *(sent[n] for n in group))
+                tasks += [graph.add(getitem, rows, n) for n in range(len(group))]
             *found, stripe = runner.persist(graph, [*tasks, stripe])
             by_item += found
 

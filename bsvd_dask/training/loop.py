@@ -124,10 +124,12 @@ class _Fit:
         )
         solver = solver.with_learnt(values.regularization)
         solver.check_result(training.on_device, values.stripes, values.shift, kept.epoch, error)
-        if setup.pending_lists is not None:
-            preliminaries = preliminaries._replace(lists=setup.pending_lists.result())
+        finish_lists = setup.finish_lists
         del setup, training, state  # free the blocks before the factors are gathered
         model = assemble(self.runner, solver, preliminaries, values, kept.train_rmse)
+        del values
+        if finish_lists is not None:
+            model = replace(model, lists=finish_lists())
         return FitResult(model, reports)
 
 

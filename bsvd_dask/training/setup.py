@@ -1,12 +1,11 @@
 """All the work before the first epoch: block the ratings, tile them, and put them on the device."""
 
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import sparse
 
 from bsvd_dask.blocks.by_user import group_by_user, time_unit
 from bsvd_dask.blocks.grid import Grid, GridLayout, build_grid
@@ -18,6 +17,7 @@ from bsvd_dask.blocks.validation import Fallback, tile_validation
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import NoUserToSplitError, Split
+from bsvd_dask.engine.allocator import trim_after
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.devices import gpu_memory
@@ -44,7 +44,6 @@ class Preliminaries(NamedTuple):
     fallback: Fallback | None  # None if the model's own biases answer for unknown ids
     kept_ratings: CSR | None
     time_bias: TimeBias | None
-    lists: ListModel | None
 
 
 class Setup(NamedTuple):
@@ -54,7 +53,7 @@ class Setup(NamedTuple):
     validation: Sweeper | None
     preliminaries: Preliminaries
     fingerprint: Fingerprint  # empty unless the fit has a `checkpoint_dir`
-    pending_lists: Future[ListModel] | None  # if they are being fitted alongside the epochs
+    finish_lists: Callable[[], ListModel] | None  # gives the top-N model, if the job wants one
 
 
 def _hold_out(job: Job, runner: Runner) -> tuple[Ratings | Blocks, Ratings | None]:
@@ -73,8 +72,7 @@ class _FromUserRows(NamedTuple):
 
     kept: CSR | None = None
     time_bias: TimeBias | None = None
-    lists: ListModel | None = None
-    pending_lists: Future[ListModel] | None = None
+    finish_lists: Callable[[], ListModel] | None = None
 
 
 def _from_user_rows(
@@ -83,7 +81,7 @@ def _from_user_rows(
     """Group the ratings by user, and make the kept ratings, the time bias and the top-N model.
 
     Each is None unless the job asks for it. With `overlap`, the top-N model is fitted in the
-    background, and is returned as `pending_lists`.
+    background, during the epochs.
     """
     n_ratings, ranking = grid.layout.n_ratings, solver.settings.ranking
     keeps = keeps_ratings(job.keep_ratings, job.ratings, n_ratings, runner)
@@ -91,6 +89,7 @@ def _from_user_rows(
         return _FromUserRows()
     unit, found = time_unit(grid, runner), grid.layout.distribution
     by_user = group_by_user(grid, runner, unit)
+    trim_after(n_ratings)
     rating_scale = RatingScale.of(found.mean, found.scale, found.clip_bounds)
     time_bias = solver.fit_time_bias(by_user, unit, rating_scale)
     kept = by_user.gather() if keeps else None
@@ -105,8 +104,11 @@ def _from_user_rows(
     confidence = Confidence(events=False, mean=found.mean, scale=found.scale)
     fit = partial(fit_lists, histories, confidence, job.list_options, device_name)
     if overlap:
-        return _FromUserRows(kept, time_bias, pending_lists=runner.local.in_background(fit))
-    return _FromUserRows(kept, time_bias, fit())
+        return _FromUserRows(kept, time_bias, runner.local.in_background(fit).result)
+    if not runner.remote:  # after the epochs, when it can have the memory of the blocks
+        return _FromUserRows(kept, time_bias, fit)
+    lists = fit()  # now, so that the workers need not hold the histories during the epochs
+    return _FromUserRows(kept, time_bias, lambda: lists)
 
 
 def _as_csr(held_out: Ratings, layout: GridLayout, runner: Runner) -> CSR:
@@ -122,10 +124,10 @@ def _as_csr(held_out: Ratings, layout: GridLayout, runner: Runner) -> CSR:
 
 
 def _time_terms(
-    block: sparse.COO, users: np.ndarray, items: np.ndarray, time_bias: TimeBias, times: np.ndarray
+    block: np.ndarray, users: np.ndarray, items: np.ndarray, time_bias: TimeBias, times: np.ndarray
 ) -> np.ndarray:
     """Return each rating's time bias. `users` and `items` map the block's rows to the model's."""
-    rows, columns = block.coords
+    rows, columns, _ = block
     return time_bias(users[rows].astype(np.int64), items[columns].astype(np.int64), times)
 
 
@@ -173,9 +175,7 @@ def set_up(job: Job, runner: Runner) -> Setup:
         # The baseline sees the ratings as they are, and the epochs see them less the time bias.
         baseline = baseline_of(consume(replace(grid, blocks=list(grid.blocks))))
         solver = solver.with_learnt(baseline.learnt)
-    kept, time_bias, lists, pending_lists = _from_user_rows(
-        job, solver, grid, runner, device_name, overlap
-    )
+    kept, time_bias, finish_lists = _from_user_rows(job, solver, grid, runner, device_name, overlap)
     if kept is not None and held_out is not None and job.validation is None:
         kept = kept.merged(_as_csr(held_out, layout, runner))  # their users have seen them too
 
@@ -208,7 +208,7 @@ def set_up(job: Job, runner: Runner) -> Setup:
     return Setup(
         TrainingBlocks(on_device, on_cpu, n_probe_ratings),
         validation and validation.on(device_name),
-        Preliminaries(layout, distribution.scale, baseline, fallback, kept, time_bias, lists),
+        Preliminaries(layout, distribution.scale, baseline, fallback, kept, time_bias),
         identity,
-        pending_lists,
+        finish_lists,
     )

@@ -11,7 +11,6 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import Batches
-from bsvd_dask.kernels.csr_columns import transpose_columns
 from bsvd_dask.training.histories import Histories, column_counts, row_counts
 
 Result = TypeVar("Result")
@@ -28,10 +27,7 @@ def user_batches(n_users: int, n_ratings: int, runner: Runner) -> Batches:
 def _transpose(
     matrix: CSR, first_row: int, columns: np.ndarray, n_columns: int, bounds: list[int]
 ) -> list[CSR]:
-    arrays = transpose_columns(
-        matrix.indptr, matrix.indices, matrix.data, columns, n_columns, first_row
-    )
-    return CSR(*arrays).split(bounds)
+    return matrix.transposed(n_columns, columns, first_row).split(bounds)
 
 
 def _side_by_side(*pieces: CSR) -> CSR:
