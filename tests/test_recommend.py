@@ -123,7 +123,8 @@ def test_an_unknown_user_gets_popular_items_and_is_marked(train, ranking):
     lists = model.recommend(["new", "3", 3, 10**6, "new"], 5)
     assert lists.user.tolist()[::5] == ["new", 3, 10**6]
     assert lists.known.tolist()[::5] == [False, True, False]
-    assert set(lists.item[:5]) <= set(train.item.value_counts().index[:15])
+    counted = train[train.rating >= train.rating.mean()] if ranking else train
+    assert set(lists.item[:5]) <= set(counted.item.value_counts().index[:15])
     assert lists.item[:5].tolist() == model.recommend_for(n=5).item.tolist()
     assert model.recommend([10**6, 3], 1).user.tolist() == [10**6, 3]
 

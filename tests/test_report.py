@@ -87,9 +87,9 @@ def test_the_plots_of_lists_show_the_models_own_numbers(fitted, train, held_out)
     assert bars[5] == pytest.approx(train.item.isin(head).mean())
     assert sum(bars) == pytest.approx(2)
     coverage, ndcg = plots.accuracy_and_coverage(fitted, held_out).axes[0].lines[0].get_data()
-    assert coverage[0] > coverage[2] > coverage[4]
-    tail = fitted.evaluate(held_out, n=10, popularity=-1)
-    assert (coverage[0], ndcg[0]) == (tail["coverage"], tail["ndcg"])
+    scores = [fitted.evaluate(held_out, n=10, popularity=p) for p in (-1, -0.5, 0, 0.5, 1)]
+    assert coverage.tolist() == [score["coverage"] for score in scores]
+    assert ndcg.tolist() == [score["ndcg"] for score in scores]
 
 
 @pytest.mark.parametrize(

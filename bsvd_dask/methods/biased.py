@@ -116,14 +116,16 @@ class Biased(SGD):
 
     # Before the first epoch
 
+    @property
+    def _has_few_epochs(self) -> bool:
+        return self.settings.n_epochs <= _FEW_EPOCHS and "learning_rate" not in self.settings.given
+
     def initial_stripe(
         self, slots: np.ndarray, counts: np.ndarray, axis: int, units: RatingDistribution, seed: int
     ) -> np.ndarray:
         stripe = super().initial_stripe(slots, counts, axis, units, seed)
         if k := self.settings.n_factors:
-            norm = max(
-                self.initial_norm, _FEW_EPOCHS_NORM * (self.settings.n_epochs <= _FEW_EPOCHS)
-            )
+            norm = max(self.initial_norm, _FEW_EPOCHS_NORM if self._has_few_epochs else 0)
             half_width = norm * math.sqrt(3 / max(k, 64))
             add_noise(stripe[:-1, :k], slots, half_width, seed, Stream.FACTORS + axis)
         return stripe
@@ -174,7 +176,7 @@ class Biased(SGD):
         if "learning_rate" in self.settings.given:
             shortfall = max(self.defaults.learning_rate) / max(*self.settings.learning_rate, 1e-9)
             return self.damping_count * min(max(shortfall, 1), 2)
-        if self.settings.n_epochs <= _FEW_EPOCHS:
+        if self._has_few_epochs:
             return self.damping_count * _FEW_EPOCHS_DAMPING
         speed_up = self.defaults.n_epochs / self.settings.n_epochs
         shortfall = max(speed_up * max(self.defaults.learning_rate) / MAX_SCHEDULED_RATE, 1)

@@ -68,6 +68,12 @@ def best_of(function, *args):
     return min(times)
 
 
+def median_seconds(call, arguments):
+    """The median seconds of `call(argument)`, after one call that is not timed."""
+    call(arguments[0])
+    return float(np.median([timed(call, argument)[0] for argument in arguments]))
+
+
 def seconds(value):
     """A time with two or three digits."""
     return f"{value * 1000:.2g} ms" if value < 0.0995 else f"{value:.{2 if value < 10 else 0}f} s"

@@ -1,15 +1,16 @@
 """Each job through Python, through its command as a process, and on two worker processes."""
 
+import argparse
 import tempfile
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
 
-import numpy as np
 from common import command, header, row, seconds, timed
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
-from shapes import shape
+from features import random_features
+from shapes import SHAPES, shape, with_times
 
 from bsvd_dask.cli import main
 
@@ -24,10 +25,22 @@ JOBS = {
     "evaluate -n 10": "evaluate {0}/model {0}/test/ -n 10",
     "recommend for all": "recommend {0}/model --out {0}/lists/",
     "similar for all": "similar {0}/model --all-items --out {0}/a.parquet",
-    "update with history": "update {0}/model {0}/test/ --history {0}/train/ --out {0}/other",
+    "update with history": "update {0}/model {0}/day/ --history {0}/train/ --out {0}/other",
     "fold in": "update {0}/model {0}/new/ --fold-in --out {0}/other",
     "tune, 4 trials": "tune {0}/train/ --trials 4 --epochs 8 --factors 32",
     "export": "export {0}/model --out {0}/a.parquet",
+    "export --lists": "export {0}/model --lists --out {0}/lists.npz",
+    "explain": "explain {0}/model --user 5 --item 7",
+    "rerank": "rerank {0}/model {0}/test/ -n 10 --out {0}/a.parquet",
+    "recommend, steered, with reasons": (
+        "recommend {0}/model --popularity -0.5 --diversity 0.3 --reasons --out {0}/lists/"
+    ),
+    "forget": "forget {0}/model --user 5 --out {0}/other",
+    "cross-validate by time": "cross-validate {0}/test/ --cv time",
+    "train events": "train {0}/train/ --events --out {0}/events --keep-ratings",
+    "update events": "update {0}/events {0}/day/ --out {0}/other",
+    "tune events, 4 trials": "tune {0}/test/ --events --trials 4",
+    "train with features": "train {0}/train/ --item-features {0}/items.parquet --out {0}/other",
     "report": "report {0}/model {0}/test/ --out {0}/r.html",
 }
 LOCAL_ONLY = "split", "export"
@@ -35,14 +48,19 @@ START = 1.5  # seconds that a process may take to start
 
 
 def write(name, folder):
-    ratings = shape(name)[0]
-    ratings["timestamp"] = 10**9 + np.random.default_rng(7).integers(0, 10**8, len(ratings))
-    cut = len(ratings) // 100
+    ratings = with_times(shape(name)[0])
+    cut = len(ratings) // 10
     new = ratings[ratings.user % 100 == 0]
-    parts = {"train": ratings[cut:], "test": ratings[:cut], "new": new.assign(user=-1 - new.user)}
+    parts = {
+        "train": ratings[cut:],
+        "test": ratings[:cut],
+        "day": ratings[: cut // 10],
+        "new": new.assign(user=-1 - new.user),
+    }
     for part, rows in parts.items():
         (folder / part).mkdir(parents=True)
         rows.to_parquet(folder / part / "ratings.parquet", index=False)
+    random_features(ratings.item.unique()).to_parquet(folder / "items.parquet", index=False)
     return folder
 
 
@@ -52,6 +70,13 @@ def warm(line):
         took, status = timed(main, line)
     assert not status
     return took
+
+
+def load_kernels(job, folder, client):
+    line = [word.format(folder) for word in JOBS[job].split()]
+    warm(line)
+    with client.as_current():
+        warm(line)
 
 
 def measure(job, folder, client):
@@ -66,20 +91,22 @@ def measure(job, folder, client):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["small", "S10M"])
+    parser.add_argument("--jobs", nargs="+", default=[""], help="those that start with these")
+    args = parser.parse_args()
     private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         tempfile.TemporaryDirectory() as scratch,
         LocalCluster(n_workers=2, threads_per_worker=max(CPU_COUNT // 2, 1), **private) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
-        folders = {name: write(name, Path(scratch, name)) for name in ("small", "S10M")}
-        for job in JOBS:  # load the kernels
-            measure(job, folders["small"], client)
+        folders = {name: write(name, Path(scratch, str(n))) for n, name in enumerate(args.shapes)}
         header(
             "Job",
             *(f"{name}: {way}" for name in folders for way in ("Python", "command", "cluster")),
         )
-        for job in JOBS:
-            row(
-                job, *(cell for folder in folders.values() for cell in measure(job, folder, client))
-            )
+        first = write("small", Path(scratch, "first"))
+        for job in (job for job in JOBS if job.startswith(tuple(args.jobs))):
+            load_kernels(job, first, client)
+            row(job, *(cell for each in folders.values() for cell in measure(job, each, client)))

@@ -59,7 +59,7 @@ SHAPES = {
     "many items": (lambda: _made(10_000, 1_000_000, 3_000_000), 64),
     "one hit": (_hit, 64),
     "sorted": (_sorted, 64),
-    **{f"k = {k}": (_plain, k) for k in (1, 10, 100, 512)},
+    **{f"k = {k}": (_plain, k) for k in (1, 100, 512)},
 }
 
 
@@ -68,6 +68,12 @@ def shape(name):
     make, k = SHAPES[name]
     label = "plain" if make is _plain else name.replace(" ", "-")
     return synthetic(name) if make is None else cached(label, make), k
+
+
+def with_times(ratings):
+    """The ratings with random times over three years, in seconds."""
+    times = 10**9 + np.random.default_rng(7).integers(0, 10**8, len(ratings))
+    return ratings.assign(timestamp=times)
 
 
 def numbered(ratings):
