@@ -37,6 +37,14 @@ def pytest_sessionstart():
         pytest.exit(f"These tests are meant for a GPU, but {problem}.", 1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _small_fits_use_several_workers():
+    """A cluster would give the tests' few ratings to one worker, or leave them to threads."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bsvd_dask.engine.resources.RATINGS_WORTH_TWO_WORKERS", 0)
+        yield
+
+
 @pytest.fixture(scope="session")
 def ratings():
     return make_ratings(600, 300, 24_000)

@@ -11,7 +11,7 @@ import pytest
 from distributed import Client
 from helpers import assert_same_bits, local_cluster, scheduler_tasks, triples, wait_until
 
-from bsvd_dask import BlockSVD, read_ratings, to_blocks
+from bsvd_dask import BlockSVD, cross_validate, read_ratings, to_blocks, tune
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import cluster as cluster_module
 from bsvd_dask.engine import shuffle
@@ -182,3 +182,20 @@ def test_three_workers_with_threads_and_more_workers_than_blocks(train):
     with local_cluster(3, threads_per_worker=2) as cluster, Client(cluster):
         for n_blocks in ("auto", 1, 4):
             assert_same_bits(BlockSVD(n_epochs=3, n_blocks=n_blocks).fit(train), expected)
+
+
+def test_a_small_fit_is_one_block_with_the_same_bits(client, train, fitted, monkeypatch):
+    monkeypatch.setattr("bsvd_dask.engine.resources.RATINGS_WORTH_TWO_WORKERS", 2**20)
+    assert len(to_blocks(train, client=client).waves) == 1
+    assert_same_bits(BlockSVD(client=client).fit(train), fitted)
+
+
+def test_many_small_fits_stay_on_threads_and_give_the_same_scores(client, train, monkeypatch):
+    model = BlockSVD(4, n_epochs=2, client=client)
+    on_workers = cross_validate(model, train, cv=2)
+    monkeypatch.setattr("bsvd_dask.engine.resources.RATINGS_WORTH_TWO_WORKERS", 2**20)
+    monkeypatch.setattr("bsvd_dask.engine.cluster.Cluster.persist", None)
+    assert cross_validate(model, train, cv=2).rmse.tolist() == on_workers.rmse.tolist()
+    assert tune(model, train, n_trials=2).model.client is client
+    with pytest.raises(TypeError):  # outside those calls, a fit goes to the cluster again
+        model.fit(train)

@@ -82,7 +82,8 @@ def test_a_cluster_gives_the_bits_of_a_local_fit(site, train, fitted, tls):
         site.use_tls()
     address = site.cluster()
     assert address.startswith("tls:" if tls else "tcp:")
-    assert site.start(*BSVD, "train", "r.csv", "--out", "m", "--scheduler", address).wait() == 0
+    command = "train", "r.csv", "--out", "m", "--blocks", "2", "--scheduler", address
+    assert site.start(*BSVD, *command).wait() == 0
     assert_same_bits(load(site.folder / "m"), fitted)
     assert site.listening() == {"127.0.0.1"}
 
@@ -194,7 +195,8 @@ from distributed import Client
 from bsvd_dask import BlockSVD
 with Client(sys.argv[1]) as client:
     client.wait_for_workers(2)
-    BlockSVD().fit("r.csv", callback=lambda r: r.epoch == 5 and input("halfway\\n")).save("m")
+    model = BlockSVD(n_blocks=4)
+    model.fit("r.csv", callback=lambda r: r.epoch == 5 and input("halfway\\n")).save("m")
     print(len(client.nthreads()))
 """
 CUT = """table inet cut {

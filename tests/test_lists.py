@@ -17,7 +17,7 @@ from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
 from bsvd_dask.kernels import gram, topk
 from bsvd_dask.model.list_model import rests_on_one_user
-from bsvd_dask.training import histories, list_calibration, list_matrix
+from bsvd_dask.training import histories, list_calibration, list_fit, list_matrix
 
 
 def dense(matrix, n_columns):
@@ -279,3 +279,20 @@ def test_lovers_and_haters_of_a_genre_get_other_films(genre, real_data, movielen
 @pytest.fixture(scope="module")
 def movielens(real_split):
     return BlockSVD().fit(real_split("ml-latest-small")[0])
+
+
+def test_a_large_catalogue_is_factorized_once_on_a_thinner_sample(monkeypatch):
+    pairs, factorize, omitted = clicks(12_000, 400, 10), list_fit._factorize, []
+
+    def spy(*args):
+        omitted.append(args[6:])
+        return factorize(*args)
+
+    monkeypatch.setattr(list_fit, "_factorize", spy)
+    BlockSVD(16).fit(pairs)
+    assert len(omitted) == 2
+    monkeypatch.setattr(list_fit, "_COSTLY_NEIGHBORS", 0)
+    lists = BlockSVD(16).fit(pairs).recommend()
+    assert len(omitted) == 3
+    assert 0 < len(omitted[2][0].indices) <= 0.015 * len(pairs.drop_duplicates())
+    assert (lists.user % 5 == lists.item % 5).mean() > 0.9

@@ -20,6 +20,7 @@ from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker
 
 from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.resources import is_small
 from bsvd_dask.engine.runner import Result, Runner, Threads, power_of_two, stripes_for_blocks_of
 from bsvd_dask.engine.watchdog import POLL, Watchdog, watched
 from bsvd_dask.engine.workers import Worker, Workers
@@ -166,7 +167,8 @@ class Cluster(Runner):
             stripes_per_worker = 1.0
         else:  # the stripes cannot be shared equally, and more of them even that out
             stripes_per_worker = 4 / 3
-        worth_the_overhead = max(stripes_for_blocks_of(n_ratings, 2**21), 2)
+        fewest = 1 if is_small(n_ratings) else 2
+        worth_the_overhead = max(stripes_for_blocks_of(n_ratings, 2**21), fewest)
         block_limits = [_largest_block_for(worker) for worker in workers if worker.memory]
         within_memory = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *block_limits]))
         return max(min(power_of_two(count * stripes_per_worker), worth_the_overhead), within_memory)

@@ -1,7 +1,9 @@
 """Where work may run: on the given client, else on the active one, else on local threads."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, NamedTuple
 
 from bsvd_dask import checks
@@ -9,6 +11,26 @@ from bsvd_dask.engine.runner import Runner, Threads
 
 if TYPE_CHECKING:
     from distributed import Client
+
+# With fewer, passing stripes between workers takes longer than an epoch does.
+RATINGS_WORTH_TWO_WORKERS = 2**20
+
+_only_threads = ContextVar("only_threads", default=False)
+
+
+@contextmanager
+def only_threads() -> Iterator[None]:
+    """Run the calls in this block on local threads, even if there is a client."""
+    token = _only_threads.set(True)
+    try:
+        yield
+    finally:
+        _only_threads.reset(token)
+
+
+def is_small(n_ratings: int) -> bool:
+    """Return whether a fit on so many ratings is quickest in one process."""
+    return n_ratings < RATINGS_WORTH_TWO_WORKERS
 
 
 def _active_client() -> "Client | None":
@@ -35,7 +57,7 @@ class Resources(NamedTuple):
         """Return a runner, to be used as a context manager."""
         n_jobs = None if self.n_jobs in (None, -1) else checks.whole("n_jobs", self.n_jobs, 1)
         client = self.client or _active_client()
-        if client is None:
+        if client is None or _only_threads.get():
             return Threads(n_jobs)
         from bsvd_dask.engine.cluster import Cluster
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from numbers import Integral
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from sklearn.base import clone
 from bsvd_dask import checks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import Split
+from bsvd_dask.engine.resources import is_small, only_threads
 from bsvd_dask.errors import InputError
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.recommender import load_for_reuse
@@ -34,6 +36,22 @@ def check_model(model: object) -> None:
         raise InputError(
             f"model must be a BlockSVD, not a {type(model).__name__}. It comes first.", "model"
         )
+
+
+@contextmanager
+def for_many_fits(model: BlockSVD, source: object) -> Iterator[Ratings]:
+    """Yield `source` as ratings that are ready for many fits of `model`.
+
+    If they are few, the fits in this block run on local threads. On a cluster they would spend
+    nearly all their time waiting for the scheduler, and give the same result.
+    """
+    ratings = load_for_reuse(model, source)
+    can_read_here = not ratings.lazy or ratings.origin.small
+    if model.device != "cuda" and can_read_here and is_small(len(ratings)):
+        with only_threads():
+            yield load_for_reuse(model, ratings)
+    else:
+        yield ratings
 
 
 def shuffled_folds(ratings: Ratings, n_folds: int, seed: int) -> Iterator[Fold]:
@@ -148,8 +166,8 @@ def cross_validate(
     check_model(model)
     if n is not None:
         checks.whole("n", n, 1)
-    rows: list[dict[str, object]] = []
-    for train, test in _train_test_pairs(model, ratings, cv):
+
+    def score(train: object, test: object) -> dict[str, object]:
         fitted = clone(model).set_params(checkpoint_dir=None)
         train = training_data(fitted, train)
         if n is None and not train.events:  # only top-N lists need these
@@ -159,7 +177,13 @@ def cross_validate(
         seconds = time.perf_counter() - began
         history = train if fitted._fitted().users.rated is None else None
         scores = fitted.evaluate(test, n=n, history=history, liked=liked, exclude_seen=exclude_seen)
-        rows.append({"fold": len(rows) + 1, **scores, "fit_seconds": seconds})
+        return {**scores, "fit_seconds": seconds}
+
+    # Given folds may refer to the rows of a table, which must then stay as it is.
+    are_given = isinstance(cv, Iterable) and not hasattr(cv, "split")
+    with nullcontext(ratings) if are_given else for_many_fits(model, ratings) as source:
+        folds = enumerate(_train_test_pairs(model, source, cv), 1)
+        rows = [{"fold": number, **score(*fold)} for number, fold in folds]
     if not rows:
         raise InputError("cv has no folds. Pass a number, or at least one pair of parts.", "cv")
     return pd.DataFrame(rows)

@@ -19,14 +19,14 @@ from sklearn.base import clone
 
 from bsvd_dask import checks
 from bsvd_dask.blocks.matrix import to_blocks
+from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.errors import DivergenceError, InputError
 from bsvd_dask.estimator import BlockSVD
-from bsvd_dask.evaluation.folds import Fold, check_model, shuffled_folds
+from bsvd_dask.evaluation.folds import Fold, check_model, for_many_fits, shuffled_folds
 from bsvd_dask.evaluation.list_tuning import tune_lists
 from bsvd_dask.methods.hyperparameters import MAX_FACTORS, Hyperparameters, PerGroup
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
-from bsvd_dask.recommender import load_for_reuse
 from bsvd_dask.training.progress import is_watched
 
 _N_FOLDS = 8
@@ -212,7 +212,13 @@ def tune(
     checks.whole("n_trials", n_trials, 1)
     timeout = None if timeout is None else checks.number("timeout", timeout, zero=False)
     checks.choice("metric", metric, (None, "rmse", "ndcg"))
-    loaded = load_for_reuse(model, ratings)
+    with for_many_fits(model, ratings) as loaded:
+        return _tune(model, loaded, n_trials, timeout, metric)
+
+
+def _tune(
+    model: BlockSVD, loaded: Ratings, n_trials: int, timeout: float | None, metric: str | None
+) -> Tuned:
     if loaded.events and metric == "rmse":
         raise InputError('Events have no ratings to predict. Use metric="ndcg".', "metric")
     if loaded.events or metric == "ndcg":

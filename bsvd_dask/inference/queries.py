@@ -79,7 +79,7 @@ def select_ids(side: Side, given: object, name: str) -> Selection:
     unknown = np.flatnonzero(rows < 0)
     keys = rows.copy()
     keys[unknown] = -1 - ids.take(unknown).dictionary_encode().indices.to_numpy()
-    first_appearances = np.sort(np.unique(keys, return_index=True)[1])
+    first_appearances = np.flatnonzero(~pd.Index(keys).duplicated())
     rows = rows[first_appearances]
     known = rows >= 0
 

@@ -44,24 +44,29 @@ def _select(
 ) -> None:
     size = pools.shape[1]
     redundancy, is_free = np.empty(size), np.empty(size, np.bool_)
+    n_compared = np.empty(size, np.int64)  # how many of the chosen items `redundancy` covers
     for owner in range(len(pools)):
-        pool = pools[owner]
+        pool, chosen = pools[owner], out[owner]
         for n in range(size):
-            redundancy[n], is_free[n] = 0, pool[n] >= 0
-        last = -1
-        for rank in range(out.shape[1]):
+            redundancy[n], is_free[n], n_compared[n] = 0, pool[n] >= 0, 0
+        for rank in range(len(chosen)):
             best, best_value = -1, -np.inf
             for n in range(size):
-                if is_free[n]:
-                    if last >= 0:
-                        found = _similarity(similarity, matrix, pool[last], pool[n])
-                        redundancy[n] = max(redundancy[n], found)
+                # Lazy greedy (Minoux 1978): further comparisons can only lower a candidate's value,
+                # so they are made only while it could still win.
+                while is_free[n]:
                     value = (1 - diversity) * relevance[owner, n] - diversity * redundancy[n]
-                    if value > best_value:
+                    if not value > best_value:
+                        break
+                    if n_compared[n] == rank:
                         best, best_value = n, value
+                        break
+                    found = _similarity(similarity, matrix, pool[chosen[n_compared[n]]], pool[n])
+                    redundancy[n] = max(redundancy[n], found)
+                    n_compared[n] += 1
             if best < 0:
                 break
-            out[owner, rank], is_free[best], last = best, False, best
+            chosen[rank], is_free[best] = best, False
 
 
 def select(

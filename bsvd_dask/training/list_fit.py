@@ -7,6 +7,7 @@
 """
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -32,6 +33,8 @@ _MAX_RANK, _MAX_NEIGHBORS = 1024, 4096
 _FEWEST_NEIGHBORS, _MOST_NEIGHBORS = 128, 384  # by default
 _SEARCH_PRODUCTS = 160_000_000  # the budget for listing all users: pairs times neighbours
 _NEGLIGIBLE_SHARE = 0.015  # of the pairs. V and R are not computed again for fewer held-out ones
+_COSTLY_NEIGHBORS = 2**24  # entries of R
+_THINNED_SHARE, _FEWEST_THINNED_USERS = 0.9 * _NEGLIGIBLE_SHARE, 400
 _FEW_RATINGS = 10  # per user
 _SETTINGS_FOR_RATINGS = Settings(sparse=0.6, popularity=0.15)
 
@@ -127,6 +130,15 @@ def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: b
     return list_holdout.hold_out_at_random(users, histories.take(users), counts.users, seed)
 
 
+def _to_spare_a_refit(holdout: Holdout, histories: Histories, options: ListOptions) -> Holdout:
+    """For a large catalogue, thin the sample until V and R need not be computed again with it."""
+    step = math.ceil(len(holdout.held.indices) / (_THINNED_SHARE * histories.n_entries))
+    is_costly = histories.n_items * (options.n_neighbors or 0) > _COSTLY_NEIGHBORS
+    if is_costly and step > 1 and len(holdout.users) >= step * _FEWEST_THINNED_USERS:
+        return holdout.thinned(step)
+    return holdout
+
+
 def fit_lists(
     histories: Histories, confidence: Confidence, options: ListOptions, device_name: str = "cpu"
 ) -> ListModel:
@@ -138,6 +150,7 @@ def fit_lists(
     counts = histories.item_counts(confidence)
     period = histories.period() if confidence.events and options.half_life is not None else None
     holdout = _hold_out(histories, counts, options.seed, by_time=period is not None)
+    holdout = _to_spare_a_refit(holdout, histories, options)
 
     trends: dict[float | None, np.ndarray] = {}
     half_lives: list[float | None] = [None]

@@ -25,6 +25,12 @@ class Holdout(NamedTuple):
     weights: np.ndarray  # how much each user counts in the mean of a metric
     cut: float | None = None  # if set, `held` has the pairs from this time on
 
+    def thinned(self, step: int) -> "Holdout":
+        """Return the sample of every `step`-th user."""
+        rows = np.arange(0, len(self.users), step)
+        history, held = self.history.take(rows), self.held.take(rows)
+        return Holdout(self.users[rows], history, held, self.weights[rows], self.cut)
+
 
 def draw_users(counts: np.ndarray, seed: int, *, by_time: bool) -> np.ndarray:
     """Draw users who have enough pairs to spare one. `counts` has every user's number of pairs."""

@@ -61,9 +61,9 @@ def timed(function, *args, **kwargs):
 
 
 def best_of(function, *args):
-    """The least seconds that a call takes in three tries, or in as many as fit in a second."""
+    """The least seconds that a call takes in three tries. No try starts after two seconds."""
     times = [timed(function, *args)[0]]
-    while len(times) < 3 and sum(times) < 1:
+    while len(times) < 3 and sum(times) < 2:
         times.append(timed(function, *args)[0])
     return min(times)
 

@@ -1,9 +1,9 @@
 """Each job through Python, through its command as a process, and on two worker processes."""
 
 import argparse
+import os
 import tempfile
 from contextlib import redirect_stdout
-from io import StringIO
 from pathlib import Path
 
 from common import command, header, row, seconds, timed
@@ -66,7 +66,7 @@ def write(name, folder):
 
 def warm(line):
     """The seconds that the command's work takes in this process, on the active client if any."""
-    with redirect_stdout(StringIO()):
+    with Path(os.devnull).open("w") as sink, redirect_stdout(sink):
         took, status = timed(main, line)
     assert not status
     return took
