@@ -79,6 +79,12 @@ def seconds(value):
     return f"{value * 1000:.2g} ms" if value < 0.0995 else f"{value:.{2 if value < 10 else 0}f} s"
 
 
+def ratios(values):
+    """The median of several turns' ratios, and their range."""
+    spread = f" ({min(values):.2f}-{max(values):.2f})" if len(values) > 1 else ""
+    return f"{np.median(values):.2f}{spread}"
+
+
 def command(line, **variables):
     """The seconds that a `bsvd` command takes, as a whole process."""
     words = [sys.executable, "-m", "bsvd_dask", *map(str, line)]

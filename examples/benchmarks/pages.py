@@ -21,8 +21,10 @@ CHARTED = "`biased`", "`compound`", "myFM", "LIBMF", "Surprise", "cmfrec"
 
 def run(line, data):
     script, *words = (str(data) if word == "DATA" else word for word in shlex.split(line))
-    # These would hold OpenBLAS to older instructions, which slows the peers.
-    variables = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    # The first would hold OpenBLAS to older instructions, which slows the peers. With the second,
+    # each command would compile the package anew, as an installed one never does.
+    unset = "OPENBLAS_", "PYTHONDONTWRITEBYTECODE"
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(unset)}
     output = subprocess.check_output(
         [sys.executable, HERE / script, *words], text=True, env=variables
     )

@@ -4,7 +4,7 @@ import argparse
 from statistics import median
 
 import libmf_peer
-from common import header, row, synthetic, timed
+from common import header, ratios, row, synthetic, timed
 from dask.system import CPU_COUNT
 from shapes import SHAPES, numbered, shape
 
@@ -14,13 +14,14 @@ SHORT = 2
 
 
 def ours(train, k, epochs, threads):
-    model = BlockSVD(k, n_epochs=epochs, n_jobs=threads, device="cpu", ranking=False, verbose=False)
-    return timed(model.fit, train)
+    options = {"ranking": False, "keep_ratings": False, "device": "cpu", "verbose": False}
+    return timed(BlockSVD(k, n_epochs=epochs, n_jobs=threads, **options).fit, train)
 
 
 def update_rates(name, train, k, args):
     """An epoch's time is the difference between a long and a short fit, on both sides."""
-    extra = max(min(4 * 10**8 // len(train), 30), 8) * (20 if len(train) < 10**6 else 1)
+    extra = max(round(1.2e10 / (len(train) * max(k, 48))), 4)
+    extra = min(extra, 400 if len(train) < 10**6 else 30)
     # A first fit also compiles, and pays for fresh memory.
     ours(train if len(train) < 5 * 10**7 else train[:10_000], k, 1, args.threads)
     rates = []
@@ -30,10 +31,8 @@ def update_rates(name, train, k, args):
             short, long = (fit(train, k, n, args.threads)[0] for n in (SHORT, SHORT + extra))
             pair.append(extra * len(train) / (long - short) / 1e6)
         rates.append(pair)
-    ratios = sorted(us / peer for us, peer in rates)
     us, peer = (f"{median(side):.0f}" for side in zip(*rates, strict=True))
-    spread = f" ({ratios[0]:.1f}-{ratios[-1]:.1f})" if args.repeats > 1 else ""
-    row(name, k, us, peer, f"{median(ratios):.1f}{spread}")
+    row(name, k, us, peer, ratios([us / peer for us, peer in rates]))
 
 
 def time_to_accuracy(name, train, test, args):
@@ -45,7 +44,7 @@ def time_to_accuracy(name, train, test, args):
     }
     best = min(trials.values())
     epochs, penalty = min(setting for setting, rmse in trials.items() if rmse <= best * 1.001)
-    for needed in (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 30):
+    for needed in range(3, 31):
         if (rmse := ours(train, 64, needed, args.threads)[1].evaluate(test)["rmse"]) <= best:
             break
     turns = [
@@ -62,7 +61,7 @@ def time_to_accuracy(name, train, test, args):
         f"{best:.4f}",
         reached,
         f"{peer:.2f} s ({epochs}, {penalty})",
-        f"{peer / us:.1f}",
+        ratios([theirs / mine for mine, theirs in turns]),
     )
 
 

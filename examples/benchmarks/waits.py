@@ -1,19 +1,23 @@
 """What a user waits for: whole commands, and single calls once warm."""
 
+import subprocess
+import sys
 import tempfile
 from itertools import count
 from pathlib import Path
 from statistics import median
 
+import libmf_binding
 import libmf_peer
 import pyarrow as pa
 import pyarrow.csv
-from common import command, data_folder, header, row, seconds, synthetic, timed
+from common import command, data_folder, header, ratios, row, seconds, synthetic, timed
 from dask.system import CPU_COUNT
 
-from bsvd_dask import BlockSVD, load, read_ratings
+from bsvd_dask import BlockSVD, load
 
-LIBMF = {"epochs": 12, "penalty": 0.035}  # the least for its best RMSE on S10M; speed.py finds it
+LIBMF = 64, 20, CPU_COUNT, 0.05  # factors, epochs, threads and penalty
+TURNS = 5
 
 
 def typical(function, tries):
@@ -53,42 +57,32 @@ def waits(small, folder):
         row(name, seconds(typical(call, 301)), target)
 
 
-def arrow_and_libmf(path, test):
-    took, table = timed(lambda: pyarrow.csv.read_csv(path).to_pandas())
-    training, rmse = libmf_peer.fit(table, test, 64, threads=CPU_COUNT, **LIBMF)
-    return took + training, rmse
-
-
 def file_to_model(folder):
     ratings, path, out = synthetic("S10M"), folder / "ratings.csv", folder / "model.bsvd"
     train, test = ratings[len(ratings) // 10 :], ratings[: len(ratings) // 10]
     pyarrow.csv.write_csv(pa.table(train.reset_index(drop=True)), path)
-    goal = median(arrow_and_libmf(path, test)[1] for _ in range(3))
+    goal = median(libmf_peer.fit(train, test, *LIBMF)[1] for _ in range(3))
     epochs = next(
-        n for n in count(2) if -BlockSVD(n_epochs=n, verbose=False).fit(train).score(test) <= goal
+        n
+        for n in count(1)
+        if -BlockSVD(n_epochs=n, ranking=False, verbose=False).fit(train).score(test) <= goal
     )
-    options = {"n_epochs": epochs, "ranking": False, "verbose": False}
-    ways = {
-        "Python, without ranking": lambda: BlockSVD(**options).fit(read_ratings(path)).save(out),
-        "Python": lambda: BlockSVD(**options | {"ranking": True}).fit(read_ratings(path)).save(out),
-        "`bsvd train --no-ranking`, as a process": lambda: command(
-            ["train", path, "--out", out, "--epochs", epochs, "--no-ranking"]
-        ),
-    }
-    header(
-        "From a CSV of S10M to a saved model", "Time", "RMSE", "Arrow and LIBMF", "RMSE", "Ratio"
-    )
-    for name, ours in ways.items():
-        turns = [(timed(ours)[0], *arrow_and_libmf(path, test)) for _ in range(5)]
-        us, peer, rmse = map(median, zip(*turns, strict=True))
-        ratio = median(theirs / mine for mine, theirs, _ in turns)
+    peer = [sys.executable, libmf_binding.__file__, path, *map(str, LIBMF)]
+    lines = [f"--no-ranking --no-keep-ratings --epochs {epochs}", ""]
+    turns, errors = [], {}
+    for _ in range(TURNS):
+        turns.append({"peer": timed(subprocess.run, peer, check=True, timeout=300)[0]})
+        for line in lines:
+            turns[-1][line] = command(["train", path, "--out", out, *line.split()])
+            errors[line] = errors.get(line) or -load(out).score(test)
+    header("From a CSV of S10M", "Time", "Test RMSE", "Times as fast (range)")
+    row("Arrow and LIBMF", seconds(median(turn["peer"] for turn in turns)), f"{goal:.4f}", "")
+    for line in lines:
         row(
-            name,
-            seconds(us),
-            f"{-load(out).score(test):.4f}",
-            seconds(peer),
-            f"{rmse:.4f}",
-            f"{ratio:.1f}",
+            f"`bsvd train {line}".strip() + "`",
+            seconds(median(turn[line] for turn in turns)),
+            f"{errors[line]:.4f}",
+            ratios([turn["peer"] / turn[line] for turn in turns]),
         )
 
 
