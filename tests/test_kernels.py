@@ -115,8 +115,7 @@ def test_a_second_process_compiles_nothing_and_another_cpu_gives_the_same_bits(t
 @given(seeds, st.sampled_from([0, 1, 40, 30_000]))
 def test_the_bloom_filters_keep_every_repeated_pair_and_few_others(seed, n):
     pairs = np.random.default_rng(seed).integers(0, max(n // 10, 3), (2, n), dtype="u4")
-    subsets = possibly_repeated([tuple(piece) for piece in np.array_split(pairs, 3, axis=1)])
-    found = Counter(pair for subset in subsets for pair in zip(*subset, strict=True))
+    found = Counter(zip(*possibly_repeated(tuple(pairs)), strict=True))
     repeated = {pair: c for pair, c in Counter(zip(*pairs, strict=True)).items() if c > 1}
     assert repeated.items() <= found.items()
     assert len(found) <= len(repeated) + 5 + n / 10

@@ -10,9 +10,11 @@ import scipy.sparse
 from helpers import assert_same_lists, clicks
 from hypothesis import given
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.engine.blas import single_threaded_blas
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
 from bsvd_dask.kernels import gram, topk
@@ -296,3 +298,16 @@ def test_a_large_catalogue_is_factorized_once_on_a_thinner_sample(monkeypatch):
     assert len(omitted) == 3
     assert 0 < len(omitted[2][0].indices) <= 0.015 * len(pairs.drop_duplicates())
     assert (lists.user % 5 == lists.item % 5).mean() > 0.9
+
+
+def test_overlapping_fits_give_blas_its_threads_back():
+    def limits():
+        return {each["num_threads"] for each in threadpool_info() if "numpy" in each["filepath"]}
+
+    with threadpool_limits(2, "blas"):
+        first, second = single_threaded_blas(), single_threaded_blas()
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert limits() == {1}
+        assert limits() == {2}

@@ -24,6 +24,12 @@ def slot_bits(shape: tuple[int, int]) -> int:
     return (max(shape) - 1).bit_length()
 
 
+def _stable_order(keys: np.ndarray) -> np.ndarray:
+    """Return `np.argsort(keys, kind="stable")` as uint32, for keys from 0 to 2**31 - 1."""
+    # Sorting (key, position) pairs, each packed into one integer, is several times quicker.
+    return np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))).astype(np.uint32)
+
+
 def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndarray:
     """Return a uint32 slot for each code, so that all stripes get similar numbers of ratings.
 
@@ -44,7 +50,7 @@ def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndar
         n_children = ((len(counts) - 1) >> level) + 1
         slots = (slots[:, None] | child_bits).ravel()[:n_children]
     by_code = np.empty(len(counts), np.uint32)
-    by_code[np.argsort(-counts, kind="stable")] = slots
+    by_code[_stable_order(counts.max() - counts)] = slots
     return by_code
 
 
@@ -67,10 +73,8 @@ class SideLayout:
     ) -> "SideLayout":
         """Assign slots and sort by them. `counts` has the number of ratings of each of `ids`."""
         slots = assign_slots(counts, bits, seed, axis)
-        # Sort the (slot, code) pairs, each packed into one integer.
-        packed = np.sort(slots.astype(np.int64) << 32 | np.arange(len(slots)))
-        codes = packed.astype(np.uint32)
-        slots = (packed >> 32).astype(np.uint32)
+        codes = _stable_order(slots)
+        slots = slots[codes]
         boundaries = np.searchsorted(slots, np.arange(n_stripes + 1) * (2**bits // n_stripes))
         return cls(ids, codes, slots, counts[codes], boundaries)
 

@@ -101,12 +101,34 @@ def ratings_at(ratings: EncodedRatings, runner: Runner, ranks: list[int]) -> lis
     return [float32_of(key) for key in keys]
 
 
+class _Extreme(NamedTuple):
+    rating: float
+    n_ratings: int  # that equal it
+
+
+def _extremes(part: RatingColumns) -> list[_Extreme]:
+    ends = part.ratings.min(initial=np.inf), part.ratings.max(initial=-np.inf)
+    return [_Extreme(float(end), int(np.count_nonzero(part.ratings == end))) for end in ends]
+
+
+def _merge_extremes(*found: list[_Extreme]) -> list[_Extreme]:
+    lowest, highest = zip(*found, strict=True)
+    return [
+        _Extreme(end, sum(each.n_ratings for each in side if each.rating == end))
+        for side, end in ((lowest, min(lowest).rating), (highest, max(highest).rating))
+    ]
+
+
 def measure_distribution(ratings: EncodedRatings, runner: Runner) -> RatingDistribution:
     """Compute the statistics. The sums are exact, so row order and partitioning change no bit."""
     n = len(ratings)
     n_clipped = min(-(-n // _WINSORISE_ONE_IN), (n - 1) // 2)  # at each end
-    ranks = [0, n_clipped, n - 1 - n_clipped, n - 1]
-    lowest, low, high, highest = ratings_at(ratings, runner, ranks)
+    (lowest, n_lowest), (highest, n_highest) = runner.reduce(
+        _extremes, ratings.parts, merge=_merge_extremes
+    )
+    low, high = lowest, highest  # as they are on a scale of stars
+    if min(n_lowest, n_highest) <= n_clipped:
+        low, high = ratings_at(ratings, runner, [n_clipped, n - 1 - n_clipped])
     if low == high or n < 10:  # winsorising would remove all the signal that there is
         low, high = lowest, highest
     moments = cache(partial(_clipped_moments, ratings, runner))

@@ -87,7 +87,9 @@ class Ratings:
             encoded, self._read = self._read(runner.local), None
             # A column of times may be a view of the user's table, which they are free to change.
             parts = [
-                RatingColumns(*(np.require(column, requirements="O") for column in part.arrays))
+                part._replace(times=np.require(part.times, requirements="O"))
+                if encoded.timed
+                else part
                 for part in encoded.parts
             ]
             self._loaded = replace(encoded, parts=parts)

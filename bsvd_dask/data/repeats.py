@@ -14,7 +14,7 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, mark_rows
+from bsvd_dask.engine.shuffle import Columns, concatenate, consume_and_shuffle, mark_rows
 from bsvd_dask.io.times import comparable
 from bsvd_dask.kernels.bloom import possibly_repeated
 from bsvd_dask.kernels.sorting import sort_by_pair
@@ -42,20 +42,20 @@ def _hash_pairs(columns: Columns, n_buckets: int) -> np.ndarray:
     return hashes
 
 
-def _sort_pairs(shape: tuple[int, int], *parts: Columns) -> tuple[Columns, np.ndarray]:
+def _sort_pairs(shape: tuple[int, int], rows: Columns) -> tuple[Columns, np.ndarray]:
     """Sort n rows stably by (user, item).
 
     Returns the users, items and former positions, and a mask (n - 1,) of the
     rows that have the same pair as the next.
     """
-    records = sort_by_pair([part[:2] for part in parts], shape)
+    records = sort_by_pair([rows[:2]], shape)
     users, items, _ = records
     return records, (users[1:] == users[:-1]) & (items[1:] == items[:-1])
 
 
 def _find_repeats(shape: tuple[int, int], *bucket_parts: Columns) -> _Repeats:
     """Find the repeated pairs in one bucket."""
-    records, same_as_next = _sort_pairs(shape, *possibly_repeated(bucket_parts))
+    records, same_as_next = _sort_pairs(shape, possibly_repeated(concatenate(*bucket_parts)))
     users, items = (codes[:-1][same_as_next] for codes in records[:2])
     return _Repeats(len(users), np.unique(_hash_pairs((users, items), _FILTER_SIZE)), shape)
 

@@ -236,6 +236,12 @@ def _index_in(query: pa.Array, known: pa.Array) -> np.ndarray:
 def _locate_integers(known: np.ndarray, query: np.ndarray) -> np.ndarray:
     if not len(known):
         return np.full(len(query), -1)
+    low, high = int(known[0]), int(known[-1])
+    if high - low < 4 * len(query):  # a table repays its making
+        table = np.full(high - low + 2, -1)  # the last entry is for all other ids
+        table[known - low] = np.arange(len(known))
+        is_inside = (query >= low) & (query <= high)
+        return table[np.where(is_inside, query - low, -1)]
     # A search is several times quicker for sorted queries, which find their path in the cache.
     order = np.argsort(query, kind="stable")
     found = np.empty(len(query), np.int64)

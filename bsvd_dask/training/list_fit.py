@@ -18,6 +18,7 @@ from bsvd_dask import checks
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.engine.allocator import trim_after
+from bsvd_dask.engine.blas import single_threaded_blas
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListModel, ListOptions, Settings
 from bsvd_dask.training import list_holdout
@@ -139,6 +140,7 @@ def _to_spare_a_refit(holdout: Holdout, histories: Histories, options: ListOptio
     return holdout
 
 
+@single_threaded_blas()
 def fit_lists(
     histories: Histories, confidence: Confidence, options: ListOptions, device_name: str = "cpu"
 ) -> ListModel:

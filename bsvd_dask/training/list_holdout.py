@@ -6,6 +6,7 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.hashing import Stream, random_bits
+from bsvd_dask.kernels.sorting import sort_by_pair
 
 # Users with few pairs say little each, so more of them are drawn.
 _WANTED_PAIRS = 40_000
@@ -60,7 +61,7 @@ def hold_out_at_random(users: np.ndarray, rows: CSR, item_counts: np.ndarray, se
     """
     positions = np.arange(len(rows.indices)) - np.repeat(rows.indptr[:-1], rows.counts)
     lots = random_bits(np.arange(len(positions)), seed, Stream.HOLDOUT + 1) >> np.uint64(32)
-    shuffled = np.argsort(rows.rows.astype(np.uint64) << np.uint64(32) | lots, kind="stable")
+    _, _, shuffled = sort_by_pair([(rows.rows, lots.astype(np.uint32))], (len(rows), 2**32))
     is_held = np.zeros(len(positions), bool)
     is_held[shuffled[positions % _ONE_IN == 0]] = True
     is_held &= item_counts[rows.indices] > 1

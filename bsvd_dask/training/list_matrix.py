@@ -96,21 +96,25 @@ def _column_squares(part: CSR, n_items: int) -> np.ndarray:
     return np.bincount(part.indices, np.square(part.data), n_items)
 
 
-def _orthonormalize(table: np.ndarray, precision: type[np.floating]) -> Eigenpairs:
+def _orthonormalize(table: np.ndarray, precision: type[np.floating], runner: Runner) -> Eigenpairs:
     """Return the left singular vectors and the singular values of a tall table, largest first.
 
     The columns' inner products have this `precision`. Nearly parallel columns need float64.
     """
-    inner = np.zeros((table.shape[1],) * 2)
-    for start in range(0, len(table), _GRAM_ROWS):
-        rows = table[start : start + _GRAM_ROWS].astype(precision, copy=False)
-        inner += rows.T @ rows
+    ranges = [slice(start, start + _GRAM_ROWS) for start in range(0, len(table), _GRAM_ROWS)]
+
+    def inner_products(rows: slice) -> np.ndarray:
+        part = table[rows].astype(precision, copy=False)
+        return np.asarray(part.T @ part, np.float64)
+
+    inner = runner.reduce(inner_products, ranges)
     squares, rotation = np.linalg.eigh(inner)
     squares, rotation = squares[::-1], rotation[:, ::-1]
     # Few pairs span few directions, and the others would be rounding errors, blown up.
     values = np.sqrt(np.where(squares > 1e-10 * squares[0], squares, 0))
     rotation = (rotation / np.where(values, values, np.inf)).astype(np.float32)
-    vectors = np.matmul(table, rotation, out=aligned_zeros(*table.shape))
+    vectors = aligned_zeros(*table.shape)
+    runner.map(lambda rows: np.matmul(table[rows], rotation, out=vectors[rows]), ranges)
     return Eigenpairs(vectors, values.astype(np.float32))
 
 
@@ -216,7 +220,9 @@ class NormalizedMatrix:
         vectors = aligned_zeros(n_items, rank)
         add_noise(vectors[:, :rank], np.arange(n_items), 1, seed, Stream.SVD)
         for precision in _PASSES:
-            vectors, values = _orthonormalize(self.gram_product(vectors), precision)
+            vectors, values = _orthonormalize(
+                self.gram_product(vectors), precision, self.runner.local
+            )
         return Eigenpairs(vectors, values)
 
     def project(self, items: np.ndarray, eigenpairs: Eigenpairs) -> np.ndarray:
