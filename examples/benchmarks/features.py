@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import header, in_child, resident, row, seconds, synthetic, timed
+from list_peers import ndcg
 from scipy import sparse
 from sklearn.preprocessing import MultiLabelBinarizer, normalize
 
@@ -61,13 +62,6 @@ def rmse(predicted, test):
     return float(np.sqrt(np.mean((predicted - test.rating.to_numpy()) ** 2)))
 
 
-def ndcg(lists, test, n=20):
-    """The mean NDCG of `lists`, which have the columns user, item and rank."""
-    hits, discounts = lists.merge(test), 1 / np.log2(np.arange(2, n + 2))
-    ideal = discounts.cumsum()[test.user.value_counts().clip(upper=n)[hits.user] - 1]
-    return float((discounts[hits["rank"] - 1] / ideal).sum() / test.user.nunique())
-
-
 def run_cmfrec(train, test, items, features):
     from cmfrec import CMF
 
@@ -90,7 +84,7 @@ def run_lightfm(train, test, items, features):
     bias, vectors = model.get_item_representations(features[np.searchsorted(items, cold)])
     top = np.argsort(-(model.user_embeddings[users] @ vectors.T + bias))[:, :20]
     lists = {"user": users.repeat(20), "item": cold[top].ravel()}
-    return ndcg(pd.DataFrame(lists).assign(rank=np.tile(np.arange(1, 21), len(users))), test)
+    return ndcg(pd.DataFrame(lists).assign(rank=np.tile(np.arange(1, 21), len(users))), test, 20)
 
 
 def cold(folder):
@@ -107,7 +101,7 @@ def cold(folder):
         else:
             measure, peer, run = "NDCG@20", "LightFM", run_lightfm
             lists = model.recommend(np.unique(test.user), 20, items=np.unique(test.item))
-            before, ours = "", ndcg(lists, test)
+            before, ours = "", ndcg(lists, test, 20)
         theirs = run(train, test, items, peer_features(path, items))
         share = 1 - model.recommend().item.isin(train.item).mean()
         figures = f"{peer} {theirs:.3f}", f"{ours:.3f}"

@@ -9,13 +9,14 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent.parent / "docs"
-TABLE = r"<!-- (\w+\.py.*?) -->\n(?s:.*?)<!-- end -->"
+TABLE = r"<!-- ([\w./]+\.py.*?) -->\n(?s:.*?)<!-- end -->"
 CHARTED = "`biased`", "`compound`", "myFM", "LIBMF", "Surprise", "cmfrec"
 
 
@@ -25,9 +26,10 @@ def run(line, data):
     # each command would compile the package anew, as an installed one never does.
     unset = "OPENBLAS_", "PYTHONDONTWRITEBYTECODE"
     variables = {k: v for k, v in os.environ.items() if not k.startswith(unset)}
-    output = subprocess.check_output(
-        [sys.executable, HERE / script, *words], text=True, env=variables
-    )
+    with tempfile.TemporaryDirectory() as folder:  # for the plots of the papers' scripts
+        output = subprocess.check_output(
+            [sys.executable, HERE / script, *words], text=True, env=variables, cwd=folder
+        )
     tables = "\n".join(line for line in output.splitlines() if line.startswith("|") or not line)
     return f"<!-- {line} -->\n`{line}`\n\n{tables.strip()}\n<!-- end -->"
 

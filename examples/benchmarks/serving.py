@@ -1,6 +1,6 @@
 """The figures of docs/serving.md: steering, speed, exports and memory-mapped models.
 
-python examples/benchmarks/serving.py DATA [steering] [speed] [export] [mmap]
+python examples/benchmarks/serving.py DATA [popularity] [diversity] [speed] [export] [mmap]
 """
 
 import argparse
@@ -16,7 +16,8 @@ import numpy as np
 import pandas as pd
 import psutil
 import pyarrow as pa
-from common import best_of, real_sets, timed
+from common import best_of, header, median_seconds, real_sets, row, seconds
+from list_peers import ndcg
 from sklearn.preprocessing import normalize
 
 from bsvd_dask import Recommender, datasets
@@ -26,74 +27,68 @@ from bsvd_dask.io.ids import Ids
 sys.path.append(str(Path(__file__).parents[1]))  # for vector_index.py
 
 
-def ndcg(lists, liked):
-    """NDCG@10, over the users who like something."""
-    hits = lists.merge(liked, on=["user", "item"])
-    gains = (1 / np.log2(hits["rank"] + 1)).groupby(hits.user).sum()
-    n_liked = liked.groupby("user").size().clip(upper=10)
-    ideal = np.cumsum(1 / np.log2(np.arange(2, 12)))[n_liked - 1]
-    return (gains.reindex(n_liked.index, fill_value=0) / ideal).mean()
-
-
 def mean_cosine(vectors, rows):
     """The mean cosine of two items of one list. `rows` has a row of ten items for each list."""
     sums = normalize(vectors)[rows].sum(axis=1)
     return ((sums**2).sum(axis=1).mean() - 10) / 90
 
 
-def steering(data):
+def steered_model(data):
     ((_, train, test),) = real_sets(data, ["ml-latest-small"])
-    model, liked = Recommender().fit(train), test[test.rating >= train.rating.mean()]
-    for popularity in np.arange(10, -11, -1) / 10:
-        lists = model.recommend(popularity=popularity)
-        print(f"popularity {popularity}: {lists.item.nunique()} films, {ndcg(lists, liked):.3f}")
+    return Recommender().fit(train), train, test[test.rating >= train.rating.mean()]
+
+
+def popularity(data):
+    model, _, liked = steered_model(data)
+    values = 1, 0.5, 0, -0.2, -0.4, -0.6, -0.8, -1
+    lists = [model.recommend(popularity=value) for value in values]
+    header("`popularity`", *values)
+    row("Films in the 610 lists of ml-latest-small", *(f"{x.item.nunique():,}" for x in lists))
+    row("NDCG@10", *(f"{ndcg(each, liked, 10):.3f}" for each in lists))
+
+
+def diversity(data):
+    model, train, liked = steered_model(data)
+    values = 0, 0.1, 0.25, 0.5, 1
+    lists = [model.recommend(diversity=value) for value in values]
+    rows = [np.searchsorted(model.item_ids_, each.item).reshape(-1, 10) for each in lists]
     raters = pd.crosstab(train.item, train.user).to_numpy(np.float32)
-    for diversity in 0, 0.1, 0.25, 0.5, 0.75, 1:
-        lists = model.recommend(diversity=diversity)
-        rows = np.searchsorted(model.item_ids_, lists.item).reshape(-1, 10)
-        by_raters, by_factors = mean_cosine(raters, rows), mean_cosine(model.item_factors_, rows)
-        print(
-            f"diversity {diversity}: cosine of raters {by_raters:.3f}, of factors "
-            f"{by_factors:.3f}, NDCG {ndcg(lists, liked):.3f}"
-        )
-
-
-def median_ms(call, users):
-    call(users[0])
-    return f"{1000 * np.median([timed(call, user)[0] for user in users]):.2f} ms"
+    header("`diversity`", *values)
+    for name, vectors in {
+        "Mean cosine of two films in one list, by who rated them": raters,
+        "The same, by their factors": model.item_factors_,
+    }.items():
+        row(name, *(f"{mean_cosine(vectors, each):.3f}" for each in rows))
+    row("NDCG@10", *(f"{ndcg(each, liked, 10):.3f}" for each in lists))
 
 
 def speed(data):
     ((_, train, _),) = real_sets(data, ["ml-latest-small"])
     model, rng = Recommender().fit(train), np.random.default_rng(0)
     users, items = model.user_ids_[::3], model.item_ids_
-    print("recommend", median_ms(model.recommend, users))
-    print("  with diversity", median_ms(lambda u: model.recommend(u, diversity=0.5), users))
-    print("  with reasons", median_ms(lambda u: model.recommend(u, reasons=True), users))
-    print("explain", median_ms(lambda user: model.explain(user, items[0]), users))
+    header("For one user of ml-latest-small", "Median")
+    for name, call in {
+        "`recommend`": model.recommend,
+        "With `diversity`": lambda user: model.recommend(user, diversity=0.5),
+        "With `reasons`": lambda user: model.recommend(user, reasons=True),
+        "`explain`": lambda user: model.explain(user, items[0]),
+    }.items():
+        row(name, seconds(median_seconds(call, users)))
     for size in 100, 1000, len(items):
         frames = [pd.DataFrame({"user": u, "item": rng.permutation(items)[:size]}) for u in users]
-        print(f"rerank of {size} candidates", median_ms(model.rerank, frames))
+        row(f"`rerank` of {size:,} films", seconds(median_seconds(model.rerank, frames)))
 
     every = pd.MultiIndex.from_product([model.user_ids_, items], names=["user", "item"])
-    every, lists = every.to_frame(index=False), model.recommend(n=len(items))
-    ranked = model.rerank(every, exclude_seen=True)
-    print(
-        f"of {len(lists):,} unseen pairs, rerank puts {(ranked.item != lists.item).sum()} elsewhere"
-        f"; scores differ by at most {(ranked.score - lists.score).abs().max():.1e}"
-    )
-    best = lists[lists["rank"] == 1]
-    sums = [model.explain(row.user, row.item, None).contribution.sum() for row in best.itertuples()]
-    print(f"explanations differ from scores by at most {(best.score - sums).abs().max():.1e}")
-    del ranked, lists
-
+    every = every.to_frame(index=False)
     shop = Recommender().fit(datasets.make_events(50_000, 10_000, 1_000_000))
     some = pd.DataFrame({"user": shop.user_ids_.repeat(100)})
     some["item"] = rng.choice(shop.item_ids_, len(some))
-    for name, ranker, pairs in ("all pairs", model, every), ("a shop, 100 each", shop, some):
-        for n in None, 10:
-            seconds = min(timed(ranker.rerank, pairs, n)[0] for _ in range(3))
-            print(f"rerank of {name}, n={n}: {len(pairs) / seconds / 1e6:.1f}M pairs a second")
+    header("`rerank` in bulk, from a DataFrame to a DataFrame", "Million pairs a second")
+    for name, ranker, pairs in (
+        ("All pairs of ml-latest-small", model, every),
+        ("A generated shop, with 100 candidates for each of 50,000 users", shop, some),
+    ):
+        row(name, f"{len(pairs) / best_of(ranker.rerank, pairs) / 1e6:.1f}")
 
 
 def exported(model, folder):
@@ -113,26 +108,31 @@ def dense_lists(export, n):
 def export(data):
     import vector_index
 
-    sets = {"ml-latest-small": "auto", "lastfm": "implicit"}
+    sets, sizes = {"ml-latest-small": "auto", "lastfm": "implicit"}, (10, 50, 200, 1000)
+    header("Candidates", *(f"{size:,}" for size in sizes))
     with tempfile.TemporaryDirectory() as name:
         for title, train, _ in real_sets(data, sets):
             dense = Recommender(method=sets[title], n_neighbors=0).fit(train)
             arrays = exported(dense, Path(name))
             expected = dense.recommend().item.to_numpy().reshape(-1, 10)
             same = (arrays["item_ids"][dense_lists(arrays, 10)] == expected).all(axis=1)
-            print(f"{title}: NumPy reproduces {same.sum()} of {len(same)} lists")
+            print(f"{title}: NumPy reproduces {same.sum()} of {len(same)} lists", file=sys.stderr)
 
             model = Recommender(method=sets[title]).fit(train)
             arrays, lists = exported(model, Path(name)), model.recommend()
             index, exact = vector_index.build_index(arrays), dense_lists(arrays, 1000)
-            for size in 10, 50, 200, 1000:
+            recalls = {"exact": [], "HNSW": []}
+            for size in sizes:
                 items = arrays["item_ids"][exact[:, :size]].ravel()
-                by_numpy = pd.DataFrame({"user": model.user_ids_.repeat(size), "item": items})
-                recalls = [
-                    len(model.rerank(pairs, 10).merge(lists, on=["user", "item"])) / len(lists)
-                    for pairs in (by_numpy, vector_index.fetch_candidates(index, arrays, size))
-                ]
-                print(f"  {size} candidates: recall {recalls[0]:.3f} exact, {recalls[1]:.3f} HNSW")
+                candidates = {
+                    "exact": pd.DataFrame({"user": model.user_ids_.repeat(size), "item": items}),
+                    "HNSW": vector_index.fetch_candidates(index, arrays, size),
+                }
+                for search, pairs in candidates.items():
+                    found = model.rerank(pairs, 10).merge(lists, on=["user", "item"])
+                    recalls[search].append(f"{len(found) / len(lists):.3f}")
+            for search, cells in recalls.items():
+                row(f"{title}, {search}", *cells)
 
 
 def save_large_model(path, user_copies, item_copies):
@@ -155,7 +155,7 @@ def serve(path, warm_up, mapped, barrier, results):
     before = psutil.Process().memory_full_info().pss
     barrier.wait()
     model = Recommender.load(path, mmap=mapped)
-    latency = median_ms(lambda user: model.recommend(user, reasons=True), range(50))
+    latency = seconds(median_seconds(lambda user: model.recommend(user, reasons=True), range(50)))
     barrier.wait()
     results.put((psutil.Process().memory_full_info().pss - before, latency))
     barrier.wait()
@@ -173,11 +173,11 @@ def mmap(_):
     with tempfile.TemporaryDirectory() as name:
         path, small = Path(name) / "large.bsvd", Path(name) / "small.bsvd"
         save_large_model(small, 1, 1)
-        for title, copies in {"mostly users": (650, 50), "mostly items": (20, 540)}.items():
+        columns = []
+        for copies in (650, 50), (20, 540):
             save_large_model(path, *copies)
-            size, reading = path.stat().st_size, best_of(checksum, path)
             loading = best_of(lambda: Recommender.load(path, mmap=True))
-            print(f"{title}, {size / 1e9:.2f} GB: load {loading:.2f} s, checksum {reading:.2f} s")
+            cells = [seconds(loading), seconds(best_of(checksum, path))]
             for mapped, n_processes in (True, 4), (False, 1):
                 results = context.Queue()
                 args = path, small, mapped, context.Barrier(n_processes), results
@@ -187,14 +187,23 @@ def mmap(_):
                 sizes, latencies = zip(*(results.get() for _ in servers), strict=True)
                 for server in servers:
                     server.join()
-                print(
-                    f"  {n_processes} with mmap={mapped}: {sum(sizes) / size:.2f} times the file, "
-                    f"{latencies[0]} a list"
-                )
+                cells += [f"{sum(sizes) / path.stat().st_size:.2f} times the file", latencies[0]]
+            columns.append(cells)
+    header("A model of 1 GB", "Mostly users (1.3 million)", "Mostly items (540,000)")
+    names = (
+        "`load(mmap=True)`, from the page cache",
+        "Reading the file for its CRC-32 alone",
+        "Memory of four processes that map it and serve lists",
+        "One list with reasons, in each of those at once",
+        "Memory of one process that loads it without `mmap`",
+        "One list with reasons there",
+    )
+    for cells in zip(names, *columns, strict=True):
+        row(*cells)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (steering, speed, export, mmap)}
+    parts = {part.__name__: part for part in (popularity, diversity, speed, export, mmap)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with ml-latest-small and lastfm")
     parser.add_argument("parts", nargs="*", default=list(parts), help="default: all")

@@ -34,7 +34,8 @@ def arguments(description):
 
 def find_sets(folder, names):
     """The name and the ratings of each of the sets that `folder` holds."""
-    paths = sorted(folder.iterdir()) if folder.is_dir() else []
+    # The shortest name comes first: ml-1m.dat, and not ml-1m-movies.dat.
+    paths = sorted(folder.iterdir(), key=lambda p: (len(p.name), p.name)) if folder.is_dir() else []
     found = {
         name: [p for p in paths if p.name.lower().startswith(PREFIXES[name])] for name in names
     }
