@@ -39,7 +39,8 @@ _WARM_START_COUNT = 16  # rows with fewer ratings start from the baseline's bias
 _LONG_TAIL_SHARE = 0.01  # of all ratings; see `unknown_items_are_rare`
 # So few epochs leave small factors no time to grow, and long steps no time to settle. Such a fit
 # starts from longer vectors, and its damping count is the usual one times a constant.
-_FEW_EPOCHS, _FEW_EPOCHS_NORM, _FEW_EPOCHS_DAMPING = 3, 0.3, 4
+_FEW_EPOCHS_NORMS = {1: 0.3, 2: 0.3, 3: 0.3, 4: 0.15}  # `initial_norm` by the number of epochs
+_FEW_EPOCHS_DAMPING = 4
 
 
 def _noise_share(mean_squared_error: float) -> float:
@@ -118,14 +119,17 @@ class Biased(SGD):
 
     @property
     def _has_few_epochs(self) -> bool:
-        return self.settings.n_epochs <= _FEW_EPOCHS and "learning_rate" not in self.settings.given
+        settings = self.settings
+        return settings.n_epochs in _FEW_EPOCHS_NORMS and "learning_rate" not in settings.given
 
     def initial_stripe(
         self, slots: np.ndarray, counts: np.ndarray, axis: int, units: RatingDistribution, seed: int
     ) -> np.ndarray:
         stripe = super().initial_stripe(slots, counts, axis, units, seed)
         if k := self.settings.n_factors:
-            norm = max(self.initial_norm, _FEW_EPOCHS_NORM if self._has_few_epochs else 0)
+            norm = self.initial_norm
+            if self._has_few_epochs:
+                norm = max(norm, _FEW_EPOCHS_NORMS[self.settings.n_epochs])
             half_width = norm * math.sqrt(3 / max(k, 64))
             add_noise(stripe[:-1, :k], slots, half_width, seed, Stream.FACTORS + axis)
         return stripe
