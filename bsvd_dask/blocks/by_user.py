@@ -27,7 +27,7 @@ class RatingsByUser:
         return CSR.join(self.shape[0], self.runner.gather(self.parts), self.users, self.runner)
 
 
-def time_unit(grid: Grid, runner: Runner) -> float:
+def grid_time_unit(grid: Grid, runner: Runner) -> float:
     """Return the seconds per unit of the grid's timestamps, or 1 if it has no times."""
     if grid.times is None:
         return 1

@@ -11,7 +11,7 @@ _STANDARD_ERRORS = 2
 _MIN_CASES = 30  # with fewer users or ratings, a standard error is itself too noisy
 
 
-class Finding(NamedTuple):
+class Comparison(NamedTuple):
     """One comparison with a baseline."""
 
     outcome: str  # "better", "worse" or "unclear"
@@ -37,7 +37,7 @@ def _margin(gain: float, standard_error: float | None, n_cases: float | None, ca
     )
 
 
-def _about_lists(scores: Scores, n: int) -> Finding | None:
+def _about_lists(scores: Scores, n: int) -> Comparison | None:
     ndcg, overall = scores.get("ndcg"), scores.get("baseline_ndcg")
     if ndcg is None or overall is None:
         return None
@@ -55,10 +55,10 @@ def _about_lists(scores: Scores, n: int) -> Finding | None:
     else:
         headline = f"The lists are {abs(gain) / baseline:.0%} {outcome} than listing {name}."
     margin = _margin(gain, error, n_users, "users")
-    return Finding(outcome, headline, f"NDCG@{n} is {ndcg:.3f} against {baseline:.3f}. {margin}")
+    return Comparison(outcome, headline, f"NDCG@{n} is {ndcg:.3f} against {baseline:.3f}. {margin}")
 
 
-def _about_ratings(scores: Scores) -> Finding | None:
+def _about_ratings(scores: Scores) -> Comparison | None:
     rmse, biases, mean = (scores.get(key) for key in ("rmse", "baseline_rmse", "mean_rmse"))
     if rmse is None or biases is None or mean is None:
         return None
@@ -74,9 +74,9 @@ def _about_ratings(scores: Scores) -> Finding | None:
         change = f"{abs(gain) / biases:.1%} {'less' if gain > 0 else 'more'}"
         headline = f"Predicted ratings have {change} error than user and item biases alone."
     evidence = f"RMSE is {rmse:#.4g} against {biases:#.4g}, and {mean:#.4g} for the mean rating."
-    return Finding(outcome, headline, f"{evidence} {_margin(gain, error, n_ratings, 'ratings')}")
+    return Comparison(outcome, headline, f"{evidence} {_margin(gain, error, n_ratings, 'ratings')}")
 
 
-def verdict(scores: Scores, n: int) -> list[Finding]:
-    """Return a finding on the lists of length `n` and one on the ratings, where each was scored."""
+def verdict(scores: Scores, n: int) -> list[Comparison]:
+    """Return a comparison for the lists of length `n` and one for the ratings, where each was scored."""
     return [found for found in (_about_lists(scores, n), _about_ratings(scores)) if found]

@@ -21,7 +21,7 @@ from bsvd_dask.inference.batches import Selection
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.chunk import to_column
-from bsvd_dask.io.ids import FEW, TEXT, is_plain, join
+from bsvd_dask.io.ids import FEW, TEXT, Column, is_plain, join
 from bsvd_dask.model.model import Model, Side
 
 _EARLY_1973 = 1e8  # in seconds since 1970
@@ -48,6 +48,13 @@ def _as_collection(given: object, name: str) -> Collection[object]:
     return list(given) if isinstance(given, Iterable) and not is_scalar else [given]
 
 
+def _encoded(given: Collection[object], name: str) -> Column:
+    values = to_arrow(given)
+    if pa.types.is_nested(values.type) or pa.types.is_boolean(values.type):
+        raise InputError(f"{name} must be an id or a flat list of ids.", name)
+    return to_column(values, "listed", False, lambda n: f"{name}[{n}]")
+
+
 def locate(side: Side, given: object, name: str) -> Located:
     """Look up one id, or several, among the model's users or items."""
     given = _as_collection(given, name)
@@ -57,11 +64,15 @@ def locate(side: Side, given: object, name: str) -> Located:
         rows = np.array([side.ids.position(cast("int | str", id_)) for id_ in given], np.int64)
         if rows.min() >= 0:
             return Located(side.ids.values.take(rows), rows)
-    values = to_arrow(given)
-    if pa.types.is_nested(values.type) or pa.types.is_boolean(values.type):
-        raise InputError(f"{name} must be an id or a flat list of ids.", name)
-    codes, distinct = to_column(values, "listed", False, lambda n: f"{name}[{n}]")
+    codes, distinct = _encoded(given, name)
     return Located(distinct.take(codes), side.ids.locate(distinct)[codes])
+
+
+def count_unknown(side: Side, given: object, name: str) -> int:
+    """Return how many distinct ids in `given` are not among the model's users or items."""
+    if given is None or not len(ids := _as_collection(given, name)):
+        return 0
+    return int(np.count_nonzero(side.ids.locate(_encoded(ids, name).ids) < 0))
 
 
 def select_ids(side: Side, given: object, name: str) -> Selection:

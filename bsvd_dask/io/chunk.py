@@ -132,7 +132,7 @@ def to_column(values: pa.Array, role: str, from_text: bool, where: Where) -> Col
     return _encode_ids(values, role, from_text, where)
 
 
-def rows_of(where: Where, rows: np.ndarray) -> Where:
+def after_take(where: Where, rows: np.ndarray) -> Where:
     """`where` for a table that was made by taking these `rows`."""
     return lambda row: where(int(rows[row]))
 
@@ -170,7 +170,7 @@ def make_chunk(
         ]
         if masks := [mask for mask in gaps if mask is not None and mask.any()]:
             kept = np.flatnonzero(~np.logical_or.reduce(masks))
-            skipped, where = len(users) - len(kept), rows_of(where, kept)
+            skipped, where = len(users) - len(kept), after_take(where, kept)
             users, items = users.take(kept), items.take(kept)
             ratings = None if ratings is None else ratings[kept]
             times = None if times is None else times.take(kept)

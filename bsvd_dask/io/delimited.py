@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, is_number, to_ratings
-from bsvd_dask.io.chunk import Chunk, empty_cells, make_chunk, rows_of
+from bsvd_dask.io.chunk import Chunk, after_take, empty_cells, make_chunk
 from bsvd_dask.io.csv_blocks import DICTIONARY, parse_with_arrow, parse_with_python, unclosed_quote
 from bsvd_dask.io.dialect import Dialect
 from bsvd_dask.io.options import Options
@@ -207,7 +207,7 @@ class Netflix(Delimited):
             by_role = {role: columns[n].take(rows) for role, n in self.roles.positions.items()}
             item_codes = flags.cumsum(dtype=np.int32)[rows]
             by_role["item"] = pa.DictionaryArray.from_arrays(item_codes, items)
-            chunk = make_chunk(by_role, self.options, rows_of(where, rows), from_text=True)
+            chunk = make_chunk(by_role, self.options, after_take(where, rows), from_text=True)
             current_item = items[-1].as_py()
             return chunk
 

@@ -52,7 +52,7 @@ class _First(NamedTuple):
         return self.roles.schema
 
 
-def as_text(file: File, first_bytes: bytes, options: Options) -> TextFile:
+def open_as_text(file: File, first_bytes: bytes, options: Options) -> TextFile:
     """A text file or a workbook as text."""
     refuse_other_format(file.name, first_bytes)
     if first_bytes.startswith(ZIP_MAGIC):
@@ -64,7 +64,7 @@ def _open(file: File, options: Options, first: _First | None) -> FileReader | No
     first_bytes = file.read(HEAD_BYTES)
     if first_bytes.startswith(PARQUET_MAGIC):
         return WideParquet(file, options) if options.layout == "wide" else Parquet(file, options)
-    text = as_text(file, first_bytes, options)
+    text = open_as_text(file, first_bytes, options)
     starts_as_stored = text.file is file and not text.transcoded and not text.start
     start = (first_bytes if starts_as_stored else text.peek()).lstrip()
     if not start.strip(_FILLER):

@@ -12,7 +12,7 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.io.csv_blocks import parse_with_arrow, parse_with_python, unclosed_quote
 from bsvd_dask.io.dialect import Dialect, sniff
 from bsvd_dask.io.files import File
-from bsvd_dask.io.formats import PARQUET_MAGIC, as_text
+from bsvd_dask.io.formats import PARQUET_MAGIC, open_as_text
 from bsvd_dask.io.frames import Table, to_table
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.parquet import open_parquet
@@ -53,7 +53,7 @@ def read_whole_table(file: File) -> Table:
     if first_bytes.startswith(PARQUET_MAGIC):
         with open_parquet(file) as parquet:
             return to_table(parquet.read().to_pandas(), file.name, options)
-    text = as_text(file, first_bytes, options)
+    text = open_as_text(file, first_bytes, options)
     if not (start := text.peek().strip()):
         raise InputError(f"{file.name} is empty. It should have an id on each line.")
     if start.startswith((b"{", b"[")):

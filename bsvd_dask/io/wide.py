@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, is_text, to_ratings
-from bsvd_dask.io.chunk import Chunk, make_chunk, rows_of
+from bsvd_dask.io.chunk import Chunk, after_take, make_chunk
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.roles import USUAL_NAMES, Roles, Schema, is_index_name, name_key, position_of
 from bsvd_dask.io.spreadsheets import is_summary_label
@@ -117,4 +117,4 @@ def melt(
     }
     if not options.pairs:
         long["rating"] = pa.array(grid[rows, columns])
-    return make_chunk(long, options, rows_of(where, rows), from_text=from_text)
+    return make_chunk(long, options, after_take(where, rows), from_text=from_text)

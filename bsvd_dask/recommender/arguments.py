@@ -21,6 +21,17 @@ IdsLike: TypeAlias = object
 Destination: TypeAlias = PathLike | Callable[[pa.Table], object]
 
 
+def unblocked(X: RatingsLike) -> RatingsLike:
+    """Return the ratings that a result of `to_blocks` was made from, and any other `X` as it is."""
+    return X.ratings if isinstance(X, Blocks) else X
+
+
+def as_table(X: RatingsLike) -> RatingsLike:
+    """Return `Ratings` or `Blocks` as an Arrow table, and any other source as it is."""
+    source = unblocked(X)
+    return source.to_arrow() if isinstance(source, Ratings) else source
+
+
 def ratings_of(
     X: RatingsLike, y: object = None, *, model: Model | None = None, **options: Any
 ) -> Ratings:
@@ -30,7 +41,7 @@ def ratings_of(
     For a model of events, its rows are events.
     `options` are the fields of `Options`.
     """
-    source = X.ratings if isinstance(X, Blocks) else X
+    source = unblocked(X)
     if model is None:
         return as_ratings(source, y, Options(**options))
     stored_ids = (model.users.ids, model.items.ids)

@@ -7,9 +7,7 @@ import pandas as pd
 from pandas.api.types import is_list_like
 
 from bsvd_dask import checks
-from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.encoded import MAX_IDS
-from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import UserBatch, one_user
 from bsvd_dask.inference.explain import explain
@@ -28,7 +26,7 @@ from bsvd_dask.inference.rerank import Reranking
 from bsvd_dask.io.location import PathLike, StorageOptions
 from bsvd_dask.io.sources import open_source
 from bsvd_dask.model.model import Model
-from bsvd_dask.recommender.arguments import Destination, RatingsLike, optional_ratings
+from bsvd_dask.recommender.arguments import Destination, RatingsLike, as_table, optional_ratings
 from bsvd_dask.recommender.state import RecommenderState
 from bsvd_dask.recommender.tables import Titles, deliver_lists
 
@@ -74,10 +72,8 @@ class CandidateMethods(RecommenderState):
         query = with_steering(model, query, popularity, reasons=reasons)
         query = query._replace(exclude_seen=exclude_seen)
         titled = Titles.read(titles, model.items.ids, "item")
-        pairs = X.ratings if isinstance(X, Blocks) else X
-        pairs = pairs.to_arrow() if isinstance(pairs, Ratings) else pairs
         with self._runner() as runner:
-            source = open_source(pairs, pair_options(model))
+            source = open_source(as_table(X), pair_options(model))
             lists = Reranking(model, source, query, optional_ratings(history, model), runner)
             return deliver_lists(lists, titled, out, storage_options, titles)
 

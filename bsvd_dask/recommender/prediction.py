@@ -5,15 +5,20 @@ from typing import TYPE_CHECKING, overload
 import numpy as np
 
 from bsvd_dask import checks
-from bsvd_dask.blocks.matrix import Blocks
-from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.inference.evaluate import ListArguments, evaluate
 from bsvd_dask.inference.predict import pair_options, predict, predict_source
 from bsvd_dask.inference.predict_stream import PairCounts, write_predictions
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.location import StorageOptions
 from bsvd_dask.io.sources import open_source
-from bsvd_dask.recommender.arguments import Destination, RatingsLike, optional_ratings, ratings_of
+from bsvd_dask.recommender.arguments import (
+    Destination,
+    RatingsLike,
+    as_table,
+    optional_ratings,
+    ratings_of,
+    unblocked,
+)
 from bsvd_dask.recommender.state import RecommenderState
 from bsvd_dask.recommender.tables import open_destination
 
@@ -71,12 +76,11 @@ class PredictionMethods(RecommenderState):
             fsspec's options for an `out` that is a URL.
         """
         model = self._fitted()
-        pairs = X.ratings if isinstance(X, Blocks) else X
         with self._runner() as runner:
             if out is None:
-                return predict(pairs, model, unknown, runner)
+                return predict(unblocked(X), model, unknown, runner)
             checks.choice("unknown", unknown, ("baseline", "nan", "raise"))
-            source = self.read_pairs(pairs.to_arrow() if isinstance(pairs, Ratings) else pairs)
+            source = self.read_pairs(as_table(X))
             with open_destination(out, storage_options, source.paths) as write:
                 return write_predictions(predict_source(source, model, unknown, runner), write)
 

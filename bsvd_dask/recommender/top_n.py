@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import pandas as pd
 
-from bsvd_dask.inference.queries import make_query, select_ids, with_steering
+from bsvd_dask.inference.queries import count_unknown, make_query, with_steering
 from bsvd_dask.inference.recommend import Recommendations, recommend_for, similar
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io.location import PathLike, StorageOptions
@@ -30,11 +29,8 @@ class TopNMethods(RecommenderState):
     def count_unknown(self, users: IdsLike = (), items: IdsLike = ()) -> int:
         """Return how many of the given ids the model has not seen."""
         model = self._fitted()
-        selections = (
-            select_ids(model.users, users, "users"),
-            select_ids(model.items, items, "items"),
-        )
-        return sum(int(np.count_nonzero(selection.rows < 0)) for selection in selections)
+        unknown_users = count_unknown(model.users, users, "users")
+        return unknown_users + count_unknown(model.items, items, "items")
 
     def recommend(
         self,

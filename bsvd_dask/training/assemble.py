@@ -51,16 +51,14 @@ def _gather_side(
     only once.
     """
     side, scale = preliminaries.layout.sides[axis], preliminaries.layout.distribution.scale
-    no_rows = _in_rating_units(
-        memory.new_stripe(0, solver.row_layout.floats(axis)), solver, axis, scale
-    )
+    # A stripe without rows shows which arrays there are, and their types.
+    empty_stripe = memory.new_stripe(0, solver.row_layout.floats(axis))
+    no_rows = _in_rating_units(empty_stripe, solver, axis, scale)
     outputs = [np.empty((len(side.ids), *a.shape[1:]), a.dtype) for a in no_rows.arrays]
 
     def place(number: int) -> None:
-        stripe, codes = (
-            np.asarray(runner.gather([stripes[number]])[0]),
-            side.cut(side.codes)[number],
-        )
+        stripe = np.asarray(runner.gather([stripes[number]])[0])
+        codes = side.cut(side.codes)[number]
         for start in range(0, len(codes), _BATCH_ROWS):
             # One row more stands for the row of zeros that ends a stripe.
             rows = _in_rating_units(stripe[start : start + _BATCH_ROWS + 1], solver, axis, scale)

@@ -220,9 +220,9 @@ class NormalizedMatrix:
         vectors = aligned_zeros(n_items, rank)
         add_noise(vectors[:, :rank], np.arange(n_items), 1, seed, Stream.SVD)
         for precision in _PASSES:
-            vectors, values = _orthonormalize(
-                self.gram_product(vectors), precision, self.runner.local
-            )
+            product = self.gram_product(vectors)
+            vectors, values = _orthonormalize(product, precision, self.runner.local)
+            del product
         return Eigenpairs(vectors, values)
 
     def project(self, items: np.ndarray, eigenpairs: Eigenpairs) -> np.ndarray:
@@ -278,10 +278,9 @@ class NormalizedMatrix:
             graph = Graph()
             stripe = self._add_stripe(graph, columns)
             own = [n for n, batch in enumerate(batches) if int(batch[0]) in columns]
+            groups = np.array_split(own, min(runner.threads(), _TRANSPOSING_TASKS))
             tasks = []
-            for group in filter(
-                len, np.array_split(own, min(runner.threads(), _TRANSPOSING_TASKS))
-            ):
+            for group in filter(len, groups):
                 rows = graph.add(_rows_of_transpose, stripe, n_items, *(sent[n] for n in group))
                 tasks += [graph.add(getitem, rows, n) for n in range(len(group))]
             *found, stripe = runner.persist(graph, [*tasks, stripe])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.blocks.by_user import group_by_user, time_unit
+from bsvd_dask.blocks.by_user import grid_time_unit, group_by_user
 from bsvd_dask.blocks.grid import Grid, GridLayout, build_grid
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.blocks.probe import set_probe_apart
@@ -87,7 +87,7 @@ def _from_user_rows(
     keeps = keeps_ratings(job.keep_ratings, job.ratings, n_ratings, runner)
     if not (keeps or ranking or solver.needs_times):
         return _FromUserRows()
-    unit, found = time_unit(grid, runner), grid.layout.distribution
+    unit, found = grid_time_unit(grid, runner), grid.layout.distribution
     by_user = group_by_user(grid, runner, unit)
     trim_after(n_ratings)
     rating_scale = RatingScale.of(found.mean, found.scale, found.clip_bounds)
