@@ -18,6 +18,7 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent.parent / "docs"
 TABLE = r"<!-- ([\w./]+\.py.*?) -->\n(?s:.*?)<!-- end -->"
 CHARTED = "`biased`", "`compound`", "myFM", "LIBMF", "Surprise", "cmfrec"
+OURS, PEERS = "#1f6fb2", ("#565c66", "#969ca6", "#cfd3d9")
 
 
 def run(line, data):
@@ -34,30 +35,50 @@ def run(line, data):
     return f"<!-- {line} -->\n`{line}`\n\n{tables.strip()}\n<!-- end -->"
 
 
-def chart():
-    """Error against time on MovieLens 1M, from the table of methods and peers."""
-    lines = re.findall(r"^\| (.*) \|$", (DOCS / "choosing.md").read_text("utf-8"), re.M)
-    rows = [line.split(" | ") for line in lines]
-    names = next(cells for cells in rows if "Fit of ml-1m" in cells)
-    figure = Figure(figsize=(7.5, 3.3), layout="constrained")
-    panel = figure.subplots()
-    for cells in (dict(zip(names, r, strict=True)) for r in rows if len(r) == len(names)):
-        if (name := cells["Method"]).startswith(CHARTED):
+def table_of(page, line):
+    """The rows of the table that `line` writes on a page, as dicts by column name."""
+    text = next(m[0] for m in re.finditer(TABLE, (DOCS / page).read_text("utf-8")) if m[1] == line)
+    names, _, *rows = (row.split(" | ") for row in re.findall(r"^\| (.*) \|$", text, re.M))
+    return [dict(zip(names, cells, strict=True)) for cells in rows]
+
+
+def draw_ratings(panel):
+    """Error against time on MovieLens 1M."""
+    for cells in table_of("choosing.md", "accuracy.py DATA"):
+        if (name := cells["Method"]).startswith(CHARTED) and "ml-1m" in cells:
             number, unit = cells["Fit of ml-1m"].split()
             point = float(number) / (1000 if unit == "ms" else 1), float(cells["ml-1m"])
-            color = "#1f6fb2" if name.startswith("`") else "#6b717a"
-            label = (
-                "bsvd-dask, " + name.strip("`")
-                if name.startswith("`")
-                else name.replace(", rank 16, 100 sweeps", "")
-            )
+            is_ours = name.startswith("`")
+            label = "bsvd-dask, " + name.strip("`") if is_ours else name.partition(", rank")[0]
+            color = OURS if is_ours else PEERS[0]
             panel.plot(*point, "o", color=color)
             panel.annotate(label, point, (6, -3), textcoords="offset points", color=color)
-    panel.set(xscale="log", xlabel="seconds to fit", ylabel="test RMSE")
-    panel.set_title("MovieLens 1M on two cores: lower left is better", loc="left")
+    panel.set(xscale="log", xlabel="seconds to fit, on two cores", ylabel="test RMSE")
+    panel.set_title("Ratings, MovieLens 1M: lower left is better", loc="left")
     panel.xaxis.set_major_formatter("{x:g}")
-    panel.margins(0.17, 0.1)
-    panel.spines[["top", "right"]].set_visible(False)
+    panel.margins(0.2, 0.1)
+
+
+def draw_lists(panel):
+    """The NDCG of lists on each set of events."""
+    rows = table_of("lists.md", "lists.py events DATA")
+    columns = "bsvd-dask", "ALS, tuned", "Item neighbours, tuned", "Most popular"
+    for n, (name, color) in enumerate(zip(columns, (OURS, *PEERS), strict=True)):
+        places = [position + 0.2 * (n - 1.5) for position in range(len(rows))]
+        panel.bar(places, [float(cells[name]) for cells in rows], 0.19, color=color, label=name)
+    panel.set_xticks(range(len(rows)), [cells["Set"] for cells in rows])
+    panel.set(ylabel="test NDCG@20")
+    panel.set_title("Lists from events: higher is better", loc="left")
+    panel.margins(y=0.25)
+    panel.legend(frameon=False, ncols=2, loc="upper right")
+
+
+def chart():
+    """Draw the README's chart from the tables of the docs."""
+    figure = Figure(figsize=(11, 3.5), layout="constrained")
+    for panel, draw in zip(figure.subplots(1, 2), (draw_lists, draw_ratings), strict=True):
+        draw(panel)
+        panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "peers.png", dpi=110, metadata={"Software": None})
 
 
@@ -75,8 +96,7 @@ def main():
                 table, text = run(line, Path(args.data).resolve()), page.read_text("utf-8")
                 old = next(found[0] for found in re.finditer(TABLE, text) if found[1] == line)
                 page.write_text(text.replace(old, table), "utf-8")
-    if "Fit of ml-1m" in (DOCS / "choosing.md").read_text("utf-8"):
-        chart()
+    chart()
 
 
 if __name__ == "__main__":
