@@ -78,5 +78,5 @@ def _about_ratings(scores: Scores) -> Comparison | None:
 
 
 def verdict(scores: Scores, n: int) -> list[Comparison]:
-    """Return a comparison for the lists of length `n` and one for the ratings, where each was scored."""
+    """Return a comparison for the lists of length `n` and for the ratings, if each was scored."""
     return [found for found in (_about_lists(scores, n), _about_ratings(scores)) if found]

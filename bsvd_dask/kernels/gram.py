@@ -207,6 +207,38 @@ def _accumulate_dense(
 
 
 @kernel
+def _quickselect(keys: np.ndarray, n_keys: int, rank: int) -> np.uint64:
+    """Return `sorted(keys[:n_keys])[rank]`, and reorder those keys (Hoare 1961).
+
+    numba's own `sort` and `partition` would take seconds to compile.
+    """
+    low, high = 0, n_keys - 1
+    while low < high:
+        pivot, left, right = keys[(low + high) // 2], low, high
+        while left <= right:
+            while keys[left] < pivot:
+                left += 1
+            while keys[right] > pivot:
+                right -= 1
+            if left <= right:
+                keys[left], keys[right] = keys[right], keys[left]
+                left, right = left + 1, right - 1
+        if rank <= right:
+            high = right
+        elif rank >= left:
+            low = left
+        else:
+            break
+    return keys[rank]
+
+
+@kernel
+def _merit(column: np.uint32, bits: np.uint32) -> np.uint64:
+    """Return a key that orders entries by value, and equal ones by descending column."""
+    return np.uint64(bits) << np.uint64(32) | np.uint64(0xFFFFFFFF) - np.uint64(column)
+
+
+@kernel
 def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: np.ndarray) -> None:
     """Pack the entries with the largest values into `out`, leaving out zeros.
 
@@ -231,18 +263,16 @@ def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: n
     for n in range(count):
         columns[np.uint64(kept)], bits[np.uint64(kept)] = columns[n], bits[n]
         kept += bits[n] >= least
-    last_tied = np.uint32(0xFFFFFFFF)  # among entries that equal `least`, the last column that fits
-    if kept > size:
-        border = bits[:kept]
-        border = border[border >> _BIN_SHIFT == edge]
-        border.sort()
-        least = border[kept - size]
-        n_fitting = bisect_left(border, 0, len(border), least + 1) - (kept - size)
-        if border[kept - size - 1] == least:  # not all of them fit
-            last_tied = np.sort(columns[:kept][bits[:kept] == least])[n_fitting - 1]
+    least_merit = np.uint64(0)
+    if kept > size:  # only some entries of the lowest bin fit
+        border, n_border = np.empty(kept, np.uint64), 0
+        for n in range(kept):
+            border[n_border] = _merit(columns[n], bits[n])
+            n_border += bits[n] >> _BIN_SHIFT == edge
+        least_merit = _quickselect(border, n_border, kept - size)
     at = 0
     for n in range(kept):
-        if bits[n] > least or (bits[n] == least and columns[n] <= last_tied):
+        if _merit(columns[n], bits[n]) >= least_merit:
             out[at] = np.uint64(columns[n]) << np.uint64(32) | np.uint64(bits[n])
             at += 1
     out[at:] = NO_ENTRY
