@@ -1,4 +1,4 @@
-"""Biased-SVD recommenders from explicit ratings, trained in waves of Dask tasks."""
+"""Recommenders from ratings or events, trained in waves of Dask tasks."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,7 @@
 """Files that released versions wrote must keep opening. Never write them again.
 
 formats/0.2.0 holds models and unfinished checkpoints that version 0.2.0 made from its ratings.csv,
-and in expected.json the answers that 0.2.0 gave.
+and in expected.json the answers that 0.2.0 gave. formats/0.3.0 holds the same for that version.
 """
 
 import json
@@ -62,3 +62,25 @@ def test_an_unfinished_checkpoint_resumes_to_the_released_model(method, tmp_path
     model.fit(RATINGS, callback=lambda report: epochs.append(report.epoch))
     assert epochs[0] == 5
     np.testing.assert_allclose(model.predict(PAIRS), EXPECTED["checkpoints"][method], rtol=1e-6)
+
+
+FOLDER_3 = FOLDER.with_name("0.3.0")
+EXPECTED_3 = json.loads((FOLDER_3 / "expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("name", EXPECTED_3["models"])
+def test_a_model_of_format_3_gives_the_released_answers(name, mmap):
+    model, expected = load(FOLDER_3 / f"{name}.bsvd", mmap=mmap), EXPECTED_3["models"][name]
+    np.testing.assert_allclose(model.predict(PAIRS), expected["predictions"], rtol=1e-4, atol=1e-5)
+    lists = model.recommend(model.user_ids_[:6], 3, history=RATINGS if "without" in name else None)
+    assert (lists.user.tolist(), lists.item.tolist()) == (expected["users"], expected["items"])
+    np.testing.assert_allclose(lists.score, expected["scores"], rtol=1e-4)
+
+
+def test_a_checkpoint_of_format_2_resumes_with_its_learnt_regularization(tmp_path):
+    shutil.copy(FOLDER_3 / "checkpoint-biased.bsvd", tmp_path / "checkpoint.bsvd")
+    model, epochs = BlockSVD(4, n_epochs=12, checkpoint_dir=tmp_path), []
+    model.fit(RATINGS, callback=lambda report: epochs.append(report.epoch))
+    assert epochs == [10, 11, 12]
+    np.testing.assert_allclose(model.predict(PAIRS), EXPECTED_3["checkpoints"]["biased"], rtol=1e-6)

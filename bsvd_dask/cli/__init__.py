@@ -27,7 +27,7 @@ _COMMANDS = (
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("bsvd", description="Biased-SVD recommenders from ratings.")
+    parser = argparse.ArgumentParser("bsvd", description="Recommenders from ratings or events.")
     parser.add_argument("--version", action="version", version=f"bsvd-dask {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in _COMMANDS:

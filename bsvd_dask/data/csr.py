@@ -217,9 +217,9 @@ class CSR:
     def transposed(
         self, n_columns: int, columns: np.ndarray | None = None, first_row: int = 0
     ) -> "CSR":
-        """Return the transpose of this matrix of `n_columns`, without times.
+        """Return the transpose, without times. This matrix has `n_columns` columns.
 
-        With `columns`, which are distinct, the result has only their rows. Row r becomes column
+        With distinct `columns`, row n of the result is column `columns[n]`. Row r becomes column
         `first_row + r`, which suits a matrix that was cut from a larger one.
         """
         columns = np.arange(n_columns) if columns is None else columns

@@ -71,8 +71,6 @@ def to_arrow(column: ArrayLike) -> pa.Array:
     if is_a(column, "polars", "Series"):  # Arrow has no 128-bit integers and no objects
         exotic = str(column.dtype) in ("Int128", "UInt128", "Object")
         column = column.to_list() if exotic else pa.chunked_array(column)
-    if isinstance(column, pd.Series) and column.dtype in (np.float32, np.float64):
-        column = column.to_numpy()  # from a Series, Arrow would turn each NaN into a null
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         try:
             column = pa.array(column)

@@ -56,6 +56,10 @@ def _read_rows(
 
 def row_readers(columns: Mapping[str, ArrayLike], options: Options, name: str) -> list[Reader]:
     """A reader for each partition of these columns, which are given by role."""
+    ratings = columns.get("rating")
+    if isinstance(ratings, pd.Series) and ratings.dtype in (np.float32, np.float64):
+        # From a Series, Arrow would turn each NaN into a null, only for it to become NaN again.
+        columns = {**columns, "rating": ratings.to_numpy()}
     n_rows = len(columns["user"])
     size = partition_size(n_rows)
     starts = range(0, n_rows, size)

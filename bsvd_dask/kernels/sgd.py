@@ -29,7 +29,7 @@ from bsvd_dask.kernels.memory import (
 from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows, update_and_predict
 from bsvd_dask.kernels.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
 
-_PREFETCH_FLOATS = 1024  # of each side's rows are on their way into the cache at any time
+_PREFETCH_FLOATS = 1024  # how far to prefetch ahead, in floats of each side's rows
 _RUN = 1024  # ratings, whose errors are squared and summed together
 
 

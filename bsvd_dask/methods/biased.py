@@ -37,8 +37,8 @@ _MIN_PENALTY = 0.01  # keeps a new row's regression well posed
 _MAX_CATCH_UP_RATE = 0.15  # the highest learning rate of the pass over the probe
 _WARM_START_COUNT = 16  # rows with fewer ratings start from the baseline's bias
 _LONG_TAIL_SHARE = 0.01  # of all ratings; see `unknown_items_are_rare`
-# So few epochs leave small factors no time to grow, and long steps no time to settle. Such a fit
-# starts from longer vectors, and its damping count is the usual one times a constant.
+# In four epochs or fewer, small initial factors cannot grow enough. Such a fit starts from longer
+# vectors, and multiplies its damping count by `_FEW_EPOCHS_DAMPING`.
 _FEW_EPOCHS_NORMS = {1: 0.3, 2: 0.3, 3: 0.3, 4: 0.15}  # `initial_norm` by the number of epochs
 _FEW_EPOCHS_DAMPING = 4
 

@@ -60,7 +60,7 @@ def _gather_side(
         stripe = np.asarray(runner.gather([stripes[number]])[0])
         codes = side.cut(side.codes)[number]
         for start in range(0, len(codes), _BATCH_ROWS):
-            # One row more stands for the row of zeros that ends a stripe.
+            # `_in_rating_units` drops a stripe's last row, which is zeros, so pass one extra row.
             rows = _in_rating_units(stripe[start : start + _BATCH_ROWS + 1], solver, axis, scale)
             for out, array in zip(outputs, rows.arrays, strict=True):
                 out[codes[start : start + _BATCH_ROWS]] = array

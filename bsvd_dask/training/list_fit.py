@@ -132,7 +132,7 @@ def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: b
 
 
 def _to_spare_a_refit(holdout: Holdout, histories: Histories, options: ListOptions) -> Holdout:
-    """For a large catalogue, thin the sample until V and R need not be computed again with it."""
+    """For a large catalogue, hold out so few pairs that V and R need no second fit with them."""
     step = math.ceil(len(holdout.held.indices) / (_THINNED_SHARE * histories.n_entries))
     is_costly = histories.n_items * (options.n_neighbors or 0) > _COSTLY_NEIGHBORS
     if is_costly and step > 1 and len(holdout.users) >= step * _FEWEST_THINNED_USERS:
