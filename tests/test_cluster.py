@@ -1,6 +1,7 @@
 """What a cluster must do when nothing fails."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cloudpickle
 import dask
@@ -15,6 +16,7 @@ from bsvd_dask import BlockSVD, cross_validate, read_ratings, to_blocks, tune
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import cluster as cluster_module
 from bsvd_dask.engine import shuffle
+from bsvd_dask.engine.cluster import Cluster
 from bsvd_dask.errors import ClusterError
 
 
@@ -199,3 +201,14 @@ def test_many_small_fits_stay_on_threads_and_give_the_same_scores(client, train,
     assert tune(model, train, n_trials=2).model.client is client
     with pytest.raises(TypeError):  # outside those calls, a fit goes to the cluster again
         model.fit(train)
+
+
+@pytest.mark.parametrize(
+    ("n_ratings", "n_workers", "threads", "memory", "expected"),
+    [(3e8, 2, 1, 1.5e9, (8, 16)), (1e7, 2, 1, 1.5e9, (2, 2)), (1e10, 16, 16, 64e9, (32, 32))],
+)
+def test_the_grid_leaves_room_to_group_a_stripe(n_ratings, n_workers, threads, memory, expected):
+    workers = [SimpleNamespace(threads=threads, memory=memory)] * n_workers
+    cluster = SimpleNamespace(workers=SimpleNamespace(refresh=lambda: workers))
+    found = (Cluster.stripes(cluster, int(n_ratings), by_user=on) for on in (False, True))
+    assert tuple(found) == expected

@@ -123,15 +123,22 @@ def _join_times(*pieces: Columns) -> np.ndarray:
 
 
 def build_grid(
-    ratings: Ratings, runner: Runner, n_stripes: int | None, seed: int, *, times: bool = False
+    ratings: Ratings,
+    runner: Runner,
+    n_stripes: int | None,
+    seed: int,
+    *,
+    times: bool = False,
+    by_user: bool = True,
 ) -> Grid:
     """Shuffle `ratings` into a grid. With `times`, the grid keeps any times that they have.
 
-    If `n_stripes` is None, the runner chooses it. It is lowered to the number of slots if need be.
+    If `n_stripes` is None, the runner chooses it, with room to group each stripe `by_user` if so.
+    It is lowered to the number of slots if need be.
     """
     encoded = ratings.encoded(runner)
     bits = slot_bits(encoded.shape)
-    n = min(n_stripes or runner.stripes(len(encoded)), 2**bits)
+    n = min(n_stripes or runner.stripes(len(encoded), by_user=by_user), 2**bits)
     users, items = (
         SideLayout.from_counts(encoded.ids[axis], encoded.counts(runner, axis), bits, n, seed, axis)
         for axis in range(2)

@@ -31,6 +31,8 @@ logger = logging.getLogger("bsvd_dask")
 _ATTEMPTS = 8  # in a row, without getting further
 _LARGEST_BLOCK = 2**25  # ratings
 _BYTES_PER_RATING = 160  # of a worker thread's memory, for each rating of a block: 5x a task's need
+_GROUPING_BYTES = 28  # for each rating of a stripe, while a task groups them by user
+_MOST_STRIPES_BY_USER = 64  # an epoch on more would spend too long in the scheduler
 _BASE_MEMORY = 300e6  # bytes that a worker needs for Python, its libraries and the kernels
 
 
@@ -53,10 +55,24 @@ def _detecting_loss(*also: type[Exception]) -> Iterator[None]:
         raise _LostError(str(error)) from error
 
 
+def _memory_for_data(worker: Worker) -> float:
+    return max(worker.memory - _BASE_MEMORY, worker.memory / 8)
+
+
 def _largest_block_for(worker: Worker) -> float:
     """Return how many ratings a block may have, for its task to fit in the worker's memory."""
-    for_data = max(worker.memory - _BASE_MEMORY, worker.memory / 8)
-    return for_data / (worker.threads * _BYTES_PER_RATING)
+    return _memory_for_data(worker) / (worker.threads * _BYTES_PER_RATING)
+
+
+def _can_group(workers: Sequence[Worker], n_ratings: int, n_stripes: int) -> bool:
+    """Return whether the tasks that group stripes by user fit in half of each worker's memory."""
+    task_bytes = _GROUPING_BYTES * n_ratings / n_stripes
+    stripes_each = math.ceil(n_stripes / len(workers))
+    return all(
+        task_bytes * min(worker.threads, stripes_each) <= _memory_for_data(worker) / 2
+        for worker in workers
+        if worker.memory
+    )
 
 
 class Cluster(Runner):
@@ -158,7 +174,7 @@ class Cluster(Runner):
         with _detecting_loss():
             return self._track_and_wait(self.client.compute(list(parts)))
 
-    def stripes(self, n_ratings: int) -> int:
+    def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
         workers = self.workers.refresh()
         count = len(workers)
         if count > 64:  # among so many, some worker is always late, so each needs a second block
@@ -171,7 +187,10 @@ class Cluster(Runner):
         worth_the_overhead = max(stripes_for_blocks_of(n_ratings, 2**21), fewest)
         block_limits = [_largest_block_for(worker) for worker in workers if worker.memory]
         within_memory = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *block_limits]))
-        return max(min(power_of_two(count * stripes_per_worker), worth_the_overhead), within_memory)
+        n = max(min(power_of_two(count * stripes_per_worker), worth_the_overhead), within_memory)
+        while by_user and n < _MOST_STRIPES_BY_USER and not _can_group(workers, n_ratings, n):
+            n *= 2
+        return n
 
     def block_threads(self, n_stripes: int) -> int:
         workers = self.workers.refresh()

@@ -91,8 +91,11 @@ class Runner(ABC):
         """Persist partitions of the user's own Dask collection, and return handles to them."""
 
     @abstractmethod
-    def stripes(self, n_ratings: int) -> int:
-        """Return the number of stripes per side that suits these threads or workers."""
+    def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
+        """Return the number of stripes per side that suits these threads or workers.
+
+        `by_user` says that one task will group all ratings of a user stripe.
+        """
 
     @abstractmethod
     def block_threads(self, n_stripes: int) -> int:
@@ -243,7 +246,7 @@ class Threads(Runner):
     def persist_delayed(self, parts: Sequence[Delayed]) -> list[Handle]:
         return list(dask.compute(*parts, scheduler="threads", pool=self._pool(len(parts))))
 
-    def stripes(self, n_ratings: int) -> int:
+    def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
         # Twice the threads leaves a ready block for whichever thread finishes first.
         to_fill_threads = (
             min(power_of_two(2 * self.n_jobs), _MOST_LOCAL_STRIPES) if self.n_jobs > 1 else 1

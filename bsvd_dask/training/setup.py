@@ -156,7 +156,9 @@ def set_up(job: Job, runner: Runner) -> Setup:
     if isinstance(source, Blocks):
         grid = source.grid(runner, job.n_stripes, job.seed, times=solver.needs_times)
     else:
-        grid = build_grid(source, runner, job.n_stripes, job.seed, times=solver.needs_times)
+        times = solver.needs_times
+        by_user = times or solver.settings.ranking or job.keep_ratings is not False
+        grid = build_grid(source, runner, job.n_stripes, job.seed, times=times, by_user=by_user)
     distribution = grid.layout.distribution
     layout = replace(grid.layout, distribution=solver.training_units(distribution))
     device_name = job.device.choose(runner, _workload(solver, layout))
