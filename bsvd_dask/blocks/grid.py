@@ -133,8 +133,8 @@ def build_grid(
 ) -> Grid:
     """Shuffle `ratings` into a grid. With `times`, the grid keeps any times that they have.
 
-    If `n_stripes` is None, the runner chooses it, with room to group each stripe `by_user` if so.
-    It is lowered to the number of slots if need be.
+    If `n_stripes` is None, the runner chooses it; see `Runner.stripes` for `by_user`. It is lowered
+    to the number of slots if need be.
     """
     encoded = ratings.encoded(runner)
     bits = slot_bits(encoded.shape)

@@ -65,7 +65,7 @@ class CSR:
         """Combine matrices into one of `n_rows` rows. The rows of `parts[n]` go to `rows[n]`.
 
         Where several parts go to the same row, their entries follow one another unsorted. A later
-        part must therefore have the higher columns. A `runner` lends its local threads.
+        part must therefore have the higher columns. With a `runner`, its threads do the copying.
         """
         counts = np.zeros(n_rows, np.int64)
         for part, targets in zip(parts, rows, strict=True):

@@ -233,7 +233,7 @@ def _quickselect(keys: np.ndarray, n_keys: int, rank: int) -> np.uint64:
 
 
 @kernel
-def _merit(column: np.uint32, bits: np.uint32) -> np.uint64:
+def _sort_key(column: np.uint32, bits: np.uint32) -> np.uint64:
     """Return a key that orders entries by value, and equal ones by descending column."""
     return np.uint64(bits) << np.uint64(32) | np.uint64(0xFFFFFFFF) - np.uint64(column)
 
@@ -263,16 +263,16 @@ def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: n
     for n in range(count):
         columns[np.uint64(kept)], bits[np.uint64(kept)] = columns[n], bits[n]
         kept += bits[n] >= least
-    least_merit = np.uint64(0)
+    least_key = np.uint64(0)
     if kept > size:  # only some entries of the lowest bin fit
         border, n_border = np.empty(kept, np.uint64), 0
         for n in range(kept):
-            border[n_border] = _merit(columns[n], bits[n])
+            border[n_border] = _sort_key(columns[n], bits[n])
             n_border += bits[n] >> _BIN_SHIFT == edge
-        least_merit = _quickselect(border, n_border, kept - size)
+        least_key = _quickselect(border, n_border, kept - size)
     at = 0
     for n in range(kept):
-        if _merit(columns[n], bits[n]) >= least_merit:
+        if _sort_key(columns[n], bits[n]) >= least_key:
             out[at] = np.uint64(columns[n]) << np.uint64(32) | np.uint64(bits[n])
             at += 1
     out[at:] = NO_ENTRY

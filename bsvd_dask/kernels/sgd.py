@@ -18,6 +18,7 @@ from bsvd_dask.kernels.memory import (
     COUNT,
     DECAY,
     LANES,
+    PREFETCH_DISTANCE,
     STEP,
     ClipBounds,
     RowLayout,
@@ -88,7 +89,8 @@ def _sgd_kernel(layout_code: int) -> Callable[..., tuple[int, int, int]]:
 
     The loop returns the sub-block that it holds, and the two halves of its sum of squared errors.
     """
-    distance = min(max(_PREFETCH_FLOATS // (RowLayout.decode(layout_code).width + LANES), 3), 24)
+    row_floats = RowLayout.decode(layout_code).width + LANES
+    distance = min(max(_PREFETCH_FLOATS // row_floats, 3), PREFETCH_DISTANCE)
 
     def sgd(
         user_rows: np.ndarray,

@@ -83,7 +83,7 @@ def prefetch(builder: ir.IRBuilder, pointers: list[ir.Value]) -> None:
     """Ask the CPU to start loading the cache line at each pointer.
 
     This is a prefetch for reading. One for writing would take the line away from every other core,
-    which halves the speed of threads that share a table.
+    which slows the threads that share a table.
     """
     byte_pointer = ir.IntType(8).as_pointer()
     function_type = ir.FunctionType(ir.VoidType(), [byte_pointer, INT, INT, INT])

@@ -182,7 +182,7 @@ def _sort_buckets(
 
 
 def _as_records(pieces: Sequence[Records]) -> list[Records]:
-    """View each piece as uint32. One of only rows and columns gets their positions as payload."""
+    """View each piece as uint32. If it has no payload, each entry's position becomes that."""
     found: list[Records] = []
     start = 0
     for piece in pieces:

@@ -55,10 +55,11 @@ def _gather_side(
     empty_stripe = memory.new_stripe(0, solver.row_layout.floats(axis))
     no_rows = _in_rating_units(empty_stripe, solver, axis, scale)
     outputs = [np.empty((len(side.ids), *a.shape[1:]), a.dtype) for a in no_rows.arrays]
+    codes_by_stripe = side.cut(side.codes)
 
     def place(number: int) -> None:
         stripe = np.asarray(runner.gather([stripes[number]])[0])
-        codes = side.cut(side.codes)[number]
+        codes = codes_by_stripe[number]
         for start in range(0, len(codes), _BATCH_ROWS):
             # `_in_rating_units` drops a stripe's last row, which is zeros, so pass one extra row.
             rows = _in_rating_units(stripe[start : start + _BATCH_ROWS + 1], solver, axis, scale)

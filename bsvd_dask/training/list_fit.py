@@ -131,7 +131,7 @@ def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: b
     return list_holdout.hold_out_at_random(users, histories.take(users), counts.users, seed)
 
 
-def _to_spare_a_refit(holdout: Holdout, histories: Histories, options: ListOptions) -> Holdout:
+def _thin_holdout(holdout: Holdout, histories: Histories, options: ListOptions) -> Holdout:
     """For a large catalogue, hold out so few pairs that V and R need no second fit with them."""
     step = math.ceil(len(holdout.held.indices) / (_THINNED_SHARE * histories.n_entries))
     is_costly = histories.n_items * (options.n_neighbors or 0) > _COSTLY_NEIGHBORS
@@ -152,7 +152,7 @@ def fit_lists(
     counts = histories.item_counts(confidence)
     period = histories.period() if confidence.events and options.half_life is not None else None
     holdout = _hold_out(histories, counts, options.seed, by_time=period is not None)
-    holdout = _to_spare_a_refit(holdout, histories, options)
+    holdout = _thin_holdout(holdout, histories, options)
 
     trends: dict[float | None, np.ndarray] = {}
     half_lives: list[float | None] = [None]
