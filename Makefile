@@ -3,10 +3,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-# numba does not notice when a kernel's callee in another file changes, so each state of the
-# kernels gets a cache of its own.
-export NUMBA_CACHE_DIR := $(CURDIR)/.venv/kernels/$(firstword $(shell cat bsvd_dask/kernels/*.py | cksum))
-
 .PHONY: demo test test-install test-gpu lint bench
 
 demo: .venv/base

@@ -12,8 +12,8 @@ from dask.system import CPU_COUNT
 from bsvd_dask import __version__
 from bsvd_dask.data.ratings import as_ratings
 from bsvd_dask.engine.runner import Threads
+from bsvd_dask.kernels.cpu.target import NO_FMA, has_fma
 from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
-from bsvd_dask.kernels.fma import NO_FMA, has_fma
 from bsvd_dask.kernels.hashing import random_bits
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport

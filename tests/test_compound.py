@@ -7,7 +7,7 @@ from helpers import assert_same_bits, with_times
 
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.datasets import make_ratings
-from bsvd_dask.kernels.nested_ridge import EVIDENCE_SCALE, evidence, solve_tree
+from bsvd_dask.kernels.cpu.nested_ridge import EVIDENCE_SCALE, evidence, solve_tree
 
 
 @pytest.fixture(scope="module")

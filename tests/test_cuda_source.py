@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from bsvd_dask.kernels import cuda_source
+from bsvd_dask.kernels.cuda import source as cuda_source
 from bsvd_dask.kernels.memory import RowField, RowLayout
 from bsvd_dask.methods.hyperparameters import MAX_FACTORS
 

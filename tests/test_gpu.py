@@ -24,12 +24,14 @@ from helpers import (
     with_times,
 )
 
-from bsvd_dask import BlockSVD, doctor, kernels, load, read_ratings, to_blocks
+from bsvd_dask import BlockSVD, doctor, load, read_ratings, to_blocks
 from bsvd_dask.cli import main
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.inference import search_device
-from bsvd_dask.kernels import cpu as cpu_kernels
-from bsvd_dask.kernels import cuda_source, devices, gram
+from bsvd_dask.kernels import cuda, devices
+from bsvd_dask.kernels.cpu import device as cpu_kernels
+from bsvd_dask.kernels.cpu import gram
+from bsvd_dask.kernels.cuda import source as cuda_source
 from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.methods.registry import SOLVERS
 from bsvd_dask.training import list_matrix_gpu, setup
@@ -42,15 +44,15 @@ needs_compiler = pytest.mark.skipif(
 )
 SMALL = make_ratings(60, 40, 1300)
 # The modules that are bound to one CuPy, the real or the emulated.
-CUDA_MODULES = "cuda", "cuda_gram", "cuda_runtime", "cuda_topk"
+CUDA_MODULES = "device", "gram", "runtime", "topk"
 CUPY_MODULES = "cupy", "cupyx", "cupyx.scipy", "cupyx.scipy.sparse"
 
 
 def forget_cuda_modules(patch):
     for name in CUDA_MODULES:
-        patch.setattr(kernels, name, None, raising=False)  # so that undoing removes a new one too
-        patch.delattr(kernels, name)
-    for name in (*CUPY_MODULES, *(f"bsvd_dask.kernels.{name}" for name in CUDA_MODULES)):
+        patch.setattr(cuda, name, None, raising=False)  # so that undoing removes a new one too
+        patch.delattr(cuda, name)
+    for name in (*CUPY_MODULES, *(f"bsvd_dask.kernels.cuda.{name}" for name in CUDA_MODULES)):
         patch.setitem(sys.modules, name, None)
         patch.delitem(sys.modules, name)
 
@@ -58,7 +60,7 @@ def forget_cuda_modules(patch):
 @pytest.fixture(scope="module")
 def emulated_modules():
     """The emulator's CuPy, and the package's CUDA modules bound to it."""
-    names = *CUPY_MODULES, *(f"bsvd_dask.kernels.{name}" for name in CUDA_MODULES)
+    names = *CUPY_MODULES, *(f"bsvd_dask.kernels.cuda.{name}" for name in CUDA_MODULES)
     with pytest.MonkeyPatch.context() as patch:
         forget_cuda_modules(patch)
         patch.syspath_prepend(EMULATOR)
@@ -71,7 +73,7 @@ def emulator(emulated_modules, monkeypatch):
     forget_cuda_modules(monkeypatch)
     for name, module in emulated_modules.items():
         monkeypatch.setitem(sys.modules, name, module)
-    runtime = emulated_modules["bsvd_dask.kernels.cuda_runtime"]
+    runtime = emulated_modules["bsvd_dask.kernels.cuda.runtime"]
     for name in ("_module", "_kernel"):  # give them empty caches, since settings may change
         monkeypatch.setattr(runtime, name, cache(getattr(runtime, name).__wrapped__))
     gpu = emulated_modules["cupy"].gpu
@@ -174,7 +176,7 @@ def test_top_n_on_the_gpu_agrees_to_rounding(ratings_for_gpu, monkeypatch, optio
     users = [*ratings_for_gpu.user.unique(), 10**9]  # the last is unknown
     expected = model.recommend(users, **options)
 
-    cuda_topk = import_module("bsvd_dask.kernels.cuda_topk")
+    cuda_topk = import_module("bsvd_dask.kernels.cuda.topk")
     search = Mock(wraps=cuda_topk.top_k)
     monkeypatch.setattr(cuda_topk, "top_k", search)
     monkeypatch.setattr(cuda_topk, "total_memory", lambda: 16 * 4 * 25 * len(model.item_ids_))
@@ -191,7 +193,7 @@ def test_selection_against_sorting(emulator, order):
     emulator.order, rng = order, np.random.default_rng(order)
     matrix = rng.choice([-np.inf, -2.5, -1e-3, 0, 1, 1 + 2**-23, 7], (4, 700)).astype("f4")
     matrix[0] = rng.normal(size=700)
-    cuda_topk = import_module("bsvd_dask.kernels.cuda_topk")
+    cuda_topk = import_module("bsvd_dask.kernels.cuda.topk")
     for k in 1, 130, 700:
         columns, values = cuda_topk.largest(cuda_topk.on_gpu(matrix), k)
         expected = np.argsort(-matrix, kind="stable")[:, :k]

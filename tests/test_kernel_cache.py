@@ -1,19 +1,23 @@
 """Kernels run whatever has happened to their cache, and on any CPU."""
 
-import errno
 import os
 import platform
+import re
+import resource
 import runpy
+import shutil
+import signal
+from pathlib import Path
 
 import pytest
 from helpers import run_python
-from numba.core.caching import IndexDataCacheFile
 
+import bsvd_dask
 from bsvd_dask import BlockSVD, doctor
 from bsvd_dask.training import device_choice
 
 SOURCE = """
-from bsvd_dask.kernels.jit import kernel
+from bsvd_dask.kernels.cpu.jit import kernel
 
 @kernel
 def shifted(x):
@@ -48,20 +52,52 @@ def test_a_damaged_cache_is_replaced(source, ending, spoil):
     assert [call(source), call(source)] == [(2, False), (2, True)]
 
 
-def test_a_full_disk_neither_stops_a_kernel_nor_brings_back_an_old_one(source, monkeypatch):
-    def no_room(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_full_disk_neither_stops_a_kernel_nor_brings_back_an_old_one(source):
+    def fill_the_disk():  # there is room for numba's index, and none for the machine code
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
 
     call(source)
     source.write_text(SOURCE.format(10))
-    monkeypatch.setattr(IndexDataCacheFile, "_save_data", no_room)
-    assert [call(source), call(source)] == [(11, False), (11, False)]
+    code = (
+        "import runpy, sys; print(runpy.run_path(sys.argv[1], run_name=sys.argv[2])['shifted'](1))"
+    )
+    env = os.environ | {"NUMBA_CACHE_DIR": str(source.with_name("cache"))}
+    assert run_python(code, source, __name__, env=env, preexec_fn=fill_the_disk).strip() == "11"
+    assert [call(source), call(source)] == [(11, False), (11, True)]
+
+
+def test_an_upgrade_that_changes_only_a_callee_compiles_its_callers_again(tmp_path):
+    package = shutil.copytree(
+        Path(bsvd_dask.__file__).parent,
+        tmp_path / "bsvd_dask",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    folder = package / "kernels" / "cpu"
+    (folder / "caller.py").write_text(
+        "from bsvd_dask.kernels.cpu.callee import kernel, shifted\n"
+        "doubled = kernel(lambda x: 2 * shifted(x))\n"
+    )
+    code = "from bsvd_dask.kernels.cpu.caller import doubled as f; "
+    code += "print(f(1), len(f.stats.cache_hits))"
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    answers = []
+    for shift in 1, 1, 2:
+        (folder / "callee.py").write_text(SOURCE.format(shift))
+        answers.append(run_python(code, cwd=tmp_path, env=env).strip())
+    assert answers == ["4 0", "4 1", "6 0"]
+
+
+def test_only_the_documented_parts_of_numba_are_imported():
+    sources = (path.read_text("utf-8") for path in Path(bsvd_dask.__file__).parent.rglob("*.py"))
+    lines = {line for text in sources for line in re.findall(r"(?:from|import) numba\..*", text)}
+    assert lines == {"import numba.extending", "from numba.core import cgutils"}
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 CPUs")
 @pytest.mark.parametrize(("cpu", "expected"), [("nehalem", "False"), ("haswell", "True")])
 def test_fused_multiply_add_is_detected(cpu, expected):
-    code = "from bsvd_dask.kernels.fma import has_fma; print(has_fma())"
+    code = "from bsvd_dask.kernels.cpu.target import has_fma; print(has_fma())"
     env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
     assert run_python(code, env=env).strip() == expected
 

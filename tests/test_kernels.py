@@ -10,11 +10,16 @@ from hypothesis import strategies as st
 from bsvd_dask.engine.order_statistics import float32_of, order_statistics, sortable
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.kernels import memory
-from bsvd_dask.kernels.bloom import possibly_repeated
-from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE, add_fixed, add_fixed_squares, join_halves
+from bsvd_dask.kernels.cpu.bloom import possibly_repeated
+from bsvd_dask.kernels.cpu.fixed_point import (
+    FIXED_POINT_ONE,
+    add_fixed,
+    add_fixed_squares,
+    join_halves,
+)
+from bsvd_dask.kernels.cpu.sgd import sgd_block
+from bsvd_dask.kernels.cpu.sorting import partition, sort_by_keys, sort_by_pair
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout, TiledBlock
-from bsvd_dask.kernels.sgd import sgd_block
-from bsvd_dask.kernels.sorting import partition, sort_by_keys, sort_by_pair
 
 seeds = st.integers(0, 2**32)
 

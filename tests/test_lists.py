@@ -17,7 +17,7 @@ from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.blas import single_threaded_blas
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
-from bsvd_dask.kernels import gram, topk
+from bsvd_dask.kernels.cpu import gram, topk
 from bsvd_dask.model.list_model import rests_on_one_user
 from bsvd_dask.training import histories, list_calibration, list_fit, list_matrix
 

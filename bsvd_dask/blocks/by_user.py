@@ -10,7 +10,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import largest_number, to_seconds, unit_for
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.sorting import take
+from bsvd_dask.kernels.cpu.sorting import take
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from bsvd_dask.data.recency import count_recent_likes
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
-from bsvd_dask.kernels.sorting import take, total_length
+from bsvd_dask.kernels.cpu.sorting import take, total_length
 
 MAX_STRIPES = 256
 
@@ -83,7 +83,9 @@ class Grid:
     """A layout and its blocks."""
 
     layout: GridLayout
-    blocks: list[Handle]  # uint32 (3, n) each: records (kernels/sorting.py), in no particular order
+    blocks: list[
+        Handle
+    ]  # uint32 (3, n) each: records (kernels/cpu/sorting.py), in no particular order
     times: list[Handle] | None = None  # for each block, the time of each entry
 
 
@@ -107,7 +109,7 @@ def block_numbers(piece: Columns, locations: list[np.ndarray], n_stripes: int) -
 
 
 def local_records(locations: list[np.ndarray], *pieces: Columns) -> np.ndarray:
-    """Join a block's pieces into records (kernels/sorting.py), with rows local to its stripes."""
+    """Join a block's pieces into records (kernels/cpu/sorting.py), with rows local to its stripes."""
     records, start = np.empty((3, total_length(pieces)), np.uint32), 0
     for piece in pieces:
         out = records[:, start : start + len(piece[0])]

@@ -19,7 +19,7 @@ from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.kernels.sorting import sort_by_pair
+from bsvd_dask.kernels.cpu.sorting import sort_by_pair
 
 if TYPE_CHECKING:
     import dask.array

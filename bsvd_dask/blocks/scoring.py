@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
+from bsvd_dask.kernels.cpu.fixed_point import FIXED_POINT_ONE
 from bsvd_dask.kernels.devices import Device, Stripe
-from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout, ScoreSettings, TiledBlock
 
 _MAX_NEWTON_STEPS = 8

@@ -22,7 +22,7 @@ from bsvd_dask.blocks.slots import waves
 from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
-from bsvd_dask.kernels import cpu
+from bsvd_dask.kernels.cpu import device as cpu
 from bsvd_dask.kernels.devices import Device, Stripe, device
 from bsvd_dask.kernels.memory import TiledBlock, aligned_zeros
 

@@ -21,9 +21,9 @@ from bsvd_dask.blocks.slots import slot_bits
 from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
+from bsvd_dask.kernels.cpu.sorting import Records
 from bsvd_dask.kernels.devices import GPU_SORT_BYTES, MAX_GPU_STRIPES, device
 from bsvd_dask.kernels.memory import LANES, RowLayout, SortKeys, TiledBlock
-from bsvd_dask.kernels.sorting import Records
 
 _TILE_BITS = 7  # a tile has about 2**6 to 2**7 rows of the shorter side
 _MAX_GPU_LEVELS = MAX_GPU_STRIPES.bit_length() - 1
@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
 
     bits: int  # the low bits of a slot, which vary within a stripe
     levels: int  # the number of nested 2 x 2 splits from a block down to a tile
-    parallel_levels: int  # the first of those, which make the sub-blocks of kernels/threads.py
+    parallel_levels: int  # the first of those, which make the sub-blocks of kernels/cpu/threads.py
 
     @classmethod
     def for_cpu(cls, layout: GridLayout, block_threads: int) -> "Tiling":

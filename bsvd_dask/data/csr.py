@@ -11,8 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bsvd_dask.kernels.csr import copy_segments, find_entries, indptr_from_counts, transpose_columns
-from bsvd_dask.kernels.sorting import bincount, sort_by_pair, take
+from bsvd_dask.kernels.cpu.csr import (
+    copy_segments,
+    find_entries,
+    indptr_from_counts,
+    transpose_columns,
+)
+from bsvd_dask.kernels.cpu.sorting import bincount, sort_by_pair, take
 
 if TYPE_CHECKING:  # a fitted model holds these matrices, and must not need Dask
     from bsvd_dask.engine.runner import Runner

@@ -20,7 +20,7 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.engine.order_statistics import float32_of, order_statistics, sortable
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.fixed_point import power_sums
+from bsvd_dask.kernels.cpu.fixed_point import power_sums
 
 _WINSORISE_ONE_IN = 1000  # at each end
 _LONG_TAIL_DEVIATIONS = 4  # a side has a long tail if its quantile is this far from the centre

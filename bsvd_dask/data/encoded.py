@@ -22,7 +22,7 @@ from bsvd_dask.io import times
 from bsvd_dask.io.chunk import Chunk, Reader, Source
 from bsvd_dask.io.frames import partition_size
 from bsvd_dask.io.ids import Column, Ids, join, union
-from bsvd_dask.kernels.sorting import bincount, take
+from bsvd_dask.kernels.cpu.sorting import bincount, take
 
 MAX_IDS = 2**31 - 1
 

@@ -12,7 +12,7 @@ from bsvd_dask.data.encoded import EncodedRatings, drop_unused_ids
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import NoRatingsError
 from bsvd_dask.io.ids import Ids
-from bsvd_dask.kernels.csr import find_entries
+from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.hashing import mix
 
 

@@ -16,8 +16,8 @@ from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, concatenate, consume_and_shuffle, mark_rows
 from bsvd_dask.io.times import comparable
-from bsvd_dask.kernels.bloom import possibly_repeated
-from bsvd_dask.kernels.sorting import sort_by_pair
+from bsvd_dask.kernels.cpu.bloom import possibly_repeated
+from bsvd_dask.kernels.cpu.sorting import sort_by_pair
 
 _MAX_BUCKET_ROWS = 2**21  # on average
 _FILTER_SIZE = 2**24  # the number of different hashes

@@ -11,7 +11,7 @@ import numpy as np
 
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.kernels.sorting import partition
+from bsvd_dask.kernels.cpu.sorting import partition
 
 Columns: TypeAlias = tuple[np.ndarray, ...]  # a table, as arrays of equal length
 Route: TypeAlias = Callable[..., np.ndarray]  # gives each row's output partition, as a uint32

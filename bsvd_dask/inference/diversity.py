@@ -9,8 +9,8 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference.neighbours import unit_vectors
 from bsvd_dask.inference.top_n import TopNQuery
-from bsvd_dask.kernels import mmr
-from bsvd_dask.kernels.topk import TopK
+from bsvd_dask.kernels.cpu import mmr
+from bsvd_dask.kernels.cpu.topk import TopK
 from bsvd_dask.model.model import Model
 
 _MIN_POOL = 100

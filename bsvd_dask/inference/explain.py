@@ -16,8 +16,8 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference.batches import Batches, UserBatch
 from bsvd_dask.inference.score_terms import score_pairs
 from bsvd_dask.inference.top_n import TopNQuery
-from bsvd_dask.kernels.csr import find_entries
-from bsvd_dask.kernels.sddmm import sampled_dots
+from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels.cpu.sddmm import sampled_dots
 from bsvd_dask.model.model import Model
 
 _TERMS_AT_A_TIME = 2**19  # bounds the memory of `main_reasons`

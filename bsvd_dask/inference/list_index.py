@@ -11,9 +11,9 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference.index import TopK, TopKIndex
-from bsvd_dask.kernels.gram import Sparse
-from bsvd_dask.kernels.sorting import take
-from bsvd_dask.kernels.topk import SparseTerm, row_norms
+from bsvd_dask.kernels.cpu.gram import Sparse
+from bsvd_dask.kernels.cpu.sorting import take
+from bsvd_dask.kernels.cpu.topk import SparseTerm, row_norms
 from bsvd_dask.model.list_model import ListModel, Profiles
 
 _TYPICAL_COLD_START = 0.05  # like `_typical_norms`, this only decides the order of the index

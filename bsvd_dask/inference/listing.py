@@ -19,7 +19,7 @@ from bsvd_dask.inference.score_terms import scan_items
 from bsvd_dask.inference.top_n import TopNQuery, best_items
 from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.io.ids import is_whole
-from bsvd_dask.kernels.topk import TopK
+from bsvd_dask.kernels.cpu.topk import TopK
 from bsvd_dask.model.model import Model, Side
 
 _FEW_USERS = 16  # for up to this many, a memory-mapped model is searched without an index

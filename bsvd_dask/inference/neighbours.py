@@ -18,7 +18,7 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.inference.index import TopK, TopKIndex
 from bsvd_dask.inference.list_index import HybridIndex
 from bsvd_dask.inference.top_n import TopNQuery, filtered
-from bsvd_dask.kernels.topk import row_norms
+from bsvd_dask.kernels.cpu.topk import row_norms
 from bsvd_dask.model.list_model import ListModel
 from bsvd_dask.model.model import Model, Side
 

@@ -31,7 +31,7 @@ from bsvd_dask.io.frames import few_pairs
 from bsvd_dask.io.ids import FEW, Column, Ids, join
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.sources import is_dask_frame, open_source
-from bsvd_dask.kernels.csr import indptr_from_counts
+from bsvd_dask.kernels.cpu.csr import indptr_from_counts
 from bsvd_dask.model.model import Model
 
 if TYPE_CHECKING:

@@ -33,8 +33,8 @@ from bsvd_dask.inference.score_terms import score_pairs
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io.chunk import Chunk, Source
 from bsvd_dask.io.ids import Ids
-from bsvd_dask.kernels.csr import indptr_from_counts
-from bsvd_dask.kernels.sorting import take
+from bsvd_dask.kernels.cpu.csr import indptr_from_counts
+from bsvd_dask.kernels.cpu.sorting import take
 from bsvd_dask.model.model import Model, Side
 
 _FEW_PAIRS = 2**15

@@ -1,7 +1,7 @@
 """The scores of top_n.py, taken apart into the users' side and the items' side of each term.
 
 That form serves whatever needs no index: scoring given pairs, exporting vectors, and searching a
-memory-mapped model. kernels/pair_scores.py has the equation.
+memory-mapped model. kernels/cpu/pair_scores.py has the equation.
 """
 
 from functools import partial
@@ -17,9 +17,9 @@ from bsvd_dask.inference.top_n import (
     user_offsets,
     users_by_score,
 )
-from bsvd_dask.kernels import pair_scores
-from bsvd_dask.kernels.pair_scores import ItemTerms, UserTerms
-from bsvd_dask.kernels.topk import TopK
+from bsvd_dask.kernels.cpu import pair_scores
+from bsvd_dask.kernels.cpu.pair_scores import ItemTerms, UserTerms
+from bsvd_dask.kernels.cpu.topk import TopK
 from bsvd_dask.model.model import Model
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference.index import TopKIndex
 from bsvd_dask.inference.list_index import HybridIndex, ListQueries, build_list_index, search_lists
-from bsvd_dask.kernels.topk import TopK, row_norms
+from bsvd_dask.kernels.cpu.topk import TopK, row_norms
 from bsvd_dask.model.list_model import z_scores
 from bsvd_dask.model.migration import stored_queries
 from bsvd_dask.model.model import Model, take_or_zero

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.options import MissingValues
 from bsvd_dask.io.spelling import TEXT, as_ids, as_text
-from bsvd_dask.kernels.sorting import bincount, take
+from bsvd_dask.kernels.cpu.sorting import bincount, take
 
 ArrayLike: TypeAlias = Any  # a column of NumPy, pandas, Polars or Arrow, or a list
 Where: TypeAlias = Callable[[int], str]  # a row's place for an error, such as "a.csv, line 7"

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from bsvd_dask.io.spelling import INTEGER, as_ids, canonical, match_key
 from bsvd_dask.io.spelling import TEXT as TEXT
 from bsvd_dask.io.spelling import integers_if_plain as integers_if_plain
-from bsvd_dask.kernels.sorting import bincount, take
+from bsvd_dask.kernels.cpu.sorting import bincount, take
 
 FEW = 16  # up to this many ids are quicker to look up one by one than as an array
 

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
+from bsvd_dask.kernels.cpu.sorting import Records
 from bsvd_dask.kernels.memory import (
     ClipBounds,
     RowLayout,
@@ -24,7 +25,6 @@ from bsvd_dask.kernels.memory import (
     StepSettings,
     TiledBlock,
 )
-from bsvd_dask.kernels.sorting import Records
 
 Stripe: TypeAlias = Any  # see memory.py; a NumPy array, or on a GPU a `cuda_runtime.DeviceArray`
 
@@ -110,7 +110,8 @@ def gpu_problem() -> str | None:
     if find_spec("cupy") is None:
         return 'CuPy is not installed. Install this package with its extra: pip install ".[gpu]"'
     try:
-        from bsvd_dask.kernels import cuda, cuda_runtime
+        from bsvd_dask.kernels.cuda import device as cuda
+        from bsvd_dask.kernels.cuda import runtime as cuda_runtime
 
         if not cuda_runtime.describe():
             return "no GPU is visible. Check CUDA_VISIBLE_DEVICES and nvidia-smi"
@@ -133,28 +134,28 @@ def describe_gpus() -> list[str]:
     """Return the name and the memory of each GPU that this process can train on."""
     if not has_gpu():
         return []
-    from bsvd_dask.kernels import cuda_runtime
+    from bsvd_dask.kernels.cuda import runtime as cuda_runtime
 
     return cuda_runtime.describe()
 
 
 def current_gpu() -> str:
     """Return the name of the GPU that CuPy uses in this thread. The process must have one."""
-    from bsvd_dask.kernels import cuda_runtime
+    from bsvd_dask.kernels.cuda import runtime as cuda_runtime
 
     return f"cuda:{cuda_runtime.current_index()}"
 
 
 def gpu_memory() -> int:
     """Return the bytes of memory of this thread's GPU. The process must have one."""
-    from bsvd_dask.kernels import cuda_runtime
+    from bsvd_dask.kernels.cuda import runtime as cuda_runtime
 
     return cuda_runtime.total_memory()
 
 
 def release_gpu_memory() -> None:
     """Give back what CuPy keeps for reuse: GPU memory, and pinned main memory."""
-    from bsvd_dask.kernels import cuda_runtime
+    from bsvd_dask.kernels.cuda import runtime as cuda_runtime
 
     cuda_runtime.release_memory()
 
@@ -162,8 +163,8 @@ def release_gpu_memory() -> None:
 def device(name: str) -> Device:
     """Return the device called `name`, and make this thread use it. Every task must call this."""
     if name == "cpu":
-        return cast(Device, import_module("bsvd_dask.kernels.cpu"))
-    from bsvd_dask.kernels import cuda_runtime
+        return cast(Device, import_module("bsvd_dask.kernels.cpu.device"))
+    from bsvd_dask.kernels.cuda import runtime as cuda_runtime
 
     cuda_runtime.select(int(name.partition(":")[2] or 0))
-    return cast(Device, import_module("bsvd_dask.kernels.cuda"))
+    return cast(Device, import_module("bsvd_dask.kernels.cuda.device"))

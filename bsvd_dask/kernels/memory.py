@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.fixed_point import join_halves
-from bsvd_dask.kernels.jit import read_only
+from bsvd_dask.kernels.cpu.fixed_point import join_halves
+from bsvd_dask.kernels.cpu.jit import read_only
 
 LANES = 16  # floats in a SIMD vector
 PREFETCH_DISTANCE = 24  # a kernel prefetches the rows that it will need this many ratings later

@@ -15,8 +15,8 @@ import numpy as np
 
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.engine.graph import Graph
-from bsvd_dask.kernels import baseline as columns
 from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.cpu import baseline as columns
 from bsvd_dask.kernels.devices import Device
 from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.methods.hyperparameters import LearntRegularization
@@ -42,7 +42,7 @@ class Baseline(NamedTuple):
 def _zero_biases(
     slots: np.ndarray, counts: np.ndarray, axis: int, distinct_counts: list[np.ndarray]
 ) -> np.ndarray:
-    """Return a stripe before the first sweep, with the columns of kernels/baseline.py."""
+    """Return a stripe before the first sweep, with the columns of kernels/cpu/baseline.py."""
     stripe = np.zeros((len(counts), columns.N_COLUMNS))
     stripe[:, columns.COUNT] = counts
     stripe[:, columns.COUNT_RANK] = distinct_counts[axis].searchsorted(counts)

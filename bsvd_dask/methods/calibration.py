@@ -16,10 +16,10 @@ import numpy as np
 
 from bsvd_dask.blocks.probe import only_probe
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
+from bsvd_dask.kernels.cpu.jit import read_only
+from bsvd_dask.kernels.cpu.probe import products_and_errors
 from bsvd_dask.kernels.devices import Device, Stripe
-from bsvd_dask.kernels.jit import read_only
 from bsvd_dask.kernels.memory import TiledBlock, columns_of
-from bsvd_dask.kernels.probe import products_and_errors
 
 _MAX_PRIOR_VARIANCE = 1 / 8
 _MIN_SLOPE = 0.01  # factors keep their directions, which similarities use

@@ -8,7 +8,7 @@ user rated says something about their taste. A user's factors and bias are regul
 instead of towards zero, and an item's likewise. The prior means z stay fixed during an epoch, which
 keeps the blocks independent. After it, the weights w take one preconditioned gradient step, with an
 exact line search, on the ridge regression of the factors on who rated what
-(kernels/implicit_prior.py).
+(kernels/cpu/implicit_prior.py).
 """
 
 from operator import getitem
@@ -19,8 +19,8 @@ import numpy as np
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import add_up
-from bsvd_dask.kernels import implicit_prior
-from bsvd_dask.kernels.implicit_prior import PriorRegression
+from bsvd_dask.kernels.cpu import implicit_prior
+from bsvd_dask.kernels.cpu.implicit_prior import PriorRegression
 from bsvd_dask.kernels.memory import RowField, RowLayout
 from bsvd_dask.methods.biased import Biased
 from bsvd_dask.methods.hyperparameters import Hyperparameters, PerGroup

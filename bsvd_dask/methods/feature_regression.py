@@ -15,9 +15,9 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.feature_space import FeatureSpace
-from bsvd_dask.kernels.gram import gram_product
+from bsvd_dask.kernels.cpu.gram import gram_product
+from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.memory import LANES, aligned_zeros, padded_width
-from bsvd_dask.kernels.spmm import spmm_csr
 from bsvd_dask.model.features import LinearMap
 
 _FOLDS, _ROUNDS = 4, 4

@@ -11,7 +11,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.events import add_events
 from bsvd_dask.data.merged_csr import LazilyMergedCSR
 from bsvd_dask.io.ids import Ids
-from bsvd_dask.kernels.sorting import bincount
+from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.methods.registry import solver_of
 from bsvd_dask.methods.time_trees import TimeTrees
 from bsvd_dask.model.model import Model, take_or_zero

@@ -15,8 +15,8 @@ from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.cpu.sgd import apply_gradient
 from bsvd_dask.kernels.memory import ClipBounds, RowField, RowLayout, StepSettings
-from bsvd_dask.kernels.sgd import apply_gradient
 from bsvd_dask.methods.baseline import fit_mean_residuals
 from bsvd_dask.methods.hyperparameters import Hyperparameters, PerGroup
 from bsvd_dask.methods.prior_weights import saved_prior_weights

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.kernels import cg
-from bsvd_dask.kernels.csr import residual_row_sums
+from bsvd_dask.kernels.cpu import cg
+from bsvd_dask.kernels.cpu.csr import residual_row_sums
+from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.memory import LANES, aligned_zeros, padded_width
-from bsvd_dask.kernels.spmm import spmm_csr
 from bsvd_dask.methods.prior_weights import PRIOR_WEIGHTS
 from bsvd_dask.model.model import Model, RatingScale, RidgePenalty
 from bsvd_dask.model.row_values import RowValues

@@ -1,6 +1,6 @@
 """Matrix factorization by distributed stochastic gradient descent (DSGD; Gemulla and others 2011).
 
-An epoch is one sweep of the SGD kernel (kernels/sgd.py) over the blocks. Every method that uses it
+An epoch is one sweep of the SGD kernel (kernels/cpu/sgd.py) over the blocks. Every method that uses it
 differs only in its starting values, its step sizes, and what it does after the sweep.
 """
 
@@ -14,8 +14,8 @@ import numpy as np
 from bsvd_dask.blocks.probe import only_probe, without_probe
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.distribution import RatingDistribution
+from bsvd_dask.kernels.cpu.fixed_point import FIXED_POINT_ONE
 from bsvd_dask.kernels.devices import Device, Stripe
-from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
 from bsvd_dask.kernels.hashing import Stream, add_noise
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout, StepSettings, TiledBlock
 from bsvd_dask.methods.hyperparameters import EarlyStopping

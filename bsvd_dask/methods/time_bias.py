@@ -15,7 +15,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.distribution import union_of_ranges
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.engine.graph import Graph, Handle
-from bsvd_dask.kernels.nested_ridge import EVIDENCE_SCALE, LevelPenalties, solve_tree
+from bsvd_dask.kernels.cpu.nested_ridge import EVIDENCE_SCALE, LevelPenalties, solve_tree
 from bsvd_dask.methods.time_penalties import PenaltySearch
 from bsvd_dask.methods.time_trees import TimeTrees
 from bsvd_dask.model.model import RatingScale

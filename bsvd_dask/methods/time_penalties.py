@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.nested_ridge import LevelPenalties, deviances, evidence
+from bsvd_dask.kernels.cpu.nested_ridge import LevelPenalties, deviances, evidence
 
 _HEAVIER_MARGIN = -0.0002  # where the ratings cannot tell, time should have no effect
 

@@ -21,8 +21,8 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.feature_space import TOKEN_KINDS
-from bsvd_dask.kernels.gram import NO_ENTRY, keep_largest_cooccurrences
-from bsvd_dask.kernels.sorting import bincount
+from bsvd_dask.kernels.cpu.gram import NO_ENTRY, keep_largest_cooccurrences
+from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.model.features import SideFeatures
 from bsvd_dask.model.list_model import ListModel, Profiles, z_scores
 

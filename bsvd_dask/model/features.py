@@ -21,9 +21,9 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.feature_space import FeatureSpace
+from bsvd_dask.kernels.cpu.sorting import bincount
+from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.memory import aligned_zeros
-from bsvd_dask.kernels.sorting import bincount
-from bsvd_dask.kernels.spmm import spmm_csr
 from bsvd_dask.model.row_values import RowValues
 
 _MIN_UNEXPLAINED = 0.1  # ratings can always overrule features

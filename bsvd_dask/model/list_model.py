@@ -27,11 +27,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.kernels.gram import sampled_product
+from bsvd_dask.kernels.cpu.gram import sampled_product
+from bsvd_dask.kernels.cpu.sddmm import sampled_dots
+from bsvd_dask.kernels.cpu.sorting import take
+from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.memory import aligned_zeros
-from bsvd_dask.kernels.sddmm import sampled_dots
-from bsvd_dask.kernels.sorting import take
-from bsvd_dask.kernels.spmm import spmm_csr
 from bsvd_dask.model.confidence import Confidence
 
 _ALL = slice(None)

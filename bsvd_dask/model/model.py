@@ -17,7 +17,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
-from bsvd_dask.kernels.sddmm import add_dots
+from bsvd_dask.kernels.cpu.sddmm import add_dots
 from bsvd_dask.model.content_lists import ContentListModel, with_user_features
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.factor_prior import FactorPrior, FittedSide, estimate_factor_prior

@@ -14,7 +14,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.errors import InputError
-from bsvd_dask.kernels.csr import find_entries
+from bsvd_dask.kernels.cpu.csr import find_entries
 
 MINUTES_A_DAY = 1440
 

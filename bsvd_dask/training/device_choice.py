@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.kernels.cpu.target import NO_FMA, has_fma
 from bsvd_dask.kernels.devices import (
     CPU_SCALING,
     GPU_START_SECONDS,
@@ -16,7 +17,6 @@ from bsvd_dask.kernels.devices import (
     has_gpu,
     release_gpu_memory,
 )
-from bsvd_dask.kernels.fma import NO_FMA, has_fma
 
 logger = logging.getLogger("bsvd_dask")
 

@@ -14,7 +14,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.feature_space import FeatureSpace
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.sorting import bincount
+from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.methods.feature_regression import RegressionRows, fit_regression
 from bsvd_dask.model.features import FeatureWeights, LinearMap, PriorStrength, SideFeatures
 from bsvd_dask.model.model import Model, Side

@@ -13,7 +13,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.inference.batches import Batches
-from bsvd_dask.kernels.sorting import bincount, take
+from bsvd_dask.kernels.cpu.sorting import bincount, take
 from bsvd_dask.model.confidence import Confidence, decay
 
 _PARTITION_ENTRIES = 2**21

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.kernels.cpu.sorting import sort_by_pair
 from bsvd_dask.kernels.hashing import Stream, random_bits
-from bsvd_dask.kernels.sorting import sort_by_pair
 
 # Users with few pairs say little each, so more of them are drawn.
 _WANTED_PAIRS = 40_000

@@ -18,11 +18,11 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
-from bsvd_dask.kernels import gram
-from bsvd_dask.kernels.csr import find_entries, indptr_from_counts
+from bsvd_dask.kernels.cpu import gram
+from bsvd_dask.kernels.cpu.csr import find_entries, indptr_from_counts
+from bsvd_dask.kernels.cpu.sddmm import sampled_dots
 from bsvd_dask.kernels.hashing import Stream, add_noise, random_bits
 from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros
-from bsvd_dask.kernels.sddmm import sampled_dots
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import Settings
 from bsvd_dask.training.histories import Histories

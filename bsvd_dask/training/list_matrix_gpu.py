@@ -1,4 +1,4 @@
-"""The products of list_matrix.py on one GPU, which holds all of B (kernels/cuda_gram.py)."""
+"""The products of list_matrix.py on one GPU, which holds all of B (kernels/cuda/gram.py)."""
 
 from dataclasses import dataclass
 from operator import getitem, is_
@@ -19,9 +19,9 @@ _MAX_CELLS_PER_ENTRY = 512  # for each entry of B
 
 def _kernels(device_name: str) -> ModuleType:
     device(device_name)
-    from bsvd_dask.kernels import cuda_gram
+    from bsvd_dask.kernels.cuda import gram
 
-    return cuda_gram
+    return gram
 
 
 def _upload(device_name: str, n_items: int, rank: int, *parts: CSR) -> object:
@@ -39,7 +39,7 @@ def _largest_cooccurrences(device_name: str, factors: object, k: int) -> object:
 @dataclass(frozen=True)
 class _NormalizedMatrixOnGpu(NormalizedMatrix):
     device_name: str
-    factors: Handle  # a `cuda_gram.GramFactors`, on the worker with the placement 0
+    factors: Handle  # a `cuda.gram.GramFactors`, on the worker with the placement 0
 
     def gram_product(self, table: np.ndarray) -> np.ndarray:
         graph, (sent,) = Graph(), self.runner.send([table])

@@ -16,7 +16,7 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.csr import find_entries
+from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListModel, rests_on_one_user

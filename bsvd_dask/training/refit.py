@@ -15,7 +15,7 @@ from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io.chunk import Source
-from bsvd_dask.kernels.sorting import bincount, take
+from bsvd_dask.kernels.cpu.sorting import bincount, take
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import subset_ids
 from bsvd_dask.training.update_batches import RowBatches

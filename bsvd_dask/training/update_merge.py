@@ -15,8 +15,8 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import check_history, ratings_by_batch
-from bsvd_dask.kernels.csr import find_entries
-from bsvd_dask.kernels.sorting import bincount
+from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
 from bsvd_dask.training.update_batches import RowBatches, user_batches

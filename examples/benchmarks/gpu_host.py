@@ -15,7 +15,7 @@ from common import header, row, synthetic
 from bsvd_dask import BlockSVD, datasets, kernels, read_ratings
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels import cpu, devices, gram
-from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
+from bsvd_dask.kernels.cpu.fixed_point import FIXED_POINT_ONE
 
 device_seconds = []
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.csr import bisect_left
-from bsvd_dask.kernels.gram import Sparse, add_row_product, read_only_sparse
-from bsvd_dask.kernels.jit import kernel, read_only
-from bsvd_dask.kernels.topk import TopK, clip_product, heap_replace, row_norms
+from bsvd_dask.kernels.cpu.csr import bisect_left
+from bsvd_dask.kernels.cpu.gram import Sparse, add_row_product, read_only_sparse
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.topk import TopK, clip_product, heap_replace, row_norms
 
 _Arrays = tuple[np.ndarray, ...]
 

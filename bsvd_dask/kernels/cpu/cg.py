@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.simd_rows import add_row, dot_rows, fetch_row
 from bsvd_dask.kernels.memory import LANES, PREFETCH_DISTANCE, aligned_zeros, as_float32
-from bsvd_dask.kernels.simd_rows import add_row, dot_rows, fetch_row
 
 # The rows of two scratch tables: coefficient vectors, and vectors in the space of the factors.
 _PENALTY, _PRECONDITIONER, _RESIDUAL, _PRECONDITIONED, _DIRECTION, _PRODUCT = range(6)

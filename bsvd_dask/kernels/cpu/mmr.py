@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.csr import bisect_left
-from bsvd_dask.kernels.gram import Sparse, read_only_sparse
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.csr import bisect_left
+from bsvd_dask.kernels.cpu.gram import Sparse, read_only_sparse
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
 
 
 class Similarity(NamedTuple):

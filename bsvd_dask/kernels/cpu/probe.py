@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel
+from bsvd_dask.kernels.cpu.jit import kernel
 from bsvd_dask.kernels.memory import BIAS, COUNT, LANES
 
 

@@ -10,8 +10,10 @@ from functools import cache
 
 import numpy as np
 
-from bsvd_dask.kernels.fixed_point import add_fixed_squares, join_halves
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.fixed_point import add_fixed_squares, join_halves
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.simd_sgd import prediction_terms, prefetch_rows, update_and_predict
+from bsvd_dask.kernels.cpu.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
 from bsvd_dask.kernels.memory import (
     BIAS_DECAY,
     BIAS_STEP,
@@ -27,8 +29,6 @@ from bsvd_dask.kernels.memory import (
     as_float32,
     columns_of,
 )
-from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows, update_and_predict
-from bsvd_dask.kernels.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
 
 _PREFETCH_FLOATS = 1024  # how far to prefetch ahead, in floats of each side's rows
 _RUN = 1024  # ratings, whose errors are squared and summed together

@@ -17,10 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 
-from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic, kernel
+from bsvd_dask.kernels.cpu.jit import Arguments, Context, Intrinsic, Signature, intrinsic, kernel
 
 NO_SUB_BLOCK = -1  # the thread holds none
 FINISHED = -2  # all have been taken
@@ -33,7 +31,7 @@ def _fetch_add(_: object, counters: types.Type, index: types.Type, amount: types
     """Do `counters[index] += amount` atomically (acquire-release), and return the old value."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
         data = context.make_array(counters)(context, builder, args[0]).data
         return builder.atomic_rmw("add", builder.gep(data, [args[1]]), args[2], "acq_rel")
@@ -46,7 +44,7 @@ def _load_acquire(_: object, counters: types.Type, index: types.Type) -> Intrins
     """Return `counters[index]`, read atomically with acquire ordering."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
         data = context.make_array(counters)(context, builder, args[0]).data
         return builder.load_atomic(builder.gep(data, [args[1]]), "acquire", 8)

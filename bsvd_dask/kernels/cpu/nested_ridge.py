@@ -19,7 +19,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
 
 LevelPenalties: TypeAlias = tuple[float, ...]
 

@@ -4,7 +4,8 @@ import re
 from importlib.resources import files
 from typing import NamedTuple
 
-from bsvd_dask.kernels import baseline, fixed_point, memory
+from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.cpu import baseline, fixed_point
 from bsvd_dask.kernels.memory import LANES, RowField, RowLayout
 
 # The constants of memory.py that sgd.cu uses under the same names.

@@ -8,10 +8,15 @@ from functools import cache
 
 import numpy as np
 
-from bsvd_dask.kernels.baseline import add_residual_sums
+from bsvd_dask.kernels.cpu.baseline import add_residual_sums
+from bsvd_dask.kernels.cpu.fixed_point import add_fixed
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.probe import move_probe_last
+from bsvd_dask.kernels.cpu.sgd import clip, set_steps, sgd_block
+from bsvd_dask.kernels.cpu.simd_sgd import prediction_terms, prefetch_rows
+from bsvd_dask.kernels.cpu.sorting import Records, find_keys, sort_by_keys
+from bsvd_dask.kernels.cpu.spmm import spmm_block
 from bsvd_dask.kernels.devices import Stripe
-from bsvd_dask.kernels.fixed_point import add_fixed
-from bsvd_dask.kernels.jit import kernel, read_only
 from bsvd_dask.kernels.memory import (
     PREFETCH_DISTANCE,
     RowLayout,
@@ -24,11 +29,6 @@ from bsvd_dask.kernels.memory import (
     columns_of,
     copy_stripe,
 )
-from bsvd_dask.kernels.probe import move_probe_last
-from bsvd_dask.kernels.sgd import clip, set_steps, sgd_block
-from bsvd_dask.kernels.simd_sgd import prediction_terms, prefetch_rows
-from bsvd_dask.kernels.sorting import Records, find_keys, sort_by_keys
-from bsvd_dask.kernels.spmm import spmm_block
 
 __all__ = [
     "add_residual_sums",

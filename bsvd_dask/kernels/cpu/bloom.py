@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
-from bsvd_dask.kernels.sorting import take
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.sorting import take
 
 Pairs: TypeAlias = tuple[np.ndarray, ...]  # uint32 users and items
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
-from bsvd_dask.kernels.sorting import bincount
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.sorting import bincount
 
 
 def indptr_from_counts(counts: np.ndarray) -> np.ndarray:

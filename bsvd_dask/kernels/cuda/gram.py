@@ -11,17 +11,17 @@ import cupy
 import numpy as np
 from cupyx.scipy.sparse import csr_matrix
 
-from bsvd_dask.kernels.csr import indptr_from_counts
-from bsvd_dask.kernels.cuda_runtime import (
+from bsvd_dask.kernels.cpu.csr import indptr_from_counts
+from bsvd_dask.kernels.cpu.gram import NO_ENTRY, Sparse
+from bsvd_dask.kernels.cuda.runtime import (
     DeviceArray,
     explaining_out_of_memory,
     has_room,
     kernel,
     on_gpu,
 )
-from bsvd_dask.kernels.cuda_source import ROWS_PROGRAM
-from bsvd_dask.kernels.cuda_topk import dense_row_ranges, largest
-from bsvd_dask.kernels.gram import NO_ENTRY, Sparse
+from bsvd_dask.kernels.cuda.source import ROWS_PROGRAM
+from bsvd_dask.kernels.cuda.topk import dense_row_ranges, largest
 
 _BYTES_PER_ENTRY = 48  # of B: for B, its transpose, and the scratch space that makes the transpose
 _FREE_SHARE = 1 / 8  # of the GPU's memory stays free, for dense rows of G

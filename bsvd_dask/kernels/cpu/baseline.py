@@ -7,7 +7,7 @@ The baseline's stripes are float64 tables with the columns below. A row is one c
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel
+from bsvd_dask.kernels.cpu.jit import kernel
 from bsvd_dask.kernels.memory import TiledBlock, columns_of
 
 BIAS = 0

@@ -6,15 +6,13 @@ a multiple of LANES and a compile-time constant, so every loop is unrolled.
 
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 
-from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic
-from bsvd_dask.kernels.simd import dot, fma, load_vectors, prefetch, splat, vectors_at
+from bsvd_dask.kernels.cpu.jit import Arguments, Context, Intrinsic, Signature, intrinsic
+from bsvd_dask.kernels.cpu.simd import dot, fma, load_vectors, prefetch, splat, vectors_at
 
 
 def _row_pointers(
-    context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments, at: int
+    context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments, at: int
 ) -> list[ir.Value]:
     """Return pointers to the vectors of row `args[at + 1]` of the matrix `args[at]`."""
     width, row = signature.args[0].literal_value, args[at + 1]
@@ -27,7 +25,7 @@ def fetch_row(_: object, width: types.Type, matrix: types.Type, row: types.Type)
     """Prefetch `matrix[row]` into the cache."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> None:
         prefetch(builder, _row_pointers(context, builder, signature, args, 1))
 
@@ -41,7 +39,7 @@ def dot_rows(
     """Return `left[i] @ right[j]`."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
         left_row = load_vectors(builder, _row_pointers(context, builder, signature, args, 1))
         right_row = load_vectors(builder, _row_pointers(context, builder, signature, args, 3))
@@ -63,7 +61,7 @@ def add_row(
     """Do `target[i] += weight * source[j]`, in place."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> None:
         target_pointers = _row_pointers(context, builder, signature, args, 1)
         source_pointers = _row_pointers(context, builder, signature, args, 3)

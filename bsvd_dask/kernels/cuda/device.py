@@ -6,15 +6,17 @@ from collections.abc import Sequence
 import cupy
 import numpy as np
 
-from bsvd_dask.kernels import cpu
-from bsvd_dask.kernels.cuda_runtime import (
+from bsvd_dask.kernels.cpu import device as cpu
+from bsvd_dask.kernels.cpu.fixed_point import join_halves
+from bsvd_dask.kernels.cpu.sorting import Records, total_length
+from bsvd_dask.kernels.cuda.runtime import (
     DeviceArray,
     explaining_out_of_memory,
     has_room,
     kernel,
     on_gpu,
 )
-from bsvd_dask.kernels.cuda_source import (
+from bsvd_dask.kernels.cuda.source import (
     BASELINE_PROGRAM,
     PROBE_PROGRAM,
     Program,
@@ -22,7 +24,6 @@ from bsvd_dask.kernels.cuda_source import (
     spmm_program,
 )
 from bsvd_dask.kernels.devices import GPU_SORT_BYTES, Stripe
-from bsvd_dask.kernels.fixed_point import join_halves
 from bsvd_dask.kernels.memory import (
     LANES,
     ClipBounds,
@@ -35,7 +36,6 @@ from bsvd_dask.kernels.memory import (
     TiledBlock,
     as_float32,
 )
-from bsvd_dask.kernels.sorting import Records, total_length
 
 # The shares of the GPU's memory that must stay free for something to be kept there.
 _FREE_BESIDE_BLOCKS = 2 / 5

@@ -27,7 +27,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.memory import (
     BIAS,
     BIAS_PRIOR_MEAN,

@@ -6,7 +6,7 @@ each term is rounded to an integer first, and integers add up to the same bits i
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
 
 FIXED_POINT_ONE = 2**28  # the integer that stands for 1.0 in a sum of errors
 FIXED_POINT_MAX = 2**58  # larger terms are clipped to this

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from bsvd_dask.kernels.cuda_runtime import (
+from bsvd_dask.kernels.cpu.gram import Sparse
+from bsvd_dask.kernels.cpu.topk import Panels, SparseTerm, TopK
+from bsvd_dask.kernels.cuda.runtime import (
     explaining_out_of_memory,
     kernel,
     on_gpu,
     release_memory,
     total_memory,
 )
-from bsvd_dask.kernels.cuda_source import ROWS_PROGRAM
-from bsvd_dask.kernels.gram import Sparse
-from bsvd_dask.kernels.topk import Panels, SparseTerm, TopK
+from bsvd_dask.kernels.cuda.source import ROWS_PROGRAM
 
 _SCRATCH_SHARE = 16  # a dense matrix may take one in so many of the GPU's bytes
 _searching = threading.Lock()  # so that only one thread at a time holds such a matrix

@@ -19,20 +19,26 @@ has a row of its own.
 The results do not depend on how queries are batched.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 
-from bsvd_dask.kernels.csr import bisect_left
-from bsvd_dask.kernels.gram import Sparse, add_row_product, read_only_sparse
-from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic, kernel, read_only
+from bsvd_dask.kernels.cpu.csr import bisect_left
+from bsvd_dask.kernels.cpu.gram import Sparse, add_row_product, read_only_sparse
+from bsvd_dask.kernels.cpu.jit import (
+    Arguments,
+    Context,
+    Intrinsic,
+    Signature,
+    intrinsic,
+    kernel,
+    read_only,
+)
+from bsvd_dask.kernels.cpu.simd import INT, ZEROS, fma, greatest, load_vectors, splat, vectors_at
 from bsvd_dask.kernels.memory import LANES, aligned_zeros
-from bsvd_dask.kernels.simd import INT, ZEROS, fma, greatest, load_vectors, splat, vectors_at
 
 PANEL = 2 * LANES  # vectors in a panel
 _GROUP = 4  # queries in one call of the micro-kernel
@@ -86,9 +92,9 @@ def _multiply_panel(
     """
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
-        def array(position: int) -> cgutils.Structure:
+        def array(position: int) -> Any:
             return context.make_array(signature.args[position])(context, builder, args[position])
 
         queries, vectors, offsets, thresholds, out = map(array, (0, 2, 3, 5, 6))
@@ -144,7 +150,7 @@ def _trailing_zeros(_: object, word: types.Type) -> Intrinsic:
     """Return the position of the lowest set bit of an int64 that is not 0."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
         return builder.cttz(args[0], ir.IntType(1)(1))
 
@@ -295,7 +301,7 @@ def _move_panel(
     """In one panel, set `out = sums * scales + offsets` and `sums = 0`. Returns `out`'s maximum."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
         def pointers(position: int) -> list[ir.Value]:
             array = context.make_array(signature.args[position])(context, builder, args[position])

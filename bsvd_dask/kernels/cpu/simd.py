@@ -8,7 +8,7 @@ same bits on every CPU, whatever the width of its vector registers.
 from functools import reduce
 
 from llvmlite import ir
-from numba.core.cgutils import get_or_insert_function
+from numba.core import cgutils
 
 from bsvd_dask.kernels.memory import LANES
 
@@ -35,7 +35,7 @@ def fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Valu
     """Return the fused multiply-add `a * b + c`, rounded once, of three floats or vectors."""
     name = "llvm.fma.f32" if a.type == FLOAT else "llvm.fma.v16f32"
     function_type = ir.FunctionType(a.type, [a.type] * 3)
-    return builder.call(get_or_insert_function(builder.module, function_type, name), [a, b, c])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), [a, b, c])
 
 
 def _shuffle(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:
@@ -87,7 +87,7 @@ def prefetch(builder: ir.IRBuilder, pointers: list[ir.Value]) -> None:
     """
     byte_pointer = ir.IntType(8).as_pointer()
     function_type = ir.FunctionType(ir.VoidType(), [byte_pointer, INT, INT, INT])
-    function = get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+    function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
     options = INT(0), INT(3), INT(1)  # for reading; keep in all cache levels; data, not code
     for pointer in pointers:
         builder.call(function, [builder.bitcast(pointer, byte_pointer), *options])

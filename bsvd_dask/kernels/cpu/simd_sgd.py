@@ -8,10 +8,17 @@ from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 
-from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic
+from bsvd_dask.kernels.cpu.jit import Arguments, Context, Intrinsic, Signature, intrinsic
+from bsvd_dask.kernels.cpu.simd import (
+    INT,
+    ZEROS,
+    fma,
+    prefetch,
+    splat,
+    sum_lanes,
+    vectors_at,
+)
 from bsvd_dask.kernels.memory import (
     BIAS,
     BIAS_DECAY,
@@ -22,15 +29,6 @@ from bsvd_dask.kernels.memory import (
     STEP,
     RowField,
     RowLayout,
-)
-from bsvd_dask.kernels.simd import (
-    INT,
-    ZEROS,
-    fma,
-    prefetch,
-    splat,
-    sum_lanes,
-    vectors_at,
 )
 
 _TWO_FLOATS = types.UniTuple(types.float32, 2)
@@ -121,7 +119,7 @@ class _Row:
 
 
 def _user_and_item(
-    context: BaseContext,
+    context: Context,
     builder: ir.IRBuilder,
     signature: Signature,
     args: Arguments,
@@ -163,7 +161,7 @@ def prefetch_rows(
     """Prefetch into the cache all that `update_and_predict` reads of the two rows."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> None:
         for row in _user_and_item(context, builder, signature, args):
             fields = RowField.NONE, RowField.GRADIENT, RowField.PRIOR_MEAN
@@ -185,7 +183,7 @@ def prediction_terms(
     """Return the sum of the biases, b_u + b_i, and the dot product of the factors, p . q."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
         user, item = _user_and_item(context, builder, signature, args)
         prediction = _Prediction(user, item)
@@ -218,7 +216,7 @@ def update_and_predict(
     """
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> ir.Value:
         rows, error = _user_and_item(context, builder, signature, args), args[5]
         prediction = _Prediction(*_user_and_item(context, builder, signature, args, args[6:]))

@@ -1,18 +1,20 @@
 """Just-in-time compilation with numba: the decorators that every CPU kernel uses."""
 
+import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numba
 import numba.extending
 import numpy as np
 from llvmlite import ir
-from numba.core.typing import Signature
 
-from bsvd_dask.kernels.cache import SafeCache
+from bsvd_dask.kernels.cpu.cache import cache_on_disk
 
-Arguments: TypeAlias = Sequence[ir.Value]  # of a call, as an intrinsic's code generator gets them
+# What an intrinsic's code generator gets from numba, which has no public names for the first two.
+Context: TypeAlias = Any
+Signature: TypeAlias = Any
+Arguments: TypeAlias = Sequence[ir.Value]
 Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]  # with its code generator
 
 
@@ -20,17 +22,12 @@ def kernel(function: Callable[..., object], *variant: int, **options: Any) -> An
     """Compile `function` on first use, to run without the GIL, and cache the result on disk.
 
     `options` go to `numba.njit`. For a closure, pass the integers that it captures as `variant`,
-    so that each variant gets its own cache files. numba numbers the cache files of one function
-    without a lock, and two processes that compile different variants could otherwise swap them.
-
-    In a kernel, write a loop for NumPy's reductions and searches, such as `sum` or `searchsorted`.
-    Loading a kernel that calls one makes numba import SciPy, which slows the start of a command.
+    so that each variant gets its own cache entry.
     """
     function.__qualname__ += "".join(f"_{number}" for number in variant)
-    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    dispatcher = numba.njit(**options)(function)
-    with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
-        dispatcher._cache = SafeCache(function)  # as `cache=True` does with numba's own class
+    dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    module = function.__module__.rpartition(".")[2]
+    cache_on_disk(dispatcher, re.sub(r"[<>]", "", f"{module}.{function.__qualname__}"))
     return dispatcher
 
 

@@ -10,15 +10,15 @@ from functools import cache, partial
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.simd_rows import add_row, fetch_row
+from bsvd_dask.kernels.cpu.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
 from bsvd_dask.kernels.memory import (
     PREFETCH_DISTANCE,
     TiledBlock,
     aligned_zeros,
     columns_of,
 )
-from bsvd_dask.kernels.simd_rows import add_row, fetch_row
-from bsvd_dask.kernels.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
 
 
 @cache

@@ -8,9 +8,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.simd_rows import dot_rows, fetch_row
 from bsvd_dask.kernels.memory import PREFETCH_DISTANCE
-from bsvd_dask.kernels.simd_rows import dot_rows, fetch_row
 
 
 # Reassociation lets LLVM vectorize the sum, but the last bits may then differ between CPUs. That is

@@ -12,14 +12,20 @@ from typing import TypeAlias
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 
-from bsvd_dask.kernels.csr import bisect_left, copy_segments, indptr_from_counts
-from bsvd_dask.kernels.jit import Arguments, Intrinsic, intrinsic, kernel, read_only
+from bsvd_dask.kernels.cpu.csr import bisect_left, copy_segments, indptr_from_counts
+from bsvd_dask.kernels.cpu.jit import (
+    Arguments,
+    Context,
+    Intrinsic,
+    Signature,
+    intrinsic,
+    kernel,
+    read_only,
+)
+from bsvd_dask.kernels.cpu.simd import prefetch, vectors_at
+from bsvd_dask.kernels.cpu.simd_rows import add_row, fetch_row
 from bsvd_dask.kernels.memory import PREFETCH_DISTANCE, aligned_zeros
-from bsvd_dask.kernels.simd import prefetch, vectors_at
-from bsvd_dask.kernels.simd_rows import add_row, fetch_row
 
 # A CSR matrix as kernels take it: int64 indptr, uint32 indices and float32 data.
 Sparse: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -40,7 +46,7 @@ def _prefetch(_: object, array: types.Type, start: types.Type) -> Intrinsic:
     """Prefetch the `_PREFETCHED` four-byte values from `array[start]` on."""
 
     def codegen(
-        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Arguments
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
     ) -> None:
         data = context.make_array(array)(context, builder, args[0]).data
         prefetch(builder, vectors_at(builder, data, args[1], _PREFETCHED))

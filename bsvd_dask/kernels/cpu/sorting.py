@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from bsvd_dask.kernels.jit import kernel, read_only
+from bsvd_dask.kernels.cpu.jit import kernel, read_only
 
 Records: TypeAlias = np.ndarray | tuple[np.ndarray, ...]
 

@@ -8,8 +8,8 @@ import cupy
 import numpy as np
 from numpy.typing import DTypeLike
 
-from bsvd_dask.kernels import cuda_source
-from bsvd_dask.kernels.cuda_source import Program
+from bsvd_dask.kernels.cuda import source as cuda_source
+from bsvd_dask.kernels.cuda.source import Program
 from bsvd_dask.kernels.devices import MAX_GPU_STRIPES
 
 _MAX_GRID = 2**20  # thread blocks; every kernel strides over any further work
