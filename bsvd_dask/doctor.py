@@ -12,15 +12,16 @@ from dask.system import CPU_COUNT
 from bsvd_dask import __version__
 from bsvd_dask.data.ratings import as_ratings
 from bsvd_dask.engine.runner import Threads
+from bsvd_dask.errors import GpuError
 from bsvd_dask.kernels.cpu.target import NO_FMA, has_fma
 from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
-from bsvd_dask.kernels.hashing import random_bits
 from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
 from bsvd_dask.training.device_choice import DeviceChoice
 from bsvd_dask.training.job import Job
-from bsvd_dask.training.loop import train
+from bsvd_dask.training.self_test import random_rows
+from bsvd_dask.training.train import train
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -54,8 +55,7 @@ class _TrialFit(NamedTuple):
 
 def _trial_fit(device: str, n_ratings: int, n_epochs: int, time_limit: float) -> _TrialFit:
     """Fit the default method to fixed pseudo-random ratings, on threads in this process."""
-    draws = (random_bits(np.arange(3 * n_ratings), 0, 0) >> np.uint64(40)).astype(np.int64)
-    ratings = as_ratings(draws.reshape(n_ratings, 3) % [n_ratings // 50, n_ratings // 100, 5])
+    ratings = as_ratings(random_rows(n_ratings, [n_ratings // 50, n_ratings // 100, 5]))
     epoch_seconds: list[float] = []
 
     def out_of_time(epoch: EpochReport) -> bool:
@@ -71,7 +71,10 @@ def _trial_fit(device: str, n_ratings: int, n_epochs: int, time_limit: float) ->
 
 def _self_test(device: str, size: int, seconds: float) -> _SelfTest:
     """Check a small fit against the known answer, then time a fit on `size` ratings."""
-    factors = _trial_fit(device, 2000, 2, np.inf).model.items.factors
+    try:
+        factors = _trial_fit(device, 2000, 2, np.inf).model.items.factors
+    except GpuError as error:
+        return _SelfTest(False, f"FAILED: {error}")
     answer = hashlib.sha256(factors.tobytes()).hexdigest()[:16]
     if answer != _KNOWN_ANSWER:
         return _SelfTest(False, f"FAILED: the factors hash to {answer}, not {_KNOWN_ANSWER}")

@@ -51,6 +51,18 @@ class ClusterError(RuntimeError):
         self.options = options
 
 
+class GpuError(RuntimeError):
+    """A GPU failed, or gave a wrong answer. `options` are as for `InputError`."""
+
+    def __init__(self, message: str, *options: str) -> None:
+        super().__init__(message)
+        self.options = options
+
+
+class GpuMemoryError(GpuError, MemoryError):
+    """A GPU has too little free memory."""
+
+
 class ConflictError(InputError):
     """A model file was changed by someone else, and saving over it would undo their change."""
 

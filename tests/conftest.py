@@ -20,6 +20,8 @@ from bsvd_dask.kernels.devices import gpu_problem
 # No S3 client, in this process or a worker, may look for a cloud machine's credentials.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
+pytest_plugins = ["gpus"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

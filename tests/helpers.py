@@ -7,7 +7,10 @@ import pandas as pd
 from distributed import LocalCluster
 from hypothesis import strategies as st
 
+from bsvd_dask.blocks.sweep import Sweeper
+from bsvd_dask.blocks.tiles import consume_grid_into_tiles
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.kernels import memory
 
 
 def assert_same_bits(one, other):
@@ -96,3 +99,19 @@ def local_cluster(n_workers, **options):
 
 def scheduler_tasks(client):
     return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+
+
+def first_factors(solver, side, axis, units):
+    """A side's factors before the first epoch and its slots, both in the order of ids."""
+    rows = memory.new_stripe(len(side.slots), solver.row_layout.floats(axis))[:-1]
+    solver.initialise_factors(rows, side.slots, axis, units, 0)
+    order = np.argsort(side.codes)
+    return rows[order, : solver.settings.n_factors].astype(float), side.slots[order]
+
+
+def tiled(grid, n_stripes, tiling, runner):
+    """The grid's blocks in these tiles, merged into at most `n_stripes` stripes."""
+    layout = grid.layout.with_stripes(min(n_stripes, grid.layout.n_stripes))
+    rows = tuple(side.stripes for side in layout.sides)
+    blocks = consume_grid_into_tiles(grid, layout, rows, runner, tiling)
+    return Sweeper(runner, layout, rows, blocks, layout.n_ratings)

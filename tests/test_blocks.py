@@ -1,16 +1,19 @@
 import pickle
+import threading
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
+import pytest
 import sparse
 from dask.callbacks import Callback
-from helpers import assert_same_bits, small_ratings, triples
+from helpers import assert_same_bits, small_ratings, tiled, triples
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.blocks.grid import build_grid
-from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
+from bsvd_dask.blocks.tiles import Tiling
 from bsvd_dask.data.ratings import as_ratings
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.runner import Threads
@@ -49,15 +52,17 @@ def test_waves_hold_every_rating_once_and_share_no_stripe(ratings, n_blocks):
             assert sorted(stripes) == list(range(len(blocks.waves)))
 
 
-@given(small_ratings(), grids, st.integers(0, 6), st.integers(0, 6))
-def test_tiles_keep_each_rows_ratings_in_wave_order(ratings, n_blocks, levels, parallel_levels):
+@given(small_ratings(), grids, st.sampled_from([1, 2, 8]), st.integers(0, 6), st.integers(0, 6))
+def test_tiles_keep_each_rows_ratings_in_wave_order(
+    ratings, n_blocks, n_swept, levels, parallel_levels
+):
     with Threads(1) as runner:
         grid = build_grid(as_ratings(ratings), runner, 1 << (n_blocks - 1).bit_length(), seed=1)
-        layout, bits = grid.layout, Tiling.for_cpu(grid.layout, 1).bits
+        bits = Tiling.for_cpu(grid.layout, 1, 1).bits
         tiling = Tiling(bits, min(levels, bits), min(parallel_levels, levels, bits))
-        tiles = dict(
-            zip(layout.coordinates, consume_grid_into_tiles(grid, runner, tiling), strict=True)
-        )
+        blocks = tiled(grid, n_swept, tiling, runner)
+    layout = blocks.layout
+    tiles = dict(zip(layout.coordinates, blocks.blocks, strict=True))
     visits, (users, items) = [], layout.sides
     for a, b in sorted(tiles, key=lambda at: at[0] ^ at[1]):
         for start, stop in tiles[a, b].sub_blocks.reshape(-1, 2):
@@ -96,11 +101,25 @@ def test_fit_takes_blocks(train, fitted):
     assert_same_bits(BlockSVD(random_state=5).fit(blocks), BlockSVD(random_state=5).fit(train))
 
 
-def test_many_threads_do_not_mean_many_tasks(train):
-    assert Threads(64).stripes(10_000_000) == 8
-    tasks, per_epoch = [], []
-    with Callback(pretask=lambda key, *_: tasks.append(key)):
-        BlockSVD(n_epochs=2, n_jobs=64, n_blocks=8).fit(
-            train, callback=lambda _: per_epoch.append(len(tasks))
+@pytest.mark.parametrize("method", ["biased", "compound", "svdbatch"])
+@pytest.mark.parametrize(("n_jobs", "n_blocks"), [(1, "auto"), (2, "auto"), (64, "auto"), (5, 8)])
+def test_an_epoch_on_threads_is_few_tasks_and_starts_no_thread(
+    monkeypatch, method, n_jobs, n_blocks
+):
+    ratings, events, marks = make_ratings(9000, 700, 200_000), [], []
+    start = threading.Thread.start
+    monkeypatch.setattr(
+        threading.Thread, "start", lambda self: events.append("thread") or start(self)
+    )
+    options = {"n_jobs": n_jobs, "n_blocks": n_blocks, "method": method, "ranking": False}
+    with Callback(pretask=lambda *_: events.append("task")):
+        BlockSVD(n_epochs=4, learning_rate=1e-4, **options).fit(
+            ratings[999:], validation=ratings[:999], callback=lambda _: marks.append(len(events))
         )
-    assert per_epoch[1] - per_epoch[0] == 64
+    for first, last in pairwise(marks):  # one of these epochs also calibrates
+        assert events[first:last] in ([], ["task"], ["task"] * 2)
+    assert len(marks) == 4
+
+
+def test_the_set_up_has_no_more_blocks_than_the_ratings_repay():
+    assert [Threads(64).stripes(n) for n in (10**5, 10**7, 10**8)] == [1, 8, 16]

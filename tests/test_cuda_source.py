@@ -1,26 +1,23 @@
 """What NVIDIA's compiler makes of the CUDA kernels. This needs no GPU."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from bsvd_dask.kernels.cuda import source as cuda_source
-from bsvd_dask.kernels.memory import RowField, RowLayout
+from bsvd_dask.kernels.memory import RowLayout
 from bsvd_dask.methods.hyperparameters import MAX_FACTORS
+from bsvd_dask.methods.registry import SOLVERS
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 
-PRIOR = RowField.PRIOR_MEAN | RowField.PRIOR_WEIGHTS
-PROGRAMS = {
-    "biased": cuda_source.sgd_program(RowLayout(64)),
-    "compound": cuda_source.sgd_program(RowLayout(64, PRIOR, PRIOR)),
-    "csvd": cuda_source.sgd_program(RowLayout(64, RowField.PRIOR_MEAN, RowField.GRADIENT)),
-    "spmm": cuda_source.spmm_program(80),
-    "baseline": cuda_source.BASELINE_PROGRAM,
-    "probe": cuda_source.PROBE_PROGRAM,
-    "rows": cuda_source.ROWS_PROGRAM,
-}
+LAYOUTS = {solver.configure({}).row_layout._replace(width=64) for solver in SOLVERS.values()}
+PROGRAMS = [value for value in vars(cuda_source).values() if isinstance(value, cuda_source.Program)]
+PROGRAMS += [cuda_source.for_layout("sgd.cu", layout) for layout in sorted(LAYOUTS)]
+PROGRAMS += [cuda_source.for_layout("score.cu", RowLayout(64))]
+ARCHITECTURES = "sm_75", "sm_80", "sm_90"
 
 
 class Compiled(NamedTuple):
@@ -31,7 +28,7 @@ class Compiled(NamedTuple):
 def compile_as_cupy_does(program, arch):
     # Without its cache, NVRTC always runs the assembler, which then reports each kernel's needs.
     more = f"-arch={arch}", "-std=c++17", "-ftz=true", "--ptxas-options=-v", "--no-cache"
-    options = [text.encode() for text in program.options(cuda_source.MAX_CACHE_BYTES) + more]
+    options = [text.encode() for text in program.options + more]
     code = cuda_source.source(program.file).encode()
     _, handle = nvrtc.nvrtcCreateProgram(code, program.file.encode(), 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
@@ -45,32 +42,41 @@ def compile_as_cupy_does(program, arch):
     return Compiled(ptx.decode(), log.decode())
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90"])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_kernels_keep_to_registers_and_round_as_the_cpu_does(name, arch):
-    ptx, log = compile_as_cupy_does(PROGRAMS[name], arch)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.file)
+def test_kernels_keep_to_registers_and_round_as_the_cpu_does(program, arch):
+    ptx, log = compile_as_cupy_does(program, arch)
     local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
     assert local_memory == ["0"] * 3 * ptx.count(".entry ")
     assert local_memory
-    if name == "rows":  # the lists need agree only to rounding
+    if program.file == "lists.cu":  # the lists need agree only to rounding
         return
 
-    # Only these may flush subnormal numbers: their operands are counts and whole numbers.
+    # Only these may flush subnormal numbers: their operands are counts, or become whole numbers.
     flushing = {word.split(".")[0] for word in re.findall(r"\S+\.ftz\S*", ptx)}
-    assert flushing <= {"div", "sqrt", "cvt"}
-    assert not re.search(r"\b(atom|red)\.\S*f(32|64)|fma\.\S*f64", ptx)
+    assert flushing <= {"min", "sqrt", "cvt"}
+    # Atomic sums of float64 are of whole numbers, and so the same in any order.
+    assert not re.search(r"\b(atom|red)\.\S*f32|fma\.\S*f64", ptx)
+
+
+def test_every_file_is_compiled():
+    files = {path.name for path in Path(cuda_source.__file__).parent.glob("*.cu")}
+    assert files == {program.file for program in PROGRAMS}
 
 
 def test_a_stripe_is_passed_on_with_one_release_and_one_acquire():
-    ptx = compile_as_cupy_does(PROGRAMS["biased"], "sm_80").ptx
-    # The schedule is there once for each side that can be the owned one. It waits in either of
-    # two branches, for a sub-block with ratings or without.
-    assert ptx.count("st.release.gpu") == 2
-    assert ptx.count("ld.acquire.gpu") == 2 * 2
+    ptx = compile_as_cupy_does(cuda_source.for_layout("sgd.cu", RowLayout(64)), "sm_80").ptx
+    assert ptx.count("st.release.gpu") == ptx.count("cp.async.wait_group 1") == 1
+    assert "ld.acquire.gpu" in ptx
+    assert "trap" in ptx
     assert not re.search(r"membar|fence", ptx)
 
 
-@pytest.mark.parametrize("width", [0, MAX_FACTORS])
-def test_the_narrowest_and_the_widest_rows_compile(width):
-    program = cuda_source.sgd_program(RowLayout(width))
-    assert ".entry sgd" in compile_as_cupy_does(program, "sm_75").ptx
+# The widest rows of each size of batch take the most shared memory.
+@pytest.mark.parametrize("width", [0, 32, 160, 320, 640, MAX_FACTORS])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_layout_compiles_within_shared_memory(width, arch):
+    for layout in LAYOUTS:
+        program = cuda_source.for_layout("sgd.cu", layout._replace(width=width))
+        (shared,) = re.findall(r"(\d+) bytes smem", compile_as_cupy_does(program, arch).log)
+        assert int(shared) <= 48 * 1024

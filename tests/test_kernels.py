@@ -15,11 +15,11 @@ from bsvd_dask.kernels.cpu.fixed_point import (
     FIXED_POINT_ONE,
     add_fixed,
     add_fixed_squares,
-    join_halves,
 )
 from bsvd_dask.kernels.cpu.sgd import sgd_block
 from bsvd_dask.kernels.cpu.sorting import partition, sort_by_keys, sort_by_pair
-from bsvd_dask.kernels.memory import ClipBounds, RowLayout, TiledBlock
+from bsvd_dask.kernels.fixed_point import join_halves
+from bsvd_dask.kernels.memory import ClipBounds, RowLayout, SortKeys, TiledBlock
 
 seeds = st.integers(0, 2**32)
 
@@ -75,7 +75,11 @@ def test_sorting_by_keys_is_stable(seed, bits):
     tables = rng.integers(0, 2**bits, (2, 300), dtype="u8")
     records = rng.integers(0, 300, (3, 40_000), dtype="u4")
     expected = records[:, np.argsort(tables[0][records[0]] ^ tables[1][records[1]], kind="stable")]
-    np.testing.assert_array_equal(sort_by_keys([records], *tables, bits), expected)
+    out, boundaries = np.empty_like(records), np.sort(rng.integers(0, 2**bits, 9, dtype="u8"))
+    positions = sort_by_keys(records, SortKeys(*tables, bits, boundaries), out)
+    np.testing.assert_array_equal(out, expected)
+    keys = tables[0][out[0]] ^ tables[1][out[1]]
+    np.testing.assert_array_equal(positions, keys.searchsorted(boundaries))
 
 
 @given(seeds)
@@ -120,7 +124,11 @@ def test_a_second_process_compiles_nothing_and_another_cpu_gives_the_same_bits(t
 @given(seeds, st.sampled_from([0, 1, 40, 30_000]))
 def test_the_bloom_filters_keep_every_repeated_pair_and_few_others(seed, n):
     pairs = np.random.default_rng(seed).integers(0, max(n // 10, 3), (2, n), dtype="u4")
-    found = Counter(zip(*possibly_repeated(tuple(pairs)), strict=True))
+    found = Counter(
+        pair
+        for piece in possibly_repeated([tuple(part) for part in np.array_split(pairs, 3, axis=1)])
+        for pair in zip(*piece, strict=True)
+    )
     repeated = {pair: c for pair, c in Counter(zip(*pairs, strict=True)).items() if c > 1}
     assert repeated.items() <= found.items()
     assert len(found) <= len(repeated) + 5 + n / 10

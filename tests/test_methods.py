@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits, for_method
+from helpers import assert_same_bits, first_factors, for_method
 
 from bsvd_dask import BlockSVD, load, read_ratings
 from bsvd_dask.blocks.grid import build_grid
@@ -32,10 +32,10 @@ def start_and_order(method):
         layout = build_grid(ratings, runner, 1, 0).layout
     units, factors, slots, rows = solver.training_units(layout.distribution), [], [], []
     for axis, side in enumerate(layout.sides):
-        stripe = solver.initial_stripe(side.slots, side.counts, axis, units, 0)
-        factors.append(side.in_id_order(stripe[:-1, : solver.settings.n_factors].astype(float)))
+        start, own_slots = first_factors(solver, side, axis, units)
+        factors.append(start)
         rows.append(np.searchsorted(side.ids.to_numpy(), SMALL.iloc[:, axis]))
-        slots.append(side.in_id_order(side.slots)[rows[-1]])
+        slots.append(own_slots[rows[-1]])
     order = np.argsort(slots[0] ^ slots[1], kind="stable")
     return *factors, rows[0][order], rows[1][order], SMALL.rating.to_numpy(float)[order]
 

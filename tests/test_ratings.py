@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings
-from bsvd_dask.data import encoded
+from bsvd_dask.data import encoding
+from bsvd_dask.engine import runner
 from bsvd_dask.io import frames
 
 COLUMNS = ["user", "item", "rating", "timestamp"]
@@ -20,7 +21,7 @@ events = st.lists(st.tuples(few, few, few, few), min_size=1, max_size=60)
 
 @pytest.fixture(autouse=True)
 def small_partitions(monkeypatch):
-    for module in (frames, encoded):
+    for module in (frames, encoding, runner):
         monkeypatch.setattr(module, "partition_size", lambda n: max(n // 5, 4))
 
 

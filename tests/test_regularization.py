@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_same_bits, small_ratings
+from helpers import assert_same_bits, small_ratings, tiled
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,8 +14,7 @@ from bsvd_dask import BlockSVD, load, read_ratings
 from bsvd_dask.blocks.grid import build_grid
 from bsvd_dask.blocks.probe import only_probe, probe_bits, set_probe_apart, without_probe
 from bsvd_dask.blocks.slots import slot_bits
-from bsvd_dask.blocks.sweep import Sweeper
-from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
+from bsvd_dask.blocks.tiles import Tiling
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.runner import Threads
 
@@ -157,13 +156,14 @@ def test_in_a_long_tail_an_unknown_item_gets_the_users_own_bias(train, held_out,
     assert model.predict([(model.user_ids_[0], -1)])[0] == pytest.approx(expected)
 
 
-@given(small_ratings(), st.sampled_from([1, 2, 16]), st.sampled_from([1, 4]))
-def test_the_probe_is_the_last_waves_on_any_grid(ratings, n_stripes, threads):
+@given(small_ratings(), *map(st.sampled_from, ([1, 2, 16], [1, 2, 16], [1, 4])))
+def test_the_probe_is_the_last_waves_on_any_grid(ratings, n_stripes, n_swept, threads):
     with Threads(1) as runner:
         grid = build_grid(read_ratings(ratings), runner, n_stripes, 0)
-        layout = grid.layout
-        tiles = consume_grid_into_tiles(grid, runner, Tiling.for_cpu(layout, threads))
-        blocks, n_probe = set_probe_apart(Sweeper(runner, layout, tiles, len(ratings)))
+        blocks = set_probe_apart(
+            tiled(grid, n_swept, Tiling.for_cpu(grid.layout, 1, threads), runner)
+        )
+    layout, n_probe = blocks.layout, blocks.n_probe_ratings
     user_slots, item_slots = (side.cut(side.slots) for side in layout.sides)
 
     def waves(view_of):

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_same_bits, run_python
+from helpers import assert_same_bits, first_factors, run_python
 
 from bsvd_dask import BlockSVD, load, read_ratings
 from bsvd_dask.blocks.grid import build_grid
@@ -102,10 +102,10 @@ def biased_in_numpy(ratings, k):
     units, solver = layout.distribution, SOLVERS["biased"].configure({"n_factors": k})
     factors, rows, slots = [], [], []
     for axis, side in enumerate(layout.sides):
-        stripe = solver.initial_stripe(side.slots, side.counts, axis, units, 0)
-        factors.append(side.in_id_order(stripe[:-1, :k].astype(float)))
+        start, own_slots = first_factors(solver, side, axis, units)
+        factors.append(start)
         rows.append(np.searchsorted(side.ids.to_numpy(), ratings.iloc[:, axis]))
-        slots.append(side.in_id_order(side.slots)[rows[axis]])
+        slots.append(own_slots[rows[axis]])
     counts = [np.bincount(side) for side in rows]
     targets = (ratings.rating.to_numpy(float) - units.centre) / units.scale
     mean = (units.mean - units.centre) / units.scale

@@ -22,8 +22,8 @@ class ItemMeans(Solver):
         return distribution.raw(distribution.mean)  # the blocks hold r - mean
 
     def run_epoch(self, blocks, stripes, epoch, last_error):
-        stripes, _ = blocks.on_cpu.sweep(self, stripes)
-        return EpochResult(stripes, self.scorer(blocks.on_cpu).mean_squared_error(stripes, 0))
+        stripes, _ = blocks.sweep(self, stripes)
+        return EpochResult(stripes, self.scorer(blocks).mean_squared_error(stripes, 0))
 
     def saved_arrays(self, stripe, axis, scale):
         return {"counts_at_fit": memory.scalars(stripe)[:, memory.COUNT]}
@@ -35,10 +35,10 @@ class ItemMeans(Solver):
 
     # The step of the sweep.
 
-    def begin(self, device, stripe, axis):
+    def begin(self, stripe, axis):
         memory.scalars(stripe)[:, memory.BIAS] = 0
 
-    def run(self, device, block, users, items, threads):
+    def run(self, block, users, items):
         rows, residuals = block.records[1], block.records[2].view(np.float32)
         scalars = memory.scalars(items)
         shares = residuals / (scalars[rows, memory.COUNT] + DAMPING)

@@ -10,12 +10,15 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import largest_number, to_seconds, unit_for
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.cpu.sorting import take
+from bsvd_dask.kernels.dispatch import take
 
 
 @dataclass(frozen=True)
 class RatingsByUser:
-    """A users x items matrix in partitions. Users and items count in the order of their ids."""
+    """A users x items matrix in partitions. Users and items count in the order of their ids.
+
+    A single partition has its rows in that order too.
+    """
 
     runner: Runner
     parts: list[Handle]  # a `CSR` each
@@ -24,7 +27,11 @@ class RatingsByUser:
 
     def gather(self) -> CSR:
         """Return the whole matrix, in this process."""
-        return CSR.join(self.shape[0], self.runner.gather(self.parts), self.users, self.runner)
+        if len(self.parts) == 1:
+            return self.runner.gather(self.parts)[0]
+        parts = self.runner.gather(self.parts)
+        joined: CSR = self.runner.local.call(CSR.join, self.shape[0], parts, self.users)
+        return joined
 
 
 def grid_time_unit(grid: Grid, runner: Runner) -> float:
@@ -35,27 +42,38 @@ def grid_time_unit(grid: Grid, runner: Runner) -> float:
 
 
 def _stripe_to_csr(
-    n_users: int, item_codes: list[np.ndarray], unit: float, *blocks_then_times: np.ndarray
+    n_users: int,
+    user_codes: np.ndarray | None,
+    item_codes: list[np.ndarray],
+    unit: float,
+    *blocks_then_times: np.ndarray,
 ) -> CSR:
-    """Join one user stripe's blocks. `item_codes` has each row's code, for each item stripe."""
+    """Join one user stripe's blocks. `item_codes` has each row's code, for each item stripe.
+
+    With `user_codes`, the result's rows are in the order of those.
+    """
     n = len(item_codes)
     blocks, times, pieces = blocks_then_times[:n], blocks_then_times[n:], []
     for index, ((rows, columns, ratings), codes) in enumerate(zip(blocks, item_codes, strict=True)):
+        rows = rows if user_codes is None else take(user_codes, rows)
         seconds = [to_seconds(times[index], unit)] if times else []
         pieces.append((rows, take(codes, columns), ratings.view(np.float32), *seconds))
     return CSR.from_coo((n_users, sum(map(len, item_codes))), *pieces)
 
 
 def group_by_user(grid: Grid, runner: Runner, unit: float) -> RatingsByUser:
-    """Make one CSR partition from each user stripe. Times become seconds, by their `unit`."""
-    graph, n, (users, items) = Graph(), grid.layout.n_stripes, grid.layout.sides
-    (item_codes,) = runner.send([items.cut(items.codes)])
+    """Make one CSR partition in main memory from each user stripe.
+
+    Times become seconds, by their `unit`.
+    """
+    graph, layout = Graph(), grid.layout
+    n, (users, items) = layout.n_stripes, layout.sides
+    user_codes, item_codes = runner.send([users.codes if n == 1 else None, items.cut(items.codes)])
     tasks = []
     for stripe, n_users in enumerate(users.sizes):
         row = slice(stripe * n, (stripe + 1) * n)
-        inputs = grid.blocks[row] + (grid.times or [])[row]
-        tasks.append(
-            graph.add(_stripe_to_csr, n_users, item_codes, unit, *inputs, placement=stripe)
-        )
-    parts = runner.persist(graph, tasks)
-    return RatingsByUser(runner, parts, users.cut(users.codes), grid.layout.shape)
+        inputs = n_users, user_codes, item_codes, unit, *grid.blocks[row], *(grid.times or [])[row]
+        tasks.append(graph.add(_stripe_to_csr, *inputs, placement=layout.stripe_placement(stripe)))
+    parts = runner.download(runner.persist(graph, tasks))
+    members = [np.arange(layout.shape[0])] if n == 1 else users.cut(users.codes)
+    return RatingsByUser(runner.host, parts, members, layout.shape)

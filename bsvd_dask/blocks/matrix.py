@@ -4,6 +4,7 @@ Several fits can share one result, and so shuffle the ratings only once.
 """
 
 import uuid
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING
@@ -110,20 +111,24 @@ class Blocks:
         chunks = tuple(tuple(side.sizes) for side in layout.sides)
         return dask.array.Array(graph, name, chunks, meta=sparse.zeros((0, 0), np.float32))
 
-    def grid(self, runner: Runner, n_stripes: int | None, seed: int, *, times: bool) -> Grid:
-        """Return a grid for a fit on `runner`, whose lists the fit is free to empty.
+    def reusable_grid(
+        self, runner: Runner, n_stripes: int | None, seed: int, *, times: bool
+    ) -> Grid | None:
+        """Return these blocks for a fit on `runner`, in lists that the fit is free to empty.
 
-        It reuses these blocks if they have the seed and size that the fit asks for, and the runner
-        can use them where they are. Otherwise the ratings are shuffled again.
+        Returns None if they do not have the seed and size that the fit asks for, or if the runner
+        cannot use them where they are.
         """
-        grid, stripes = self._grid, len(self.waves)
-        if seed == self.random_state and n_stripes in (None, stripes):
-            block_times = (times and grid.times) or []
-            if self._client is None:
-                return Grid(grid.layout, runner.send(grid.blocks), runner.send(block_times) or None)
-            if runner.holds(grid.blocks + block_times):
-                return Grid(grid.layout, list(grid.blocks), list(block_times) or None)
-        return build_grid(self.ratings, runner, n_stripes or stripes, seed, times=times)
+        grid = self._grid
+        if seed != self.random_state or n_stripes not in (None, len(self.waves)):
+            return None
+        block_times = (times and grid.times) or []
+        if self._client is None:
+            layout = replace(grid.layout, n_placements=runner.placements())
+            return Grid(layout, runner.send(grid.blocks), runner.send(block_times) or None)
+        if runner.holds(grid.blocks + block_times):
+            return Grid(grid.layout, list(grid.blocks), list(block_times) or None)
+        return None
 
 
 def to_blocks(

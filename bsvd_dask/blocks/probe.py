@@ -8,15 +8,18 @@ skipped without a copy of the ratings.
 """
 
 from dataclasses import replace
+from functools import partial
+from operator import getitem
 
 import numpy as np
 
 from bsvd_dask.blocks.grid import GridLayout
-from bsvd_dask.blocks.slots import slot_bits
+from bsvd_dask.blocks.slots import Rows, slot_bits
 from bsvd_dask.blocks.sweep import Sweeper
-from bsvd_dask.engine.graph import Graph
-from bsvd_dask.kernels.devices import device
+from bsvd_dask.engine.graph import Handle
+from bsvd_dask.kernels.dispatch import move_probe_last
 from bsvd_dask.kernels.memory import TiledBlock
+from bsvd_dask.kernels.threads import parallel_copy
 
 # The probe aims at this share of the ratings, but at no fewer and no more than these numbers.
 _SHARE, _MIN_SIZE, _MAX_SIZE = 64, 2000, 32_000
@@ -46,63 +49,49 @@ def only_probe(block: TiledBlock) -> TiledBlock | None:
 
 
 def _set_apart(
-    block: TiledBlock,
-    user_groups: np.ndarray,
-    item_groups: np.ndarray,
-    device_name: str,
-    copy: bool,
-) -> TiledBlock:
-    kernels = device(device_name)
-    records, probe_starts = kernels.find_probe(block, user_groups, item_groups, copy)
-    starts, stops = np.moveaxis(np.asarray(block.sub_blocks), -1, 0)
-    probe_starts = probe_starts.reshape(starts.shape)
+    block: TiledBlock, users: Rows, items: Rows, shift: int, bits: int, free_bits: int, copy: bool
+) -> tuple[TiledBlock, int]:
+    """Return a block with its probe marked, and the number of ratings in that.
+
+    The probe's `bits` are those of a slot from `shift` on. The last `free_bits` of them vary within
+    this block.
+    """
+    # A row's group is the top bits of its slot, inverted for items. Equal groups XOR to all 1s.
+    groups = users.slots >> shift, (items.slots >> shift) ^ (2**bits - 1)
+    records = parallel_copy(block.records) if copy else block.records
+    last_waves = slice(-max(len(block.sub_blocks) >> free_bits, 1), None)
+    starts, stops = block.sub_blocks[..., 0], block.sub_blocks[..., 1]
+    probe_starts = stops.copy()
+    found = move_probe_last(records, block.sub_blocks[last_waves].reshape(-1, 2), *groups)
+    probe_starts[last_waves] = found.reshape(-1, len(starts))
     marked = TiledBlock(
         records,
         block.sub_blocks,
         sub_blocks_without_probe=np.stack([starts, probe_starts], axis=-1),
         probe_sub_blocks=np.stack([probe_starts, stops], axis=-1),
     )
-    return kernels.cache_block(marked)
+    return marked, int((stops - probe_starts).sum())
 
 
-def _probe_size(block: TiledBlock) -> int:
-    assert block.probe_sub_blocks is not None
-    return int(np.diff(np.asarray(block.probe_sub_blocks)).sum())
-
-
-def set_probe_apart(blocks: Sweeper) -> tuple[Sweeper, int]:
-    """Return the blocks with their probe marked, and the number of ratings in the probe.
-
-    On local threads their ratings may be reordered in place.
-    """
+def set_probe_apart(blocks: Sweeper) -> Sweeper:
+    """Return the blocks with their probe marked. On local threads they are reordered in place."""
     layout, runner, bits = blocks.layout, blocks.runner, probe_bits(blocks.layout)
     if bits is None:
-        return blocks, 0
-    # A row's group is the top bits of its slot, inverted for items. Equal groups XOR to all 1s.
-    shift, all_ones = slot_bits(layout.shape) - bits, 2**bits - 1
-    users, items = layout.sides
-    user_groups = runner.send(users.cut(users.slots >> shift))
-    item_groups = runner.send(items.cut((items.slots >> shift) ^ all_ones))
-
-    first_wave = layout.n_stripes - max(layout.n_stripes >> bits, 1)
-    graph = Graph()
-    tasks = {
-        number: graph.add(
-            _set_apart,
-            blocks.blocks[number],
-            user_groups[a],
-            item_groups[b],
-            blocks.device,
-            runner.remote,
-            placement=layout.placement(number),
-        )
-        for number, (a, b) in enumerate(layout.coordinates)
-        if a ^ b >= first_wave
-    }
-    marked = dict(zip(tasks, runner.persist(graph, list(tasks.values())), strict=True))
+        return blocks
+    n, graph = layout.n_stripes, blocks.graph()
+    free_bits = max(bits - (n.bit_length() - 1), 0)
+    settings = slot_bits(layout.shape) - bits, bits, free_bits, runner.remote
+    numbers = []
+    tasks: list[Handle] = []
+    for number, (a, b) in enumerate(layout.coordinates):
+        if a ^ b >= n - max(n >> bits, 1):
+            add = partial(graph.add, placement=layout.placement(number))
+            both = add(
+                _set_apart, blocks.blocks[number], blocks.rows[0][a], blocks.rows[1][b], *settings
+            )
+            numbers.append(number)
+            tasks += add(getitem, both, 0), add(getitem, both, 1)
+    results = runner.persist(graph, tasks)
+    marked = dict(zip(numbers, results[::2], strict=True))
     all_blocks = [marked.get(number, block) for number, block in enumerate(blocks.blocks)]
-    graph = Graph()
-    sizes = [
-        graph.add(_probe_size, block, placement=layout.placement(n)) for n, block in marked.items()
-    ]
-    return replace(blocks, blocks=all_blocks), sum(runner.compute(graph, sizes))
+    return replace(blocks, blocks=all_blocks, n_probe_ratings=sum(runner.gather(results[1::2])))

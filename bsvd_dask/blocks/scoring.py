@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
-from bsvd_dask.kernels.cpu.fixed_point import FIXED_POINT_ONE
-from bsvd_dask.kernels.devices import Device, Stripe
+from bsvd_dask.kernels.dispatch import score_block
+from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout, ScoreSettings, TiledBlock
 
 _MAX_NEWTON_STEPS = 8
@@ -22,15 +22,14 @@ class Scores(NamedTuple):
 
 
 def _score_block(
-    device: Device,
     block: TiledBlock,
-    users: Stripe,
-    items: Stripe,
+    users: np.ndarray,
+    items: np.ndarray,
     row_layout: RowLayout,
     settings: ScoreSettings,
 ) -> np.ndarray:
     """Return one block's `ScoreSums` in an array, as Python integers that cannot overflow."""
-    return np.array(device.score_block(block, users, items, row_layout, settings), object)
+    return np.array(score_block(block, users, items, row_layout, settings), object)
 
 
 @dataclass(frozen=True)

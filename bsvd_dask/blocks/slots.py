@@ -11,11 +11,13 @@ that is the block's wave (a stratum, in the paper). Running the blocks by ascend
 each row's order, for every g.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from bsvd_dask.io.ids import Ids
+from bsvd_dask.kernels.dispatch import take
 from bsvd_dask.kernels.hashing import Stream, random_bits
 
 
@@ -27,7 +29,9 @@ def slot_bits(shape: tuple[int, int]) -> int:
 def _stable_order(keys: np.ndarray) -> np.ndarray:
     """Return `np.argsort(keys, kind="stable")` as uint32, for keys from 0 to 2**31 - 1."""
     # Sorting (key, position) pairs, each packed into one integer, is several times quicker.
-    return np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))).astype(np.uint32)
+    packed = keys.astype(np.int64) << 32 | np.arange(len(keys), like=keys)
+    packed.sort()
+    return packed.astype(np.uint32)
 
 
 def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndarray:
@@ -41,42 +45,72 @@ def assign_slots(counts: np.ndarray, bits: int, seed: int, axis: int) -> np.ndar
     """
     # This descends a binary tree over the ranks. After each level, `slots[n]` has the bits that are
     # settled for all ranks with `rank >> level == n`.
-    slots = np.zeros(1, np.uint32)
+    slots = np.zeros(1, np.uint32, like=counts)
     for level in reversed(range(bits)):
         # The hash key packs a node's number and its level.
-        nodes = np.arange(len(slots), dtype=np.uint64) << np.uint64(6) | np.uint64(level)
+        nodes = np.arange(len(slots), dtype=np.uint64, like=counts) << np.uint64(6) | np.uint64(
+            level
+        )
         flips = (random_bits(nodes, seed, Stream.SLOTS + axis) >> np.uint64(63)).astype(np.uint32)
         child_bits = np.stack([flips, flips ^ 1], axis=1) << np.uint32(bits - 1 - level)
         n_children = ((len(counts) - 1) >> level) + 1
         slots = (slots[:, None] | child_bits).ravel()[:n_children]
-    by_code = np.empty(len(counts), np.uint32)
+    by_code = np.empty(len(counts), np.uint32, like=counts)
     by_code[_stable_order(counts.max() - counts)] = slots
     return by_code
 
 
-@dataclass(frozen=True)
-class SideLayout:
-    """The users or the items, sorted by slot.
+class Rows(NamedTuple):
+    """Some users or items, sorted by slot. Each array has an element for each of them.
 
     A row here is a row of the permuted rating matrix, and a stripe is a range of such rows.
     """
 
-    ids: Ids
-    codes: np.ndarray  # (n_rows,): each row's position in `ids`
-    slots: np.ndarray  # (n_rows,), ascending
-    counts: np.ndarray  # (n_rows,): each row's number of ratings
-    boundaries: np.ndarray  # (n_stripes + 1,): the first row of each stripe, and then n_rows
+    codes: np.ndarray  # uint32: positions among the side's ids
+    slots: np.ndarray  # uint32, ascending
+    counts: np.ndarray  # numbers of ratings
 
     @classmethod
-    def from_counts(
-        cls, ids: Ids, counts: np.ndarray, bits: int, n_stripes: int, seed: int, axis: int
-    ) -> "SideLayout":
-        """Assign slots and sort by them. `counts` has the number of ratings of each of `ids`."""
+    def from_counts(cls, counts: np.ndarray, bits: int, seed: int, axis: int) -> "Rows":
+        """Assign a whole side's slots and sort by them. `counts` is in the order of codes."""
         slots = assign_slots(counts, bits, seed, axis)
         codes = _stable_order(slots)
-        slots = slots[codes]
-        boundaries = np.searchsorted(slots, np.arange(n_stripes + 1) * (2**bits // n_stripes))
-        return cls(ids, codes, slots, counts[codes], boundaries)
+        return cls(codes, take(slots, codes), counts[codes])
+
+
+def locations(rows: Rows, boundaries: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return two uint32 for each code of a whole side: its stripe, and its row in that stripe."""
+    stripe_bits = (len(boundaries) - 1).bit_length() - 1
+    by_code = np.empty_like(rows.codes)
+    by_code[rows.codes] = np.arange(len(by_code), dtype=np.uint32, like=by_code)
+    stripes = take(rows.slots, by_code) >> np.uint32(bits - stripe_bits)
+    return stripes, by_code - take(boundaries.astype(np.uint32), stripes)
+
+
+@dataclass(frozen=True)
+class SideLayout:
+    """The users or the items, sorted by slot and cut into stripes."""
+
+    ids: Ids
+    codes: np.ndarray  # these three are the fields of `Rows`
+    slots: np.ndarray
+    counts: np.ndarray
+    boundaries: np.ndarray  # (n_stripes + 1,): the first row of each stripe, and then n_rows
+
+    def with_stripes(self, n_stripes: int, bits: int) -> "SideLayout":
+        """Return this side in `n_stripes` stripes. A slot has so many `bits`."""
+        first_slots = (np.arange(n_stripes + 1) * (2**bits // n_stripes)).astype(np.uint32)
+        return replace(self, boundaries=np.searchsorted(self.slots, first_slots))
+
+    @property
+    def rows(self) -> Rows:
+        """All rows."""
+        return Rows(self.codes, self.slots, self.counts)
+
+    @property
+    def stripes(self) -> list[Rows]:
+        """The rows of each stripe."""
+        return list(map(Rows, *map(self.cut, self.rows)))
 
     @property
     def sizes(self) -> list[int]:
@@ -86,20 +120,6 @@ class SideLayout:
     def cut(self, by_row: np.ndarray) -> list[np.ndarray]:
         """Split an array over all rows into a view for each stripe."""
         return np.split(by_row, self.boundaries[1:-1])
-
-    def in_id_order(self, by_row: np.ndarray) -> np.ndarray:
-        """Return an array over all rows, rearranged from the order of slots to that of `ids`."""
-        ordered = np.empty_like(by_row)
-        ordered[self.codes] = by_row
-        return ordered
-
-    def locations(self) -> np.ndarray:
-        """Return uint32 (2, n_rows): for each of `ids`, its stripe and its row in that stripe."""
-        stripes = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        local_rows = np.arange(len(stripes)) - self.boundaries[stripes]
-        return np.stack(
-            [self.in_id_order(by_row.astype(np.uint32)) for by_row in (stripes, local_rows)]
-        )
 
 
 def waves(n_stripes: int) -> list[list[tuple[int, int]]]:

@@ -5,43 +5,45 @@ takes the parameters of its user stripe and its item stripe, and passes them on 
 The blocks of a wave share no stripe, so they can run in parallel. An SGD epoch is one sweep, and so
 is a product of the rating matrix with a dense matrix.
 
+All graphs here are wide: a task has all threads of its process, which share the block by the same
+rule (kernels/cpu/waves.py). On local threads and on one GPU there is a single block, so a sweep is
+a single task.
+
 On local threads, tasks update the stripes in place. On a cluster they work on copies, because Dask
 may run a task again after losing a worker, and would then apply the same ratings twice.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import getitem
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from bsvd_dask.blocks.grid import Grid, GridLayout
 from bsvd_dask.blocks.slots import waves
 from bsvd_dask.blocks.tiles import Tiling, consume_grid_into_tiles
-from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.graph import Graph, Handle, unchanged
 from bsvd_dask.engine.runner import Runner, add_up
-from bsvd_dask.kernels.cpu import device as cpu
-from bsvd_dask.kernels.devices import Device, Stripe, device
-from bsvd_dask.kernels.memory import TiledBlock, aligned_zeros
+from bsvd_dask.kernels.dispatch import spmm_block
+from bsvd_dask.kernels.memory import TiledBlock
+from bsvd_dask.kernels.threads import in_slices, parallel_copy, parallel_zeros
 
-# The model in training: a `Stripe` for each stripe of users, and one for each stripe of items. It
-# is indexed by axis.
+# The model in training: a stripe (kernels/memory.py) for each stripe of users, and one for each
+# stripe of items. It is indexed by axis.
 Stripes: TypeAlias = tuple[list[Handle], list[Handle]]
 
 Sum = TypeVar("Sum")
 
 
 class Step(Protocol):
-    """The work of a sweep. Its stripes are on `device`, unless the sweep keeps them on the CPU."""
+    """The work of a sweep."""
 
-    def begin(self, device: Device, stripe: Stripe, axis: int) -> None:
+    def begin(self, stripe: np.ndarray, axis: int) -> None:
         """Prepare a stripe for its first block of the sweep, in place."""
 
-    def run(
-        self, device: Device, block: TiledBlock, users: Stripe, items: Stripe, threads: int
-    ) -> int:
+    def run(self, block: TiledBlock, users: np.ndarray, items: np.ndarray) -> int:
         """Process a block, updating its stripes in place. The sweep adds up the results."""
 
 
@@ -55,98 +57,64 @@ class SweepResult(NamedTuple):
 class _BlockResult(NamedTuple):
     """The outcome of one block's task. An axis indexes the first two fields."""
 
-    users: Stripe
-    items: Stripe
+    users: np.ndarray
+    items: np.ndarray
     total: int  # the sum of `Step.run` over the resident stripe's blocks so far
 
 
 _TOTAL = _BlockResult._fields.index("total")
 
 
-class _SweepSettings(NamedTuple):
-    """What every block task of a sweep shares."""
-
-    step: Step
-    device: str
-    threads: int
-    resident: int  # `GridLayout.resident`
-    copy: bool  # whether to leave the input stripes unchanged
-    stripes_on_cpu: bool
-
-
 def _block(
-    settings: _SweepSettings, block: TiledBlock, *sources: Stripe | _BlockResult
+    step: Step, copy: bool, total: int | None, block: TiledBlock, *stripes: np.ndarray
 ) -> _BlockResult:
-    """Run the step on one block.
-
-    `sources` are the user stripe and the item stripe. Each comes either by itself, or in the result
-    of its previous block. The resident one comes by itself only in the first wave.
-    """
-    step, kernels = settings.step, device(settings.device)
-    holder = device("cpu") if settings.stripes_on_cpu else kernels
-    stripes = []
-    for axis, source in enumerate(sources):
-        stripe = source[axis] if isinstance(source, _BlockResult) else source
-        stripes.append(holder.put(stripe, copy=settings.copy))
-    previous = sources[settings.resident]
-    if isinstance(previous, _BlockResult):
-        total = previous.total
-    else:
-        total = 0
-        for axis, stripe in enumerate(stripes):
-            step.begin(kernels, stripe, axis)
-    users, items = stripes
-    total += step.run(kernels, block, users, items, settings.threads)
-    return _BlockResult(holder.spill_if_low(users), holder.spill_if_low(items), total)
+    """Run the step on one block. `total` is that of the previous wave, or None in the first."""
+    users, items = map(parallel_copy, stripes) if copy else stripes
+    if total is None:
+        step.begin(users, 0)
+        step.begin(items, 1)
+    return _BlockResult(users, items, (total or 0) + step.run(block, users, items))
 
 
-def _cache_block(device_name: str, block: TiledBlock) -> TiledBlock:
-    return device(device_name).cache_block(block)
-
-
-def _measure(
+def _next_block(
+    step: Step,
+    copy: bool,
+    resident: int,
     block: TiledBlock,
-    users: Stripe,
-    items: Stripe,
-    measure: Callable[..., Sum],
-    device_name: str,
-    *args: object,
-) -> Sum:
-    return measure(device(device_name), block, users, items, *args)
-
-
-class _ProductSettings(NamedTuple):
-    """What every block task of a product shares."""
-
-    axis: int
-    device: str
-    threads: int
-    copy: bool  # whether to leave the input sums unchanged
+    last: tuple[Any, ...],
+    moving: np.ndarray,
+) -> _BlockResult:
+    """Run the step on a later block. `last` is the result of its resident stripe's previous one."""
+    stripes = (moving, last[1]) if resident else (last[0], moving)
+    return _block(step, copy, last[_TOTAL], block, *stripes)
 
 
 def _product(
-    settings: _ProductSettings, block: TiledBlock, sums: np.ndarray | int, dense: np.ndarray
+    axis: int, copy: bool, block: TiledBlock, sums: np.ndarray | int, dense: np.ndarray
 ) -> np.ndarray:
     """Return `sums + block @ dense`. In the first wave, `sums` is only its number of rows."""
     if isinstance(sums, int):
-        out = aligned_zeros(sums, dense.shape[1])
+        out = parallel_zeros(sums, dense.shape[1], like=dense)
     else:
-        out = cpu.put(sums, copy=settings.copy)
-    device(settings.device).spmm_block(block, settings.axis, out, dense, settings.threads)
+        out = parallel_copy(sums) if copy else sums
+    spmm_block(block, axis, out, dense)
     return out
 
 
-def _change(change: Callable[..., None], copy: bool, stripe: Stripe, *args: object) -> np.ndarray:
-    stripe = cpu.put(stripe, copy=copy)
+def _change(
+    change: Callable[..., None], copy: bool, stripe: np.ndarray, *args: object
+) -> np.ndarray:
+    stripe = parallel_copy(stripe) if copy else stripe
     with np.errstate(all="ignore"):  # the epoch loop reports divergence, with a clearer message
         change(stripe, *args)
     return stripe
 
 
-def _start(
-    make: Callable[..., np.ndarray], slots_and_counts: tuple[np.ndarray, ...], *args: object
-) -> np.ndarray:
-    return make(*slots_and_counts, *args)
+def _scatter(codes: Sequence[np.ndarray], *values: np.ndarray) -> np.ndarray:
+    out = np.empty(sum(map(len, codes)), values[0].dtype, like=values[0])
+    for stripe_codes, stripe_values in zip(codes, values, strict=True):
+        in_slices(out.__setitem__, stripe_codes, stripe_values)
+    return out
 
 
 @dataclass(frozen=True)
@@ -155,170 +123,155 @@ class Sweeper:
 
     runner: Runner
     layout: GridLayout
+    rows: Stripes  # the `slots.Rows` of each stripe
     blocks: list[Handle]  # a `TiledBlock` each
     n_ratings: int
-    block_threads: int = 1  # the threads that each block's task uses
-    device: str = "cpu"
+    n_probe_ratings: int = 0  # see probe.py
 
     @classmethod
     def consume_grid(
-        cls,
-        grid: Grid,
-        layout: GridLayout,
-        runner: Runner,
-        device_name: str,
-        offsets: list[Handle] | None = None,
+        cls, grid: Grid, layout: GridLayout, runner: Runner, offsets: list[Handle] | None = None
     ) -> "Sweeper":
-        """Tile a grid's blocks as suits a device, and put them there.
+        """Tile a grid's blocks as suits the runner's device, and put them there.
 
         `tiles.consume_grid_into_tiles` describes the arguments. This empties `grid.blocks`.
         """
-        if device_name == "cpu":
-            threads = runner.block_threads(layout.n_stripes)
-            tiling = Tiling.for_cpu(layout, threads)
-        else:
-            threads, tiling = 1, Tiling.for_gpu(layout)
-        blocks = consume_grid_into_tiles(grid, runner, tiling, offsets, layout, device_name)
-        return cls(runner, layout, blocks, layout.n_ratings, threads, device_name)
-
-    def on(self, name: str) -> "Sweeper":
-        """Return a sweeper for the device `name`, with the blocks moved there if they fit."""
-        if name == self.device:
-            return self
-        graph = Graph()
+        graph, n = Graph(wide=True), layout.n_stripes
         tasks = [
-            graph.add(_cache_block, name, block, placement=self.layout.placement(n))
-            for n, block in enumerate(self.blocks)
+            task
+            for side in layout.sides
+            for task in layout.each_stripe(graph, unchanged, [runner.send(side.stripes)])
         ]
-        return replace(self, blocks=self.runner.persist(graph, tasks), device=name)
+        placed = runner.persist(graph, tasks)
+        rows, n_merged = (placed[:n], placed[n:]), grid.layout.n_stripes // n
+        if runner.uses_gpu:
+            tiling = Tiling.for_gpu(grid.layout, n_merged)
+        else:
+            tiling = Tiling.for_cpu(grid.layout, n_merged, runner.team_size())
+        blocks = consume_grid_into_tiles(grid, layout, rows, runner, tiling, offsets)
+        return cls(runner, layout, rows, blocks, layout.n_ratings)
 
-    def start(self, make: Callable[..., np.ndarray], *args: object) -> Stripes:
-        """Create each stripe as `make(slots, counts, axis, *args)`, from its rows' `SideLayout`."""
-        graph, n = Graph(), self.layout.n_stripes
-        tasks = []
-        for axis, side in enumerate(self.layout.sides):
-            slots_and_counts = list(zip(side.cut(side.slots), side.cut(side.counts), strict=True))
-            sent = self.runner.send(slots_and_counts)
-            tasks += graph.each(partial(_start, make), [sent], axis, *args)
-        stripes = self.runner.persist(graph, tasks)
+    def graph(self) -> Graph:
+        """Return an empty graph for `each`, `product` and `persist_stripes`."""
+        return Graph(wide=True)
+
+    def each(
+        self,
+        graph: Graph,
+        function: Callable[..., object],
+        lists: Sequence[Sequence[Handle]],
+        *args: object,
+    ) -> list[Handle]:
+        """Add `function(lists[0][n], lists[1][n], ..., *args)` for each stripe n of one side."""
+        return self.layout.each_stripe(graph, function, lists, *args)
+
+    def persist_stripes(self, graph: Graph, tasks: list[Handle]) -> Stripes:
+        """Compute `tasks`, which give each user stripe and then each item stripe."""
+        stripes, n = self.runner.persist(graph, tasks), self.layout.n_stripes
         return stripes[:n], stripes[n:]
+
+    def map(self, function: Callable[..., object], stripes: Stripes, *args: object) -> Stripes:
+        """Compute `function(stripe, axis, *args)` for each stripe of both sides."""
+        graph = self.graph()
+        users, items = (self.each(graph, function, [stripes[a]], a, *args) for a in range(2))
+        return self.persist_stripes(graph, users + items)
+
+    def in_id_order(self, axis: int, values: list[Handle]) -> np.ndarray:
+        """Bring a number for each row of one side's stripes into this process, in order of code."""
+        side = self.layout.sides[axis]
+        ordered: np.ndarray = self.runner.local.call(
+            _scatter, side.cut(side.codes), *self.runner.gather(values)
+        )
+        return ordered
 
     def preserved(self, stripes: Stripes) -> Stripes:
         """Return a snapshot of the stripes, which later sweeps do not change."""
         if self.runner.remote:  # on a cluster, no task changes its input
             return stripes
-        kernels = device(self.device)
-
-        def copy(stripe: Stripe) -> Stripe:
-            return kernels.spill_if_low(kernels.put(stripe, copy=True))
-
-        return list(map(copy, stripes[0])), list(map(copy, stripes[1]))
+        return self.map(lambda stripe, _: parallel_copy(stripe), stripes)
 
     def changing(self, change: Callable[..., None]) -> Callable[..., np.ndarray]:
         """Turn `change(stripe, *args)`, which works in place, into a task that returns the stripe.
 
-        The task first moves the stripe to the CPU, and on a cluster it copies it.
+        On a cluster, the task first copies it.
         """
         return partial(_change, change, self.runner.remote)
-
-    def persist_stripes(self, graph: Graph, tasks: list[Handle]) -> Stripes:
-        """Compute `tasks`, which give each user stripe and then each item stripe."""
-        n = self.layout.n_stripes
-        stripes = self.runner.persist(graph, tasks, block_threads=self.block_threads)
-        return stripes[:n], stripes[n:]
 
     def change(
         self, change: Callable[..., None], stripes: Stripes, axes: list[int], *args: object
     ) -> Stripes:
-        """Run `change(stripe, axis, *args)` on the CPU for the sides in `axes`. Return both sides.
+        """Run `change(stripe, axis, *args)` for the sides in `axes`. Return both sides.
 
         On local threads, the given stripes change in place.
         """
-        graph, n = Graph(), self.layout.n_stripes
+        graph, n = self.graph(), self.layout.n_stripes
         tasks = []
         for axis in axes:
-            tasks += graph.each(self.changing(change), [stripes[axis]], axis, *args)
+            tasks += self.each(graph, self.changing(change), [stripes[axis]], axis, *args)
         results = self.runner.persist(graph, tasks)
         changed = list(stripes)
         for position, axis in enumerate(axes):
             changed[axis] = results[position * n : (position + 1) * n]
         return changed[0], changed[1]
 
-    def sweep(self, step: Step, stripes: Stripes, *, stripes_on_cpu: bool = False) -> SweepResult:
+    def sweep(self, step: Step, stripes: Stripes) -> SweepResult:
         """Run `step` on every block. On local threads, the given stripes change in place.
 
         A block waits only for the previous blocks of its own two stripes, so there is no barrier
         between waves. On a cluster it runs on the worker that holds its resident stripe, and only
         the stripe of the shorter side is transferred.
-
-        With `stripes_on_cpu`, the step gets NumPy arrays even if the blocks are on a GPU.
         """
-        graph, n, remote = Graph(), self.layout.n_stripes, self.runner.remote
-        resident = self.layout.resident
-        moving = 1 - resident
-        settings = _SweepSettings(
-            step, self.device, self.block_threads, resident, remote, stripes_on_cpu
-        )
-        latest = [list(stripes[0]), list(stripes[1])]  # where each stripe's next block gets it
+        graph, layout, copy = self.graph(), self.layout, self.runner.remote
+        n, resident = layout.n_stripes, layout.resident
+        last: dict[int, Handle] = {}  # the result of each resident stripe's latest block
+        moving = list(stripes[1 - resident])
         for wave in waves(n):
             for at in wave:
-                a, b = at
-                inputs = self.blocks[a * n + b], latest[0][a], latest[1][b]
-                result = graph.add(_block, settings, *inputs, placement=at[resident])
-                latest[0][a] = latest[1][b] = result
-                if remote:  # extract the moving stripe here, so that only it is transferred
-                    stripe = graph.add(getitem, result, moving, placement=at[resident])
-                    latest[moving][at[moving]] = stripe
-        if remote:
-            return self._finish_on_cluster(graph, latest)
-        last = self.runner.persist(graph, latest[0] + latest[1], block_threads=self.block_threads)
-        users = [result.users for result in last[:n]]
-        items = [result.items for result in last[n:]]
-        return SweepResult((users, items), sum(result.total for result in last[:n]))
+                number, own, other = at[0] * n + at[1], at[resident], at[1 - resident]
+                add, block = (
+                    partial(graph.add, placement=layout.placement(number)),
+                    self.blocks[number],
+                )
+                if own in last:
+                    last[own] = add(
+                        _next_block, step, copy, resident, block, last[own], moving[other]
+                    )
+                else:
+                    last[own] = add(
+                        _block, step, copy, None, block, *(side[own] for side in stripes)
+                    )
+                moving[other] = add(getitem, last[own], 1 - resident)  # so that only it travels
+        ends = [[last[own] for own in range(n)]]
+        staying, totals = (self.each(graph, getitem, ends, field) for field in (resident, _TOTAL))
+        results = self.runner.persist(
+            graph, (moving + staying if resident else staying + moving) + totals
+        )
+        total = sum(self.runner.gather(results[2 * n :]))
+        return SweepResult((results[:n], results[n : 2 * n]), total)
 
-    def _finish_on_cluster(self, graph: Graph, latest: list[list[Handle]]) -> SweepResult:
-        """Compute a sweep's graph. The stripes stay on the workers, and only the totals come back.
-
-        `latest` has the last `_BlockResult` of each resident stripe, and the other side's stripes.
-        """
-        n, resident = self.layout.n_stripes, self.layout.resident
-        totals = graph.each(getitem, [latest[resident]], _TOTAL)
-        stripes = list(latest)
-        stripes[resident] = graph.each(getitem, [latest[resident]], resident)
-        results = self.runner.persist(graph, stripes[0] + stripes[1] + totals)
-        users, items, totals = results[:n], results[n : 2 * n], results[2 * n :]
-        return SweepResult((users, items), sum(self.runner.gather(totals)))
-
-    def product(
-        self,
-        graph: Graph,
-        axis: int,
-        dense: list[Handle],
-    ) -> list[Handle]:
+    def product(self, graph: Graph, axis: int, dense: list[Handle]) -> list[Handle]:
         """Add a sparse times dense product to `graph`: `C @ dense`, or for axis 1, `C.T @ dense`.
 
-        C is users x items, and has a one for each rating. `dense` has
-        a matrix for each stripe of the side `1 - axis`. Returns a task for each stripe of the side
-        `axis`. The sums are made in wave order, so their bits do not depend on the grid.
+        C is users x items, and has a one for each rating. `dense` has a matrix for each stripe of
+        the side `1 - axis`. Returns a task for each stripe of the side `axis`. The sums are made in
+        wave order, so their bits do not depend on the grid.
         """
-        n = self.layout.n_stripes
-        settings = _ProductSettings(axis, self.device, self.block_threads, copy=self.runner.remote)
+        n, copy = self.layout.n_stripes, self.runner.remote
         sums: list[Handle] = list(self.layout.sides[axis].sizes)
         for wave in waves(n):
             for at in wave:
                 number = at[0] * n + at[1]
                 inputs = self.blocks[number], sums[at[axis]], dense[at[1 - axis]]
                 placement = self.layout.placement(number)
-                sums[at[axis]] = graph.add(_product, settings, *inputs, placement=placement)
+                sums[at[axis]] = graph.add(_product, axis, copy, *inputs, placement=placement)
         return sums
 
     def total(self, measure: Callable[..., Sum], stripes: Stripes, *args: object) -> Sum:
-        """Return the sum of `measure(device, block, users, items, *args)` over all blocks.
+        """Return the sum of `measure(block, users, items, *args)` over all blocks.
 
         The blocks run in any order, so `measure` must not change its arguments.
         """
-        graph = Graph()
-        sums = self.layout.each_block(
-            graph, _measure, self.blocks, stripes, measure, self.device, *args
-        )
-        return self.runner.compute(graph, [graph.merge(add_up, sums)])[0]
+        graph = self.graph()
+        sums = self.layout.each_block(graph, measure, self.blocks, stripes, *args)
+        total: Sum = self.runner.compute(graph, [graph.merge(add_up, sums)])[0]
+        return total

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.blocks.grid import GridLayout, block_numbers, local_records
-from bsvd_dask.blocks.slots import SideLayout
+from bsvd_dask.blocks.grid import GridLayout, Locations, block_numbers, local_records
+from bsvd_dask.blocks.slots import SideLayout, locations, slot_bits
 from bsvd_dask.blocks.tiles import standardise
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.distribution import RatingDistribution
@@ -36,15 +36,15 @@ class Fallback(NamedTuple):
     centred: bool  # see `Model.centred`
 
 
-def _locations(side: SideLayout, training_codes: np.ndarray) -> np.ndarray:
-    """Return `SideLayout.locations` for the validation set's ids.
+def _locations(side: SideLayout, training_codes: np.ndarray, bits: int) -> np.ndarray:
+    """Return `slots.locations` for the validation set's ids.
 
     Every stripe ends with one padding row of zeros. Unknown ids, whose training code is -1, are
     spread over those rows.
     """
     stripes = np.arange(len(training_codes)) % len(side.sizes)
     zero_rows = np.stack([stripes, np.array(side.sizes)[stripes]]).astype(np.uint32)
-    known_rows = side.locations()[:, training_codes]
+    known_rows = np.stack(locations(side.rows, side.boundaries, bits))[:, training_codes]
     return np.ascontiguousarray(np.where(training_codes >= 0, known_rows, zero_rows))
 
 
@@ -87,10 +87,10 @@ def _use_baseline_for_unknown_ids(
 
 
 def _validation_block(
-    locations: list[np.ndarray], units: RatingDistribution, *pieces: Columns
+    located: Locations, units: RatingDistribution, *pieces: Columns
 ) -> TiledBlock:
     """Join one block's pieces, in training units, unsorted and undivided."""
-    records = local_records(locations, *pieces)
+    records = local_records(located, *pieces)
     standardise(records[2].view(np.float32), units)
     time_terms = np.concatenate([piece[3] for piece in pieces]) / np.float32(units.scale)
     if time_terms.any():
@@ -131,13 +131,14 @@ def tile_validation(
         ]
         (sent_fallback,) = runner.send([fallback._replace(biases=biases)])
         parts = runner.map(_use_baseline_for_unknown_ids, parts, sent_fallback, layout.distribution)
-    (locations,) = runner.send([list(map(_locations, layout.sides, training_codes))])
+    bits = [slot_bits(layout.shape)] * 2
+    (located,) = runner.send([list(map(_locations, layout.sides, training_codes, bits))])
     pieces_by_block = consume_and_shuffle(
-        runner, parts, n * n, block_numbers, locations, n, columns=4
+        runner, parts, n * n, block_numbers, located, n, columns=4
     )
 
     def add_task(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
-        arguments = locations, layout.distribution, *pieces
+        arguments = located, layout.distribution, *pieces
         return graph.add(_validation_block, *arguments, placement=layout.placement(number))
 
     return ValidationBlocks(consume_targets(runner, pieces_by_block, add_task), len(encoded))

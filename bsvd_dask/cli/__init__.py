@@ -17,7 +17,7 @@ from typing import Any
 from bsvd_dask import __version__
 from bsvd_dask.cli.flags import with_flags
 from bsvd_dask.cli.output import plain
-from bsvd_dask.errors import ClusterError, InputWarning
+from bsvd_dask.errors import ClusterError, GpuError, InputWarning
 from bsvd_dask.signals import Terminated, exit_on_termination
 
 _COMMANDS = (
@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`; Python would flush again on exit, and complain
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, MemoryError, ClusterError) as error:
+    except (ValueError, OSError, MemoryError, ClusterError, GpuError) as error:
         print(f"bsvd: error: {with_flags(error) or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

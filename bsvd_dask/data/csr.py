@@ -7,20 +7,17 @@ SciPy's, it can carry a time for each entry, and it does not store its number of
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bsvd_dask.kernels.cpu.csr import (
     copy_segments,
     find_entries,
-    indptr_from_counts,
     transpose_columns,
 )
-from bsvd_dask.kernels.cpu.sorting import bincount, sort_by_pair, take
-
-if TYPE_CHECKING:  # a fitted model holds these matrices, and must not need Dask
-    from bsvd_dask.engine.runner import Runner
+from bsvd_dask.kernels.dispatch import bincount, sort_by_pair, take
+from bsvd_dask.kernels.memory import indptr_from_counts
+from bsvd_dask.kernels.threads import parallel_map
 
 
 @dataclass(frozen=True)
@@ -60,37 +57,25 @@ class CSR:
         return cls(indptr_from_counts(bincount(rows, shape[0])), indices, data, times)
 
     @classmethod
-    def join(
-        cls,
-        n_rows: int,
-        parts: Sequence["CSR"],
-        rows: Sequence[np.ndarray | slice],
-        runner: "Runner | None" = None,
-    ) -> "CSR":
+    def join(cls, n_rows: int, parts: Sequence["CSR"], rows: Sequence[np.ndarray | slice]) -> "CSR":
         """Combine matrices into one of `n_rows` rows. The rows of `parts[n]` go to `rows[n]`.
 
         Where several parts go to the same row, their entries follow one another unsorted. A later
-        part must therefore have the higher columns. With a `runner`, its threads do the copying.
+        part must therefore have the higher columns. In a wide task, its threads do the copying.
         """
         counts = np.zeros(n_rows, np.int64)
+        earlier = []  # for each row of each part, the entries that the parts before it put there
         for part, targets in zip(parts, rows, strict=True):
-            counts[targets] += part.counts
+            earlier.append(before := np.array(counts[targets]))
+            counts[targets] = before + part.counts
         joined = parts[0]._allocate(counts)
-        cursors = joined.indptr[:-1].copy()  # where each row's next entry goes
-        starts = []
-        for part, targets in zip(parts, rows, strict=True):
-            starts.append(cursors[targets].copy())
-            cursors[targets] += part.counts
 
         def copy(n: int) -> None:
+            starts = joined.indptr[:-1][rows[n]] + earlier[n]
             for array, out in zip(parts[n].arrays, joined.arrays, strict=True):
-                copy_segments(array, parts[n].indptr[:-1], out, starts[n], parts[n].counts)
+                copy_segments(array, parts[n].indptr[:-1], out, starts, parts[n].counts)
 
-        if runner is None:
-            for n in range(len(parts)):
-                copy(n)
-        else:
-            runner.local.map(copy, range(len(parts)))
+        parallel_map(copy, range(len(parts)))
         return joined
 
     @classmethod

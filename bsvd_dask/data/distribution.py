@@ -20,7 +20,7 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.engine.order_statistics import float32_of, order_statistics, sortable
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.cpu.fixed_point import power_sums
+from bsvd_dask.kernels.dispatch import power_sums
 
 _WINSORISE_ONE_IN = 1000  # at each end
 _LONG_TAIL_DEVIATIONS = 4  # a side has a long tail if its quantile is this far from the centre
@@ -84,10 +84,15 @@ def _clipped_moments(ratings: EncodedRatings, runner: Runner, low: float, high: 
     return _Moments(low + float(first) * (high - low), deviation * (high - low), skewness)
 
 
+def value_range(values: np.ndarray) -> tuple[float, float]:
+    """Return the lowest and the highest value. Without any, that is (inf, -inf)."""
+    return (float(values.min()), float(values.max())) if len(values) else (np.inf, -np.inf)
+
+
 def _range_within(part: RatingColumns, low: float, high: float) -> tuple[float, float]:
     """Return the lowest and the highest of the ratings that lie in [low, high]."""
     inside = part.ratings[(part.ratings >= np.float64(low)) & (part.ratings <= np.float64(high))]
-    return float(inside.min(initial=np.inf)), float(inside.max(initial=-np.inf))
+    return value_range(inside)
 
 
 def union_of_ranges(*ranges: tuple[float, float]) -> tuple[float, float]:
@@ -107,8 +112,8 @@ class _Extreme(NamedTuple):
 
 
 def _extremes(part: RatingColumns) -> list[_Extreme]:
-    ends = part.ratings.min(initial=np.inf), part.ratings.max(initial=-np.inf)
-    return [_Extreme(float(end), int(np.count_nonzero(part.ratings == end))) for end in ends]
+    ends = value_range(part.ratings)
+    return [_Extreme(end, int(np.count_nonzero(part.ratings == end))) for end in ends]
 
 
 def _merge_extremes(*found: list[_Extreme]) -> list[_Extreme]:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from bsvd_dask.data.columns import RatingColumns
+from bsvd_dask.data.distribution import value_range
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import Advice, InputWarning
@@ -96,8 +97,7 @@ class _Sample(NamedTuple):
 
 
 def _sample(part: RatingColumns, step: int) -> _Sample:
-    lowest, highest = part.ratings.min(initial=np.inf), part.ratings.max(initial=-np.inf)
-    return _Sample(float(lowest), float(highest), part.ratings[::step].astype(np.float64))
+    return _Sample(*value_range(part.ratings), part.ratings[::step].astype(np.float64))
 
 
 def _merge(*samples: _Sample) -> _Sample:

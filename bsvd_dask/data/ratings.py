@@ -11,7 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from bsvd_dask.data.columns import RatingColumns
-from bsvd_dask.data.encoded import EncodedRatings, encode_source
+from bsvd_dask.data.encoded import EncodedRatings, consume_moving_to
+from bsvd_dask.data.encoding import encode_source
 from bsvd_dask.data.events import consume_keeping_positive, with_superseded
 from bsvd_dask.data.input_report import InputReport, PendingReport, make_report
 from bsvd_dask.data.repeats import consume_dropping_repeats
@@ -63,6 +64,7 @@ class Ratings:
         self._resources = resources
         self._report = report
         self._reads_source = False  # True unless these are a part, or a view, of other ratings
+        self._reads_on_device = False  # whether `read` takes a runner that may use a GPU
         self._loaded: EncodedRatings | None = None
         self._length: int | None = None
 
@@ -132,10 +134,14 @@ class Ratings:
 
         The list of partitions is a new one, which the caller may consume.
         """
-        if self._read is not None and self.readable_on(runner):
+        if self._read is None or not self.readable_on(runner.host):
+            loaded = self.load(runner)
+            ratings = replace(loaded, parts=runner.send(loaded.parts, once=True))
+        elif self._reads_on_device:
             return self._read(runner)
-        loaded = self.load(runner)
-        return replace(loaded, parts=runner.send(loaded.parts, once=True))
+        else:
+            ratings = self._read(runner.host)
+        return consume_moving_to(ratings, runner)
 
     def _compute(self, runner: Runner, job: Callable[[EncodedRatings, Runner], Result]) -> Result:
         """Run `job` on the encoded ratings, where they are, and again if a worker is lost."""
@@ -251,10 +257,16 @@ class Ratings:
         return train, test
 
     def split_on(self, runner: Runner, split: Split) -> tuple["Ratings", "Ratings"]:
-        """Compute both parts of a split at once, for use on this `runner` alone."""
+        """Compute both parts of a split at once, for use on this `runner` alone.
+
+        The training part stays on the runner's device, and the test part is in main memory.
+        """
         origin = replace(self.origin, lazy=True, reachable=None)
         train, test = train_test_split(self.encoded(runner), split, runner)
-        return self._part(origin, lambda _: train), self._part(origin, lambda _: test)
+        test = replace(test, parts=runner.download(test.parts))
+        parts = self._part(origin, lambda _: train), self._part(origin, lambda _: test)
+        parts[0]._reads_on_device = True
+        return parts
 
 
 def _events(
@@ -310,7 +322,7 @@ def as_ratings(
         return encoded
 
     ratings = Ratings(opened, read, Resources(), report)
-    ratings._reads_source = True
+    ratings._reads_source = ratings._reads_on_device = True
     ratings._make_events = partial(_events, opened, read_rows, Resources(), PendingReport())
     return ratings
 

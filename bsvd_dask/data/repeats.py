@@ -5,6 +5,7 @@ in each bucket. Most data has none, and is then done. Otherwise the second shuff
 rows whose hash is that of a repeated pair, with their times, to decide which to drop.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,13 +15,13 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Columns, concatenate, consume_and_shuffle, mark_rows
+from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, mark_rows
 from bsvd_dask.io.times import comparable
-from bsvd_dask.kernels.cpu.bloom import possibly_repeated
-from bsvd_dask.kernels.cpu.sorting import sort_by_pair
+from bsvd_dask.kernels.dispatch import lexsort, possibly_repeated, presence, sort_by_pair
+from bsvd_dask.kernels.memory import indptr_from_counts
 
-_MAX_BUCKET_ROWS = 2**21  # on average
 _FILTER_SIZE = 2**24  # the number of different hashes
+_FILTER_ENTRIES_PER_REPEAT = 128  # of the table that finds the rows with those hashes again
 
 
 class _Repeats(NamedTuple):
@@ -42,20 +43,20 @@ def _hash_pairs(columns: Columns, n_buckets: int) -> np.ndarray:
     return hashes
 
 
-def _sort_pairs(shape: tuple[int, int], rows: Columns) -> tuple[Columns, np.ndarray]:
+def _sort_pairs(shape: tuple[int, int], pieces: Sequence[Columns]) -> tuple[Columns, np.ndarray]:
     """Sort n rows stably by (user, item).
 
     Returns the users, items and former positions, and a mask (n - 1,) of the
     rows that have the same pair as the next.
     """
-    records = sort_by_pair([rows[:2]], shape)
+    records = sort_by_pair([piece[:2] for piece in pieces], shape)
     users, items, _ = records
     return records, (users[1:] == users[:-1]) & (items[1:] == items[:-1])
 
 
 def _find_repeats(shape: tuple[int, int], *bucket_parts: Columns) -> _Repeats:
     """Find the repeated pairs in one bucket."""
-    records, same_as_next = _sort_pairs(shape, possibly_repeated(concatenate(*bucket_parts)))
+    records, same_as_next = _sort_pairs(shape, possibly_repeated(bucket_parts))
     users, items = (codes[:-1][same_as_next] for codes in records[:2])
     return _Repeats(len(users), np.unique(_hash_pairs((users, items), _FILTER_SIZE)), shape)
 
@@ -67,8 +68,9 @@ def _merge_repeats(*found: _Repeats) -> _Repeats:
 
 def _candidates(part: RatingColumns, repeats: _Repeats) -> Columns:
     """Return the users, items, times (if any) and positions of the rows that pass the filter."""
-    hashes = _hash_pairs((part.users, part.items), _FILTER_SIZE)
-    rows = np.flatnonzero(np.isin(hashes, repeats.hashes, kind="table"))
+    size = min(power_of_two(_FILTER_ENTRIES_PER_REPEAT * repeats.total), _FILTER_SIZE)
+    is_suspect = presence(repeats.hashes // np.uint32(_FILTER_SIZE // size), size)
+    rows = np.flatnonzero(is_suspect[_hash_pairs((part.users, part.items), size)])
     if part.times is None:
         return part.users[rows], part.items[rows], rows
     return part.users[rows], part.items[rows], part.times[rows], rows
@@ -76,13 +78,13 @@ def _candidates(part: RatingColumns, repeats: _Repeats) -> Columns:
 
 def _superseded(bucket: Columns, repeats: _Repeats) -> np.ndarray:
     """Return the positions, in a bucket of candidates, of all rows but each pair's latest."""
-    records, same_as_next = _sort_pairs(repeats.shape, bucket)
+    records, same_as_next = _sort_pairs(repeats.shape, [bucket])
     order = records[2]
     has_times = len(bucket) > 2
     if has_times and same_as_next.any():
-        pair_numbers = np.append(0, np.cumsum(~same_as_next))
+        pair_numbers = indptr_from_counts(~same_as_next)
         # Both sorts are stable, so of equal times the later row in the source comes last.
-        order = order[np.lexsort((comparable(bucket[2][order]), pair_numbers))]
+        order = order[lexsort((comparable(bucket[2][order]), pair_numbers))]
     return order[:-1][same_as_next]
 
 
@@ -91,7 +93,7 @@ def consume_dropping_repeats(ratings: EncodedRatings, runner: Runner) -> Encoded
 
     The latest rating is kept: by time if there are times, and otherwise by position in the source.
     """
-    n_buckets = power_of_two(max(min(2 * len(ratings.parts), 32), len(ratings) / _MAX_BUCKET_ROWS))
+    n_buckets = runner.buckets(len(ratings))
     graph = Graph()
     found = [
         graph.add(_find_repeats, ratings.shape, *bucket_parts)

@@ -23,6 +23,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.engine.shuffle import Columns, mark_rows
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.times import comparable
+from bsvd_dask.kernels.dispatch import lexsort
 from bsvd_dask.kernels.hashing import Stream, random_bits
 
 
@@ -130,7 +131,7 @@ def _test_masks_from_time(ratings: EncodedRatings, split: Split, runner: Runner)
 def _keys_by_user(part: RatingColumns, split: Split) -> Columns:
     """Return each row's user, a random key that breaks ties, its split key, and its position."""
     tie_breakers = _random_keys(part, split.seed)
-    return part.users, tie_breakers, _split_keys(part, split), np.arange(part.size)
+    return part.users, tie_breakers, _split_keys(part, split), np.arange(part.size, like=part.users)
 
 
 def _bucket_of_user(columns: Columns, n_buckets: int) -> np.ndarray:
@@ -141,12 +142,12 @@ def _last_of_each_user(bucket: Columns, split: Split) -> np.ndarray:
     """Return the positions of the `per_user` highest keys of each user who has more than that."""
     users, tie_breakers, keys = bucket
     n_test = split.per_user or 0
-    order = np.lexsort((tie_breakers, keys, users))
+    order = lexsort((tie_breakers, keys, users))
     users = users[order]
     starts = np.searchsorted(users, users, "left")
     stops = np.searchsorted(users, users, "right")
     has_enough = stops - starts > n_test
-    among_last = stops - np.arange(len(order)) <= n_test
+    among_last = stops - np.arange(len(order), like=order) <= n_test
     return order[has_enough & among_last]
 
 

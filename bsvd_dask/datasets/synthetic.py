@@ -10,8 +10,12 @@ import pandas as pd
 
 from bsvd_dask import checks
 
-# (n_users, n_items, n_ratings) of MovieLens 10M and of the Netflix Prize data.
-SHAPES = {"S10M": (69_878, 10_677, 10_000_000), "S100M": (480_189, 17_770, 100_000_000)}
+# (n_users, n_items, n_ratings) of MovieLens 10M, of the Netflix Prize data, and of a large shop.
+SHAPES = {
+    "S10M": (69_878, 10_677, 10_000_000),
+    "S100M": (480_189, 17_770, 100_000_000),
+    "W50M": (5_000_000, 500_000, 50_000_000),
+}
 _RATINGS_AT_A_TIME = 2**18
 
 
@@ -73,6 +77,7 @@ def make_ratings(
     Gaussian `noise`, rounded. Without `n_ratings`, one cell in 24 is rated.
 
     `make_ratings(*SHAPES["S10M"])` has the shape of MovieLens 10M, and "S100M" that of Netflix.
+    "W50M" is a large shop, with ten ratings for each of 5 million users.
     """
     n_users = checks.whole("n_users", n_users, 1, 2**31 - 1)
     n_items = checks.whole("n_items", n_items, 1, 2**31 - 1)

@@ -7,24 +7,33 @@ raises `_LostError` here, and `retrying` then starts the caller's work again.
 import logging
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from functools import partial
+from operator import getitem
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Task
-from distributed import Client, Future, KilledWorker
+from dask.task_spec import List, Task
+from distributed import Client, Future, KilledWorker, get_worker
 
-from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.graph import Call, Consumable, Graph, Handle, TaskFunction
 from bsvd_dask.engine.resources import is_small
-from bsvd_dask.engine.runner import Result, Runner, Threads, power_of_two, stripes_for_blocks_of
+from bsvd_dask.engine.runner import (
+    FitSize,
+    Result,
+    Runner,
+    Threads,
+    power_of_two,
+    stripes_for_blocks_of,
+)
 from bsvd_dask.engine.watchdog import POLL, Watchdog, watched
 from bsvd_dask.engine.workers import Worker, Workers
 from bsvd_dask.errors import ClusterError, InputError
+from bsvd_dask.kernels.threads import Team
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -32,7 +41,10 @@ _ATTEMPTS = 8  # in a row, without getting further
 _LARGEST_BLOCK = 2**25  # ratings
 _BYTES_PER_RATING = 160  # of a worker thread's memory, for each rating of a block: 5x a task's need
 _GROUPING_BYTES = 28  # for each rating of a stripe, while a task groups them by user
-_MOST_STRIPES_BY_USER = 64  # an epoch on more would spend too long in the scheduler
+_MOST_STRIPES = 64  # an epoch on more would spend too long in the scheduler
+_LARGEST_SWEPT_BLOCK = 2**28  # ratings
+_TILING_BYTES = 24  # for each rating of a swept block, while a task sorts it
+_SLOW_TRANSFER = 2**23  # bytes of a stripe, from which its transfer is worth overlapping with work
 _BASE_MEMORY = 300e6  # bytes that a worker needs for Python, its libraries and the kernels
 
 
@@ -75,6 +87,46 @@ def _can_group(workers: Sequence[Worker], n_ratings: int, n_stripes: int) -> boo
     )
 
 
+def _can_sweep(workers: Sequence[Worker], size: FitSize, n_stripes: int) -> bool:
+    """Return whether a task on one block and its stripes takes at most a quarter of any worker."""
+    block_size = size.n_ratings / n_stripes**2
+    task_bytes = max(_TILING_BYTES * block_size, 2 * sum(size.side_bytes) / n_stripes)
+    limits = (_memory_for_data(worker) / 4 for worker in workers if worker.memory)
+    return block_size <= _LARGEST_SWEPT_BLOCK and task_bytes <= min(limits, default=math.inf)
+
+
+def _stripes_to_share(n_workers: int) -> int:
+    """Return the fewest stripes that keep so many workers busy."""
+    if n_workers > 64:  # among so many, some worker is always late, so each needs a second block
+        return power_of_two(2 * n_workers)
+    if n_workers == power_of_two(n_workers):  # with a stripe each, no worker waits
+        return n_workers
+    return power_of_two(n_workers * 4 / 3)  # more stripes even out their unequal shares
+
+
+def _worthwhile_stripes(n_workers: int, n_ratings: int) -> int:
+    """Return `_stripes_to_share`, or fewer if the blocks would not repay their tasks."""
+    fewest = 1 if is_small(n_ratings) else 2
+    return min(_stripes_to_share(n_workers), max(stripes_for_blocks_of(n_ratings, 2**21), fewest))
+
+
+_teams: WeakKeyDictionary[object, Team] = WeakKeyDictionary()  # on workers: the team of each
+
+
+def _with_team(function: TaskFunction, *args: object) -> object:
+    """On a worker: run a task of a wide graph."""
+    worker = get_worker()
+    with _teams.setdefault(worker, Team(worker.state.nthreads)).working():
+        return function(*args)
+
+
+def _task(key: Hashable, call: Call, *, wide: bool) -> Task:
+    args = [List(*arg) if isinstance(arg, Consumable) else arg for arg in call.args]
+    if wide and call.function is not getitem:  # a stripe must not wait for the team to be sent
+        return Task(key, _with_team, call.function, *args)
+    return Task(key, call.function, *args)
+
+
 class Cluster(Runner):
     """Runs graphs on a client's workers. A handle is a future."""
 
@@ -115,24 +167,25 @@ class Cluster(Runner):
         return self._wait(futures)
 
     def _submit(self, graph: Graph, wanted: Sequence[Handle]) -> list[Future]:
-        tasks = {key: Task(key, function, *args) for key, (function, args) in graph.calls.items()}
+        tasks = {key: _task(key, call, wide=graph.wide) for key, call in graph.calls.items()}
         graph.calls.clear()  # see `Graph`
         placements = {
             key: [self.workers.placement(number)] for key, number in graph.placements.items()
         }
+        if graph.needs_gpu:
+            usable = [worker.address for worker in self.workers.workers]
+            placements = dict.fromkeys(tasks, usable) | placements
         # Idle workers steal tasks with a loose restriction, even those whose data is in another
         # worker's GPU. A strict one would wait for ever for a worker that has gone, so `_wait`
         # watches for that.
         annotations = {"workers": placements.get, "allow_other_workers": not self.on_gpus}
         if self.on_gpus:
-            self._pinned.update(address for (address,) in placements.values())
+            self._pinned.update(*placements.values())
         layers = {graph.token: MaterializedLayer(tasks, annotations=annotations)}
         keys = [handle.key for handle in wanted]
         return list(self.client.get(HighLevelGraph(layers, {graph.token: set()}), keys, sync=False))
 
-    def persist(
-        self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
-    ) -> list[Handle]:
+    def persist(self, graph: Graph, wanted: Sequence[Handle]) -> list[Handle]:
         self.workers.refresh()
         with _detecting_loss():
             return self._track_and_wait(self._submit(graph, wanted)) if wanted else []
@@ -176,26 +229,37 @@ class Cluster(Runner):
 
     def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
         workers = self.workers.refresh()
-        count = len(workers)
-        if count > 64:  # among so many, some worker is always late, so each needs a second block
-            stripes_per_worker = 2.0
-        elif count == power_of_two(count):  # with a stripe each, no worker waits
-            stripes_per_worker = 1.0
-        else:  # the stripes cannot be shared equally, and more of them even that out
-            stripes_per_worker = 4 / 3
-        fewest = 1 if is_small(n_ratings) else 2
-        worth_the_overhead = max(stripes_for_blocks_of(n_ratings, 2**21), fewest)
         block_limits = [_largest_block_for(worker) for worker in workers if worker.memory]
         within_memory = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *block_limits]))
-        n = max(min(power_of_two(count * stripes_per_worker), worth_the_overhead), within_memory)
-        while by_user and n < _MOST_STRIPES_BY_USER and not _can_group(workers, n_ratings, n):
+        # Small blocks sort faster, as long as their pieces do not keep the scheduler busy.
+        quick_to_sort = min(stripes_for_blocks_of(n_ratings, 2**23), 4)
+        n = max(_worthwhile_stripes(len(workers), n_ratings), quick_to_sort, within_memory)
+        while by_user and n < _MOST_STRIPES and not _can_group(workers, n_ratings, n):
             n *= 2
         return n
 
-    def block_threads(self, n_stripes: int) -> int:
+    def sweep_stripes(self, size: FitSize, n_stripes: int | None) -> int:
+        if n_stripes is not None:
+            return n_stripes
         workers = self.workers.refresh()
-        stripes_per_worker = math.ceil(n_stripes / len(workers))
-        return max(min(worker.threads for worker in workers) // stripes_per_worker, 1)
+        n = _worthwhile_stripes(len(workers), size.n_ratings)
+        if n == len(workers) > 1 and min(size.side_bytes) / n >= _SLOW_TRANSFER:
+            n *= 2  # a worker then computes one block while the stripe for its next arrives
+        most = max(self.stripes(size.n_ratings), _MOST_STRIPES)
+        while n < most and not _can_sweep(workers, size, n):
+            n *= 2
+        return n
+
+    def buckets(self, n_rows: int) -> int:
+        # Each piece of a shuffle is a task here, so the buckets are as large as the grid's blocks.
+        for_threads = power_of_two(self.threads())
+        return min(max(self.stripes(n_rows) ** 2, for_threads), super().buckets(n_rows))
+
+    def placements(self) -> int:
+        return _stripes_to_share(len(self.workers.refresh()))
+
+    def team_size(self) -> int:
+        return min(worker.threads for worker in self.workers.refresh())
 
     def threads(self) -> int:
         return sum(worker.threads for worker in self.workers.refresh())
@@ -227,9 +291,9 @@ class Cluster(Runner):
         answers = watched(self.client, partial(self.client.run, condition, on_error="return"))
         return all(answer and not isinstance(answer, Exception) for answer in answers.values())
 
-    def restrict_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
-        if super().restrict_to_gpus(has_gpu):
-            self.workers.require_gpu(has_gpu)
+    def restrict_to_gpus(self, has_gpu: Callable[[], bool] | None) -> bool:
+        self.workers.require_gpu(has_gpu if super().restrict_to_gpus(has_gpu) else None)
+        self._pinned.clear()
         return self.on_gpus
 
     def keep_after_close(self, handles: Sequence[Handle]) -> None:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from dask.task_spec import TaskRef
 
@@ -10,8 +10,14 @@ from dask.task_spec import TaskRef
 # itself, on a cluster it is a future, and within a graph it is a `TaskRef` to another task.
 Handle: TypeAlias = Any
 TaskFunction: TypeAlias = Callable[..., object]
+Value = TypeVar("Value")
 
 _SPLIT_EVERY = 8  # results that one task of a tree reduction combines
+
+
+def unchanged(value: Value) -> Value:
+    """Return `value`. As a task, this moves it to a worker and to that worker's device."""
+    return value
 
 
 class Call(NamedTuple):
@@ -21,15 +27,27 @@ class Call(NamedTuple):
     args: tuple[Handle, ...]
 
 
+class Consumable(list[Handle]):
+    """Results of earlier graphs, as one argument. A task gets a list of them, which it may empty.
+
+    On local threads, that frees each value while the task still runs.
+    """
+
+
 class Graph:
     """Tasks, and the worker on which each would best run.
 
     A graph runs once: a runner removes the tasks as it starts them. An argument that nothing else
     refers to is therefore freed as soon as its last task is done. That lets one form of the
     ratings turn into the next without both being in memory.
+
+    The tasks of a `wide` graph are parallel inside (kernels/threads.py). A process runs one of them
+    at a time, and lends it all of its threads.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, wide: bool = False) -> None:
+        self.wide = wide
+        self.needs_gpu = False  # whether even a task without a placement must run on a GPU worker
         self.calls: dict[Hashable, Call] = {}
         self.placements: dict[Hashable, int] = {}
         self.token = uuid.uuid4().hex  # Dask would merge equal keys, even those of two fits

@@ -9,7 +9,7 @@ import numpy as np
 
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.cpu.sorting import count_digits
+from bsvd_dask.kernels.dispatch import count_digits
 
 _DIGIT_BITS = 16
 

@@ -4,12 +4,14 @@
 results and leaves them where they are, and `gather` brings them into this process.
 """
 
-import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 import dask
 import dask.threaded
@@ -18,6 +20,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 
 from bsvd_dask.engine.graph import Call, Graph, Handle, TaskFunction
+from bsvd_dask.kernels.threads import Team
 from bsvd_dask.signals import exit_on_termination
 
 if TYPE_CHECKING:
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _SCORES_WORTH_A_CLUSTER = 2**22
-_MOST_LOCAL_STRIPES = 8  # further cores go to threads inside each task
+_MOST_LOCAL_STRIPES = 16  # a finer grid would cost more in tasks than further cores could gain
 
 
 def power_of_two(at_least: float) -> int:
@@ -47,6 +50,19 @@ def add_up(*values: Any) -> Any:
     return sum(values[1:], values[0])
 
 
+def partition_size(n_rows: int) -> int:
+    """Return the rows of a partition on the CPU: enough for every core, each worth a task."""
+    return min(max(-(-n_rows // 16), 2**18), 2**21)
+
+
+class FitSize(NamedTuple):
+    """What is known of the size of a fit of ratings. The zeros stand until the ids are counted."""
+
+    n_ratings: int
+    longest_row: int = 0  # the most ratings of one user or item
+    side_bytes: tuple[int, int] = (0, 0)  # of all users' and of all items' rows in training
+
+
 class Readable(Protocol):
     """A source of ratings or pairs."""
 
@@ -63,15 +79,34 @@ class Runner(ABC):
     remote: bool  # whether tasks run in other processes, and may run twice
     local: "Threads"  # for work on what this process holds
     client: "Client | None" = None
-    on_gpus = False
+    on_gpus = False  # whether it is restricted to the workers that have a GPU
+    uses_gpu = False  # whether its tasks get their arrays there (gpu.py)
+
+    @property
+    def host(self) -> "Runner":
+        """The runner whose tasks get their arrays in main memory."""
+        return self
+
+    def plan(self, size: FitSize) -> None:  # noqa: B027
+        """Learn how large the fit is. This may change `uses_gpu`."""
+
+    def download(self, handles: Sequence[Handle]) -> list[Handle]:
+        """Return handles to the same values, which the tasks of `host` can take."""
+        return list(handles)
+
+    def partition_size(self, n_rows: int) -> int:
+        """Return how many rows a partition of ratings should have."""
+        return partition_size(n_rows)
+
+    def buckets(self, n_rows: int) -> int:
+        """Return into how many buckets a shuffle by hash should go, a power of two."""
+        return power_of_two(n_rows / self.partition_size(n_rows))
 
     @abstractmethod
-    def persist(
-        self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
-    ) -> list[Handle]:
+    def persist(self, graph: Graph, wanted: Sequence[Handle]) -> list[Handle]:
         """Run `graph`, wait for the `wanted` tasks, and return handles to their results.
 
-        The graph is left empty. `block_threads` is how many threads each task uses by itself.
+        The graph is left empty.
         """
 
     @abstractmethod
@@ -92,14 +127,22 @@ class Runner(ABC):
 
     @abstractmethod
     def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
-        """Return the number of stripes per side that suits these threads or workers.
+        """Return the stripes per side of the grid that suits these threads or workers in set-up.
 
         `by_user` says that one task will group all ratings of a user stripe.
         """
 
     @abstractmethod
-    def block_threads(self, n_stripes: int) -> int:
-        """Return how many threads the task for one block should use."""
+    def sweep_stripes(self, size: FitSize, n_stripes: int | None) -> int:
+        """Return the stripes per side for training. `n_stripes` is the caller's wish, if any."""
+
+    @abstractmethod
+    def placements(self) -> int:
+        """Return among how many placements a grid's stripes are shared, a power of two."""
+
+    @abstractmethod
+    def team_size(self) -> int:
+        """Return how many threads each task of a wide graph has."""
 
     @abstractmethod
     def threads(self) -> int:
@@ -139,9 +182,12 @@ class Runner(ABC):
         """Return whether `condition()` is true in each of those. An error counts as false."""
         return condition()
 
-    def restrict_to_gpus(self, has_gpu: Callable[[], bool]) -> bool:
-        """Return whether any process has a GPU. If so, tasks run only on those from now on."""
-        self.on_gpus = any(self.everywhere(has_gpu))
+    def restrict_to_gpus(self, has_gpu: Callable[[], bool] | None) -> bool:
+        """Return whether any process has a GPU. If so, tasks are placed only on those from now on.
+
+        None lifts the restriction.
+        """
+        self.on_gpus = has_gpu is not None and any(self.everywhere(has_gpu))
         return self.on_gpus
 
     def keep_after_close(self, handles: Sequence[Handle]) -> None:  # noqa: B027
@@ -164,6 +210,11 @@ class Runner(ABC):
         """Run `graph`, and bring the results of the `wanted` tasks into this process."""
         return self.gather(self.persist(graph, wanted))
 
+    def call(self, function: TaskFunction, *args: Handle) -> Any:
+        """Run one wide task, and bring its result into this process."""
+        graph = Graph(wide=True)
+        return self.compute(graph, [graph.add(function, *args, placement=0)])[0]
+
     def map(self, function: TaskFunction, parts: Sequence[Handle], *args: Handle) -> list[Handle]:
         """Persist `function(part, *args)` for each partition."""
         graph = Graph()
@@ -177,7 +228,7 @@ class Runner(ABC):
         merge: TaskFunction = add_up,
     ) -> Any:
         """Map `function(part, *args)` over the partitions, and reduce with `merge(*results)`."""
-        if len(parts) == 1 and not self.remote:
+        if len(parts) == 1 and not (self.remote or self.uses_gpu):
             return merge(function(parts[0], *args))
         graph = Graph()
         total = graph.merge(merge, [graph.add(function, part, *args) for part in parts])
@@ -199,6 +250,30 @@ def _single_use_task(key: Hashable, call: Call) -> Task:
     return Task(key, _run_once, [call], *[arg for arg in call.args if isinstance(arg, TaskRef)])
 
 
+def _pop_and_call(calls: dict[Hashable, Call], key: Hashable) -> object:
+    function, args = calls.pop(key)
+    return function(*args)
+
+
+def _run_in_order(graph: Graph, wanted: Sequence[Handle]) -> list[Handle]:
+    """Run a graph's tasks in this thread, and drop each result after its last use."""
+    arguments = chain(wanted, *(call.args for call in graph.calls.values()))
+    uses_left = Counter(arg.key for arg in arguments if isinstance(arg, TaskRef))
+    results: dict[Hashable, object] = {}
+
+    def use(arg: Handle) -> object:
+        if not isinstance(arg, TaskRef):
+            return arg
+        uses_left[arg.key] -= 1
+        return results[arg.key] if uses_left[arg.key] else results.pop(arg.key)
+
+    del arguments
+    for key in list(graph.calls):
+        call = graph.calls.pop(key)
+        results[key] = call.function(*map(use, call.args))
+    return list(map(use, wanted))
+
+
 class Threads(Runner):
     """Dask's threaded scheduler. A handle is the value itself."""
 
@@ -206,7 +281,7 @@ class Threads(Runner):
 
     def __init__(self, n_jobs: int | None = None) -> None:
         self.n_jobs = n_jobs or CPU_COUNT
-        self._pools: dict[int, ThreadPoolExecutor] = {}
+        self._teams = {self.n_jobs: Team(self.n_jobs)}  # by size
         self._background = ThreadPoolExecutor(1, "bsvd-background")  # starts no thread until used
         self._is_closing = False
 
@@ -214,28 +289,31 @@ class Threads(Runner):
     def local(self) -> "Threads":  # type: ignore[override]
         return self
 
-    def _pool(self, n_tasks: int, block_threads: int = 1) -> ThreadPoolExecutor:
+    def _pool(self, n_tasks: int) -> ThreadPoolExecutor:
         """Return a thread pool for a graph of `n_tasks`."""
         # Each running task needs scratch memory, so only a share of them run at once.
-        size = min(
-            max(self.n_jobs // block_threads, 1),
-            max(power_of_two(n_tasks / 8), _MOST_LOCAL_STRIPES),
-        )
-        if size not in self._pools:
-            self._pools[size] = ThreadPoolExecutor(size, "bsvd")
-        return self._pools[size]
+        size = min(self.n_jobs, max(power_of_two(n_tasks / 4), _MOST_LOCAL_STRIPES))
+        if size not in self._teams:
+            self._teams[size] = Team(size)
+        return self._teams[size].pool
 
-    def persist(
-        self, graph: Graph, wanted: Sequence[Handle], *, block_threads: int = 1
-    ) -> list[Handle]:
+    def persist(self, graph: Graph, wanted: Sequence[Handle]) -> list[Handle]:
         if self._is_closing:
             raise CancelledError
+        if graph.wide:
+            with nullcontext() if graph.needs_gpu else self._teams[self.n_jobs].working():
+                return _run_in_order(graph, wanted)
         if len(graph.calls) == 1:  # a lone task should not wait for a thread
-            function, args = graph.calls.popitem()[1]
-            return [function(*args)] * len(wanted)
+            return _run_in_order(graph, wanted)
+        if not any(isinstance(arg, TaskRef) for call in graph.calls.values() for arg in call.args):
+            # Independent tasks need no scheduler, whose own thread would compete for the GIL.
+            keys = list(graph.calls)
+            results = self._pool(len(keys)).map(partial(_pop_and_call, graph.calls), keys)
+            by_key = dict(zip(keys, results, strict=True))
+            return [by_key[handle.key] for handle in wanted]
         tasks = {key: _single_use_task(key, graph.calls.pop(key)) for key in list(graph.calls)}
         keys = [handle.key for handle in wanted]
-        return list(dask.threaded.get(tasks, keys, pool=self._pool(len(tasks), block_threads)))
+        return list(dask.threaded.get(tasks, keys, pool=self._pool(len(tasks))))
 
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
         return list(handles)
@@ -247,18 +325,24 @@ class Threads(Runner):
         return list(dask.compute(*parts, scheduler="threads", pool=self._pool(len(parts))))
 
     def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
-        # Twice the threads leaves a ready block for whichever thread finishes first.
+        # Twice the threads leaves a ready stripe for whichever thread finishes first.
         to_fill_threads = (
             min(power_of_two(2 * self.n_jobs), _MOST_LOCAL_STRIPES) if self.n_jobs > 1 else 1
         )
         worth_the_overhead = stripes_for_blocks_of(n_ratings, 2**19)
         # Small blocks keep the sort's scratch memory low and Ctrl-C prompt.
-        small = min(stripes_for_blocks_of(n_ratings, 2**21), _MOST_LOCAL_STRIPES)
+        small = min(stripes_for_blocks_of(n_ratings, 2**21), 8)
         within_size_limit = stripes_for_blocks_of(n_ratings, 2**24)
         return max(min(to_fill_threads, worth_the_overhead), small, within_size_limit)
 
-    def block_threads(self, n_stripes: int) -> int:
-        return math.ceil(self.n_jobs / n_stripes)
+    def sweep_stripes(self, size: FitSize, n_stripes: int | None) -> int:
+        return 1  # all threads share one block, and pass its stripes on without Python
+
+    def placements(self) -> int:
+        return 1
+
+    def team_size(self) -> int:
+        return self.n_jobs
 
     def threads(self) -> int:
         return self.n_jobs
@@ -271,5 +355,6 @@ class Threads(Runner):
         self._is_closing = True
         self._background.shutdown()
         self._is_closing = False
-        while self._pools:
-            self._pools.popitem()[1].shutdown(cancel_futures=True)
+        teams, self._teams = self._teams, {self.n_jobs: Team(self.n_jobs)}  # it can be used again
+        for team in teams.values():
+            team.pool.shutdown(cancel_futures=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.kernels.cpu.sorting import partition
+from bsvd_dask.kernels.dispatch import partition
 
 Columns: TypeAlias = tuple[np.ndarray, ...]  # a table, as arrays of equal length
 Route: TypeAlias = Callable[..., np.ndarray]  # gives each row's output partition, as a uint32
@@ -21,7 +21,9 @@ _FAN_OUT = 16  # of a stage that is not the last
 
 
 def concatenate(*pieces: Columns) -> Columns:
-    """Return one table with the rows of all the `pieces`."""
+    """Return one table with the rows of all the `pieces`. A single piece is not copied."""
+    if len(pieces) == 1:
+        return tuple(pieces[0])
     return tuple(np.concatenate(columns) for columns in zip(*pieces, strict=True))
 
 
@@ -35,6 +37,8 @@ class _Split(NamedTuple):
 
 
 def _split(piece: Columns, split: _Split, route: Route, *args: object) -> list[Columns]:
+    if split.n_ranges == 1:
+        return [tuple(piece[: split.n_columns])]
     targets = route(piece, *args)
     if split.first or split.range_size > 1:
         targets = (targets - np.uint32(split.first)) // np.uint32(split.range_size)
@@ -109,7 +113,8 @@ def _with_origin(
 ) -> Columns:
     """Return the projected columns, followed by each row's partition number and position."""
     *columns, positions = project(part, argument)
-    return *columns, np.full(len(positions), number, np.uint32), positions.astype(np.uint32)
+    positions = positions.astype(np.uint32)
+    return *columns, np.zeros_like(positions) + np.uint32(number), positions
 
 
 def _chosen_origins(
@@ -126,7 +131,7 @@ def _partition_number(origins: Columns) -> np.ndarray:
 
 def _mask(part: Columns, *origins: Columns) -> np.ndarray:
     _, positions = concatenate(*origins)
-    mask = np.zeros(len(part[0]), bool)
+    mask = np.zeros(len(part[0]), bool, like=positions)
     mask[positions] = True
     return mask
 
@@ -154,7 +159,8 @@ def mark_rows(
     choose
         `choose(bucket, argument)` returns the positions of the selected rows in their bucket.
     """
-    n_buckets = power_of_two(len(parts))
+    # A GPU's partitions are as large as it can sort, and a bucket has more columns than they do.
+    n_buckets = power_of_two(len(parts) * (2 if runner.uses_gpu else 1))
 
     def add_choice(graph: Graph, _: int, pieces: list[Handle]) -> Handle:
         return graph.add(_chosen_origins, choose, argument, *pieces)

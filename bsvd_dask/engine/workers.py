@@ -98,9 +98,10 @@ class Workers:
                 "n_blocks",
             )
 
-    def require_gpu(self, has_gpu: Callable[[], bool]) -> None:
-        """From now on, count only the workers on which `has_gpu()` holds."""
-        self._has_gpu, self._usable = has_gpu, {}
+    def require_gpu(self, has_gpu: Callable[[], bool] | None) -> None:
+        """From now on, count only the workers on which `has_gpu()` holds, or with None, all."""
+        if has_gpu is not self._has_gpu:
+            self._has_gpu, self._usable = has_gpu, {}
 
     def _usable_now(self) -> dict[str, Worker]:
         """Return the workers that tasks may use. Each is checked when it is first seen."""

@@ -4,8 +4,8 @@
 
 Rows are sorted by how high they can score, and stored in panels of `PANEL` rows. By the
 Cauchy-Schwarz inequality, a panel's largest norm and offset bound all its scores. The search in
-kernels/cpu/topk.py skips each panel whose bound is below the k-th best score so far. LEMP (Teflioudi,
-Gemulla and Mykytiuk 2015) prunes its buckets in the same way.
+kernels/cpu/topk.py skips each panel whose bound is below the k-th best score so far. LEMP
+(Teflioudi, Gemulla and Mykytiuk 2015) prunes its buckets in the same way.
 
 Vectors and queries come in *parts*, which are groups of columns. Each part is bounded on its own,
 which is tighter when their scales differ.
@@ -17,7 +17,7 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.cpu.topk import PANEL, Panels, SparseTerm, TopK, row_norms, top_k
-from bsvd_dask.kernels.devices import device, has_gpu
+from bsvd_dask.kernels.devices import has_gpu, use_gpu
 from bsvd_dask.kernels.memory import aligned_zeros, as_float32
 
 _PANELS_AT_A_TIME = 2**8  # bounds the temporary copies while an index is built
@@ -92,7 +92,7 @@ class TopKIndex:
         # float32 scores could not order them, so those searches stay on the CPU.
         suits_gpu = self.max_product == np.inf and self.panels.vectors.size and len(excluded) and k
         if self.device_name != "cpu" and suits_gpu and has_gpu():
-            device(self.device_name)
+            use_gpu(self.device_name)
             from bsvd_dask.kernels.cuda import topk as cuda_topk
 
             return cuda_topk.top_k(queries, self.panels, skipped, k, sparse)

@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from bsvd_dask import checks
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.encoded import read_chunks
+from bsvd_dask.data.encoding import read_chunks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
@@ -31,7 +31,7 @@ from bsvd_dask.io.frames import few_pairs
 from bsvd_dask.io.ids import FEW, Column, Ids, join
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.sources import is_dask_frame, open_source
-from bsvd_dask.kernels.cpu.csr import indptr_from_counts
+from bsvd_dask.kernels.memory import indptr_from_counts
 from bsvd_dask.model.model import Model
 
 if TYPE_CHECKING:
@@ -109,14 +109,15 @@ def _for_workers(model: Model) -> Model:
 
 
 def _predict_chunk(chunk: Chunk, model: Model, unknown: str) -> Predicted:
-    users = _model_rows(model.users.ids, chunk.users, "user", unknown)
-    items = _model_rows(model.items.ids, chunk.items, "item", unknown)
+    user_ids, item_ids = chunk.column(0), chunk.column(1)
+    users = _model_rows(model.users.ids, user_ids, "user", unknown)
+    items = _model_rows(model.items.ids, item_ids, "item", unknown)
     seconds = model.seconds(times.alone(chunk.times, "The table of pairs"))
     scores = _predict_rows(model, users, items, seconds)
     has_unknown_id = (users < 0) | (items < 0)
     if unknown == "nan":
         scores[has_unknown_id] = np.nan
-    return Predicted(chunk.users, chunk.items, scores, int(np.count_nonzero(has_unknown_id)))
+    return Predicted(user_ids, item_ids, scores, int(np.count_nonzero(has_unknown_id)))
 
 
 def _predict_chunks(chunks: list[Chunk], model: Model, unknown: str) -> list[Predicted]:

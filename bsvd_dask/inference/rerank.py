@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.encoded import EncodedRatings, encode_source
+from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.encoding import encode_source
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
@@ -33,8 +34,8 @@ from bsvd_dask.inference.score_terms import score_pairs
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io.chunk import Chunk, Source
 from bsvd_dask.io.ids import Ids
-from bsvd_dask.kernels.cpu.csr import indptr_from_counts
 from bsvd_dask.kernels.cpu.sorting import take
+from bsvd_dask.kernels.memory import indptr_from_counts
 from bsvd_dask.model.model import Model, Side
 
 _FEW_PAIRS = 2**15
@@ -121,7 +122,7 @@ def _one_small_chunk(source: Source, runner: Runner) -> tuple[Source, Chunk | No
     if runner.remote or len(source.parts) != 1 or not callable(read := source.parts[0]):
         return source, None
     chunks = read()
-    is_small = len(chunks) == 1 and 0 < len(chunks[0].users.codes) <= _FEW_PAIRS
+    is_small = len(chunks) == 1 and 0 < chunks[0].size <= _FEW_PAIRS
     return replace(source, parts=[chunks.copy]), chunks[0] if is_small else None
 
 
@@ -160,11 +161,12 @@ class Reranking(Recommendations):
 
         Returns False if an id is unknown, since only `encode_source` brings those to one form.
         """
-        items = self._select(chunk.users.ids, chunk.items.ids)
+        user_ids, item_ids = chunk.column(0), chunk.column(1)
+        items = self._select(user_ids.ids, item_ids.ids)
         if min(self.selection.rows.min(), items.rows.min()) < 0:
             return False
-        rows = self._positions[0].astype(np.uint32).take(chunk.users.codes)
-        columns = self._positions[1].astype(np.uint32).take(chunk.items.codes)
+        rows = self._positions[0].astype(np.uint32).take(user_ids.codes)
+        columns = self._positions[1].astype(np.uint32).take(item_ids.codes)
         shape, ones = (len(self.selection), len(items)), np.ones(len(rows), np.float32)
         self._one_batch = CSR.from_coo(shape, (rows, columns, ones)).distinct()
         self.batches = Batches(len(self.selection), 1)

@@ -139,6 +139,17 @@ def _parse_numbers(column: pa.Array, missing: MissingValues, where: Where) -> pa
     return pc.replace_substring(text, ",", ".").cast(pa.float64())
 
 
+def _are_ratings_already(numbers: np.ndarray) -> bool:
+    """Whether all numbers are float32 within the limit, and none is NaN or -0."""
+    if numbers.dtype != np.float32 or not len(numbers):
+        return False
+    lowest = numbers.min()
+    has_negative_zero = lowest <= 0 and numbers.view(np.int32).min() == -(2**31)
+    return bool(
+        -LARGEST_RATING <= lowest <= numbers.max() <= LARGEST_RATING and not has_negative_zero
+    )
+
+
 def _to_float32(column: pa.Array, missing: MissingValues, where: Where) -> np.ndarray:
     if is_text(column):
         column = _parse_numbers(column, missing, where)
@@ -152,6 +163,8 @@ def _to_float32(column: pa.Array, missing: MissingValues, where: Where) -> np.nd
                 "rating",
             ) from None
     numbers = column.to_numpy(zero_copy_only=False)
+    if not missing and _are_ratings_already(numbers):
+        return numbers
     with np.errstate(over="ignore"):
         ratings = np.add(numbers, np.float32(0), dtype=np.float32)  # a copy, in which -0 is 0
         for value in missing:
@@ -177,7 +190,10 @@ def count_nulls(column: pa.Array) -> int:
 
 
 def to_ratings(column: pa.Array, missing: MissingValues | None, where: Where) -> np.ndarray:
-    """The cells as float32, with NaN for a null, a null word or one of the `missing` values."""
+    """The cells as float32, with NaN for a null, a null word or one of the `missing` values.
+
+    The result may be a read-only view of `column`.
+    """
     if not is_text(column) and not pa.types.is_dictionary(column.type):
         return _to_float32(column, missing or (), where)
     cells = factorize(column, where)

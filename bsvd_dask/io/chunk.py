@@ -21,15 +21,33 @@ from bsvd_dask.io.times import ParsedTimes, to_times
 
 
 class Chunk(NamedTuple):
-    """Consecutive rows of a source. Their id codes are local to the chunk."""
+    """Consecutive rows of a source. Its arrays may be views of the user's own table.
 
-    users: Column
-    items: Column
+    A column of ids is dictionary-encoded, with codes that are local to the chunk. Plain integers
+    stay as they are, because a whole source's are encoded faster together, and perhaps on a GPU.
+    """
+
+    users: Column | np.ndarray
+    items: Column | np.ndarray
     maybe_numbers: tuple[bool, bool]  # for users and items: whether text ids may be integers
     ratings: np.ndarray | None = None  # float32; None where no ratings are read
     times: ParsedTimes | None = None
     skipped: int = 0  # rows that were left out, because they lack a user, an item or a rating
     marked_missing: int = 0  # those of them whose rating is one of the `missing` values
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return len(self.users.codes if isinstance(self.users, Column) else self.users)
+
+    def ids(self, axis: int) -> Column | np.ndarray:
+        """The users (axis 0) or the items (axis 1), as they are held."""
+        return self.items if axis else self.users
+
+    def column(self, axis: int) -> Column:
+        """Return the users (axis 0) or the items, dictionary-encoded."""
+        ids = self.ids(axis)
+        return ids if isinstance(ids, Column) else encode(pa.array(ids))
 
 
 Reader: TypeAlias = Callable[[], list[Chunk]]
@@ -123,12 +141,25 @@ def _encode_ids(values: pa.Array, role: str, from_text: bool, where: Where) -> C
     return column
 
 
-def to_column(values: pa.Array, role: str, from_text: bool, where: Where) -> Column:
-    """Check and dictionary-encode the ids of one `role`. An empty id is an error."""
-    values = _prepare_ids(values, from_text)
+def _chunk_ids(values: pa.Array, role: str, from_text: bool, where: Where) -> Column | np.ndarray:
+    """Ids without gaps, as a `Chunk` holds them. Integers take 32 bits if they can."""
+    if not (pa.types.is_signed_integer(values.type) and len(values)):
+        return _encode_ids(values, role, from_text, where)
+    numbers = values.to_numpy()
+    is_wide = numbers.itemsize > 4 and not -(2**31) <= numbers.min() <= numbers.max() < 2**31
+    return numbers if is_wide else numbers.astype(np.int32, copy=False)
+
+
+def _without_gaps(values: pa.Array, role: str, where: Where) -> pa.Array:
     if (empty := empty_cells(values)) is not None:
         place = where(int(np.argmax(empty)))
         raise InputError(f"{place}: the {role} id is empty. Fill it in, or remove the row.")
+    return values
+
+
+def to_column(values: pa.Array, role: str, from_text: bool, where: Where) -> Column:
+    """Check and dictionary-encode the ids of one `role`. An empty id is an error."""
+    values = _without_gaps(_prepare_ids(values, from_text), role, where)
     return _encode_ids(values, role, from_text, where)
 
 
@@ -154,15 +185,16 @@ def make_chunk(
             )
     users, items, times = columns["user"], columns["item"], columns.get("timestamp")
     maybe_numbers = (from_text or not is_text(users), from_text or not is_text(items))
-    ratings, convert = None, to_column
+    ratings = None
     skipped = marked_missing = 0
     if "rating" in columns:
         ratings = to_ratings(columns["rating"], options.missing_values, where)
         if options.missing_values and len(unrated := np.flatnonzero(np.isnan(ratings))):
             marked_missing = len(unrated) - count_nulls(columns["rating"].take(unrated))
-    if not options.keeps_every_row:
-        users, items = _prepare_ids(users, from_text), _prepare_ids(items, from_text)
-        convert = _encode_ids
+    users, items = _prepare_ids(users, from_text), _prepare_ids(items, from_text)
+    if options.keeps_every_row:
+        users, items = _without_gaps(users, "user", where), _without_gaps(items, "item", where)
+    else:
         gaps = [
             empty_cells(users),
             empty_cells(items),
@@ -175,8 +207,8 @@ def make_chunk(
             ratings = None if ratings is None else ratings[kept]
             times = None if times is None else times.take(kept)
     return Chunk(
-        convert(users, "user", from_text, where),
-        convert(items, "item", from_text, where),
+        _chunk_ids(users, "user", from_text, where),
+        _chunk_ids(items, "item", from_text, where),
         maybe_numbers,
         ratings,
         None if times is None else to_times(times, where),

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bsvd_dask.engine.runner import partition_size
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import ArrayLike, Where, is_a, to_arrow
 from bsvd_dask.io.chunk import Chunk, Reader, Source, make_chunk
@@ -31,11 +32,6 @@ class Table(NamedTuple):
     def schema(self) -> Schema:
         names = None if self.labels is None else [str(label) for label in self.labels]
         return Schema(self.name, len(self.columns), names)
-
-
-def partition_size(n_rows: int) -> int:
-    """Rows per partition: enough partitions for every core, each worth a task."""
-    return min(max(-(-n_rows // 16), 2**18), 2**21)
 
 
 def in_rows(name: str, first_row: int = 0) -> Where:

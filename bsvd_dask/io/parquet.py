@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 import pyarrow as pa
 import pyarrow.parquet
 
+from bsvd_dask.engine.runner import partition_size
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.chunk import Chunk, Reader, make_chunk
@@ -84,10 +85,12 @@ class Parquet:
         """A reader for each run of row groups that is large enough to be worth a task."""
         if not self.file.seekable:
             return [self.read]
+        # A large file is read in whole partitions, which then need not be joined across workers.
+        enough = max(partition_size(sum(self.sizes)) * 3 // 4, _BATCH_ROWS // 4)
         bounds, n_rows = [0], 0
         for n, size in enumerate(self.sizes, 1):
             n_rows += size
-            if n_rows >= _BATCH_ROWS // 4 or n == len(self.sizes):
+            if n_rows >= enough or n == len(self.sizes):
                 bounds.append(n)
                 n_rows = 0
         return [partial(self.read, start, stop) for start, stop in pairwise(bounds)]

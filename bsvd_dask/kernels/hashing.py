@@ -8,9 +8,8 @@ from enum import IntEnum
 
 import numpy as np
 
-_BATCH = 2**16  # values drawn at a time, which bounds the temporary arrays
-_KEYS_PER_ROW = 1024  # `add_noise` reserves this many hash keys for each row
-_GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
+KEYS_PER_ROW = 1024  # `add_noise` (cpu/rows.py) reserves this many hash keys for each row
+GOLDEN_GAMMA = 0x9E3779B97F4A7C15  # SplitMix64's increment
 
 
 class Stream(IntEnum):
@@ -36,27 +35,14 @@ def mix(keys: np.ndarray) -> np.ndarray:
     return keys
 
 
+def salt(seed: int, stream: int) -> np.uint64:
+    """Return the state from which one stream of a seed starts."""
+    return np.uint64(mix(mix(np.array([seed], np.uint64)) + np.uint64(stream + 1))[0])
+
+
 def random_bits(keys: np.ndarray, seed: int, stream: int) -> np.ndarray:
     """Return a random uint64 for each non-negative integer key. Distinct keys never collide."""
-    salt = mix(mix(np.array([seed], np.uint64)) + np.uint64(stream + 1))
     states = keys.astype(np.uint64)
-    states *= np.uint64(_GOLDEN_GAMMA)
-    states += salt
+    states *= np.uint64(GOLDEN_GAMMA)
+    states += salt(seed, stream)
     return mix(states)
-
-
-def add_noise(
-    matrix: np.ndarray, keys: np.ndarray, amplitude: float, seed: int, stream: int
-) -> None:
-    """Add uniform noise from `-amplitude` to `amplitude` to a float32 (n, k) matrix, in place.
-
-    `keys` has shape (n,). A row's noise depends on its key, and not on its position.
-    """
-    k = matrix.shape[1]
-    counters = np.arange(-(-k // 4))  # each 64-bit hash gives four 16-bit numbers
-    batch = _BATCH // k
-    for start in range(0, len(keys), batch):
-        rows = slice(start, start + batch)
-        hash_keys = keys[rows, None].astype(np.int64) * _KEYS_PER_ROW + counters
-        noise = random_bits(hash_keys, seed, stream).astype("<u8", copy=False).view("<i2")
-        matrix[start : start + len(noise)] += noise[:, :k] * np.float32(amplitude / 2**15)

@@ -8,16 +8,22 @@ each. With a width of w floats, a row is::
 The factors are padded with zeros to whole SIMD vectors. All that an update needs of a user or an
 item is thus contiguous, and can be prefetched together. A stripe ends with one extra row of zeros,
 which stands for unknown ids.
+
+Here and in the rest of the package, the arrays of a fit are NumPy's or, on a GPU, CuPy's. Both are
+annotated as `np.ndarray`. NumPy's functions pass CuPy's arrays on to CuPy (NEP 18), and `like=`
+makes a new array of the same kind as another (NEP 35), for `empty`, `zeros` and `arange`.
 """
 
 import math
-from enum import IntFlag
-from typing import NamedTuple
+from collections.abc import Sequence
+from enum import IntEnum, IntFlag
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
 
-from bsvd_dask.kernels.cpu.fixed_point import join_halves
-from bsvd_dask.kernels.cpu.jit import read_only
+from bsvd_dask.kernels.fixed_point import join_halves
 
 LANES = 16  # floats in a SIMD vector
 PREFETCH_DISTANCE = 24  # a kernel prefetches the rows that it will need this many ratings later
@@ -66,6 +72,10 @@ class RowLayout(NamedTuple):
         """Return how many floats come before a row's scalars."""
         return self.width * (1 + self.extra_fields(axis).bit_count())
 
+    def row_bytes(self, axis: int) -> int:
+        """Return the size of one side's rows."""
+        return 4 * (self.floats(axis) + LANES)
+
     def offset(self, axis: int, row_field: RowField) -> int:
         """Return the column at which a field starts, or 0 if the side does not have it."""
         fields = self.extra_fields(axis)
@@ -112,7 +122,7 @@ class StepSettings(NamedTuple):
 
 
 class ScoreSettings(NamedTuple):
-    """How `Device.score_block` predicts a rating::
+    """How `score_block` predicts a rating::
 
     raw        = b_u + b_i + shift + clip(p . q, min_product, max_product) + any time term
     prediction = clip(raw, min_prediction, max_prediction)
@@ -154,17 +164,33 @@ def scalars(stripe: np.ndarray) -> np.ndarray:
     return stripe[:-1, -LANES:]
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Return an uninitialised array that starts on a cache line."""
-    n_bytes = math.prod(shape) * dtype.itemsize
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike, like: np.ndarray | None) -> np.ndarray:
+    """Return an uninitialised array that starts on a cache line, on the device of `like`."""
+    if like is not None and not isinstance(like, np.ndarray):
+        return np.empty(shape, dtype, like=like)  # CuPy aligns every array
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     buffer = np.empty(n_bytes + _CACHE_LINE, np.uint8)
     start = -buffer.ctypes.data % _CACHE_LINE
     return buffer[start : start + n_bytes].view(dtype).reshape(shape)
 
 
-def aligned_zeros(n_rows: int, n_columns: int) -> np.ndarray:
+def pooled_empty(
+    shape: tuple[int, ...], dtype: DTypeLike, like: np.ndarray | None = None
+) -> np.ndarray:
+    """`aligned_empty` for an array that is soon freed, and followed by another of its size.
+
+    It comes from Arrow's memory pool, which reuses such memory. `malloc` would return it to the
+    system, as Dask's workers are set up to do, and fresh memory is slow to touch.
+    """
+    if like is not None and not isinstance(like, np.ndarray):
+        return aligned_empty(shape, dtype, like)
+    buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
+    return np.frombuffer(buffer, dtype).reshape(shape)
+
+
+def aligned_zeros(n_rows: int, n_columns: int, like: np.ndarray | None = None) -> np.ndarray:
     """Return float32 zeros of shape (n_rows, padded_width(n_columns)), aligned to cache lines."""
-    matrix = _aligned_empty((n_rows, padded_width(n_columns)), np.dtype(np.float32))
+    matrix = aligned_empty((n_rows, padded_width(n_columns)), np.float32, like)
     matrix[:] = 0
     return matrix
 
@@ -186,31 +212,50 @@ def aligned_columns(*columns: np.ndarray | float) -> np.ndarray:
     return matrix
 
 
-def new_stripe(n_rows: int, floats: int) -> np.ndarray:
+def new_stripe(n_rows: int, floats: int, like: np.ndarray | None = None) -> np.ndarray:
     """Return a stripe of zeros, of shape (n_rows + 1, floats + LANES). See `RowLayout.floats`."""
-    return aligned_zeros(n_rows + 1, floats + LANES)
+    return aligned_zeros(n_rows + 1, floats + LANES, like)
 
 
-def copy_stripe(stripe: np.ndarray) -> np.ndarray:
-    """Return a writable copy that starts on a cache line."""
-    copy = _aligned_empty(stripe.shape, stripe.dtype)
-    copy[:] = stripe
-    return copy
+class BaselineColumn(IntEnum):
+    """The columns of a stripe of the baseline (methods/baseline.py), which is a float64 table.
+
+    A row is one cache line.
+    """
+
+    BIAS = 0
+    COUNT = 1
+    COUNT_RANK = 2  # the position of COUNT among the side's distinct counts
+    INFLATION = 3  # 1 / (1 - leverage): what turns a residual into a leave-one-out residual
+    TARGET_SUM = 4  # of the row's ratings, less the mean and the other side's biases
+    LOO_SUM = 5  # the same, if each of the other side's biases had been fitted without that rating
+    LOO_SQUARES = 6  # the sum of the squares of those terms
+    ERROR_SQUARES = 7  # the sum of the squared errors of mean + b_u + b_i
 
 
-class TiledBlock(NamedTuple):
-    """A block's n ratings in coordinate (COO) form, in the order in which kernels visit them."""
+class FieldColumns(NamedTuple):
+    """Where one field of a row lies in a stripe."""
 
-    # uint32 (3, n): the row in the user stripe, the row in the item stripe, and the bits of the
-    # float32 rating. Validation blocks may have a fourth: the float32 time term of each prediction.
-    records: np.ndarray
-    # int64 (S, S, 2): `sub_blocks[wave, a]` is the start and the stop, in `records`, of that wave's
-    # sub-block for user stripe a. Threads can work on a wave's sub-blocks in parallel (threads.py).
-    sub_blocks: np.ndarray
-    # In a block with probe ratings (blocks/probe.py), the two parts of each sub-block. Either may
-    # stand in for `sub_blocks`, so an SGD kernel must not assume that those cover all `records`.
-    sub_blocks_without_probe: np.ndarray | None = None
-    probe_sub_blocks: np.ndarray | None = None
+    factors: int  # the first of its `RowLayout.width` columns
+    bias: int  # its column among the scalars, counted from the start of the row
+
+
+# Three uint32 columns of one length: each entry's row, its column, and a payload. They are a tuple
+# of arrays, or one array of shape (3, n). The payload is the bits of a float32 rating, or the
+# entry's position before sorting.
+Records: TypeAlias = np.ndarray | tuple[np.ndarray, ...]
+
+
+def indptr_from_counts(counts: np.ndarray) -> np.ndarray:
+    """Return a CSR matrix's int64 `indptr` (n + 1,), for n rows with these numbers of entries."""
+    indptr = np.zeros(len(counts) + 1, np.int64, like=counts)
+    counts.cumsum(out=indptr[1:])
+    return indptr
+
+
+def total_length(pieces: Sequence[Records]) -> int:
+    """Return the number of entries in all `pieces`."""
+    return sum(len(piece[0]) for piece in pieces)
 
 
 class SortKeys(NamedTuple):
@@ -222,22 +267,25 @@ class SortKeys(NamedTuple):
     boundaries: np.ndarray  # ascending uint64 keys, whose positions are wanted
 
 
-class SortedRecords(NamedTuple):
-    """A block's ratings after they have been put in order, and some positions among them."""
+class TiledBlock(NamedTuple):
+    """A block's n ratings in coordinate (COO) form, in the order in which kernels visit them."""
 
-    records: np.ndarray  # as in `TiledBlock`
-    positions: np.ndarray  # int64
+    # uint32 (3, n): the row in the user stripe, the row in the item stripe, and the bits of the
+    # float32 rating. Validation blocks may have a fourth: the float32 time term of each prediction.
+    records: np.ndarray
+    # int64 (S, S, 2): `sub_blocks[wave, a]` is the start and the stop, in `records`, of that wave's
+    # sub-block for user stripe a. A wave's sub-blocks can run in parallel (cpu/waves.py).
+    sub_blocks: np.ndarray
+    # In a block with probe ratings (blocks/probe.py), the two parts of each sub-block. Either may
+    # stand in for `sub_blocks`, so an SGD kernel must not assume that those cover all `records`.
+    sub_blocks_without_probe: np.ndarray | None = None
+    probe_sub_blocks: np.ndarray | None = None
 
+    @property
+    def ranges(self) -> np.ndarray:
+        """`sub_blocks` as (S * S, 2)."""
+        return self.sub_blocks.reshape(-1, 2)
 
-class BlockColumns(NamedTuple):
-    """A block's ratings as three arrays of shape (n,). An axis indexes the first two."""
-
-    user_rows: np.ndarray  # uint32
-    item_rows: np.ndarray  # uint32
-    ratings: np.ndarray  # float32
-
-
-def columns_of(block: TiledBlock) -> BlockColumns:
-    """Return read-only views of a block's records."""
-    user_rows, item_rows, rating_bits = read_only(block.records[:3])
-    return BlockColumns(user_rows, item_rows, rating_bits.view(np.float32))
+    def columns(self, axis: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return views of each rating's row on the side `axis`, its other row, and its value."""
+        return self.records[axis], self.records[1 - axis], self.records[2].view(np.float32)

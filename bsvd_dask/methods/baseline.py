@@ -9,16 +9,19 @@ the default method starts from it.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from bsvd_dask.blocks.slots import Rows
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
-from bsvd_dask.engine.graph import Graph
+from bsvd_dask.engine.runner import add_up
 from bsvd_dask.kernels import memory
-from bsvd_dask.kernels.cpu import baseline as columns
-from bsvd_dask.kernels.devices import Device
+from bsvd_dask.kernels.dispatch import add_residual_sums
+from bsvd_dask.kernels.memory import BaselineColumn as Column
 from bsvd_dask.kernels.memory import TiledBlock
+from bsvd_dask.kernels.threads import in_slices
 from bsvd_dask.methods.hyperparameters import LearntRegularization
 from bsvd_dask.methods.leave_one_out import ChosenPenalty, choose_penalty, error_sums
 
@@ -39,26 +42,29 @@ class Baseline(NamedTuple):
         return LearntRegularization(self.penalties, self.training_error)
 
 
-def _zero_biases(
-    slots: np.ndarray, counts: np.ndarray, axis: int, distinct_counts: list[np.ndarray]
-) -> np.ndarray:
-    """Return a stripe before the first sweep, with the columns of kernels/cpu/baseline.py."""
-    stripe = np.zeros((len(counts), columns.N_COLUMNS))
-    stripe[:, columns.COUNT] = counts
-    stripe[:, columns.COUNT_RANK] = distinct_counts[axis].searchsorted(counts)
-    stripe[:, columns.INFLATION] = 1
+def _zero_biases(rows: Rows, axis: int, count_ranks: list[np.ndarray]) -> np.ndarray:
+    """Return a stripe before the first sweep. `count_ranks[axis]` has the rank of each count."""
+
+    def fill(table: np.ndarray, counts: np.ndarray) -> None:
+        table.fill(0)
+        table[:, Column.COUNT] = counts
+        table[:, Column.COUNT_RANK] = count_ranks[axis][counts]
+        table[:, Column.INFLATION] = 1
+
+    stripe = memory.aligned_empty((len(rows.counts), len(Column)), np.float64, like=rows.counts)
+    in_slices(fill, stripe, rows.counts)
     return stripe
 
 
-def _sums_to_biases(stripe: np.ndarray, axis: int, penalty: float) -> None:
-    """Turn a stripe's sums of residuals into shrunk means, in place.
+def _sums_to_biases(table: np.ndarray, penalty: float) -> None:
+    """Turn some rows' sums of residuals into shrunk means, in place.
 
     It also sets 1 / (1 - leverage), which turns a residual into a leave-one-out residual.
     """
-    denominators = stripe[:, columns.COUNT] + penalty
-    stripe[:, columns.BIAS] = stripe[:, columns.TARGET_SUM] / denominators
+    denominators = table[:, Column.COUNT] + penalty
+    table[:, Column.BIAS] = table[:, Column.TARGET_SUM] / denominators
     if penalty:  # without one, a lone rating has no leave-one-out residual
-        stripe[:, columns.INFLATION] = denominators / (denominators - 1)
+        table[:, Column.INFLATION] = denominators / (denominators - 1)
 
 
 @dataclass(frozen=True)
@@ -72,19 +78,33 @@ class _SumResiduals:
     mean: float
     other_penalty: float | None  # None in the first sweep, when the other side has no sums
 
-    def begin(self, device: Device, stripe: np.ndarray, axis: int) -> None:
-        if axis == self.axis:
-            stripe[:, columns.TARGET_SUM] = -self.mean * stripe[:, columns.COUNT]
-            stripe[:, columns.LOO_SUM :] = 0
-        elif self.other_penalty is not None:
-            _sums_to_biases(stripe, axis, self.other_penalty)
+    def _clear_sums(self, table: np.ndarray) -> None:
+        table[:, Column.TARGET_SUM] = -self.mean * table[:, Column.COUNT]
+        for column in Column.LOO_SUM, Column.LOO_SQUARES, Column.ERROR_SQUARES:
+            table[:, column] = 0
 
-    def run(
-        self, device: Device, block: TiledBlock, users: np.ndarray, items: np.ndarray, threads: int
-    ) -> int:
+    def begin(self, stripe: np.ndarray, axis: int) -> None:
+        if axis == self.axis:
+            in_slices(self._clear_sums, stripe)
+        elif self.other_penalty is not None:
+            in_slices(partial(_sums_to_biases, penalty=self.other_penalty), stripe)
+
+    def run(self, block: TiledBlock, users: np.ndarray, items: np.ndarray) -> int:
         own, other = (items, users) if self.axis else (users, items)
-        device.add_residual_sums(block, self.axis, self.mean, own, other)
+        add_residual_sums(block, self.axis, self.mean, own, other)
         return 0
+
+
+def _biases(stripe: np.ndarray, axis: int, penalties: dict[int, float], scale: float) -> np.ndarray:
+    """Return a stripe's float32 biases after the last sweep, multiplied by `scale`."""
+
+    def fill(out: np.ndarray, table: np.ndarray) -> None:
+        solved = table[:, Column.TARGET_SUM] / (table[:, Column.COUNT] + penalties[axis])
+        out[...] = solved * scale
+
+    biases = np.empty(len(stripe), np.float32, like=stripe)
+    in_slices(fill, biases, stripe)
+    return biases
 
 
 class _AlternatingFit:
@@ -95,7 +115,8 @@ class _AlternatingFit:
         histograms = [np.bincount(side.counts) for side in blocks.layout.sides]
         self.distinct_counts = [np.flatnonzero(histogram) for histogram in histograms]
         self.rows_per_count = [histogram[histogram > 0] for histogram in histograms]
-        self.stripes = blocks.start(_zero_biases, self.distinct_counts)
+        (ranks,) = blocks.runner.send([[(h > 0).cumsum(dtype=np.int32) - 1 for h in histograms]])
+        self.stripes = blocks.map(_zero_biases, blocks.rows, ranks)
         self.penalties: dict[int, float] = {}  # by axis, once that side has had a turn
         self.last_choice = ChosenPenalty(math.nan, math.inf, 1.0)
 
@@ -109,9 +130,9 @@ class _AlternatingFit:
 
     def _choose_penalty(self, axis: int) -> float:
         counts, blocks = self.distinct_counts[axis], self.blocks
-        sums = blocks.runner.reduce(
-            error_sums, self.stripes[axis], len(counts), self.units.mean_square
-        )
+        graph, arguments = blocks.graph(), (len(counts), self.units.mean_square)
+        tasks = blocks.each(graph, error_sums, [self.stripes[axis]], *arguments)
+        (sums,) = blocks.runner.compute(graph, [graph.merge(add_up, tasks)])
         weight = 1 - self._mean_leverage(1 - axis)
         self.last_choice = choose_penalty(sums, counts, blocks.n_ratings, weight)
         return self.last_choice.penalty
@@ -121,18 +142,16 @@ class _AlternatingFit:
         mean = (self.units.mean - self.units.centre) / self.units.scale
         for axis in (1, 0):
             step = _SumResiduals(axis, mean, self.penalties.get(1 - axis))
-            self.stripes, _ = self.blocks.sweep(step, self.stripes, stripes_on_cpu=True)
+            self.stripes, _ = self.blocks.sweep(step, self.stripes)
             self.penalties[axis] = self._choose_penalty(axis) if penalty is None else penalty
 
-    def solved_stripes(self) -> Stripes:
-        """Finish the users' turn, which the next sweep would otherwise have done."""
-        return self.blocks.change(_sums_to_biases, self.stripes, [0], self.penalties[0])
+    def biases(self, scale: float) -> Stripes:
+        """Return the biases of each stripe, in training units times `scale`."""
+        return self.blocks.map(_biases, self.stripes, self.penalties, scale)
 
     def result(self) -> Baseline:
-        biases, runner = [], self.blocks.runner
-        for side, stripes in zip(self.blocks.layout.sides, self.solved_stripes(), strict=True):
-            by_slot = np.concatenate([runner.gather([s])[0][:, columns.BIAS] for s in stripes])
-            biases.append(side.in_id_order((by_slot * self.units.scale).astype(np.float32)))
+        by_stripe = self.biases(self.units.scale)
+        biases = [self.blocks.in_id_order(axis, by_stripe[axis]) for axis in range(2)]
         error = self.last_choice.training_error * self.units.mean_square
         return Baseline(biases, (self.penalties[0], self.penalties[1]), error)
 
@@ -157,11 +176,11 @@ def fit_fixed_baseline(blocks: Sweeper, penalty: float, rounds: int) -> Baseline
     return fit.result()
 
 
-def _as_training_stripe(solved: np.ndarray) -> np.ndarray:
-    stripe = memory.new_stripe(len(solved), 0)
+def _as_training_stripe(biases: np.ndarray, rows: Rows) -> np.ndarray:
+    stripe = memory.new_stripe(len(biases), 0, like=biases)
     scalars = memory.scalars(stripe)
-    scalars[:, memory.BIAS] = solved[:, columns.BIAS]
-    scalars[:, memory.COUNT] = solved[:, columns.COUNT]
+    scalars[:, memory.BIAS] = biases
+    scalars[:, memory.COUNT] = rows.counts
     return stripe
 
 
@@ -172,6 +191,7 @@ def fit_mean_residuals(blocks: Sweeper) -> Stripes:
     """
     fit = _AlternatingFit(blocks)
     fit.run_round(penalty=0)
-    graph, (users, items) = Graph(), fit.solved_stripes()
-    tasks = [graph.add(_as_training_stripe, solved) for solved in users + items]
+    graph, tasks = blocks.graph(), []
+    for side in zip(fit.biases(1.0), blocks.rows, strict=True):
+        tasks += blocks.each(graph, _as_training_stripe, side)
     return blocks.persist_stripes(graph, tasks)

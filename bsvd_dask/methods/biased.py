@@ -20,15 +20,16 @@ import numpy as np
 
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.distribution import RatingDistribution
-from bsvd_dask.engine.graph import Graph
 from bsvd_dask.kernels import memory
-from bsvd_dask.kernels.hashing import Stream, add_noise
+from bsvd_dask.kernels.dispatch import add_noise, multiply
+from bsvd_dask.kernels.hashing import Stream
 from bsvd_dask.kernels.memory import ClipBounds, StepSettings
+from bsvd_dask.kernels.threads import in_slices
 from bsvd_dask.methods.baseline import Baseline
 from bsvd_dask.methods.calibration import calibration_slope
 from bsvd_dask.methods.hyperparameters import MAX_SCHEDULED_RATE, Hyperparameters, PerGroup
 from bsvd_dask.methods.sgd import SGD, Subset
-from bsvd_dask.methods.solver import EpochResult, TrainingBlocks
+from bsvd_dask.methods.solver import EpochResult
 from bsvd_dask.model.model import RidgePenalty, Side
 
 _MAX_ERROR = 4  # in standard deviations
@@ -50,7 +51,8 @@ def _noise_share(mean_squared_error: float) -> float:
 
 def _scale_vectors(stripe: np.ndarray, axis: int, factor: float) -> None:
     """Scale the factors, and with them any prior means and prior weights of the factors."""
-    stripe[:, : -memory.LANES] *= np.float32(factor)
+    vectors = stripe[:, : -memory.LANES]
+    in_slices(lambda rows: multiply(rows, np.float32(factor), out=rows), vectors)
 
 
 class Biased(SGD):
@@ -122,32 +124,17 @@ class Biased(SGD):
         settings = self.settings
         return settings.n_epochs in _FEW_EPOCHS_NORMS and "learning_rate" not in settings.given
 
-    def initial_stripe(
-        self, slots: np.ndarray, counts: np.ndarray, axis: int, units: RatingDistribution, seed: int
-    ) -> np.ndarray:
-        stripe = super().initial_stripe(slots, counts, axis, units, seed)
+    def initialise_factors(
+        self, rows: np.ndarray, slots: np.ndarray, axis: int, units: RatingDistribution, seed: int
+    ) -> None:
         if k := self.settings.n_factors:
             norm = self.initial_norm
             if self._has_few_epochs:
                 norm = max(norm, _FEW_EPOCHS_NORMS[self.settings.n_epochs])
             half_width = norm * math.sqrt(3 / max(k, 64))
-            add_noise(stripe[:-1, :k], slots, half_width, seed, Stream.FACTORS + axis)
-        return stripe
+            add_noise(rows, k, slots, half_width, seed, Stream.FACTORS + axis)
 
-    def _stripe_with_biases(
-        self,
-        biases: np.ndarray,
-        slots: np.ndarray,
-        counts: np.ndarray,
-        axis: int,
-        units: RatingDistribution,
-        seed: int,
-    ) -> np.ndarray:
-        stripe = self.initial_stripe(slots, counts, axis, units, seed)
-        memory.scalars(stripe)[:, memory.BIAS] = biases
-        return stripe
-
-    def initial_stripes(self, blocks: Sweeper, baseline: Baseline, seed: int) -> Stripes:
+    def warm_start_count(self, axis: int, baseline: Baseline) -> float:
         """Rows with few ratings start from the baseline's bias.
 
         They get too few updates to reach it. The other rows soon do, and until then their errors
@@ -155,16 +142,9 @@ class Biased(SGD):
         harm, so more rows count as having few ratings. With a learning rate or a penalty
         from the caller, biases start at zero.
         """
-        warm_start_threshold = _WARM_START_COUNT / min(*baseline.penalties, 1)
-        units, graph, tasks = blocks.layout.distribution, Graph(), []
-        for axis, side in enumerate(blocks.layout.sides):
-            biases = np.zeros(len(side.codes), np.float32)
-            if self.learns_bias_penalty(axis) and "learning_rate" not in self.settings.given:
-                biases = baseline.biases[axis][side.codes] / np.float32(units.scale)
-                biases[side.counts >= warm_start_threshold] = 0
-            rows = [blocks.runner.send(side.cut(v)) for v in (biases, side.slots, side.counts)]
-            tasks += graph.each(self._stripe_with_biases, rows, axis, units, seed)
-        return blocks.persist_stripes(graph, tasks)
+        if not self.learns_bias_penalty(axis) or "learning_rate" in self.settings.given:
+            return 0
+        return _WARM_START_COUNT / min(*baseline.penalties, 1)
 
     # The epochs
 
@@ -206,21 +186,21 @@ class Biased(SGD):
             bias_learning_rate=first.bias_learning_rate * share,
         )
 
-    def _calibrate(self, blocks: TrainingBlocks, result: EpochResult) -> EpochResult:
+    def _calibrate(self, blocks: Sweeper, result: EpochResult) -> EpochResult:
         """Multiply p . q by its calibration slope, and divide the factors' penalty by it.
 
         Then train once on the held-out ratings, which the epochs so far have skipped.
         """
         stripes, error = result.stripes, result.mean_squared_error
-        slope = calibration_slope(blocks.on_device, stripes, self.settings.n_factors, _MAX_ERROR)
-        stripes = blocks.on_cpu.change(_scale_vectors, stripes, [0, 1], math.sqrt(slope))
+        slope = calibration_slope(blocks, stripes, self.settings.n_factors, _MAX_ERROR)
+        stripes = blocks.change(_scale_vectors, stripes, [0, 1], math.sqrt(slope))
         calibrated = self.with_learnt(self.learnt._replace(factor_multiplier=1 / slope))
         steps = calibrated._catch_up_steps(0, error), calibrated._catch_up_steps(1, error)
         stripes = self.sgd_pass(blocks, stripes, steps, Subset.PROBE).stripes
         return EpochResult(stripes, error, calibrated.learnt)
 
     def run_epoch(
-        self, blocks: TrainingBlocks, stripes: Stripes, epoch: int, last_error: float
+        self, blocks: Sweeper, stripes: Stripes, epoch: int, last_error: float
     ) -> EpochResult:
         result = super().run_epoch(blocks, stripes, epoch, last_error)
         if epoch == self.probe_epochs and blocks.n_probe_ratings:

@@ -16,10 +16,8 @@ import numpy as np
 
 from bsvd_dask.blocks.probe import only_probe
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
-from bsvd_dask.kernels.cpu.jit import read_only
-from bsvd_dask.kernels.cpu.probe import products_and_errors
-from bsvd_dask.kernels.devices import Device, Stripe
-from bsvd_dask.kernels.memory import TiledBlock, columns_of
+from bsvd_dask.kernels.dispatch import calibration_sums
+from bsvd_dask.kernels.memory import TiledBlock
 
 _MAX_PRIOR_VARIANCE = 1 / 8
 _MIN_SLOPE = 0.01  # factors keep their directions, which similarities use
@@ -29,24 +27,14 @@ _ROUNDING_ALLOWANCE = 0.01  # for the terms of sum(x^2 e^2) that are too small f
 
 
 def _slope_sums(
-    device: Device,
-    block: TiledBlock,
-    users: Stripe,
-    items: Stripe,
-    n_factors: int,
-    max_error: float,
+    block: TiledBlock, users: np.ndarray, items: np.ndarray, n_factors: int, max_error: float
 ) -> np.ndarray:
     """Return the sums of x^2, x e and x^2 e^2 over a block's probe ratings, in fixed point."""
     probe = only_probe(block)
     if probe is None:
-        return np.zeros(3)
-    on_cpu = device.fetch_sub_blocks(probe)
-    sub_blocks = read_only(on_cpu.sub_blocks.reshape(-1, 2))
-    stripes = read_only(np.asarray(users)), read_only(np.asarray(items))
-    x, e = products_and_errors(*columns_of(on_cpu), sub_blocks, *stripes, n_factors)
-    with np.errstate(all="ignore"):  # divergence is reported by the epoch loop
-        xe = x * e.clip(-max_error, max_error)
-        return np.rint(np.stack([x * x, xe, xe * xe]) * _FIXED_POINT_ONE).sum(axis=1)
+        return np.zeros(3, like=users)
+    settings = n_factors, max_error, _FIXED_POINT_ONE
+    return calibration_sums(probe.records, probe.ranges, users, items, *settings)
 
 
 def calibration_slope(blocks: Sweeper, stripes: Stripes, n_factors: int, max_error: float) -> float:

@@ -8,22 +8,22 @@ user rated says something about their taste. A user's factors and bias are regul
 instead of towards zero, and an item's likewise. The prior means z stay fixed during an epoch, which
 keeps the blocks independent. After it, the weights w take one preconditioned gradient step, with an
 exact line search, on the ridge regression of the factors on who rated what
-(kernels/cpu/implicit_prior.py).
+(implicit_prior.py).
 """
 
+from functools import partial
 from operator import getitem
 from typing import ClassVar
 
 import numpy as np
 
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
-from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import add_up
-from bsvd_dask.kernels.cpu import implicit_prior
-from bsvd_dask.kernels.cpu.implicit_prior import PriorRegression
 from bsvd_dask.kernels.memory import RowField, RowLayout
+from bsvd_dask.methods import implicit_prior
 from bsvd_dask.methods.biased import Biased
 from bsvd_dask.methods.hyperparameters import Hyperparameters, PerGroup
+from bsvd_dask.methods.implicit_prior import PriorRegression
 from bsvd_dask.methods.prior_weights import saved_prior_weights
 from bsvd_dask.model.model import RidgePenalty, Side
 
@@ -79,23 +79,21 @@ class Compound(Biased):
 
     def after_sweep(self, blocks: Sweeper, stripes: Stripes) -> Stripes:
         """Take one step of both sides' regressions, as one graph of four sparse products."""
-        graph = Graph()
-        on_cpu = [graph.each(np.asarray, [side]) for side in stripes]
+        graph = blocks.graph()
+        each = partial(blocks.each, graph)
         # Each list is indexed by the side whose factors are regressed. Their weights, and so the
         # direction of the weights, belong to the rows of the other side.
         weight_directions, mean_directions, line_searches = [], [], []
         for axis in range(2):
             regression, other = self._regression(axis), 1 - axis
-            residuals = graph.each(implicit_prior.weighted_residuals, [on_cpu[axis]], regression)
+            residuals = each(implicit_prior.weighted_residuals, [stripes[axis]], regression)
             gradients = blocks.product(graph, other, residuals)
-            found = graph.each(
-                implicit_prior.search_direction, [on_cpu[other], gradients], regression
-            )
-            weight_directions.append(graph.each(getitem, [found], 0))
+            found = each(implicit_prior.search_direction, [stripes[other], gradients], regression)
+            weight_directions.append(each(getitem, [found], 0))
             mean_directions.append(blocks.product(graph, axis, weight_directions[axis]))
-            slopes = graph.each(getitem, [found], 1)
-            curvatures = graph.each(
-                implicit_prior.curvature, [on_cpu[axis], mean_directions[axis]], regression
+            slopes = each(getitem, [found], 1)
+            curvatures = each(
+                implicit_prior.curvature, [stripes[axis], mean_directions[axis]], regression
             )
             line_searches.append(graph.merge(add_up, slopes + curvatures))
 
@@ -104,9 +102,9 @@ class Compound(Biased):
         tasks = []
         for axis in range(2):
             other = 1 - axis
-            tasks += graph.each(
+            tasks += each(
                 blocks.changing(_take_steps),
-                [on_cpu[axis], mean_directions[axis], weight_directions[other]],
+                [stripes[axis], mean_directions[axis], weight_directions[other]],
                 line_searches[axis],
                 line_searches[other],
                 self._regression(axis),

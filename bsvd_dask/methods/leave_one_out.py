@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.kernels.cpu.baseline import add_leave_one_out_sums
-from bsvd_dask.kernels.cpu.jit import read_only
+from bsvd_dask.engine.runner import add_up
+from bsvd_dask.kernels.dispatch import leave_one_out_sums
+from bsvd_dask.kernels.threads import in_slices
 
 _STEPS_PER_OCTAVE = 8
 # 1/64 to 30,720. They are exact in binary, so every machine has the same ones.
@@ -38,14 +39,14 @@ class ChosenPenalty(NamedTuple):
 
 
 def error_sums(stripe: np.ndarray, n_distinct_counts: int, mean_square: float) -> np.ndarray:
-    """Sum a stripe of kernels/cpu/baseline.py over the rows that have the same number of ratings.
+    """Sum a stripe of the baseline over the rows that have the same number of ratings.
 
     Returns (4, n_distinct_counts) in fixed point: the sums of y^2, y m and m^2, and that of the
     squared training errors. `mean_square` is the error of predicting the mean.
     """
-    sums = np.zeros((n_distinct_counts, 4))
-    add_leave_one_out_sums(read_only(stripe), _FIXED_POINT_ONE / mean_square, sums)
-    return np.ascontiguousarray(sums.T)
+    unit = _FIXED_POINT_ONE / mean_square
+    sums = in_slices(lambda rows: leave_one_out_sums(rows, n_distinct_counts, unit), stripe)
+    return add_up(*sums).T.copy()
 
 
 def choose_penalty(

@@ -7,21 +7,22 @@ paper's settings, and stop on held-out ratings.
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.distribution import RatingDistribution
-from bsvd_dask.engine.graph import Graph
 from bsvd_dask.kernels import memory
-from bsvd_dask.kernels.cpu.sgd import apply_gradient
+from bsvd_dask.kernels.dispatch import add, apply_gradient, divide, subtract
 from bsvd_dask.kernels.memory import ClipBounds, RowField, RowLayout, StepSettings
+from bsvd_dask.kernels.threads import in_slices, parallel_copy
 from bsvd_dask.methods.baseline import fit_mean_residuals
 from bsvd_dask.methods.hyperparameters import Hyperparameters, PerGroup
 from bsvd_dask.methods.prior_weights import saved_prior_weights
 from bsvd_dask.methods.sgd import RawSGD
-from bsvd_dask.methods.solver import EpochResult, Solver, TrainingBlocks
+from bsvd_dask.methods.solver import EpochResult, Solver
 from bsvd_dask.model.model import RidgePenalty, Side
 
 _USELESS_ERROR = 2  # as a multiple of the mean squared error of predicting the mean
@@ -35,7 +36,7 @@ class Averages(Solver):
     """The paper's AVGB baseline: the item's mean rating plus the user's mean residual."""
 
     name = "avgb"
-    needs_cpu_blocks = False
+    runs_on_gpu = True
     defaults = Hyperparameters(0, PerGroup.all(0), PerGroup.all(0), n_epochs=1)
 
     @classmethod
@@ -47,11 +48,11 @@ class Averages(Solver):
         return distribution.raw(0.0)
 
     def run_epoch(
-        self, blocks: TrainingBlocks, stripes: Stripes, epoch: int, last_error: float
+        self, blocks: Sweeper, stripes: Stripes, epoch: int, last_error: float
     ) -> EpochResult:
-        stripes = fit_mean_residuals(blocks.on_device)
-        shift = self.fit_shift(blocks.on_device, stripes)
-        error = self.scorer(blocks.on_device).mean_squared_error(stripes, shift)
+        stripes = fit_mean_residuals(blocks)
+        shift = self.fit_shift(blocks, stripes)
+        error = self.scorer(blocks).mean_squared_error(stripes, shift)
         return EpochResult(stripes, error)
 
     def fit_shift(self, blocks: Sweeper, stripes: Stripes) -> float:
@@ -121,8 +122,8 @@ class UserwiseSVD(SVD):
 
     def _take_batch_step(self, stripe: np.ndarray, axis: int) -> None:
         rate, momentum = self.settings.learning_rate.factors(axis), self.settings.momentum or 0
-        numbers = memory.as_float32((rate, *self.factor_penalty(axis), momentum))
-        apply_gradient(stripe, self.row_layout.width, numbers)
+        settings, width = (rate, *self.factor_penalty(axis), momentum), self.row_layout.width
+        in_slices(lambda rows: apply_gradient(rows, width, settings), stripe[:-1])
 
     def after_sweep(self, blocks: Sweeper, stripes: Stripes) -> Stripes:
         return blocks.change(self._take_batch_step, stripes, self._batch_axes)
@@ -143,7 +144,7 @@ class BatchSVD(UserwiseSVD):
 
 
 def _counts(stripe: np.ndarray) -> np.ndarray:
-    return memory.scalars(stripe)[:, memory.COUNT, None].copy()
+    return memory.scalars(stripe)[:, memory.COUNT, None]
 
 
 class ConstrainedSVD(SVD):
@@ -166,27 +167,36 @@ class ConstrainedSVD(SVD):
         return super().row_layout._replace(users=RowField.PRIOR_MEAN, items=RowField.PRIOR_WEIGHTS)
 
     def _user_offsets(self, users: np.ndarray) -> np.ndarray:
-        """y = p - z for a stripe of users, which may be on a GPU."""
-        users, view = np.asarray(users), self.row_layout.view
+        """y = p - z for a stripe of users."""
+        factors, means = (
+            self.row_layout.view(users, 0, f) for f in (RowField.NONE, RowField.PRIOR_MEAN)
+        )
+        offsets = memory.aligned_empty(factors.shape, np.float32, like=users)
         with np.errstate(all="ignore"):  # divergence is reported by the epoch loop
-            return memory.aligned_columns(view(users, 0) - view(users, 0, RowField.PRIOR_MEAN))
+            in_slices(subtract, factors, means, offsets)
+        return offsets
 
     def _update_weights(self, items: np.ndarray, offset_sums: np.ndarray) -> None:
+        def update(weights: np.ndarray, sums: np.ndarray, counts: np.ndarray) -> None:
+            add(weights, divide(subtract(sums, weights), counts + 1), out=weights)
+
         weights = self.row_layout.view(items, 1, RowField.PRIOR_WEIGHTS)
-        weights += (offset_sums - weights) / (_counts(items) + 1)
+        in_slices(update, weights, offset_sums, _counts(items))
 
     def _weights(self, items: np.ndarray) -> np.ndarray:
-        return memory.aligned_columns(self.row_layout.view(items, 1, RowField.PRIOR_WEIGHTS))
+        return parallel_copy(self.row_layout.view(items, 1, RowField.PRIOR_WEIGHTS))
 
     def _set_prior_means(self, users: np.ndarray, weight_sums: np.ndarray) -> None:
-        self.row_layout.view(users, 0, RowField.PRIOR_MEAN)[:] = weight_sums / _counts(users)
+        means = self.row_layout.view(users, 0, RowField.PRIOR_MEAN)
+        in_slices(divide, weight_sums, _counts(users), means)
 
     def after_sweep(self, blocks: Sweeper, stripes: Stripes) -> Stripes:
-        graph, (users, items) = Graph(), stripes
-        offset_sums = blocks.product(graph, 1, graph.each(self._user_offsets, [users]))
-        items = graph.each(blocks.changing(self._update_weights), [items, offset_sums])
-        weight_sums = blocks.product(graph, 0, graph.each(self._weights, [items]))
-        users = graph.each(blocks.changing(self._set_prior_means), [users, weight_sums])
+        graph, (users, items) = blocks.graph(), stripes
+        each = partial(blocks.each, graph)
+        offset_sums = blocks.product(graph, 1, each(self._user_offsets, [users]))
+        items = each(blocks.changing(self._update_weights), [items, offset_sums])
+        weight_sums = blocks.product(graph, 0, each(self._weights, [items]))
+        users = each(blocks.changing(self._set_prior_means), [users, weight_sums])
         return blocks.persist_stripes(graph, users + items)
 
     def saved_arrays(self, stripe: np.ndarray, axis: int, scale: float) -> dict[str, np.ndarray]:

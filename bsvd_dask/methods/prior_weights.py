@@ -3,6 +3,7 @@
 import numpy as np
 
 from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.dispatch import multiply
 from bsvd_dask.kernels.memory import RowField, RowLayout
 
 PRIOR_WEIGHTS = "weights"  # the name in `Side.solver_arrays`, and so in users' files
@@ -16,8 +17,9 @@ def saved_prior_weights(
     The array has shape (rows, n_factors + 1): what one rating adds to the other side's prior mean,
     for each factor and then for the bias.
     """
-    weights = np.empty((len(stripe) - 1, n_factors + 1), np.float32)
+    weights = np.empty((len(stripe) - 1, n_factors + 1), np.float32, like=stripe)
     factors = row_layout.view(stripe, axis, RowField.PRIOR_WEIGHTS)[:, :n_factors]
-    weights[:, :n_factors] = factors * np.float32(scale**0.5)
-    weights[:, n_factors] = memory.scalars(stripe)[:, memory.BIAS_PRIOR_WEIGHT] * np.float32(scale)
+    multiply(factors, np.float32(scale**0.5), out=weights[:, :n_factors])
+    biases = memory.scalars(stripe)[:, memory.BIAS_PRIOR_WEIGHT]
+    multiply(biases, np.float32(scale), out=weights[:, n_factors])
     return {PRIOR_WEIGHTS: weights}

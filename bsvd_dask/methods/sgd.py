@@ -1,7 +1,7 @@
 """Matrix factorization by distributed stochastic gradient descent (DSGD; Gemulla and others 2011).
 
-An epoch is one sweep of the SGD kernel (kernels/cpu/sgd.py) over the blocks. Every method that uses it
-differs only in its starting values, its step sizes, and what it does after the sweep.
+An epoch is one sweep of the SGD kernel (kernels/cpu/sgd.py) over the blocks. Every method that uses
+it differs only in its starting values, its step sizes, and what it does after the sweep.
 """
 
 import math
@@ -14,12 +14,13 @@ import numpy as np
 from bsvd_dask.blocks.probe import only_probe, without_probe
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.distribution import RatingDistribution
-from bsvd_dask.kernels.cpu.fixed_point import FIXED_POINT_ONE
-from bsvd_dask.kernels.devices import Device, Stripe
-from bsvd_dask.kernels.hashing import Stream, add_noise
+from bsvd_dask.kernels.dispatch import add_noise, set_steps, sgd_block
+from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
+from bsvd_dask.kernels.hashing import Stream
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout, StepSettings, TiledBlock
+from bsvd_dask.kernels.threads import in_slices
 from bsvd_dask.methods.hyperparameters import EarlyStopping
-from bsvd_dask.methods.solver import EpochResult, Solver, TrainingBlocks
+from bsvd_dask.methods.solver import EpochResult, Solver
 from bsvd_dask.model.model import RidgePenalty, Side
 
 _INITIAL_NOISE = 0.01
@@ -39,9 +40,9 @@ class Subset(Enum):
             return block
         return only_probe(block) if self is Subset.PROBE else without_probe(block)
 
-    def size(self, blocks: TrainingBlocks) -> int:
+    def size(self, blocks: Sweeper) -> int:
         """Return the number of these ratings."""
-        n_all, n_probe = blocks.on_device.n_ratings, blocks.n_probe_ratings
+        n_all, n_probe = blocks.n_ratings, blocks.n_probe_ratings
         if self is Subset.ALL:
             return n_all
         return n_probe if self is Subset.PROBE else n_all - n_probe
@@ -56,22 +57,20 @@ class _SGDPass:
     clip_bounds: ClipBounds
     subset: Subset
 
-    def begin(self, device: Device, stripe: Stripe, axis: int) -> None:
-        device.set_steps(stripe, self.row_layout, self.steps[axis])
+    def begin(self, stripe: np.ndarray, axis: int) -> None:
+        in_slices(lambda rows: set_steps(rows, self.steps[axis]), stripe[:-1])
 
-    def run(
-        self, device: Device, block: TiledBlock, users: Stripe, items: Stripe, threads: int
-    ) -> int:
+    def run(self, block: TiledBlock, users: np.ndarray, items: np.ndarray) -> int:
         ratings = self.subset.of(block)
         if ratings is None:
             return 0
-        return device.sgd_block(ratings, users, items, self.row_layout, self.clip_bounds, threads)
+        return sgd_block(ratings, users, items, self.row_layout, self.clip_bounds)
 
 
 class SGD(Solver):
     """The base of every method whose epoch is one SGD pass over the ratings."""
 
-    needs_cpu_blocks: ClassVar[bool] = False
+    runs_on_gpu: ClassVar[bool] = True
     bias_rate_share: ClassVar[float] = 1  # of the bias's learning rate; 0 for no biases
 
     def step_settings(self, axis: int, epoch: int, last_error: float) -> StepSettings:
@@ -93,27 +92,26 @@ class SGD(Solver):
 
     def sgd_pass(
         self,
-        blocks: TrainingBlocks,
+        blocks: Sweeper,
         stripes: Stripes,
         steps: tuple[StepSettings, StepSettings],
         subset: Subset,
     ) -> EpochResult:
         """Make one SGD update for each rating in `subset`, with the users' and items' `steps`."""
-        training = blocks.on_device
-        clip_bounds = self.clip_bounds(training.layout.distribution)
-        stripes, squared_errors = training.sweep(
+        clip_bounds = self.clip_bounds(blocks.layout.distribution)
+        stripes, squared_errors = blocks.sweep(
             _SGDPass(self.row_layout, steps, clip_bounds, subset), stripes
         )
         n_ratings = max(subset.size(blocks), 1)
         return EpochResult(stripes, squared_errors / (n_ratings * FIXED_POINT_ONE))
 
     def run_epoch(
-        self, blocks: TrainingBlocks, stripes: Stripes, epoch: int, last_error: float
+        self, blocks: Sweeper, stripes: Stripes, epoch: int, last_error: float
     ) -> EpochResult:
         steps = self.step_settings(0, epoch, last_error), self.step_settings(1, epoch, last_error)
         subset = Subset.ALL_BUT_PROBE if epoch <= self.probe_epochs else Subset.ALL
         result = self.sgd_pass(blocks, stripes, steps, subset)
-        return result._replace(stripes=self.after_sweep(blocks.on_device, result.stripes))
+        return result._replace(stripes=self.after_sweep(blocks, result.stripes))
 
 
 class RawSGD(SGD):
@@ -132,16 +130,14 @@ class RawSGD(SGD):
     def training_units(self, distribution: RatingDistribution) -> RatingDistribution:
         return distribution.raw(0.0)
 
-    def initial_stripe(
-        self, slots: np.ndarray, counts: np.ndarray, axis: int, units: RatingDistribution, seed: int
-    ) -> np.ndarray:
-        stripe = super().initial_stripe(slots, counts, axis, units, seed)
+    def initialise_factors(
+        self, rows: np.ndarray, slots: np.ndarray, axis: int, units: RatingDistribution, seed: int
+    ) -> None:
         if k := self.settings.n_factors:
-            mean, factors = units.mean - units.centre, stripe[:-1, :k]
+            mean = units.mean - units.centre
             # If the mean is negative, the items take the sign.
-            factors[:] = math.copysign(math.sqrt(abs(mean) / k), mean if axis else 1)
-            add_noise(factors, slots, _INITIAL_NOISE, seed, Stream.FACTORS + axis)
-        return stripe
+            rows[:, :k] = np.float32(math.copysign(math.sqrt(abs(mean) / k), mean if axis else 1))
+            add_noise(rows, k, slots, _INITIAL_NOISE, seed, Stream.FACTORS + axis)
 
     def factor_penalty(self, axis: int) -> tuple[float, float]:
         """Split a side's regularization into a part paid once per row and one paid per rating."""

@@ -14,12 +14,15 @@ import numpy as np
 
 from bsvd_dask.blocks import scoring
 from bsvd_dask.blocks.by_user import RatingsByUser
+from bsvd_dask.blocks.slots import Rows
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.errors import DivergenceError
 from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.dispatch import divide
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout
+from bsvd_dask.kernels.threads import in_slices
 from bsvd_dask.methods.baseline import Baseline
 from bsvd_dask.methods.hyperparameters import (
     EarlyStopping,
@@ -30,14 +33,6 @@ from bsvd_dask.methods.ridge import RidgeRegression
 from bsvd_dask.model.model import Model, RatingScale, RidgePenalty, Side
 from bsvd_dask.model.row_values import RowValues
 from bsvd_dask.model.time_bias import TimeBias
-
-
-class TrainingBlocks(NamedTuple):
-    """The training ratings, in the solver's training units."""
-
-    on_device: Sweeper  # on the CPU or on GPUs, as the fit runs
-    on_cpu: Sweeper  # the same blocks on the CPU; may be empty without `needs_cpu_blocks`
-    n_probe_ratings: int = 0  # see blocks/probe.py; 0 unless the solver has `probe_epochs`
 
 
 class EpochResult(NamedTuple):
@@ -74,7 +69,7 @@ class Solver(Protocol):
     min_factors: ClassVar[int] = 0
     centred: ClassVar[bool] = True  # see `Model.centred`
     needs_times: ClassVar[bool] = False  # whether the blocks must carry the ratings' times
-    needs_cpu_blocks: ClassVar[bool] = True  # whether an epoch uses `TrainingBlocks.on_cpu`
+    runs_on_gpu: ClassVar[bool] = False  # whether its tasks also work on CuPy's arrays
 
     settings: Hyperparameters
     learnt: LearntRegularization  # the fit sets it, from the baseline and then from the epochs
@@ -113,21 +108,53 @@ class Solver(Protocol):
         """What each row of a stripe holds beside its factors and its bias."""
         return RowLayout(memory.padded_width(self.settings.n_factors))
 
-    def initial_stripe(
-        self, slots: np.ndarray, counts: np.ndarray, axis: int, units: RatingDistribution, seed: int
-    ) -> np.ndarray:
-        """Return a stripe of users (axis 0) or items before training. By default it is all zeros.
+    def initialise_factors(
+        self, rows: np.ndarray, slots: np.ndarray, axis: int, units: RatingDistribution, seed: int
+    ) -> None:
+        """Give some `rows` of a stripe of users (axis 0) or items their first factors, in place.
 
-        Row n has the slot `slots[n]` and `counts[n]` ratings. Any randomness must depend on the
-        slot and the seed alone, so that every grid starts from the same values.
+        They begin as zeros, and by default stay so. Any randomness must depend on a row's slot and
+        the seed alone, so that every grid starts from the same values.
         """
-        stripe = memory.new_stripe(len(slots), self.row_layout.floats(axis))
-        memory.scalars(stripe)[:, memory.COUNT] = counts
+        return None
+
+    def warm_start_count(self, axis: int, baseline: Baseline) -> float:
+        """Rows with fewer ratings than this start from the baseline's bias, and others from 0."""
+        return 0
+
+    def _initial_stripe(
+        self,
+        rows: Rows,
+        axis: int,
+        biases: np.ndarray | None,
+        warm_start_count: float,
+        units: RatingDistribution,
+        seed: int,
+    ) -> np.ndarray:
+        def fill(out: np.ndarray, codes: np.ndarray, slots: np.ndarray, counts: np.ndarray) -> None:
+            out.fill(0)
+            scalars = out[:, -memory.LANES :]
+            scalars[:, memory.COUNT] = counts
+            if biases is not None:
+                warm = divide(biases[codes], np.float32(units.scale))
+                scalars[:, memory.BIAS] = np.where(counts < warm_start_count, warm, np.float32(0))
+            self.initialise_factors(out, slots, axis, units, seed)
+
+        shape = len(rows.codes) + 1, self.row_layout.floats(axis) + memory.LANES
+        stripe = memory.aligned_empty(shape, np.float32, like=rows.codes)
+        stripe[-1] = 0
+        in_slices(fill, stripe[:-1], *rows)
         return stripe
 
     def initial_stripes(self, blocks: Sweeper, baseline: Baseline, seed: int) -> Stripes:
-        """Return every `initial_stripe`. Override this to start from the baseline's biases."""
-        return blocks.start(self.initial_stripe, blocks.layout.distribution, seed)
+        """Return the stripes before the first epoch."""
+        graph, units, tasks = blocks.graph(), blocks.layout.distribution, []
+        for axis in range(2):
+            count = self.warm_start_count(axis, baseline)
+            biases = blocks.runner.send([baseline.biases[axis]])[0] if count else None
+            arguments = axis, biases, count, units, seed
+            tasks += blocks.each(graph, self._initial_stripe, [blocks.rows[axis]], *arguments)
+        return blocks.persist_stripes(graph, tasks)
 
     def unknown_items_are_rare(self, item_counts: np.ndarray) -> bool:
         """Whether an unknown item should get a user's own bias, instead of the baseline's."""
@@ -142,7 +169,7 @@ class Solver(Protocol):
 
     @abstractmethod
     def run_epoch(
-        self, blocks: TrainingBlocks, stripes: Stripes, epoch: int, last_error: float
+        self, blocks: Sweeper, stripes: Stripes, epoch: int, last_error: float
     ) -> EpochResult:
         """Train for one epoch, counted from 1. On local threads, `stripes` may change in place.
 

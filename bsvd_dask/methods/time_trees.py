@@ -1,9 +1,9 @@
 """Users' time biases as a multilevel (nested random-effects) model, given the items' biases.
 
 Each user is a tree: the user, then their periods, days, sessions and minutes, and at the bottom
-their ratings. Every node adds a bias to the ratings below it. kernels/cpu/nested_ridge.py solves such
-trees exactly. Ratings here are standardised. `item_bias` is the flattened (items, periods) table of
-each item's static bias plus its bias in that period.
+their ratings. Every node adds a bias to the ratings below it. kernels/cpu/nested_ridge.py solves
+such trees exactly. Ratings here are standardised. `item_bias` is the flattened (items, periods)
+table of each item's static bias plus its bias in that period.
 """
 
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from itertools import pairwise
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.kernels.cpu.csr import indptr_from_counts, residual_row_sums
+from bsvd_dask.kernels.cpu.csr import residual_row_sums
 from bsvd_dask.kernels.cpu.nested_ridge import LevelPenalties, solve_tree, to_children
 from bsvd_dask.kernels.cpu.sorting import bincount
+from bsvd_dask.kernels.memory import indptr_from_counts
 from bsvd_dask.model.model import RatingScale
 from bsvd_dask.model.time_bias import TimeBinning
 

@@ -33,8 +33,9 @@ from bsvd_dask.training.device_choice import DeviceChoice
 from bsvd_dask.training.events import train_on_events, unused_parameters
 from bsvd_dask.training.job import Job
 from bsvd_dask.training.list_fit import list_options
-from bsvd_dask.training.loop import FitResult, train
+from bsvd_dask.training.loop import FitResult
 from bsvd_dask.training.progress import Progress
+from bsvd_dask.training.train import train
 
 logger = logging.getLogger("bsvd_dask")
 

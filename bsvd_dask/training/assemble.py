@@ -5,16 +5,18 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from bsvd_dask.blocks.slots import Rows
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels import memory
+from bsvd_dask.kernels.dispatch import scatter_scaled
+from bsvd_dask.kernels.threads import parallel_map, row_slices
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.training.setup import Preliminaries
 from bsvd_dask.training.state import LearntValues
-
-_BATCH_ROWS = 2**12  # converted at a time, so that they stay in the cache
 
 
 class _Rows(NamedTuple):
@@ -22,24 +24,50 @@ class _Rows(NamedTuple):
 
     factors: np.ndarray
     bias: np.ndarray
+    counts: np.ndarray
     solver_arrays: dict[str, np.ndarray]
 
-    @property
-    def arrays(self) -> list[np.ndarray]:
-        return [self.factors, self.bias, *self.solver_arrays.values()]
+
+def _allocate(n_rows: int, stripe: np.ndarray, solver: Solver, axis: int) -> _Rows:
+    """Return uninitialised arrays for a whole side, on the device of one of its stripes."""
+
+    def empty(*shape: int, dtype: DTypeLike = np.float32) -> np.ndarray:
+        return np.empty((n_rows, *shape), dtype, like=stripe)
+
+    # A stripe without rows shows which arrays the solver saves, and their types.
+    saved = solver.saved_arrays(stripe[-1:], axis, 1.0)
+    others = {name: empty(*array.shape[1:], dtype=array.dtype) for name, array in saved.items()}
+    return _Rows(empty(solver.settings.n_factors), empty(), empty(dtype=np.int64), others)
 
 
-def _in_rating_units(stripe: np.ndarray, solver: Solver, axis: int, scale: float) -> _Rows:
-    """Return a stripe's rows, or raise if any number is not finite."""
+def _place(
+    side: _Rows | int, stripe: np.ndarray, rows: Rows, solver: Solver, axis: int, scale: float
+) -> _Rows:
+    """Write a stripe's rows into a whole `side`, in id order. At first, that is only its size.
+
+    Raises if any number is not finite.
+    """
+    out = _allocate(side, stripe, solver, axis) if isinstance(side, int) else side
+    bias_column = stripe.shape[1] - memory.LANES + memory.BIAS
+
+    def place(at: slice) -> bool:
+        own, codes = stripe[at], rows.codes[at]
+        # Each side takes the root of the scale, so that p . q takes all.
+        finite = [
+            scatter_scaled(own, codes, out.factors, 0, scale**0.5),
+            scatter_scaled(own, codes, out.bias.reshape(-1, 1), bias_column, scale),
+        ]
+        out.counts[codes] = rows.counts[at]
+        # The solver leaves out a stripe's last row, which is zeros, so pass one extra row.
+        for name, array in solver.saved_arrays(stripe[at.start : at.stop + 1], axis, scale).items():
+            out.solver_arrays[name][codes] = array
+            finite.append(bool(np.isfinite(array).all()))
+        return all(finite)
+
     with np.errstate(over="ignore", invalid="ignore"):
-        # Each side takes the root, so that p . q takes all.
-        factors = stripe[:-1, : solver.settings.n_factors] * np.float32(scale**0.5)
-        bias = memory.scalars(stripe)[:, memory.BIAS] * np.float32(scale)
-        rows = _Rows(factors, bias, solver.saved_arrays(stripe, axis, scale))
-        for array in rows.arrays:
-            if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
-                raise solver.divergence_error()
-    return rows
+        if not all(parallel_map(place, row_slices(stripe[:-1]))):
+            raise solver.divergence_error()
+    return out
 
 
 def _gather_side(
@@ -47,42 +75,25 @@ def _gather_side(
 ) -> Side:
     """Return the users (axis 0) or the items as a `Side`, in id order and in rating units.
 
-    From a cluster the stripes are fetched one at a time, so that this process holds the factors
-    only once.
+    A single stripe is converted where it is. Several are fetched one at a time, so that this
+    process holds the factors only once.
     """
     side, scale = preliminaries.layout.sides[axis], preliminaries.layout.distribution.scale
-    # A stripe without rows shows which arrays there are, and their types.
-    empty_stripe = memory.new_stripe(0, solver.row_layout.floats(axis))
-    no_rows = _in_rating_units(empty_stripe, solver, axis, scale)
-    outputs = [np.empty((len(side.ids), *a.shape[1:]), a.dtype) for a in no_rows.arrays]
-    codes_by_stripe = side.cut(side.codes)
-
-    def place(number: int) -> None:
-        stripe = np.asarray(runner.gather([stripes[number]])[0])
-        codes = codes_by_stripe[number]
-        for start in range(0, len(codes), _BATCH_ROWS):
-            # `_in_rating_units` drops a stripe's last row, which is zeros, so pass one extra row.
-            rows = _in_rating_units(stripe[start : start + _BATCH_ROWS + 1], solver, axis, scale)
-            for out, array in zip(outputs, rows.arrays, strict=True):
-                out[codes[start : start + _BATCH_ROWS]] = array
-
-    if runner.remote or runner.on_gpus:
-        for number in range(len(stripes)):
-            place(number)
+    settings = solver, axis, scale
+    if len(stripes) == 1:
+        out = runner.call(_place, len(side.ids), stripes[0], preliminaries.rows[axis][0], *settings)
     else:
-        runner.map(place, range(len(stripes)))
-    factors, bias, *others = outputs
-    solver_arrays = dict(zip(no_rows.solver_arrays, others, strict=True))
-    baseline_bias, counts = preliminaries.baseline.biases[axis], side.in_id_order(side.counts)
-    recent_likes = preliminaries.layout.recent_likes if axis else None
+        out = len(side.ids)
+        for stripe, rows in zip(stripes, side.stripes, strict=True):
+            out = runner.local.call(_place, out, *runner.gather([stripe]), rows, *settings)
     return Side(
         side.ids,
-        factors,
-        bias,
-        baseline_bias,
-        counts,
-        recent_likes=recent_likes,
-        solver_arrays=solver_arrays,
+        out.factors,
+        out.bias,
+        preliminaries.baseline.biases[axis],
+        out.counts,
+        recent_likes=preliminaries.layout.recent_likes if axis else None,
+        solver_arrays=out.solver_arrays,
     )
 
 

@@ -10,9 +10,9 @@ from typing import TypeAlias
 import numpy as np
 
 from bsvd_dask.blocks.sweep import Sweeper
-from bsvd_dask.engine.graph import Graph
 from bsvd_dask.kernels.hashing import mix
 from bsvd_dask.kernels.memory import TiledBlock
+from bsvd_dask.kernels.threads import in_slices
 from bsvd_dask.methods.hyperparameters import PerGroup
 from bsvd_dask.training.job import Job
 
@@ -24,20 +24,23 @@ _GROUPS = "Groups(user_factors={!r}, item_factors={!r}, user_bias={!r}, item_bia
 
 def _hash_block(block: TiledBlock, users: tuple[int, int], items: tuple[int, int]) -> int:
     """Sum a hash of each rating. `users` and `items` are the block's ranges among all rows."""
-    records = np.asarray(block.records)
-    keys = np.zeros(records.shape[1], np.uint64)
-    for local_rows, (start, stop) in zip(records[:2], (users, items), strict=True):
-        is_known = local_rows < stop - start
-        keys += np.where(is_known, local_rows + np.uint64(start + 1), 0)
-        mix(keys)
-    keys += records[2]
-    return int(mix(keys).sum())
+
+    def hash_slice(*records: np.ndarray) -> int:
+        keys = np.zeros(len(records[0]), np.uint64, like=records[0])
+        for local_rows, (start, stop) in zip(records[:2], (users, items), strict=True):
+            is_known = local_rows < stop - start
+            keys += (local_rows.astype(np.uint64) + np.uint64(start + 1)) * is_known
+            mix(keys)
+        keys += records[2]
+        return int(mix(keys).sum())
+
+    return sum(in_slices(hash_slice, *(block.records[field] for field in range(3))))
 
 
 def _hash_ratings(blocks: Sweeper) -> int:
     """Return a hash of the ratings that is the same on any grid and in any order."""
-    graph, layout = Graph(), blocks.layout
-    ranges = [list(pairwise(side.boundaries)) for side in layout.sides]
+    graph, layout = blocks.graph(), blocks.layout
+    ranges = [list(pairwise(side.boundaries.tolist())) for side in layout.sides]
     tasks = layout.each_block(graph, _hash_block, blocks.blocks, ranges)
     return sum(blocks.runner.compute(graph, tasks)) % 2**64
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import time_unit
-from bsvd_dask.engine.runner import Runner
+from bsvd_dask.engine.gpu import DeviceRunner
+from bsvd_dask.engine.graph import unchanged
+from bsvd_dask.engine.runner import FitSize, Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import ratings_by_batch
 from bsvd_dask.io.ids import Ids
@@ -20,6 +23,7 @@ from bsvd_dask.training.device_choice import DeviceChoice, Workload
 from bsvd_dask.training.histories import Histories, partitions_for
 from bsvd_dask.training.job import keeps_ratings
 from bsvd_dask.training.list_fit import fit_lists
+from bsvd_dask.training.self_test import check_gpu
 
 _ONLY_FOR_RATINGS = ("n_epochs", "learning_rate", "regularization", "momentum", "tol")
 
@@ -61,7 +65,7 @@ def train_on_events(
 ) -> Model:
     """Fit a model of `events`. They stay on a cluster's workers, unless they are kept."""
 
-    def attempt() -> Model:
+    def attempt(on_device: DeviceRunner) -> Model:
         encoded = events.encoded(runner)
         (user_ids, item_ids), shape = encoded.ids, encoded.shape
         unit = _time_unit(encoded, options, runner)
@@ -71,8 +75,10 @@ def train_on_events(
         histories = Histories.from_parts(parts, shape[1], runner)
         confidence = Confidence(events=True)
         item_counts = histories.column_counts()
-        workload = Workload(histories.n_entries, int(item_counts.max()), has_lists=True)
-        lists = fit_lists(histories, confidence, options, device.choose(runner, workload))
+        on_device.plan(FitSize(histories.n_entries))
+        if on_device.uses_gpu:
+            on_device.call(unchanged, None)  # any task makes the GPU take its self-test
+        lists = fit_lists(histories, confidence, options, on_device.device_name)
 
         users = _side_without_factors(user_ids, histories.counts)
         if keeps_ratings(keep_ratings, events, histories.n_entries, runner):
@@ -89,5 +95,4 @@ def train_on_events(
             events=EventLog(unit),
         )
 
-    with device.during_fit(runner):
-        return runner.retrying(attempt)
+    return device.run(attempt, runner, Workload(has_lists=True), partial(check_gpu, None, 0, True))

@@ -19,10 +19,11 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
 from bsvd_dask.kernels.cpu import gram
-from bsvd_dask.kernels.cpu.csr import find_entries, indptr_from_counts
+from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels.cpu.rows import add_noise
 from bsvd_dask.kernels.cpu.sddmm import sampled_dots
-from bsvd_dask.kernels.hashing import Stream, add_noise, random_bits
-from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros
+from bsvd_dask.kernels.hashing import Stream, random_bits
+from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros, indptr_from_counts
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import Settings
 from bsvd_dask.training.histories import Histories
@@ -218,7 +219,7 @@ class NormalizedMatrix:
         n_items = len(self.item_counts)
         rank = max(min(rank, self.n_users // 4, n_items // 4), 1)
         vectors = aligned_zeros(n_items, rank)
-        add_noise(vectors[:, :rank], np.arange(n_items), 1, seed, Stream.SVD)
+        add_noise(vectors, rank, np.arange(n_items, dtype=np.uint32), 1, seed, Stream.SVD)
         for precision in _PASSES:
             product = self.gram_product(vectors)
             vectors, values = _orthonormalize(product, precision, self.runner.local)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph, Handle
-from bsvd_dask.kernels.devices import device
+from bsvd_dask.kernels.devices import use_gpu
 from bsvd_dask.training.list_matrix import Eigenpairs, NormalizedMatrix
 
 # The GPU forms each row of G in full, while the CPU visits only its nonzero entries. So the CPU
@@ -18,7 +18,7 @@ _MAX_CELLS_PER_ENTRY = 512  # for each entry of B
 
 
 def _kernels(device_name: str) -> ModuleType:
-    device(device_name)
+    use_gpu(device_name)
     from bsvd_dask.kernels.cuda import gram
 
     return gram

@@ -7,20 +7,18 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
+from bsvd_dask.engine.gpu import DeviceRunner
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io.location import Location
-from bsvd_dask.methods import version_1
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model
 from bsvd_dask.training.assemble import assemble
-from bsvd_dask.training.checkpoint_files import snapshot_path
 from bsvd_dask.training.job import Job
 from bsvd_dask.training.setup import Setup, set_up
 from bsvd_dask.training.snapshot import (
     SnapshotSchedule,
     find_snapshot,
-    is_version_1,
     read_snapshot,
     write_snapshot,
 )
@@ -39,7 +37,7 @@ class FitResult(NamedTuple):
 def _run_epoch(solver: Solver, setup: Setup, state: State) -> State:
     """Train for one epoch, score the validation ratings, and remember the best values so far."""
     began, epoch = time.perf_counter(), len(state.reports) + 1
-    training = setup.training.on_device
+    training = setup.training
     units = training.layout.distribution
     solver = solver.with_learnt(state.regularization)
     result = solver.run_epoch(setup.training, state.stripes, epoch, state.last_error)
@@ -61,20 +59,23 @@ def _run_epoch(solver: Solver, setup: Setup, state: State) -> State:
     return State(stripes, regularization, reports, error, best)
 
 
-class _Fit:
-    """One fit. If a cluster loses data, `attempt` is called again and resumes from a snapshot."""
+class Fit:
+    """One fit. If a cluster loses data or a GPU fails, `attempt` is called again.
 
-    def __init__(self, job: Job, runner: Runner, snapshot: Location | None) -> None:
-        self.job, self.solver, self.runner, self.snapshot = job, job.solver, runner, snapshot
+    It then resumes from the snapshot, if there is one.
+    """
+
+    def __init__(self, job: Job, snapshot: Location | None = None) -> None:
+        self.job, self.solver, self.snapshot = job, job.solver, snapshot
         self.last_reported = 0
         self.last_epoch = job.solver.settings.n_epochs  # the user's callback may lower it
 
     def _load_or_initialise(self, setup: Setup) -> State:
         layout = setup.preliminaries.layout
         if self.snapshot is not None and (found := find_snapshot(self.snapshot, setup.fingerprint)):
-            return read_snapshot(found, layout, self.runner, setup.fingerprint)
+            return read_snapshot(found, layout, setup.training.runner, setup.fingerprint)
         baseline = setup.preliminaries.baseline
-        stripes = self.solver.initial_stripes(setup.training.on_cpu, baseline, self.job.seed)
+        stripes = self.solver.initial_stripes(setup.training, baseline, self.job.seed)
         return State(stripes, baseline.learnt)
 
     def _is_finished(self, state: State) -> bool:
@@ -82,30 +83,30 @@ class _Fit:
             return True
         return self.solver.early_stopping.is_finished(state.reports, self.solver.settings)
 
-    def _report(self, report: EpochReport) -> None:
+    def _report(self, report: EpochReport, runner: Runner) -> None:
         """Call the user's callback, unless this epoch is being repeated after a worker was lost."""
         if report.epoch > self.last_reported:
             self.last_reported = report.epoch
-            self.runner.made_progress()
+            runner.host.made_progress()
             if self.job.on_epoch is not None and self.job.on_epoch(report):
                 self.last_epoch = report.epoch
 
     def _run_epochs(self, setup: Setup) -> State:
-        state = self._load_or_initialise(setup)
+        state, runner = self._load_or_initialise(setup), setup.training.runner
         schedule = SnapshotSchedule(bool(setup.fingerprint), setup.preliminaries.layout.n_stripes)
         while not self._is_finished(state):
             state = _run_epoch(self.solver, setup, state)
-            self._report(state.reports[-1])
+            self._report(state.reports[-1], runner)
             if self.snapshot is not None and not self._is_finished(state) and schedule.is_due():
                 began = time.perf_counter()
                 write_snapshot(
                     self.snapshot,
                     state,
-                    self.runner,
+                    runner,
                     setup.fingerprint,
                     version_1=self.job.resumes_version_1,
                 )
-                if self.runner.remote:
+                if runner.remote:
                     # Stripes read from the file have no dependencies, so the scheduler can forget
                     # the tasks of past epochs.
                     del state
@@ -113,32 +114,21 @@ class _Fit:
                 schedule.taken(began)
         return state
 
-    def attempt(self) -> FitResult:
-        solver, setup = self.solver, set_up(self.job, self.runner)
+    def attempt(self, runner: DeviceRunner) -> FitResult:
+        solver, setup = self.solver, set_up(self.job, runner)
         state = self._run_epochs(setup)
         training, preliminaries, reports = setup.training, setup.preliminaries, state.reports
         kept = best_epoch(reports)
         error = (kept.train_rmse / preliminaries.layout.distribution.scale) ** 2
         values = state.best or LearntValues(
-            state.stripes, solver.fit_shift(training.on_device, state.stripes), state.regularization
+            state.stripes, solver.fit_shift(training, state.stripes), state.regularization
         )
         solver = solver.with_learnt(values.regularization)
-        solver.check_result(training.on_device, values.stripes, values.shift, kept.epoch, error)
+        solver.check_result(training, values.stripes, values.shift, kept.epoch, error)
         finish_lists = setup.finish_lists
         del setup, training, state  # free the blocks before the factors are gathered
-        model = assemble(self.runner, solver, preliminaries, values, kept.train_rmse)
+        model = assemble(runner.for_training(), solver, preliminaries, values, kept.train_rmse)
         del values
         if finish_lists is not None:
             model = replace(model, lists=finish_lists())
         return FitResult(model, reports)
-
-
-def train(job: Job, runner: Runner) -> FitResult:
-    """Fit a model."""
-    with (
-        job.device.during_fit(runner),
-        snapshot_path(job.checkpoint_dir, needed=runner.remote) as snapshot,
-    ):
-        if snapshot is not None and is_version_1(snapshot):
-            job = replace(job, solver=version_1.solver_for(job.solver), resumes_version_1=True)
-        return runner.retrying(_Fit(job, runner, snapshot).attempt)

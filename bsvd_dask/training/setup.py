@@ -8,28 +8,27 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.blocks.by_user import grid_time_unit, group_by_user
-from bsvd_dask.blocks.grid import Grid, GridLayout, build_grid
+from bsvd_dask.blocks.grid import Grid, GridLayout, consume_into_grid, measure_layout
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.blocks.probe import set_probe_apart
-from bsvd_dask.blocks.sweep import Sweeper
-from bsvd_dask.blocks.tiles import merged_for_gpus
+from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.blocks.validation import Fallback, tile_validation
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.encoded import consume_repartitioning
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import NoUserToSplitError, Split
 from bsvd_dask.engine.allocator import trim_after
-from bsvd_dask.engine.graph import Graph, Handle
-from bsvd_dask.engine.runner import Runner
-from bsvd_dask.kernels.devices import gpu_memory
+from bsvd_dask.engine.gpu import DeviceRunner
+from bsvd_dask.engine.graph import Graph, Handle, unchanged
+from bsvd_dask.engine.runner import FitSize, Runner
 from bsvd_dask.methods import version_1
 from bsvd_dask.methods.baseline import Baseline, fit_baseline
-from bsvd_dask.methods.solver import Solver, TrainingBlocks
+from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListModel
 from bsvd_dask.model.model import RatingScale
 from bsvd_dask.model.time_bias import TimeBias
 from bsvd_dask.training.checkpoint import Fingerprint, fingerprint
-from bsvd_dask.training.device_choice import Workload
 from bsvd_dask.training.histories import Histories
 from bsvd_dask.training.job import Job, keeps_ratings
 from bsvd_dask.training.list_fit import fit_lists
@@ -39,6 +38,7 @@ class Preliminaries(NamedTuple):
     """The parts of the model that are known before the epochs."""
 
     layout: GridLayout  # its distribution is in the solver's training units
+    rows: Stripes  # see `Sweeper`
     rating_deviation: float  # the ratings' standard deviation, whatever those units
     baseline: Baseline
     fallback: Fallback | None  # None if the model's own biases answer for unknown ids
@@ -49,7 +49,7 @@ class Preliminaries(NamedTuple):
 class Setup(NamedTuple):
     """What the epochs work with."""
 
-    training: TrainingBlocks
+    training: Sweeper
     validation: Sweeper | None
     preliminaries: Preliminaries
     fingerprint: Fingerprint  # empty unless the fit has a `checkpoint_dir`
@@ -75,6 +75,15 @@ class _FromUserRows(NamedTuple):
     finish_lists: Callable[[], ListModel] | None = None
 
 
+def _keeps_ratings(job: Job, n_ratings: int, runner: Runner) -> bool:
+    return keeps_ratings(job.keep_ratings, job.ratings, n_ratings, runner.host)
+
+
+def _groups_by_user(job: Job, n_ratings: int, runner: Runner) -> bool:
+    solver = job.solver
+    return solver.settings.ranking or solver.needs_times or _keeps_ratings(job, n_ratings, runner)
+
+
 def _from_user_rows(
     job: Job, solver: Solver, grid: Grid, runner: Runner, device_name: str, overlap: bool
 ) -> _FromUserRows:
@@ -84,15 +93,15 @@ def _from_user_rows(
     background, during the epochs.
     """
     n_ratings, ranking = grid.layout.n_ratings, solver.settings.ranking
-    keeps = keeps_ratings(job.keep_ratings, job.ratings, n_ratings, runner)
-    if not (keeps or ranking or solver.needs_times):
+    if not _groups_by_user(job, n_ratings, runner):
         return _FromUserRows()
     unit, found = grid_time_unit(grid, runner), grid.layout.distribution
     by_user = group_by_user(grid, runner, unit)
+    runner = runner.host
     trim_after(n_ratings)
     rating_scale = RatingScale.of(found.mean, found.scale, found.clip_bounds)
     time_bias = solver.fit_time_bias(by_user, unit, rating_scale)
-    kept = by_user.gather() if keeps else None
+    kept = by_user.gather() if _keeps_ratings(job, n_ratings, runner) else None
     if not ranking:
         return _FromUserRows(kept, time_bias)
     if kept is None:
@@ -142,34 +151,68 @@ def _consume_times_into_terms(grid: Grid, runner: Runner, time_bias: Handle) -> 
     return runner.persist(graph, tasks)
 
 
-def _workload(solver: Solver, layout: GridLayout) -> Workload:
-    settings, longest_row = solver.settings, max(int(side.counts.max()) for side in layout.sides)
-    return Workload(
-        layout.n_ratings, longest_row, settings.ranking, settings.n_epochs, settings.n_factors
-    )
+def _size(solver: Solver, layout: GridLayout) -> FitSize:
+    longest_row = max(int(side.counts.max()) for side in layout.sides)
+    users, items = (n * solver.row_layout.row_bytes(axis) for axis, n in enumerate(layout.shape))
+    return FitSize(layout.n_ratings, longest_row, (users, items))
 
 
-def set_up(job: Job, runner: Runner) -> Setup:
+class _Blocked(NamedTuple):
+    """The ratings in the set-up's grid."""
+
+    grid: Grid
+    runner: Runner  # whose tasks can take the grid's blocks where they are
+    n_sweep_stripes: int
+
+
+def _block(job: Job, source: Ratings | Blocks, runner: DeviceRunner) -> _Blocked:
+    """Shuffle the ratings into a grid, or take the caller's. This settles the runner's device."""
+    solver, times = job.solver, job.solver.needs_times
+    if isinstance(source, Blocks):
+        if grid := source.reusable_grid(runner.host, job.n_stripes, job.seed, times=times):
+            runner.plan(size := _size(solver, grid.layout))
+            return _Blocked(grid, runner.host, runner.sweep_stripes(size, job.n_stripes))
+        source = source.ratings
+
+    # Time biases are fitted on the CPU, whose cores need the ratings in many blocks.
+    blocking = runner.host if times else runner
+    ratings = source.encoded(blocking)
+    layout, began_on_gpu = measure_layout(ratings, blocking, job.seed), blocking.uses_gpu
+    runner.plan(size := _size(solver, layout))
+    if began_on_gpu and not runner.uses_gpu:
+        ratings = replace(ratings, parts=runner.download(ratings.parts))
+        ratings = consume_repartitioning(ratings, runner)
+    n_sweep_stripes = runner.sweep_stripes(size, job.n_stripes)
+    by_user = _groups_by_user(job, len(ratings), runner)
+    n_stripes = job.n_stripes or blocking.stripes(len(ratings), by_user=by_user)
+    layout = layout.with_stripes(max(n_stripes, n_sweep_stripes))
+    grid = consume_into_grid(ratings, layout, blocking, times=times)
+    return _Blocked(grid, blocking, n_sweep_stripes)
+
+
+def _validation_blocks(
+    held_out: Ratings, training: Sweeper, fallback: Fallback | None, time_bias: Handle | None
+) -> Sweeper:
+    """Return the validation ratings beside the training blocks, and on their device."""
+    runner, layout, graph = training.runner, training.layout, training.graph()
+    blocks, count = tile_validation(held_out, layout, runner.host, fallback, time_bias)
+    tasks = [graph.add(unchanged, b, placement=layout.placement(n)) for n, b in enumerate(blocks)]
+    return replace(training, blocks=runner.persist(graph, tasks), n_ratings=count)
+
+
+def set_up(job: Job, runner: DeviceRunner) -> Setup:
     """Prepare a fit. Each form of the ratings is freed as the next one is made."""
     solver = job.solver
     source, held_out = _hold_out(job, runner)
-    if isinstance(source, Blocks):
-        grid = source.grid(runner, job.n_stripes, job.seed, times=solver.needs_times)
-    else:
-        times = solver.needs_times
-        by_user = times or solver.settings.ranking or job.keep_ratings is not False
-        grid = build_grid(source, runner, job.n_stripes, job.seed, times=times, by_user=by_user)
+    grid, blocking, n_stripes = _block(job, source, runner)
     distribution = grid.layout.distribution
-    layout = replace(grid.layout, distribution=solver.training_units(distribution))
-    device_name = job.device.choose(runner, _workload(solver, layout))
-    overlap = False
-    if device_name != "cpu" and job.n_stripes is None:
-        layout = merged_for_gpus(layout, solver.row_layout, runner.everywhere(gpu_memory))
-        overlap = layout.n_stripes == 1 and not runner.remote  # the GPU then has room for both
+    layout = grid.layout.with_stripes(min(n_stripes, grid.layout.n_stripes))
+    layout = replace(layout, distribution=solver.training_units(distribution))
 
-    def consume(grid: Grid, subtract: list[Handle] | None = None, on: str = device_name) -> Sweeper:
-        """Tile the grid's blocks for a device, less any time terms. This empties `grid.blocks`."""
-        return Sweeper.consume_grid(grid, layout, runner, on, subtract)
+    def consume(grid: Grid, subtract: list[Handle] | None = None) -> Sweeper:
+        """Tile the grid's blocks, less any time terms. This empties `grid.blocks`."""
+        blocks = Sweeper.consume_grid(grid, layout, runner, subtract)
+        return replace(blocks, runner=runner.for_training())
 
     baseline_of = version_1.fit_baseline if job.resumes_version_1 else fit_baseline
     baseline = None
@@ -177,20 +220,21 @@ def set_up(job: Job, runner: Runner) -> Setup:
         # The baseline sees the ratings as they are, and the epochs see them less the time bias.
         baseline = baseline_of(consume(replace(grid, blocks=list(grid.blocks))))
         solver = solver.with_learnt(baseline.learnt)
-    kept, time_bias, finish_lists = _from_user_rows(job, solver, grid, runner, device_name, overlap)
+    # A GPU with a single block has room for the top-N model beside it.
+    overlap = runner.uses_gpu and layout.n_stripes == 1 and not runner.remote
+    kept, time_bias, finish_lists = _from_user_rows(
+        job, solver, grid, blocking, runner.device_name, overlap
+    )
     if kept is not None and held_out is not None and job.validation is None:
-        kept = kept.merged(_as_csr(held_out, layout, runner))  # their users have seen them too
+        kept = kept.merged(_as_csr(held_out, layout, runner.host))  # their users have seen them too
 
     sent_time_bias = time_terms = None
     if time_bias is not None:
         (sent_time_bias,) = runner.send([time_bias])
-        time_terms = _consume_times_into_terms(grid, runner, sent_time_bias)
-    on_cpu = Sweeper(runner, layout, [], layout.n_ratings)
-    if device_name != "cpu" and solver.needs_cpu_blocks:  # in the tiles that suit the CPU
-        on_cpu = consume(replace(grid, blocks=list(grid.blocks)), time_terms, on="cpu")
-    on_device = consume(grid, time_terms)
+        time_terms = _consume_times_into_terms(grid, blocking, sent_time_bias)
+    training = consume(grid, time_terms)
     del time_terms
-    baseline = baseline or baseline_of(on_device)
+    baseline = baseline or baseline_of(training)
     fallback = None
     if not (job.resumes_version_1 and solver.centred):
         only_users = solver.unknown_items_are_rare(layout.sides[1].counts)
@@ -198,19 +242,9 @@ def set_up(job: Job, runner: Runner) -> Setup:
 
     validation = None
     if held_out is not None:
-        blocks, count = tile_validation(held_out, layout, runner, fallback, sent_time_bias)
-        validation = Sweeper(runner, layout, blocks, count)
-    identity = {} if job.checkpoint_dir is None else fingerprint(job, on_device, validation)
-
-    n_probe_ratings = 0
+        validation = _validation_blocks(held_out, training, fallback, sent_time_bias)
+    identity = {} if job.checkpoint_dir is None else fingerprint(job, training, validation)
     if solver.probe_epochs:
-        on_device, n_probe_ratings = set_probe_apart(on_device)
-    if device_name == "cpu":
-        on_cpu = on_device
-    return Setup(
-        TrainingBlocks(on_device, on_cpu, n_probe_ratings),
-        validation and validation.on(device_name),
-        Preliminaries(layout, distribution.scale, baseline, fallback, kept, time_bias),
-        identity,
-        finish_lists,
-    )
+        training = set_probe_apart(training)
+    known = layout, training.rows, distribution.scale, baseline, fallback, kept, time_bias
+    return Setup(training, validation, Preliminaries(*known), identity, finish_lists)

@@ -8,6 +8,7 @@ the row layout of kernels/memory.py, are a released format.
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import count
 
 import numpy as np
 
@@ -33,13 +34,17 @@ _REGULARIZATION = {
     "factor_multiplier": "factor_multiplier",
 }
 _SIDES = ("users", "items")
+_PIECE_BYTES = 2**26  # what reading a snapshot holds beside the stripes
 
 
 def _named_stripes(name: str, stripes: Stripes, runner: Runner) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each stripe, without its last row of zeros, under a name such as "last_users_0"."""
+    """Yield each side's rows in consecutive pieces, under names such as "last_users_0"."""
     for side, handles in zip(_SIDES, stripes, strict=True):
-        for n, handle in enumerate(handles):
-            yield f"{name}_{side}_{n}", np.asarray(runner.gather([handle])[0])[:-1]
+        numbers = count()
+        for handle in handles:
+            rows = runner.gather([handle])[0][:-1]  # without the row of zeros
+            for piece in np.array_split(rows, rows.nbytes // _PIECE_BYTES + 1):
+                yield f"{name}_{side}_{next(numbers)}", piece
 
 
 def is_version_1(path: Location) -> bool:

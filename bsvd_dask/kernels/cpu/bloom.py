@@ -1,11 +1,13 @@
 """Bloom filters (Bloom 1970) with one hash function, which narrow a search for repeated pairs."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.cpu.sorting import take
+from bsvd_dask.kernels.memory import total_length
 
 Pairs: TypeAlias = tuple[np.ndarray, ...]  # uint32 users and items
 
@@ -48,9 +50,11 @@ class _Filter:
         return tuple(take(codes, rows[:count]) for codes in pairs)
 
 
-def possibly_repeated(pairs: Pairs) -> Pairs:
-    """Return a small subset of `pairs`, which has all rows of each pair that is there twice."""
-    seen_before = _Filter(len(pairs[0])).find(pairs, insert=True)
-    suspects = _Filter(2 * len(seen_before[0]))
-    suspects.find(seen_before, insert=True)
-    return suspects.find(pairs, insert=False)
+def possibly_repeated(pieces: Sequence[Pairs]) -> list[Pairs]:
+    """Return a small subset of each piece. Together they have all rows of each repeated pair."""
+    seen = _Filter(total_length(pieces))
+    seen_before = [seen.find(piece, insert=True) for piece in pieces]
+    suspects = _Filter(2 * total_length(seen_before))
+    for piece in seen_before:
+        suspects.find(piece, insert=True)
+    return [suspects.find(piece, insert=False) for piece in pieces]

@@ -22,7 +22,7 @@ from typing import Any
 import numba
 import platformdirs
 
-from bsvd_dask.kernels.cpu.target import cpu_target
+from bsvd_dask.kernels.cpu.target import config, cpu_target
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -41,7 +41,7 @@ def _folder(configured: str) -> Path | None:
     sources = (path.read_bytes() for path in sorted(_KERNELS.rglob("*.py")))
     versions = sys.implementation.cache_tag, numba.__version__, cpu_target()
     name = f"kernels-{_digest(repr(versions).encode(), *sources)}"
-    parents = configured, _KERNELS / "__pycache__", platformdirs.user_cache_dir("bsvd-dask")
+    parents = configured, f"{_KERNELS}/__pycache__", platformdirs.user_cache_dir("bsvd-dask")
     for parent in filter(None, parents):
         with suppress(OSError):
             folder = Path(parent, name).absolute()
@@ -74,12 +74,12 @@ def cache_on_disk(dispatcher: Any, name: str) -> None:
     def compile_in(entry: Path, signature: object) -> object:
         if not _is_intact(entry):
             shutil.rmtree(entry, ignore_errors=True)
-        configured, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(entry)
+        configured, config.CACHE_DIR = config.CACHE_DIR, str(entry)
         try:
             entry.mkdir(exist_ok=True)
             dispatcher.enable_caching()
         finally:
-            numba.config.CACHE_DIR = configured
+            config.CACHE_DIR = configured
         compiled = compile_signature(signature)
         if dispatcher.stats.cache_misses[signature]:
             (entry / _CHECKSUM).write_bytes(_checksum(entry))
@@ -87,7 +87,7 @@ def cache_on_disk(dispatcher: Any, name: str) -> None:
 
     def compile_with_cache(signature: object) -> object:
         with _compiling:
-            folder = _folder(numba.config.CACHE_DIR)
+            folder = _folder(config.CACHE_DIR)
             if folder is not None and signature not in dispatcher.signatures:
                 entry = folder / f"{name}-{_digest(str(signature).encode())}"
                 try:

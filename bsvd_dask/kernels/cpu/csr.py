@@ -10,13 +10,7 @@ import numpy as np
 
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.cpu.sorting import bincount
-
-
-def indptr_from_counts(counts: np.ndarray) -> np.ndarray:
-    """Return the int64 `indptr`, of shape (n + 1,), for n rows with these numbers of entries."""
-    indptr = np.zeros(len(counts) + 1, np.int64)
-    counts.cumsum(out=indptr[1:])
-    return indptr
+from bsvd_dask.kernels.memory import indptr_from_counts
 
 
 def _as_words(array: np.ndarray) -> np.ndarray:

@@ -1,15 +1,9 @@
-"""Reproducible sums, by fixed-point arithmetic.
-
-A floating-point sum depends on the order of its terms, and so on the grid and the threads. Here
-each term is rounded to an integer first, and integers add up to the same bits in any order.
-"""
+"""The fixed-point sums of kernels/fixed_point.py, on the CPU."""
 
 import numpy as np
 
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
-
-FIXED_POINT_ONE = 2**28  # the integer that stands for 1.0 in a sum of errors
-FIXED_POINT_MAX = 2**58  # larger terms are clipped to this
+from bsvd_dask.kernels.fixed_point import FIXED_POINT_MAX, FIXED_POINT_ONE
 
 
 @kernel
@@ -41,11 +35,6 @@ def add_fixed_squares(high: int, low: int, values: np.ndarray) -> tuple[int, int
         upper_sum += upper
         lower_sum += np.int32(term - np.float32(upper) * cut)
     return high + int(upper_sum >> 3), low + int(((upper_sum & 7) << 29) + lower_sum)
-
-
-def join_halves(high: int, low: int) -> int:
-    """Return the sum that `add_fixed` keeps in two halves, as one Python integer."""
-    return (int(high) << 32) + int(low)
 
 
 @kernel

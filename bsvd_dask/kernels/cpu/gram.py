@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from bsvd_dask.kernels.cpu.csr import bisect_left, copy_segments, indptr_from_counts
+from bsvd_dask.kernels.cpu.csr import bisect_left, copy_segments
 from bsvd_dask.kernels.cpu.jit import (
     Arguments,
     Context,
@@ -25,7 +25,7 @@ from bsvd_dask.kernels.cpu.jit import (
 )
 from bsvd_dask.kernels.cpu.simd import prefetch, vectors_at
 from bsvd_dask.kernels.cpu.simd_rows import add_row, fetch_row
-from bsvd_dask.kernels.memory import PREFETCH_DISTANCE, aligned_zeros
+from bsvd_dask.kernels.memory import PREFETCH_DISTANCE, aligned_zeros, indptr_from_counts
 
 # A CSR matrix as kernels take it: int64 indptr, uint32 indices and float32 data.
 Sparse: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -2,7 +2,7 @@
 
 The update is that of Koren, Bell and Volinsky (2009), with a step size for each row and clipped
 errors. A pass over one block is the unit of work in DSGD (Gemulla and others 2011), which
-blocks/sweep.py schedules. sgd.cu does the same arithmetic on a GPU, so the two change together.
+blocks/sweep.py schedules. cuda/sgd.cu does the same on a GPU, so the two change together.
 """
 
 from collections.abc import Callable
@@ -10,70 +10,22 @@ from functools import cache
 
 import numpy as np
 
-from bsvd_dask.kernels.cpu.fixed_point import add_fixed_squares, join_halves
+from bsvd_dask.kernels.cpu.fixed_point import add_fixed_squares
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.cpu.simd_sgd import prediction_terms, prefetch_rows, update_and_predict
-from bsvd_dask.kernels.cpu.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
+from bsvd_dask.kernels.cpu.waves import NO_SUB_BLOCK, claim, release, run_sub_blocks
+from bsvd_dask.kernels.fixed_point import join_halves
 from bsvd_dask.kernels.memory import (
-    BIAS_DECAY,
-    BIAS_STEP,
-    COUNT,
-    DECAY,
     LANES,
     PREFETCH_DISTANCE,
-    STEP,
     ClipBounds,
     RowLayout,
-    StepSettings,
     TiledBlock,
     as_float32,
-    columns_of,
 )
 
 _PREFETCH_FLOATS = 1024  # how far to prefetch ahead, in floats of each side's rows
 _RUN = 1024  # ratings, whose errors are squared and summed together
-
-
-@kernel
-def _set_steps(stripe: np.ndarray, settings: np.ndarray) -> None:
-    rate, bias_rate, penalty, bias_penalty, bias_floor, prior_count, damping_count = settings
-    one, half = np.float32(1), np.float32(0.5)
-    for row in range(len(stripe) - 1):
-        scalars = stripe[row, -LANES:]
-        damping = np.sqrt(min(one, damping_count / scalars[COUNT]))
-        prior_ratio = prior_count / scalars[COUNT]
-        step, bias_step = rate * damping, bias_rate * damping
-        scalars[STEP] = step
-        scalars[BIAS_STEP] = bias_step
-        scalars[DECAY] = min(step * penalty * (one + prior_ratio), half)
-        scalars[BIAS_DECAY] = min(bias_step * bias_penalty * (bias_floor + prior_ratio), half)
-
-
-def set_steps(stripe: np.ndarray, row_layout: RowLayout, steps: StepSettings) -> None:
-    """Write each row's step sizes and weight decays into its scalars. See `StepSettings`."""
-    _set_steps(stripe, as_float32(steps))
-
-
-@kernel
-def apply_gradient(stripe: np.ndarray, width: int, settings: np.ndarray) -> None:
-    """Take one step of batch gradient descent with momentum, in place. There is no GPU version.
-
-    For a row with factors x, n ratings, and the sum g in its GRADIENT field::
-
-        v  = g - (penalty + penalty_per_rating * n) * x
-        x += rate * v
-        g  = momentum * v
-
-    `settings` is float32: rate, penalty, penalty_per_rating, momentum.
-    """
-    rate, penalty, penalty_per_rating, momentum = settings
-    for row in range(len(stripe) - 1):
-        factors, gradient = stripe[row, :width], stripe[row, width : 2 * width]
-        row_penalty = penalty + penalty_per_rating * stripe[row, COUNT - LANES]
-        for f in range(width):
-            velocity = gradient[f] - row_penalty * factors[f]
-            factors[f] += rate * velocity
-            gradient[f] = momentum * velocity
 
 
 @kernel
@@ -145,7 +97,6 @@ def sgd_block(
     items: np.ndarray,
     row_layout: RowLayout,
     clip_bounds: ClipBounds,
-    threads: int = 1,
 ) -> int:
     """Make one SGD pass over a block, updating the stripes `users` and `items` in place.
 
@@ -159,8 +110,8 @@ def sgd_block(
     Returns the sum of the squared errors before their clipping, in fixed point.
     """
     sgd = _sgd_kernel(row_layout.code)
-    ranges = read_only(block.sub_blocks.reshape(-1, 2))
-    arguments = *columns_of(block), ranges, users, items, as_float32(clip_bounds)
+    ratings = map(read_only, (*block.columns(), block.ranges))
+    arguments = *ratings, users, items, as_float32(clip_bounds)
     squared_errors = []
 
     def work(progress: np.ndarray, sub_block: int) -> int:
@@ -168,5 +119,5 @@ def sgd_block(
         squared_errors.append(join_halves(high, low))
         return sub_block
 
-    run_sub_blocks(work, block.sub_blocks, threads)
+    run_sub_blocks(work, block.sub_blocks)
     return sum(squared_errors)

@@ -35,7 +35,9 @@ def fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Valu
     """Return the fused multiply-add `a * b + c`, rounded once, of three floats or vectors."""
     name = "llvm.fma.f32" if a.type == FLOAT else "llvm.fma.v16f32"
     function_type = ir.FunctionType(a.type, [a.type] * 3)
-    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), [a, b, c])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, function_type, name), [a, b, c]
+    )
 
 
 def _shuffle(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:

@@ -33,6 +33,20 @@ def fetch_row(_: object, width: types.Type, matrix: types.Type, row: types.Type)
 
 
 @intrinsic
+def fetch_line(_: object, matrix: types.Type, row: types.Type, column: types.Type) -> Intrinsic:
+    """Prefetch the cache line of `matrix[row, column]`, for a C-contiguous matrix of any type."""
+
+    def codegen(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Arguments
+    ) -> None:
+        array = context.make_array(matrix)(context, builder, args[0])
+        start = builder.mul(args[1], builder.extract_value(array.shape, 1))
+        prefetch(builder, [builder.gep(array.data, [builder.add(start, args[2])])])
+
+    return types.void(matrix, types.int64, types.int64), codegen
+
+
+@intrinsic
 def dot_rows(
     _: object, width: types.Type, left: types.Type, i: types.Type, right: types.Type, j: types.Type
 ) -> Intrinsic:

@@ -1,19 +1,14 @@
-"""Counting sort and radix sort of ratings, and helpers for uint32 keys that release the GIL.
-
-*Records* are three uint32 columns of one length: each entry's row, its column, and a payload. They
-are a tuple of arrays, or one array of shape (3, n). The payload is the bits of a float32 rating, or
-the entry's position before sorting.
-"""
+"""Counting sort and radix sort of ratings, and helpers for uint32 keys that release the GIL."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
-
-Records: TypeAlias = np.ndarray | tuple[np.ndarray, ...]
+from bsvd_dask.kernels.memory import Records, SortKeys, indptr_from_counts, total_length
 
 # (row_keys, column_keys, column_bits). A record's key is `row_keys[row] ^ column_keys[column]`, or
 # if those arrays are empty, `row << column_bits | column`.
@@ -31,14 +26,27 @@ def _bincount(keys: np.ndarray, counts: np.ndarray) -> None:
         counts[key] += 1
 
 
-def bincount(keys: np.ndarray, size: int) -> np.ndarray:
+def bincount(keys: np.ndarray, size: int, dtype: DTypeLike = np.int64) -> np.ndarray:
     """Return `np.bincount(keys, minlength=size)` for uint32 keys, which must be below `size`.
 
     Unlike NumPy, this makes no 64-bit copy of the keys.
     """
-    counts = np.zeros(size, np.int64)
+    counts = np.zeros(size, dtype)
     _bincount(read_only(keys), counts)
     return counts
+
+
+@kernel
+def _mark(keys: np.ndarray, marks: np.ndarray) -> None:
+    for key in keys:
+        marks[key] = True
+
+
+def presence(keys: np.ndarray, size: int) -> np.ndarray:
+    """Return `bincount(keys, size) > 0`, without the counts."""
+    marks = np.zeros(size, bool)
+    _mark(read_only(keys), marks)
+    return marks
 
 
 @kernel
@@ -77,16 +85,10 @@ def count_digits(keys: np.ndarray, prefix: int, shift: int, bits: int) -> np.nda
 
 
 @kernel
-def _destinations(targets: np.ndarray, cursors: np.ndarray, out: np.ndarray) -> None:
+def _counting_sort(targets: np.ndarray, cursors: np.ndarray, order: np.ndarray) -> None:
     for n in range(len(targets)):
-        out[n] = cursors[targets[n]]
+        order[cursors[targets[n]]] = n
         cursors[targets[n]] += np.uint32(1)
-
-
-@kernel
-def _put(values: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
-    for n in range(len(indices)):
-        out[indices[n]] = values[n]
 
 
 def partition(
@@ -95,17 +97,19 @@ def partition(
     """Split a table by a stable counting sort: row n goes to the part `targets[n]`.
 
     The columns have 4- or 8-byte types. Returns a tuple of columns for each of the `n_targets`.
+    Each has its own memory, so that it is freed without waiting for the others.
     """
-    starts = np.append(0, bincount(targets, n_targets).cumsum())
-    destinations = np.empty(len(targets), np.uint32)
-    _destinations(read_only(targets), starts.astype(np.uint32), destinations)
+    starts = indptr_from_counts(bincount(targets, n_targets))
+    order = np.empty(len(targets), np.uint32)
+    _counting_sort(read_only(targets), starts.astype(np.uint32), order)
+    parts = np.split(read_only(order), starts[1:-1])
     split_columns = []
     for column in columns:
-        unsigned = f"u{column.itemsize}"  # one compiled kernel serves all types of a size
-        out = np.empty(len(column), column.dtype)
-        _put(read_only(column).view(unsigned), destinations, out.view(unsigned))
-        # Views would keep the whole column in memory until the last of them had gone.
-        split_columns.append([out[start:stop].copy() for start, stop in pairwise(starts.tolist())])
+        bits = read_only(column).view(f"u{column.itemsize}")  # one kernel for all types of a size
+        pieces = [np.empty(len(rows), bits.dtype) for rows in parts]
+        for rows, piece in zip(parts, pieces, strict=True):
+            _take(bits, rows, piece)
+        split_columns.append([piece.view(column.dtype) for piece in pieces])
     return list(zip(*split_columns, strict=True))
 
 
@@ -217,11 +221,6 @@ def _radix_sort(pieces: Sequence[Records], key: _SortKey, bits: int, out: Record
     _sort_buckets(out, bucket_starts, key, n_passes, cursors, digit_bits, keys, scratch)
 
 
-def total_length(pieces: Sequence[Records]) -> int:
-    """Return the number of entries in all `pieces`."""
-    return sum(len(piece[0]) for piece in pieces)
-
-
 def sort_by_pair(pieces: Sequence[Records], shape: tuple[int, int]) -> tuple[np.ndarray, ...]:
     """Join the records of a matrix of this `shape`, in stable order of (row, column).
 
@@ -234,30 +233,33 @@ def sort_by_pair(pieces: Sequence[Records], shape: tuple[int, int]) -> tuple[np.
     return out
 
 
-def sort_by_keys(
-    pieces: Sequence[Records], row_keys: np.ndarray, column_keys: np.ndarray, bits: int
-) -> np.ndarray:
-    """Join records into an array (3, n), in stable order of `row_keys[row] ^ column_keys[column]`.
+def sort_by_keys(records: Records, keys: SortKeys, out: Records) -> np.ndarray:
+    """Write `records` into `out`, in stable order of their keys.
 
-    The keys are uint64 and below 2**bits.
+    Returns how many records have a key below each of `keys.boundaries`.
     """
-    out = np.empty((3, total_length(pieces)), np.uint32)
-    _radix_sort(pieces, (read_only(row_keys), read_only(column_keys), 0), bits, out)
-    return out
-
-
-def find_keys(
-    records: np.ndarray, row_keys: np.ndarray, column_keys: np.ndarray, keys: np.ndarray
-) -> np.ndarray:
-    """Return how many records have a key below each of `keys`, for a result of `sort_by_keys`.
-
-    This is `np.searchsorted`, but it computes only the keys that the binary search probes.
-    """
-    n = records.shape[1]
-    found = np.zeros(len(keys), np.int64)
+    _radix_sort([records], (read_only(keys.users), read_only(keys.items), 0), keys.bits, out)
+    # This is `np.searchsorted`, but it computes only the keys that the binary search probes.
+    n, found = len(out[0]), np.zeros(len(keys.boundaries), np.int64)
     for step in reversed(range(n.bit_length())):
         probe = np.minimum(found + 2**step, n)
-        probed_keys = row_keys[records[0, probe - 1]] ^ column_keys[records[1, probe - 1]]
-        below = probed_keys < keys
+        below = keys.users[out[0][probe - 1]] ^ keys.items[out[1][probe - 1]] < keys.boundaries
         found[below] = probe[below]
     return found
+
+
+def lexsort(keys: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the stable order of some rows by several columns, of which the last counts most."""
+    return np.lexsort(keys)
+
+
+def unique_inverse(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted distinct integers, and each value's uint32 position among them.
+
+    Unlike NumPy, this hashes the values, and sorts only the distinct ones.
+    """
+    encoded = pa.array(values).dictionary_encode()
+    distinct = encoded.dictionary.to_numpy()
+    order, ranks = np.argsort(distinct), np.empty(len(distinct), np.uint32)
+    ranks[order] = np.arange(len(distinct), dtype=np.uint32)
+    return distinct[order], take(ranks, encoded.indices.to_numpy().view(np.uint32))

@@ -12,12 +12,11 @@ import numpy as np
 
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.cpu.simd_rows import add_row, fetch_row
-from bsvd_dask.kernels.cpu.threads import NO_SUB_BLOCK, claim, release, run_sub_blocks
+from bsvd_dask.kernels.cpu.waves import NO_SUB_BLOCK, claim, release, run_sub_blocks
 from bsvd_dask.kernels.memory import (
     PREFETCH_DISTANCE,
     TiledBlock,
     aligned_zeros,
-    columns_of,
 )
 
 
@@ -50,24 +49,11 @@ def _block_kernel(width: int) -> Callable[..., int]:
     return kernel(spmm, width)
 
 
-def spmm_block(
-    block: TiledBlock,
-    axis: int,
-    out: np.ndarray,
-    dense: np.ndarray,
-    threads: int,
-) -> None:
+def spmm_block(block: TiledBlock, axis: int, out: np.ndarray, dense: np.ndarray) -> None:
     """For each rating of a block, do `out[row] += dense[column]`, in place."""
-    coo = columns_of(block)
-    work = partial(
-        _block_kernel(out.shape[1]),
-        coo[axis],
-        coo[1 - axis],
-        read_only(block.sub_blocks.reshape(-1, 2)),
-        out,
-        read_only(dense),
-    )
-    run_sub_blocks(work, block.sub_blocks, threads)
+    entries = map(read_only, (*block.columns(axis)[:2], block.ranges))
+    work = partial(_block_kernel(out.shape[1]), *entries, out, read_only(dense))
+    run_sub_blocks(work, block.sub_blocks)
 
 
 @cache

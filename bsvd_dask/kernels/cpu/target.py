@@ -5,10 +5,12 @@ library's `fmaf` instead, which gives the same bits far more slowly.
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import numba
+
+config: Any = numba.config  # whose settings are made at run time, from the environment
 
 NO_FMA = (
     "has no fused multiply-add (FMA) instruction, so training is about 30 times slower than usual. "
@@ -34,13 +36,13 @@ class Target(NamedTuple):
 @cache
 def cpu_target() -> Target:
     """Return this CPU, as changed by NUMBA_CPU_NAME, NUMBA_CPU_FEATURES and NUMBA_ENABLE_AVX."""
-    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    name, features = config.CPU_NAME, config.CPU_FEATURES
     if features is None:
         try:
             features = llvm.get_host_cpu_features().flatten()
         except RuntimeError:  # LLVM cannot list them on every platform
             features = ""
-        if not numba.config.ENABLE_AVX:
+        if not config.ENABLE_AVX:
             features += ",-avx"
     return Target(name or llvm.get_host_cpu_name(), features)
 

@@ -1,43 +1,18 @@
 """What all GPU code needs from CuPy: choosing the device, moving arrays, and launching kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
 import cupy
 import numpy as np
-from numpy.typing import DTypeLike
 
-from bsvd_dask.kernels.cuda import source as cuda_source
-from bsvd_dask.kernels.cuda.source import Program
-from bsvd_dask.kernels.devices import MAX_GPU_STRIPES
+from bsvd_dask.errors import GpuError, GpuMemoryError
+from bsvd_dask.kernels.cuda import source
+from bsvd_dask.kernels.cuda.source import THREADS, Program
+from bsvd_dask.kernels.transfer import DeviceArray, map_arrays
 
 _MAX_GRID = 2**20  # thread blocks; every kernel strides over any further work
-_RESERVED_SHARED_BYTES = 1024  # that CUDA itself takes for each thread block
-_MAX_GROUPS_PER_PROCESSOR = 16  # on sm_75
-
-
-class DeviceArray:
-    """An array in GPU memory. Whenever Dask transfers or spills it, it becomes a NumPy array."""
-
-    def __init__(self, array: "cupy.ndarray") -> None:
-        self.array = array
-        self.shape, self.nbytes = array.shape, array.nbytes
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.array.get(), dtype)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return np.asarray, (self.array.get(),)
-
-    def __sizeof__(self) -> int:
-        """The size from which Dask's scheduler prices a transfer."""
-        return int(self.nbytes)
-
-    @property
-    def __cuda_array_interface__(self) -> object:
-        """This makes dask-cuda count the array as GPU memory, and not as main memory."""
-        return self.array.__cuda_array_interface__
 
 
 def describe() -> list[str]:
@@ -57,16 +32,9 @@ def select(index: int) -> None:
     cupy.cuda.Device(index).use()
 
 
-def total_memory() -> int:
-    """Return the GPU's memory in bytes."""
-    return int(cupy.cuda.runtime.memGetInfo()[1])
-
-
-def has_room(n_bytes: int, free_share: float) -> bool:
-    """Return whether `n_bytes` more would leave at least `free_share` of the GPU's memory free."""
-    free, total = cupy.cuda.runtime.memGetInfo()
-    free += cupy.get_default_memory_pool().free_bytes()
-    return bool(free - n_bytes >= free_share * total)
+def free_memory() -> int:
+    """Return the bytes that this process can still allocate on the GPU."""
+    return int(cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes())
 
 
 def release_memory() -> None:
@@ -76,54 +44,72 @@ def release_memory() -> None:
 
 
 @contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
-    """Turn CuPy's error into one that names the cures. This also works as a decorator."""
+def explaining_errors() -> Iterator[None]:
+    """Turn CuPy's errors into ones that name the cures. This also works as a decorator."""
     try:
         yield
     except cupy.cuda.memory.OutOfMemoryError as error:
-        raise MemoryError(
+        raise GpuMemoryError(
             f"The GPU is out of memory ({error}). Raise n_blocks, so that it holds less at a "
-            'time; free what other programs hold there; or pass device="cpu".'
+            'time; free what other programs hold there; or pass device="cpu".',
+            "n_blocks",
+            "device",
+        ) from None
+    except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+        raise GpuError(
+            f"The GPU failed ({error}). A kernel also fails so when it has waited too long for "
+            'another part of itself. Run `bsvd doctor` in a new process, or pass device="cpu".',
+            "device",
         ) from None
 
 
-def on_gpu(array: np.ndarray | DeviceArray) -> "cupy.ndarray":
-    """Return a C-contiguous CuPy array, which is a copy unless `array` is on the GPU already."""
+def on_gpu(array: np.ndarray | DeviceArray) -> cupy.ndarray:
+    """Return a CuPy array, which is a C-contiguous copy unless `array` is on the GPU already.
+
+    CuPy has no dates, so those become their int64 ticks.
+    """
     if isinstance(array, DeviceArray):
         return array.array
+    if array.dtype.kind == "M":
+        array = array.view(np.int64)
     # `cupy.asarray` would first copy all of it into pinned memory, which CuPy's pool then keeps.
     uploaded = cupy.empty(array.shape, array.dtype)
-    uploaded.set(array)
+    uploaded.set(np.require(array, requirements="C"))
     return uploaded
 
 
-def _cache_bytes() -> int:
-    """Return the most shared memory per group with which all groups of a sweep can run at once."""
-    attributes = cupy.cuda.Device().attributes
-    groups_wanted = -(-MAX_GPU_STRIPES // attributes["MultiProcessorCount"])
-    groups = min(groups_wanted, _MAX_GROUPS_PER_PROCESSOR)
-    available = attributes["MaxSharedMemoryPerMultiprocessor"] // groups - _RESERVED_SHARED_BYTES
-    return int(min(available, cuda_source.MAX_CACHE_BYTES))
+@explaining_errors()
+def run(function: Callable[..., object], args: Sequence[object], reserve: int) -> object:
+    """Call `function` with every array among `args` on the GPU.
+
+    The arrays in its result stay there as `DeviceArray`s if `reserve` bytes are still free.
+    Otherwise they are moved to main memory.
+    """
+    result = function(*map_arrays(on_gpu, list(args), (np.ndarray, DeviceArray)))
+    cupy.cuda.Device().synchronize()  # so that a kernel's error is this task's
+    keep = DeviceArray if free_memory() >= reserve else cupy.ndarray.get
+    return map_arrays(keep, result, cupy.ndarray)
 
 
 @cache
-def _module(program: Program, device_index: int) -> "cupy.RawModule":
-    return cupy.RawModule(
-        code=cuda_source.source(program.file),
-        options=program.options(_cache_bytes()),
-        enable_cooperative_groups=program.cooperative,
-    )
+def _module(program: Program, cooperative: bool, device_index: int) -> cupy.RawModule:
+    code = source.source(program.file)
+    return cupy.RawModule(code=code, options=program.options, enable_cooperative_groups=cooperative)
 
 
 class Kernel:
-    """A kernel that is compiled and loaded on this thread's GPU."""
+    """A kernel that is compiled and loaded on this thread's GPU.
 
-    def __init__(self, program: Program, name: str) -> None:
-        self._function = _module(program, current_index()).get_function(name)
-        self._threads, self._max_blocks = program.threads, _MAX_GRID
-        if program.cooperative:  # all its thread blocks must fit on the GPU together
+    It gets each Python `int` as a 64-bit integer, and each Python `float` as a double.
+    """
+
+    def __init__(self, program: Program, name: str, threads: int, cooperative: bool) -> None:
+        self._function = _module(program, cooperative, current_index()).get_function(name)
+        self._threads, self._max_blocks = threads, _MAX_GRID
+        if cooperative:  # all its thread blocks must fit on the GPU together
+            self._function.preferred_shared_memory_carveout = 100  # percent
             per_processor = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-                self._function.kernel.ptr, program.threads, 0
+                self._function.kernel.ptr, threads, 0
             )
             self._max_blocks = per_processor * cupy.cuda.Device().attributes["MultiProcessorCount"]
 
@@ -131,12 +117,21 @@ class Kernel:
         """Start the kernel with up to `n_blocks` thread blocks. This does not wait for its end."""
         self._function((max(min(n_blocks, self._max_blocks), 1),), (self._threads,), args)
 
+    def for_each(self, count: int, *args: object) -> None:
+        """Start a kernel whose FOR_EACH loop (arithmetic.cuh) has `count` steps."""
+        self.launch(-(-count // self._threads), *args)
+
 
 @cache
-def _kernel(program: Program, name: str, device_index: int) -> Kernel:
-    return Kernel(program, name)
+def _kernel(program: Program, name: str, threads: int, cooperative: bool, index: int) -> Kernel:
+    return Kernel(program, name, threads, cooperative)
 
 
-def kernel(program: Program, name: str) -> Kernel:
-    """Return a program's kernel for this thread's GPU, compiling it on first use."""
-    return _kernel(program, name, current_index())
+def kernel(
+    program: Program, name: str, threads: int = THREADS, *, cooperative: bool = False
+) -> Kernel:
+    """Return a program's kernel for this thread's GPU, compiling it on first use.
+
+    `threads` is the size of a thread block. Those of a `cooperative` kernel wait for each other.
+    """
+    return _kernel(program, name, threads, cooperative, current_index())

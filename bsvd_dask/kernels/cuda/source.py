@@ -1,34 +1,41 @@
 """The CUDA programs of this folder, as text and options for NVRTC. This needs no GPU or CuPy."""
 
 import re
+from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-from bsvd_dask.kernels import memory
-from bsvd_dask.kernels.cpu import baseline, fixed_point
-from bsvd_dask.kernels.memory import LANES, RowField, RowLayout
+from bsvd_dask.kernels import fixed_point, hashing, memory
+from bsvd_dask.kernels.memory import BaselineColumn, RowField, RowLayout
 
-# The constants of memory.py that sgd.cu uses under the same names.
-_SCALARS = "BIAS", "BIAS_STEP", "BIAS_DECAY", "STEP", "DECAY", "COUNT", "BIAS_PRIOR_MEAN"
-# Those of baseline.py, for baseline.cu.
-_COLUMNS = "BIAS", "INFLATION", "TARGET_SUM", "LOO_SUM", "LOO_SQUARES", "ERROR_SQUARES", "N_COLUMNS"
+THREADS = 128  # in a thread block, unless a kernel needs another number
+WARP = 32
+RUN = 32  # rows whose terms one thread adds up, in implicit_prior.cu
 
-MAX_CACHE_BYTES = 12 * 1024  # of shared memory for one group of sweep.cuh: 32 rows of 64 factors
+_COMMON = {
+    "LANES": memory.LANES,
+    "THREADS": THREADS,
+    "WARP": WARP,
+    "FIXED_POINT_ONE": f"{fixed_point.FIXED_POINT_ONE}.0f",
+    "FIXED_POINT_MAX": f"{fixed_point.FIXED_POINT_MAX}.0f",
+}
+_SCALARS = {
+    name: getattr(memory, name)
+    for name in ("BIAS", "BIAS_STEP", "BIAS_DECAY", "STEP", "DECAY", "COUNT", "BIAS_PRIOR_MEAN")
+}
 
 
 class Program(NamedTuple):
-    """A .cu file, with the settings that it is compiled for."""
+    """A .cu file, with the options that it is compiled with."""
 
     file: str
-    macros: tuple[str, ...]  # "NAME=value" each
-    threads: int = LANES  # in a thread block of each of its kernels
-    cooperative: bool = True  # whether its thread blocks wait for each other
+    options: tuple[str, ...]
 
-    def options(self, cache_bytes: int) -> tuple[str, ...]:
-        """Return the compiler's options. `cache_bytes` is the size of sweep.cuh's `RowCache`."""
-        macros = f"LANES={LANES}", f"THREADS={self.threads}", f"CACHE_BYTES={cache_bytes}"
-        # To round as the CPU does, the compiler may fuse no multiply-add beyond those in the text.
-        return "--fmad=false", *(f"-D{macro}" for macro in macros + self.macros)
+
+def _program(file: str, **macros: object) -> Program:
+    definitions = (f"-D{name}={value}" for name, value in (_COMMON | macros).items())
+    # To round as the CPU does, the compiler may fuse no multiply-add beyond those in the text.
+    return Program(file, ("--fmad=false", *definitions))
 
 
 def source(file: str) -> str:
@@ -37,26 +44,31 @@ def source(file: str) -> str:
     return re.sub(r'^#include "(.+)"$', lambda match: source(match[1]), text, flags=re.MULTILINE)
 
 
-def sgd_program(row_layout: RowLayout) -> Program:
-    """Return sgd.cu for one row layout."""
-    macros = {name: getattr(memory, name) for name in _SCALARS}
-    macros["WIDTH"] = row_layout.width
-    macros["FIXED_POINT_ONE"] = f"{fixed_point.FIXED_POINT_ONE}.0f"
-    macros["FIXED_POINT_MAX"] = f"{fixed_point.FIXED_POINT_MAX}.0f"
+@cache
+def for_layout(file: str, row_layout: RowLayout) -> Program:
+    """Return sgd.cu or score.cu for one row layout."""
+    macros = {"WIDTH": row_layout.width}
     for axis, side in enumerate(("USER", "ITEM")):
         macros[f"{side}_FLOATS"] = row_layout.floats(axis)
         macros[f"{side}_GRADIENT"] = row_layout.offset(axis, RowField.GRADIENT)
+        macros[f"{side}_HAS_PRIOR"] = int(RowField.PRIOR_MEAN in row_layout.extra_fields(axis))
         macros[f"{side}_PRIOR_MEAN"] = row_layout.offset(axis, RowField.PRIOR_MEAN)
-    return Program("sgd.cu", tuple(f"{name}={value}" for name, value in macros.items()))
+    return _program(file, **_SCALARS, **macros)
 
 
-def spmm_program(width: int) -> Program:
-    """Return spmm.cu for rows of `width` floats."""
-    return Program("spmm.cu", (f"WIDTH={width}",))
-
-
-BASELINE_PROGRAM = Program(
-    "baseline.cu", tuple(f"{name}={getattr(baseline, name)}" for name in _COLUMNS)
+BASELINE = _program(
+    "baseline.cu",
+    N_COLUMNS=len(BaselineColumn),
+    **{column.name: column.value for column in BaselineColumn},
 )
-PROBE_PROGRAM = Program("probe.cu", (), threads=128, cooperative=False)
-ROWS_PROGRAM = Program("rows.cu", (), threads=128, cooperative=False)
+IMPLICIT_PRIOR = _program("implicit_prior.cu", RUN=RUN)
+LISTS = _program("lists.cu")
+PROBE = _program("probe.cu", **_SCALARS)
+ROWS = _program(
+    "rows.cu",
+    KEYS_PER_ROW=hashing.KEYS_PER_ROW,
+    GOLDEN_GAMMA=f"{hashing.GOLDEN_GAMMA}ull",
+    **_SCALARS,
+)
+SORTING = _program("sorting.cu")
+SPMM = _program("spmm.cu")

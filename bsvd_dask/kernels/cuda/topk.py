@@ -1,6 +1,6 @@
-"""Top-k maximum inner product search on a GPU, by brute force. It agrees with topk.py to rounding.
+"""Top-k maximum inner product search on a GPU, by brute force. It agrees with the CPU to rounding.
 
-For as many queries as fit, cuBLAS forms all inner products. Two kernels of rows.cu then add the
+For as many queries as fit, cuBLAS forms all inner products. Two kernels of lists.cu then add the
 scores' other terms, and select the largest of each row.
 """
 
@@ -14,15 +14,15 @@ import numpy as np
 from bsvd_dask.kernels.cpu.gram import Sparse
 from bsvd_dask.kernels.cpu.topk import Panels, SparseTerm, TopK
 from bsvd_dask.kernels.cuda.runtime import (
-    explaining_out_of_memory,
+    explaining_errors,
+    free_memory,
     kernel,
     on_gpu,
     release_memory,
-    total_memory,
 )
-from bsvd_dask.kernels.cuda.source import ROWS_PROGRAM
+from bsvd_dask.kernels.cuda.source import LISTS
 
-_SCRATCH_SHARE = 16  # a dense matrix may take one in so many of the GPU's bytes
+_SCRATCH_SHARE = 16  # a dense matrix may take one in so many of the GPU's free bytes
 _searching = threading.Lock()  # so that only one thread at a time holds such a matrix
 
 
@@ -35,11 +35,11 @@ class Largest(NamedTuple):
 
 def dense_row_ranges(n_rows: int, n_columns: int) -> list[range]:
     """Cut the rows of a dense float32 matrix into ranges that the GPU can hold one at a time."""
-    size = max(total_memory() // _SCRATCH_SHARE // (4 * n_columns), 1)
+    size = max(free_memory() // _SCRATCH_SHARE // (4 * n_columns), 1)
     return [range(start, min(start + size, n_rows)) for start in range(0, n_rows, size)]
 
 
-def largest(matrix: "cupy.ndarray", k: int) -> Largest:
+def largest(matrix: cupy.ndarray, k: int) -> Largest:
     """Return the k largest entries of each row. Among equal ones, the lower column wins.
 
     CuPy's own `argpartition` would sort each row in full.
@@ -47,7 +47,7 @@ def largest(matrix: "cupy.ndarray", k: int) -> Largest:
     n_rows, n_columns = matrix.shape
     columns, values = cupy.empty((n_rows, k), np.int32), cupy.empty((n_rows, k), np.float32)
     sizes = np.int32(n_rows), np.int32(n_columns), np.int32(k)
-    kernel(ROWS_PROGRAM, "largest").launch(n_rows, matrix, *sizes, columns, values)
+    kernel(LISTS, "largest").launch(n_rows, matrix, *sizes, columns, values)
     return Largest(columns.get(), values.get())
 
 
@@ -55,7 +55,7 @@ def _no_entries(n_rows: int) -> Sparse:
     return np.zeros(n_rows + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32)
 
 
-def _upload_csr(arrays: Sequence[np.ndarray]) -> list["cupy.ndarray"]:
+def _upload_csr(arrays: Sequence[np.ndarray]) -> list[cupy.ndarray]:
     """Upload a CSR matrix's arrays in the types that the kernel reads. `data` may be left out."""
     types = np.int64, np.uint32, np.float32
     return [on_gpu(np.asarray(array, dtype)) for array, dtype in zip(arrays, types, strict=False)]
@@ -82,7 +82,7 @@ def _search(
     found = []
     for rows in dense_row_ranges(len(queries), n_items):
         scores = on_gpu(queries[rows.start : rows.stop]) @ vectors
-        kernel(ROWS_PROGRAM, "finish_scores").launch(
+        kernel(LISTS, "finish_scores").launch(
             len(rows),
             scores,
             np.int32(len(rows)),
@@ -109,7 +109,7 @@ def top_k(
     """`topk.top_k` without clipping, for at least one query. n is at most the number of rows."""
     queries = np.concatenate(parts, axis=1, dtype=np.float32)
     sparse = sparse or SparseTerm(_no_entries(len(queries)), _no_entries(0), panels.offsets)
-    with _searching, explaining_out_of_memory():
+    with _searching, explaining_errors():
         found = _search(queries, panels, seen, n, sparse)
         release_memory()
     rows = np.concatenate([each.columns for each in found], dtype=np.int64)

@@ -6,23 +6,26 @@ no row. Threads take these numbers in order from an atomic counter, and start a 
 of its stripes have finished the previous wave. A thread therefore waits only for sub-blocks that
 another thread has already taken, and there can be no deadlock.
 
-The threads share one int64 array, `progress`, of 2 S + 1 counters: the waves that each user stripe
-has finished, the same for each item stripe, and the number of sub-blocks taken.
+The threads share one int64 array, `progress`, of 2 S + 2 counters: the waves that each user stripe
+has finished, the same for each item stripe, the number of sub-blocks taken, and whether a thread
+should return to Python before each sub-block.
 """
 
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
 from bsvd_dask.kernels.cpu.jit import Arguments, Context, Intrinsic, Signature, intrinsic, kernel
+from bsvd_dask.kernels.threads import run_together, team_size
 
 NO_SUB_BLOCK = -1  # the thread holds none
 FINISHED = -2  # all have been taken
-_MIN_RATINGS_PER_THREAD = 2**14  # fewer do not repay starting a thread
+_MIN_RATINGS_PER_THREAD = 2**14  # fewer do not repay waking a thread
+_MAX_UNINTERRUPTED = 2**24  # ratings of one thread, during which Python cannot notice Ctrl-C
 _MAX_SPINS = 20_000  # of busy waiting, before the thread returns to Python and sleeps
 
 
@@ -58,9 +61,11 @@ def claim(progress: np.ndarray, sub_block: int) -> tuple[int, bool]:
 
     Returns the sub-block that this thread now holds, or FINISHED, and whether it may start.
     """
-    n_stripes = len(progress) // 2
+    n_stripes = len(progress) // 2 - 1
     if sub_block == NO_SUB_BLOCK:
         sub_block = _fetch_add(progress, 2 * n_stripes, 1)
+        if progress[-1]:
+            return sub_block, False
     if sub_block >= n_stripes * n_stripes:
         return FINISHED, False
     wave, user_stripe = sub_block // n_stripes, sub_block % n_stripes
@@ -77,36 +82,31 @@ def claim(progress: np.ndarray, sub_block: int) -> tuple[int, bool]:
 @kernel
 def release(progress: np.ndarray, sub_block: int) -> None:
     """Record that a sub-block is finished, which frees its two stripes for the next wave."""
-    n_stripes = len(progress) // 2
+    n_stripes = len(progress) // 2 - 1
     wave, user_stripe = sub_block // n_stripes, sub_block % n_stripes
     _fetch_add(progress, user_stripe, 1)
     _fetch_add(progress, n_stripes + (user_stripe ^ wave), 1)
 
 
-def run_sub_blocks(
-    work: Callable[[np.ndarray, int], int], sub_blocks: np.ndarray, threads: int
-) -> None:
-    """Call `work(progress, sub_block)` on up to `threads` threads until every sub-block is done.
+def run_sub_blocks(work: Callable[[np.ndarray, int], int], sub_blocks: np.ndarray) -> None:
+    """Call `work(progress, sub_block)` on the task's threads until every sub-block is done.
 
     `sub_blocks` is that field of a `TiledBlock`. `work` repeats `claim`, its own computation and
     `release`. When `claim` says that it may not start, it returns the number that `claim` gave.
     """
-    n_stripes, n_ratings = len(sub_blocks), int(sub_blocks.max())
-    progress = np.zeros(2 * n_stripes + 1, np.int64)
+    n_stripes, n_ratings = len(sub_blocks), int(np.diff(sub_blocks).sum())
+    n_threads = max(min(team_size(), n_stripes, n_ratings // _MIN_RATINGS_PER_THREAD), 1)
+    progress, stopped = np.zeros(2 * n_stripes + 2, np.int64), threading.Event()
+    progress[-1] = n_ratings // n_threads > _MAX_UNINTERRUPTED
 
     def work_until_finished() -> None:
-        sub_block = NO_SUB_BLOCK
-        while (sub_block := work(progress, sub_block)) != FINISHED:
-            time.sleep(1e-5)  # the thread that we wait for may need this core
+        held = NO_SUB_BLOCK
+        while not stopped.is_set() and (now := work(progress, held)) != FINISHED:
+            if now == held:
+                time.sleep(1e-5)  # the thread that we wait for may need this core
+            held = now
 
-    n_extra_threads = min(threads, n_stripes, n_ratings // _MIN_RATINGS_PER_THREAD) - 1
-    if n_extra_threads <= 0:
-        return work_until_finished()
-    # A number past the last sub-block does nothing but load the kernel. If loading fails, it must
-    # do so before any thread waits for another.
+    # A number past the last sub-block does nothing but load the kernel, for which no thread
+    # should wait while it holds a stripe.
     work(progress, sub_blocks.size)
-    with ThreadPoolExecutor(n_extra_threads, "bsvd-block") as pool:
-        futures = [pool.submit(work_until_finished) for _ in range(n_extra_threads)]
-        work_until_finished()
-        for future in futures:
-            future.result()
+    run_together(work_until_finished, n_threads, stopped.set)
