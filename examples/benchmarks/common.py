@@ -28,7 +28,7 @@ def cached(name, make):
 
 
 def synthetic(name):
-    """S10M or S100M."""
+    """One of `datasets.SHAPES`."""
     return cached(name, lambda: datasets.make_ratings(*datasets.SHAPES[name]))
 
 

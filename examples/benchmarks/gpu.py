@@ -5,35 +5,52 @@ The exit status is 1 if the GPU's results differ from the CPU's. `make test-gpu`
 
 import argparse
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from common import header, row, seconds, synthetic, timed
+from common import best_of, header, row, seconds, synthetic, timed
 from dask.system import CPU_COUNT
 
-from bsvd_dask import BlockSVD, datasets, read_ratings
+from bsvd_dask import BlockSVD, datasets
 from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
 
 PARAMETERS = "user_factors_", "item_factors_", "user_bias_", "item_bias_"
-# The aims for the default method on S100M.
-WANTED_UPDATES, WANTED_SECONDS, WANTED_SPEED_UP = 2e9, 3, 3
+# The aims on an H100, at 64 factors and without lists: million updates a second, and seconds.
+AIMS = {
+    ("S10M", "biased"): (None, None),
+    ("S10M", "compound"): (228, None),
+    ("S100M", "biased"): (2000, 1.5),
+    ("W50M", "biased"): (None, 2.5),
+}
 
 
 class Run(NamedTuple):
     model: BlockSVD
-    lists: pd.DataFrame  # every user's top 10
-    fit_seconds: float
-    list_seconds: float
-    updates_per_second: float  # in the median epoch; NaN for events, which have no epochs
+    seconds: float
 
 
-def run(ratings, method, device):
-    model = BlockSVD(method=method, device=device, verbose=False)
-    fit_seconds, _ = timed(model.fit, ratings)
-    list_seconds, lists = timed(model.recommend, history=ratings)
-    epoch_seconds = model.history_.seconds.median() if len(model.history_) else np.nan
-    return Run(model, lists, fit_seconds, list_seconds, len(ratings) / epoch_seconds)
+def fit(ratings, device, **options):
+    model = BlockSVD(device=device, verbose=False, **options)
+    return Run(model, timed(model.fit, ratings)[0])
+
+
+def hogwild_rate(ratings):
+    """Million updates a second by hogwild.cu, whose result differs from run to run."""
+    import cupy
+
+    kernel = cupy.RawKernel(Path(__file__).with_name("hogwild.cu").read_text("utf-8"), "hogwild")
+    columns = [cupy.asarray(ratings[name].to_numpy()) for name in ("user", "item", "rating")]
+    factors = [cupy.full((int(ids.max()) + 1, 64), 0.2, np.float32) for ids in columns[:2]]
+    arguments = *columns, np.int64(len(ratings)), *factors, np.float32(0.005), np.float32(0.02)
+    n_blocks = 16 * cupy.cuda.Device().attributes["MultiProcessorCount"]
+
+    def epoch():
+        kernel((n_blocks,), (128,), arguments)
+        cupy.cuda.Device().synchronize()
+
+    epoch()
+    return len(ratings) / best_of(epoch) / 1e6
 
 
 def has_same_bits(gpu, cpu):
@@ -52,50 +69,51 @@ def both(gpu_seconds, cpu_seconds):
     return f"{seconds(gpu_seconds)} ({seconds(cpu_seconds)})"
 
 
-def print_aims(gpu, cpu):
-    header("Default fit of S100M", "Aim", "Measured", "Met")
-    rate, speed_up = gpu.updates_per_second, cpu.fit_seconds / gpu.fit_seconds
-    row("Updates a second", f"{WANTED_UPDATES:.1e}", f"{rate:.1e}", rate >= WANTED_UPDATES)
-    row("Seconds", WANTED_SECONDS, f"{gpu.fit_seconds:.1f}", gpu.fit_seconds < WANTED_SECONDS)
-    row("Times the CPU's speed", WANTED_SPEED_UP, f"{speed_up:.1f}", speed_up >= WANTED_SPEED_UP)
+def without_lists(name, method):
+    """Print a row of the first table, and return whether the bits agree."""
+    ratings, options = synthetic(name), {"method": method, "ranking": False, "keep_ratings": False}
+    for device in "cuda", "cpu":  # so that no timing includes compilation or the self-test
+        fit(ratings[:100_000], device, **options)
+    gpu, cpu = fit(ratings, "cuda", **options), fit(ratings, "cpu", **options)
+    rate, cpu_rate = (len(ratings) / r.model.history_.seconds.median() / 1e6 for r in (gpu, cpu))
+    (wanted_rate, wanted_seconds), aims = AIMS[name, method], []
+    if wanted_rate:
+        aims.append(f"{wanted_rate} M/s: {'met' if rate >= wanted_rate else 'MISSED'}")
+    if wanted_seconds:
+        aims.append(f"{wanted_seconds} s: {'met' if gpu.seconds <= wanted_seconds else 'MISSED'}")
+    rates = f"{rate:.0f} ({cpu_rate:.0f})", f"{hogwild_rate(ratings):.0f}"
+    is_same = has_same_bits(gpu.model, cpu.model)
+    row(name, method, *rates, both(gpu.seconds, cpu.seconds), is_same, "; ".join(aims))
+    return is_same
+
+
+def with_lists(name, method):
+    """Print a row of the second table, and return whether the lists agree."""
+    ratings, fits, searches, lists = synthetic(name), [], [], []
+    for device in "cuda", "cpu":
+        fit(ratings[:100_000], device, method=method).model.recommend()
+        model, took = fit(ratings, device, method=method)
+        fits.append(took)
+        took, found = timed(model.recommend, history=ratings)
+        searches.append(took)
+        lists.append(found)
+    row(name, method, both(*fits), both(*searches), is_same := has_same_lists(*lists))
+    return is_same
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", nargs="+", choices=datasets.SHAPES, default=list(datasets.SHAPES))
-    parser.add_argument("--methods", nargs="+", default=["biased", "compound", "implicit"])
-    args = parser.parse_args()
+    names = parser.parse_args().sets
     if problem := gpu_problem():
         sys.exit(f"This needs a GPU, but {problem}.")
-
-    few = read_ratings(datasets.make_ratings(200, 100, 4000))
-    for method in args.methods:  # so that no timing includes the compilation of a kernel
-        run(few, method, "cuda")
-        run(few, method, "cpu")
-
     print(f"{describe_gpus()[0]}. In brackets, the same on {CPU_COUNT} CPU threads.")
-    header("Set", "Method", "M updates/s", "Fit", "All users' top 10", "Same bits", "Same lists")
-    passed, for_aims = True, None
-    for name in args.sets:
-        ratings = read_ratings(synthetic(name))
-        for method in args.methods:
-            gpu, cpu = run(ratings, method, "cuda"), run(ratings, method, "cpu")
-            checks = has_same_bits(gpu.model, cpu.model), has_same_lists(gpu.lists, cpu.lists)
-            rates = f"{gpu.updates_per_second / 1e6:.0f} ({cpu.updates_per_second / 1e6:.0f})"
-            row(
-                name,
-                method,
-                rates if len(gpu.model.history_) else "",
-                both(gpu.fit_seconds, cpu.fit_seconds),
-                both(gpu.list_seconds, cpu.list_seconds),
-                *checks,
-            )
-            passed &= all(checks)
-            if (name, method) == ("S100M", "biased"):
-                for_aims = gpu, cpu
-    if for_aims is not None:
-        print_aims(*for_aims)
-    return 0 if passed else 1
+    header("Set", "Method", "M updates/s", "Hogwild", "Fit without lists", "Same bits", "Aims")
+    checks = [without_lists(name, method) for name, method in AIMS if name in names]
+    header("Set", "Method", "Default fit", "All users' top 10", "Same lists")
+    for name in [name for name in names if name != "W50M"]:
+        checks += [with_lists(name, method) for method in ("biased", "implicit")]
+    return 0 if all(checks) else 1
 
 
 if __name__ == "__main__":

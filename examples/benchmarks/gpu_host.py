@@ -1,102 +1,73 @@
-"""How much work a default GPU fit leaves to the CPU, beside a fit on the CPU. This needs no GPU.
+"""How much work a GPU fit without lists leaves to the CPU, and what it transfers. It needs no GPU.
 
-Every call to the GPU, its transfers included, is replaced by the CPU's kernel for the same job, and
-that kernel's time is left out. The SGD passes are skipped, since no host work depends on them.
+The fit runs on the tests' emulator, which counts the time within every call to CuPy, transfers
+included. That time is left out. The emulator would take hours for the package's own kernels, so the
+CPU's take their place, within such calls.
 """
 
 import argparse
 import sys
 import time
-from types import SimpleNamespace
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 from common import header, row, synthetic
 
-from bsvd_dask import BlockSVD, datasets, kernels, read_ratings
-from bsvd_dask.data.csr import CSR
-from bsvd_dask.kernels import cpu, devices, gram
-from bsvd_dask.kernels.cpu.fixed_point import FIXED_POINT_ONE
+from bsvd_dask import BlockSVD, datasets
+from bsvd_dask.kernels.transfer import map_arrays
+from bsvd_dask.training import self_test
 
-device_seconds = []
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests" / "emulator"))
+cupy = import_module("cupy")
+
+REPLACED = {
+    "baseline": ["add_residual_sums", "leave_one_out_sums"],
+    "probe": ["calibration_sums", "move_probe_last"],
+    "rows": ["add_noise", "divide", "multiply", "scatter_scaled", "set_steps", "subtract"],
+    "score": ["score_block"],
+    "sgd": ["sgd_block"],
+    "sorting": ["bincount", "sort_by_keys", "sort_by_pair"],
+}
 
 
-def left_out(function):
-    """Wrap a function that runs in one thread, so that its CPU time counts as the GPU's."""
-
+def as_gpu_call(function):
+    @cupy.state.gpu_call
     def call(*args, **options):
-        began = time.thread_time()
-        result = function(*args, **options)
-        device_seconds.append(time.thread_time() - began)
-        return result
+        args, options = map_arrays(cupy.values_of, (args, options), cupy.ndarray)
+        return map_arrays(cupy.ndarray, function(*args, **options), np.ndarray)
 
     return call
 
 
-def skip_sgd(block, *_):
-    return block.records.shape[1] * FIXED_POINT_ONE // 2  # a mean squared error of 1/2
-
-
-def upload(parts, n_items, width):
-    by_user = CSR.stack(*(CSR(*part) for part in parts))
-    return SimpleNamespace(by_user=by_user.triple, by_item=by_user.transposed(n_items).triple)
-
-
-def gram_product(factors, table):
-    return gram.gram_product(factors.by_user, table)
-
-
-def largest_cooccurrences(factors, k):
-    n_items = len(factors.by_item[0]) - 1
-    best, items = np.full((n_items, k), gram.NO_ENTRY), np.arange(n_items)
-    gram.keep_largest_cooccurrences(factors.by_item, items, factors.by_user, n_items, best)
-    return best
-
-
-def replace_module(name, **functions):
-    module = SimpleNamespace(**{key: left_out(value) for key, value in functions.items()})
-    sys.modules[f"{kernels.__name__}.{name}"] = module
-    setattr(kernels, name, module)
-
-
 def stand_in_for_gpu():
-    devices.gpu_problem = lambda: None
-    replace_module(
-        "cuda_runtime",
-        current_index=lambda: 0,
-        select=lambda index: None,
-        total_memory=lambda: 40 * 2**30,
-        release_memory=lambda: None,
-    )
-    on_cpu = {name: getattr(cpu, name) for name in cpu.__all__}
-    replace_module("cuda", **on_cpu | {"sgd_block": skip_sgd})
-    replace_module(
-        "cuda_gram",
-        upload=upload,
-        gram_product=gram_product,
-        largest_cooccurrences=largest_cooccurrences,
-    )
+    cupy.gpu.memory = 80 * 10**9
+    self_test._training_problem = lambda *_: None  # it runs once in a process, and on 1,500 ratings
+    for module, names in REPLACED.items():
+        on_cpu, on_gpu = (import_module(f"bsvd_dask.kernels.{d}.{module}") for d in ("cpu", "cuda"))
+        for name in names:
+            setattr(on_gpu, name, as_gpu_call(getattr(on_cpu, name)))
 
 
-def host_seconds(ratings, device):
-    """The CPU time of a fit, over all threads."""
-    device_seconds.clear()
+def measure(ratings):
+    gpu = cupy.gpu
+    gpu.seconds = gpu.calls = gpu.uploaded = gpu.downloaded = 0
     began = time.process_time()
-    BlockSVD(device=device, verbose=False).fit(ratings)
-    return time.process_time() - began - sum(device_seconds)
+    model = BlockSVD(device="cuda", ranking=False, verbose=False).fit(ratings)._model
+    host_seconds = time.process_time() - began - gpu.seconds
+    arrays = [array for side in (model.users, model.items) for array in (side.factors, side.bias)]
+    arrays += model.users.rated.triple if model.users.rated else ()
+    up = f"{gpu.uploaded / 1e6:,.0f} ({ratings.memory_usage(index=False).sum() / 1e6:,.0f})"
+    down = f"{gpu.downloaded / 1e6:,.0f} ({sum(array.nbytes for array in arrays) / 1e6:,.0f})"
+    return f"{host_seconds:.2f}", f"{gpu.calls:,}", up, down
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sets", nargs="+", choices=datasets.SHAPES, default=["S100M"])
+    parser.add_argument("--sets", nargs="+", choices=datasets.SHAPES, default=["S100M", "W50M"])
     names = parser.parse_args().sets
     stand_in_for_gpu()
-    for device in "cpu", "cuda":  # load the kernels
-        host_seconds(datasets.make_ratings(3000, 1000, 200_000), device)
-    header("Set", "CPU fit, CPU seconds", "GPU fit, CPU seconds", "Share")
+    measure(datasets.make_ratings(3000, 1000, 200_000))  # load the kernels
+    header("Set", "CPU seconds", "Calls to the GPU", "MB up (the input)", "MB down (the model)")
     for name in names:
-        ratings = read_ratings(synthetic(name))
-        # A virtual machine is slow to touch memory for the first time, which would count against
-        # whichever fit came first.
-        np.ones(64 * len(ratings), np.uint8)
-        on_gpu, on_cpu = host_seconds(ratings, "cuda"), host_seconds(ratings, "cpu")
-        row(name, f"{on_cpu:.1f}", f"{on_gpu:.1f}", f"{on_gpu / on_cpu:.0%}")
+        row(name, *measure(synthetic(name)))

@@ -18,21 +18,29 @@ def ours(train, k, epochs, threads):
     return timed(BlockSVD(k, n_epochs=epochs, n_jobs=threads, **options).fit, train)
 
 
-def update_rates(name, train, k, args):
+def update_rates(train, k, threads, repeats):
     """An epoch's time is the difference between a long and a short fit, on both sides."""
     extra = max(round(1.2e10 / (len(train) * max(k, 48))), 4)
     extra = min(extra, 400 if len(train) < 10**6 else 30)
     # A first fit also compiles, and pays for fresh memory.
-    ours(train if len(train) < 5 * 10**7 else train[:10_000], k, 1, args.threads)
+    ours(train if len(train) < 5 * 10**7 else train[:10_000], k, 1, threads)
     rates = []
-    for _ in range(args.repeats):
+    for _ in range(repeats):
         pair = []
         for fit in (ours, lambda data, *settings: libmf_peer.fit(data, None, *settings)):
-            short, long = (fit(train, k, n, args.threads)[0] for n in (SHORT, SHORT + extra))
+            short, long = (fit(train, k, n, threads)[0] for n in (SHORT, SHORT + extra))
             pair.append(extra * len(train) / (long - short) / 1e6)
         rates.append(pair)
     us, peer = (f"{median(side):.0f}" for side in zip(*rates, strict=True))
-    row(name, k, us, peer, ratios([us / peer for us, peer in rates]))
+    return us, peer, ratios([us / peer for us, peer in rates])
+
+
+def by_threads(name, train, args):
+    """A row for each power of two below the number of cores, and for that number."""
+    powers = [2**n for n in range((args.threads - 1).bit_length())]
+    for threads in [*powers, args.threads]:
+        rates = update_rates(train, 64, threads, args.repeats)
+        row(name, threads, *rates, f"{ours(train, 64, 20, threads)[0]:.1f} s")
 
 
 def time_to_accuracy(name, train, test, args):
@@ -67,8 +75,8 @@ def time_to_accuracy(name, train, test, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["updates", "accuracy"])
-    parser.add_argument("--sets", nargs="*", choices=datasets.SHAPES, default=list(datasets.SHAPES))
+    parser.add_argument("what", choices=["updates", "threads", "accuracy"])
+    parser.add_argument("--sets", nargs="*", choices=datasets.SHAPES, default=["S10M", "S100M"])
     parser.add_argument(
         "--shapes", nargs="*", choices=SHAPES, default=[s for s in SHAPES if s != "S10M"]
     )
@@ -80,6 +88,8 @@ def main():
     args = parser.parse_args()
     if args.what == "updates":
         header("Set", "k", "bsvd-dask, M updates/s", "LIBMF", "Median ratio (range)")
+    elif args.what == "threads":
+        header("Set", "Threads", "bsvd-dask, M updates/s", "LIBMF", "Ratio", "Our fit of 20 epochs")
     else:
         header(
             "Set",
@@ -93,11 +103,13 @@ def main():
         train, test = ratings[len(ratings) // 10 :], ratings[: len(ratings) // 10]
         if args.what == "accuracy":
             time_to_accuracy(name, train, test, args)
+        if args.what == "threads":
+            by_threads(name, train, args)
         for k in args.factors if args.what == "updates" else []:
-            update_rates(name, train, k, args)
+            row(name, k, *update_rates(train, k, args.threads, args.repeats))
     for name in args.shapes if args.what == "updates" else []:
         ratings, k = shape(name)
-        update_rates(name, numbered(ratings), k, args)
+        row(name, k, *update_rates(numbered(ratings), k, args.threads, args.repeats))
 
 
 if __name__ == "__main__":
