@@ -17,7 +17,7 @@ test-install: .venv/dev
 # Checks a real GPU against the CPU, times both, and prints tables for docs/gpu.md.
 test-gpu: .venv/gpu
 	$(BIN)/bsvd doctor
-	BSVD_REQUIRE_GPU=1 $(BIN)/python -m pytest tests/test_gpu*.py $(ARGS)
+	BSVD_REQUIRE_GPU=1 $(BIN)/python -m pytest tests/*/test_gpu*.py $(ARGS)
 	$(BIN)/python examples/benchmarks/gpu.py
 
 lint: .venv/dev

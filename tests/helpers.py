@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,9 @@ from bsvd_dask.blocks.sweep import Sweeper
 from bsvd_dask.blocks.tiles import consume_grid_into_tiles
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.kernels import memory
+
+ROOT = Path(__file__).parents[1]
+FORMATS = ROOT / "tests" / "formats"  # files that released versions wrote
 
 
 def assert_same_bits(one, other):

@@ -69,7 +69,8 @@ def test_the_links_of_the_docs_lead_somewhere():
 
 def test_the_reference_has_every_public_name_and_parameter():
     reference = (EXAMPLES.parent / "docs" / "reference.md").read_text("utf-8")
-    methods = [name for name in vars(Recommender) if not name.startswith("_")]
+    methods = [name for name in dir(Recommender) if not name.startswith("_")]
+    assert {"fit", "recommend", "update"} <= set(methods)
     calls = [getattr(Recommender, name) for name in methods]
     parameters = [
         name

@@ -9,11 +9,11 @@ import threading
 import zipfile
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import ROOT
 
 from bsvd_dask import read_ratings
 from bsvd_dask.cli import main
@@ -126,7 +126,7 @@ def test_failures_over_http_are_explained_without_the_signature(web):
 
 @pytest.mark.parametrize("kind", ["--events", "--rating-column verdict"])
 def test_the_tutorials_nightly_job_on_s3(kind, s3, ratings, tmp_path, monkeypatch, capsys):
-    tutorial = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text("utf-8")
+    tutorial = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
     train, *nightly = re.findall(r"^bsvd (.*\$STORE.*)$", tutorial, re.MULTILINE)
     store = f"{s3.url}/shop"
 

@@ -1,12 +1,11 @@
 """Regularization that is learnt from the ratings: the baseline's penalties and the probe."""
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_same_bits, small_ratings, tiled
+from helpers import FORMATS, assert_same_bits, small_ratings, tiled
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -199,7 +198,7 @@ def test_a_fit_resumes_around_the_calibration(epoch, tmp_path):
 
 
 def test_a_released_checkpoint_can_be_interrupted_again(tmp_path):
-    released = Path(__file__).parent / "formats" / "0.2.0"
+    released = FORMATS / "0.2.0"
     ratings, models = pd.read_csv(released / "ratings.csv"), []
     for is_interrupted in (False, True):
         shutil.copy(released / "checkpoint-biased.bsvd", tmp_path / "checkpoint.bsvd")

@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_same_bits, for_method, triples
+from helpers import FORMATS, assert_same_bits, for_method, triples
 
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.datasets import make_ratings
 
 PAIR = ["user", "item"]
-FORMATS = Path(__file__).parent / "formats"
 
 
 def latest(*frames):

@@ -6,15 +6,15 @@ and in expected.json the answers that 0.2.0 gave. formats/0.3.0 holds the same f
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import FORMATS
 
 from bsvd_dask import BlockSVD, load
 
-FOLDER = Path(__file__).parent / "formats" / "0.2.0"
+FOLDER = FORMATS / "0.2.0"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text(encoding="utf-8"))
 PAIRS = pd.DataFrame(EXPECTED["pairs"], columns=["user", "item", "timestamp"])
 RATINGS = pd.read_csv(FOLDER / "ratings.csv")

@@ -1,9 +1,8 @@
 import hashlib
 import shutil
-from pathlib import Path
 
 import pytest
-from helpers import assert_same_bits
+from helpers import FORMATS, assert_same_bits
 
 from bsvd_dask import BlockSVD
 
@@ -69,9 +68,7 @@ def test_a_damaged_checkpoint_is_refused(train, tmp_path):
 
 def test_version_1_still_resumes(tmp_path):
     rows, epochs = [(u, i, u * i % 5) for u in range(9) for i in range(7)], []
-    shutil.copy(
-        Path(__file__).parent / "formats" / "checkpoint-1.bsvd", tmp_path / "checkpoint.bsvd"
-    )
+    shutil.copy(FORMATS / "checkpoint-1.bsvd", tmp_path / "checkpoint.bsvd")
     model = BlockSVD(3, checkpoint_dir=tmp_path).fit(
         rows, callback=lambda r: epochs.append(r.epoch)
     )

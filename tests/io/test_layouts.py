@@ -4,19 +4,18 @@ import io
 import json
 import re
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import triples
+from helpers import ROOT, triples
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.io import files, formats, text
 
-INPUTS = Path(__file__).parent / "inputs"
+INPUTS = ROOT / "tests" / "inputs"
 CASES = json.loads((INPUTS / "cases.json").read_text(encoding="utf-8"))
 # These cases allow the right ratings or an error, and get the error.
 REFUSED = {"sentence_above.csv", "wide_with_average.csv"}

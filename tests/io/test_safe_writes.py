@@ -18,7 +18,7 @@ import openpyxl
 import pandas as pd
 import pytest
 from fsspec.implementations.local import LocalFileOpener, LocalFileSystem
-from helpers import assert_same_bits, run_python
+from helpers import ROOT, assert_same_bits, run_python
 
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.errors import ConflictError
@@ -247,7 +247,7 @@ def test_the_next_writer_removes_what_a_killed_one_left(fitted, saved):
 
 
 def test_real_processes_that_race_and_are_killed():
-    script = Path(__file__).parent.parent / "examples" / "benchmarks" / "crashes.py"
+    script = ROOT / "examples" / "benchmarks" / "crashes.py"
     small = ["--ratings=20000", "--pairs=1", "--moments=1"]
     done = subprocess.run([sys.executable, script, *small], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -3,15 +3,12 @@ import io
 import json
 import os
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same_bits, run_python
+from helpers import FORMATS, assert_same_bits, run_python
 
 from bsvd_dask import BlockSVD, load
-
-FORMATS = Path(__file__).parent / "formats"
 
 
 @pytest.fixture

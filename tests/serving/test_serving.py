@@ -10,7 +10,6 @@ import sys
 import threading
 import zipfile
 from functools import cache
-from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
@@ -18,7 +17,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import clicks, with_times
+from helpers import FORMATS, ROOT, clicks, with_times
 from hypothesis import given
 from hypothesis import strategies as st
 from werkzeug.serving import make_server
@@ -30,7 +29,7 @@ from bsvd_dask.inference import batches
 from bsvd_dask.inference.rerank import best_first
 from bsvd_dask.io.archive import is_mapped
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 RATINGS = make_ratings(120, 150, 3000)
 CLICKS = clicks(150, 150)
 WORDS = CLICKS.assign(user="u" + CLICKS.user.astype(str), item="i" + CLICKS.item.astype(str))
@@ -378,7 +377,7 @@ def test_a_damaged_file_is_not_mapped(tmp_path):
         load("memory://m.bsvd", mmap=True)
 
 
-@pytest.mark.parametrize("path", sorted((Path(__file__).parent / "formats").glob("model-*.bsvd")))
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("model-*.bsvd")))
 def test_files_of_older_versions_open_with_mmap(path):
     read, mapped = load(path), load(path, mmap=True)
     users, options = read.user_ids_[:5], {"exclude_seen": False}
