@@ -9,7 +9,7 @@ import fsspec
 import numpy as np
 import pytest
 from distributed import Client
-from helpers import local_cluster
+from helpers import local_cluster, random_split
 from hypothesis import HealthCheck, settings
 
 from bsvd_dask import BlockSVD, read_ratings
@@ -86,9 +86,7 @@ def real_split(real_data):
 
     @cache
     def split(name):
-        ratings = read_ratings(next(real_data.glob(f"{name}.*.gz"))).to_pandas()
-        order = np.random.default_rng(0).permutation(len(ratings))
-        return ratings.iloc[order[len(order) // 5 :]], ratings.iloc[order[: len(order) // 5]]
+        return random_split(read_ratings(next(real_data.glob(f"{name}.*.gz"))).to_pandas())
 
     return split
 

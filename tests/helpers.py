@@ -34,6 +34,12 @@ def assert_same_lists(one, other):
     np.testing.assert_allclose(one.score, other.score, rtol=1e-3, atol=1e-3)
 
 
+def random_split(frame):
+    """Four fifths of the rows and the other fifth, as the benchmarks split them."""
+    order = np.random.default_rng(0).permutation(len(frame))
+    return frame.iloc[order[len(order) // 5 :]], frame.iloc[order[: len(order) // 5]]
+
+
 def clicks(n_users=400, n_items=200, per_user=12, groups=5, seed=0):
     """Distinct pairs, nine in ten of which have `user % groups == item % groups`."""
     rng = np.random.default_rng(seed)

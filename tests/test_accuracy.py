@@ -1,19 +1,26 @@
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import random_split
 
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.errors import InputWarning
 
-# Ratings; then what a short experiment reached: the RMSE of biased and compound, and the NDCG@10.
+# The number of ratings, the RMSE of the methods biased and compound, and the NDCG@10.
 TARGETS = {
-    "ml-100k": (100_000, 0.9013, 0.8876, 0.350),
-    "ml-1m": (1_000_209, 0.8467, 0.8315, 0.317),
-    "jester-1": (1_810_455, 3.990, 3.987, 0.727),
-    "ml-latest-small": (100_836, 0.8432, 0.8279, 0.284),
-    "movietweetings": (100_000, 1.532, 1.529, 0.125),
-    "amazon-toys": (167_597, 0.8893, 0.8893, 0.0398),
+    "ml-100k": (100_000, 0.9013, 0.8876, 0.383),
+    "ml-1m": (1_000_209, 0.8467, 0.8315, 0.383),
+    "jester-1": (1_810_455, 3.990, 3.987, 0.769),
+    "ml-latest-small": (100_836, 0.8432, 0.8279, 0.309),
+    "movietweetings": (100_000, 1.532, 1.529, 0.145),
+    "amazon-toys": (167_597, 0.8893, 0.8893, 0.0789),
 }
+EVENT_NDCG_AT_20 = {"lastfm": 0.293, "steam": 0.331, "gowalla": 0.158}
+SHOP_NDCG_AT_10 = {"2011-06-01": 0.141, "2011-09-01": 0.0984, "2011-11-01": 0.130}
+# Each NDCG above is what examples/benchmarks/lists.py measures. The floor is this share of it.
+NDCG_FLOOR = 0.99
+PAIR = ["user", "item"]
 GAINS_FROM_TIME = {"ml-100k": 0.005, "ml-latest-small": 0.015}
 
 
@@ -27,8 +34,40 @@ def test_real_sets(real_split, name):
     assert len(train) + len(test) == count
     scores = BlockSVD().fit(train).evaluate(test, n=10)
     assert 0.97 * biased < scores["rmse"] <= 1.003 * biased
-    assert scores["ndcg"] >= 0.97 * ndcg
+    assert scores["ndcg"] >= NDCG_FLOOR * ndcg
     assert 0.97 * compound < rmse("compound", train, test) <= 1.003 * compound
+
+
+@pytest.mark.parametrize("name", EVENT_NDCG_AT_20)
+def test_real_events(real_data, name):
+    def pairs_in(stem):
+        path = next(real_data.glob(f"{stem}.*.gz"))
+        return read_ratings(path, user=0, item=1, rating=False).to_pandas()[PAIR]
+
+    if name == "gowalla":  # It comes with the split of the LightGCN paper.
+        train, test = pairs_in("gowalla-train"), pairs_in("gowalla-test")
+    else:
+        train, test = random_split(pairs_in(name).drop_duplicates(keep="last"))
+    ndcg = BlockSVD().fit(train).evaluate(test, n=20)["ndcg"]
+    assert ndcg >= NDCG_FLOOR * EVENT_NDCG_AT_20[name]
+
+
+@pytest.fixture(scope="module")
+def invoice_lines(real_data):
+    """Online Retail's rows that have a customer, returns included."""
+    rows = pd.read_csv(real_data / "online-retail.csv.gz", parse_dates=["InvoiceDate"])
+    rows = rows[["CustomerID", "StockCode", "Quantity", "InvoiceDate"]]
+    return rows.set_axis([*PAIR, "rating", "timestamp"], axis=1).dropna().astype({"user": int})
+
+
+@pytest.mark.parametrize("date", SHOP_NDCG_AT_10)
+def test_a_shop_cut_by_date(invoice_lines, date):
+    """The lists should hold what known customers buy for the first time in the next 28 days."""
+    cut, bought = pd.Timestamp(date), invoice_lines[invoice_lines.rating > 0]
+    with pytest.warns(InputWarning):  # about the returns
+        model = BlockSVD(method="implicit").fit(invoice_lines[invoice_lines.timestamp < cut])
+    later = bought[bought.timestamp.between(cut, cut + pd.Timedelta(days=28), "left")]
+    assert model.evaluate(later, n=10)["ndcg"] >= NDCG_FLOOR * SHOP_NDCG_AT_10[date]
 
 
 @pytest.mark.parametrize("name", ["ml-100k", "ml-latest-small", "movietweetings", "amazon-toys"])

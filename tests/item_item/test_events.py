@@ -260,17 +260,6 @@ def test_the_commands_take_clicks(bsvd):
     assert "NDCG" in bsvd("tune clicks.csv --events --trials 2 --trials-out t.csv").out
 
 
-@pytest.mark.parametrize(("name", "least"), [("lastfm", 0.287), ("steam", 0.327)])
-def test_real_events_keep_their_ndcg(name, least, real_data):
-    path = next(real_data.glob(f"{name}.*.gz"))
-    pairs = (
-        read_ratings(path, user=0, item=1, rating=False).to_pandas().drop_duplicates(keep="last")
-    )
-    order = np.random.default_rng(0).permutation(len(pairs))
-    test, train = pairs.iloc[order[: len(order) // 5]], pairs.iloc[order[len(order) // 5 :]]
-    assert BlockSVD().fit(train).evaluate(test, n=20)["ndcg"] > least
-
-
 def test_split_and_inspect_keep_every_event_of_a_file_with_counts(bsvd):
     events = pd.concat([clicks(20, 10, 2)] * 3).assign(quantity=2)
     events.to_csv("log.csv", index=False)
