@@ -14,7 +14,7 @@ test: .venv/dev
 test-install: .venv/dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/install.sh $(ARGS)
 
-# Checks a real GPU against the CPU, times both, and prints tables for docs/gpu.md.
+# Checks a real GPU against the CPU, times both, and prints tables for docs/results.md.
 test-gpu: .venv/gpu
 	$(BIN)/bsvd doctor
 	BSVD_REQUIRE_GPU=1 $(BIN)/python -m pytest tests/*/test_gpu*.py $(ARGS)

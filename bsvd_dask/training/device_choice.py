@@ -30,7 +30,7 @@ logger = logging.getLogger("bsvd_dask")
 _CPU_SET_UP = 5e-8  # for each rating
 _CPU_LISTS = 2e-7  # to fit the top-N model, for each rating
 _CPU_UPDATE = 1.2e-8  # for one SGD update, at 64 factors
-# The GPU's were measured on an H100 (docs/gpu.md).
+# The GPU's were measured on an H100 (docs/results.md).
 _GPU_SET_UP = 3e-9  # for each rating
 _GPU_UPDATE = 4.8e-10  # at up to 64 factors, when all of the GPU is busy
 _GPU_CHAINED_UPDATE = 2.7e-7  # of one row, whose updates must follow one another

@@ -1,4 +1,4 @@
-"""Check and time one real GPU against this machine's cores, and print tables for docs/gpu.md.
+"""Check and time one real GPU against this machine's cores, and print tables of results.
 
 The exit status is 1 if the GPU's results differ from the CPU's. `make test-gpu` runs this last.
 """

@@ -1,6 +1,6 @@
-"""Run the benchmarks that the docs name, and put their tables and the README's chart in place.
+"""Run the benchmarks that docs/results.md names, and rewrite their tables and the README's chart.
 
-A page marks a table with `<!-- SCRIPT ARGUMENTS -->` before it and `<!-- end -->` after it.
+The page marks a table with `<!-- SCRIPT ARGUMENTS -->` before it and `<!-- end -->` after it.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent.parent / "docs"
+RESULTS = DOCS / "results.md"
 TABLE = r"<!-- ([\w./]+\.py.*?) -->\n(?s:.*?)<!-- end -->"
 CHARTED = "`biased`", "`compound`", "myFM", "LIBMF", "Surprise", "cmfrec"
 OURS, PEERS = "#1f6fb2", ("#565c66", "#969ca6", "#cfd3d9")
@@ -35,16 +36,21 @@ def run(line, data):
     return f"<!-- {line} -->\n`{line}`\n\n{tables.strip()}\n<!-- end -->"
 
 
-def table_of(page, line):
-    """The rows of the table that `line` writes on a page, as dicts by column name."""
-    text = next(m[0] for m in re.finditer(TABLE, (DOCS / page).read_text("utf-8")) if m[1] == line)
+def marked_tables():
+    """The text of each table of the results, with its markers, by the line that writes it."""
+    return {found[1]: found[0] for found in re.finditer(TABLE, RESULTS.read_text("utf-8"))}
+
+
+def table_of(line):
+    """The rows of the table that `line` writes, as dicts by column name."""
+    text = marked_tables()[line]
     names, _, *rows = (row.split(" | ") for row in re.findall(r"^\| (.*) \|$", text, re.M))
     return [dict(zip(names, cells, strict=True)) for cells in rows]
 
 
 def draw_ratings(panel):
     """Error against time on MovieLens 1M."""
-    for cells in table_of("choosing.md", "accuracy.py DATA"):
+    for cells in table_of("accuracy.py DATA"):
         if (name := cells["Method"]).startswith(CHARTED) and "ml-1m" in cells:
             number, unit = cells["Fit of ml-1m"].split()
             point = float(number) / (1000 if unit == "ms" else 1), float(cells["ml-1m"])
@@ -61,7 +67,7 @@ def draw_ratings(panel):
 
 def draw_lists(panel):
     """The NDCG of lists on each set of events."""
-    rows = table_of("lists.md", "lists.py events DATA")
+    rows = table_of("lists.py events DATA")
     columns = "bsvd-dask", "ALS, tuned", "Item neighbours, tuned", "Most popular"
     for n, (name, color) in enumerate(zip(columns, (OURS, *PEERS), strict=True)):
         places = [position + 0.2 * (n - 1.5) for position in range(len(rows))]
@@ -74,7 +80,7 @@ def draw_lists(panel):
 
 
 def chart():
-    """Draw the README's chart from the tables of the docs."""
+    """Draw the README's chart from the tables of the results."""
     figure = Figure(figsize=(11, 3.5), layout="constrained")
     for panel, draw in zip(figure.subplots(1, 2), (draw_lists, draw_ratings), strict=True):
         draw(panel)
@@ -89,13 +95,12 @@ def main():
     args = parser.parse_args()
     if not args.data or not Path(args.data).is_dir():
         parser.error("name the folder of real rating sets, as in: make bench DATA=folder")
-    for page in sorted(DOCS.glob("*.md")):
-        for line in re.findall(TABLE, page.read_text("utf-8")):
-            if line.startswith(tuple(args.only or [""])):
-                print(f"{page.name}: {line}", flush=True)
-                table, text = run(line, Path(args.data).resolve()), page.read_text("utf-8")
-                old = next(found[0] for found in re.finditer(TABLE, text) if found[1] == line)
-                page.write_text(text.replace(old, table), "utf-8")
+    for line in marked_tables():
+        if line.startswith(tuple(args.only or [""])):
+            print(line, flush=True)
+            table = run(line, Path(args.data).resolve())
+            text = RESULTS.read_text("utf-8").replace(marked_tables()[line], table)
+            RESULTS.write_text(text, "utf-8")
     chart()
 
 

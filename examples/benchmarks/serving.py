@@ -1,4 +1,4 @@
-"""The figures of docs/serving.md: steering, speed, exports and memory-mapped models.
+"""The figures on serving: steering, speed, exports and memory-mapped models.
 
 python examples/benchmarks/serving.py DATA [popularity] [diversity] [speed] [export] [mmap]
 """

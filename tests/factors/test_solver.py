@@ -96,7 +96,7 @@ def slope_in_numpy(x, e):
 
 
 def biased_in_numpy(ratings, k):
-    """docs/methods.md's equations in float64. Only the start and the order are the engine's."""
+    """The method `biased` in float64. Only the start and the order are the engine's."""
     with Threads(1) as runner:
         layout = build_grid(read_ratings(ratings), runner, 1, 0).layout
     units, solver = layout.distribution, SOLVERS["biased"].configure({"n_factors": k})
