@@ -18,7 +18,7 @@ from bsvd_dask.engine.resources import is_small, only_threads
 from bsvd_dask.errors import InputError
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.recommender import load_for_reuse
-from bsvd_dask.recommender.state import training_data
+from bsvd_dask.recommender.arguments import training_data
 
 _ROLLING_FOLDS = 5
 
@@ -169,7 +169,7 @@ def cross_validate(
 
     def score(train: object, test: object) -> dict[str, object]:
         fitted = clone(model).set_params(checkpoint_dir=None)
-        train = training_data(fitted, train)
+        train = training_data(fitted.method, train)
         if n is None and not train.events:  # only top-N lists need these
             fitted.set_params(ranking=False, keep_ratings=False)
         began = time.perf_counter()

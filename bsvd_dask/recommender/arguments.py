@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
+from bsvd_dask import checks
 from bsvd_dask.blocks.matrix import Blocks
+from bsvd_dask.data.input_report import InputReport
 from bsvd_dask.data.ratings import Ratings, as_ratings
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.location import PathLike
-from bsvd_dask.io.options import Options
+from bsvd_dask.io.options import Options, Reading
+from bsvd_dask.methods.registry import AUTO, IMPLICIT, SOLVERS
 from bsvd_dask.model.model import Model
 
 # Anything that `read_ratings` takes, its result, or the result of `to_blocks`. The types come
@@ -60,3 +64,46 @@ def ratings_of(
 def optional_ratings(X: RatingsLike | None, model: Model) -> Ratings | None:
     """Return `X` as `Ratings` for `model`, or None if it is None."""
     return None if X is None else ratings_of(X, model=model)
+
+
+def training_data(method: str, source: RatingsLike, y: object = None) -> Ratings:
+    """Return `source` as the ratings or the events that `method` learns from."""
+    checks.choice("method", method, (AUTO, *SOLVERS, IMPLICIT))
+    ratings = ratings_of(source, y)
+    if method == IMPLICIT:
+        return ratings.as_events()
+    if ratings.events and method != AUTO:
+        raise InputError(
+            f"{ratings.origin.name} has no ratings, which the method {method!r} needs. Name "
+            "their column with rating= or, if its rows are events, leave method= out.",
+            "rating",
+            "method",
+        )
+    return ratings
+
+
+def validation_ratings(validation: RatingsLike | None, reading: Reading) -> Ratings | None:
+    """Return `fit`'s `validation`, which may also be scikit-learn's `(X, y)`, as `Ratings`."""
+    if validation is None:
+        return None
+    if (
+        isinstance(validation, tuple | list)
+        and len(validation) == 2
+        and np.ndim(validation[0]) == 2
+    ):
+        return ratings_of(*validation, remembered=reading)
+    ratings = ratings_of(validation, remembered=reading)
+    if ratings.events:
+        raise InputError("validation has no ratings. Name their column with rating=.", "rating")
+    return ratings
+
+
+def warn_of_input(ratings: Ratings, *, batch: bool = False) -> InputReport | None:
+    """Warn of what looks wrong in `ratings`, and return their report, or None if they are unread.
+
+    A `batch` is new ratings for a model that exists.
+    """
+    if (report := ratings.report) is not None:
+        report = report.for_batch() if batch else report
+        report.warn(stacklevel=5 if batch else 3)  # a batch is read two calls below the method
+    return report

@@ -8,13 +8,19 @@ import pandas as pd
 import pyarrow as pa
 
 from bsvd_dask import checks
-from bsvd_dask.inference.recommend import Recommendations
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.inference.recommend import Recommendations, similar
+from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io import writers
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
 from bsvd_dask.io.titles import read_titles, titles_of
-from bsvd_dask.recommender.arguments import Destination
+from bsvd_dask.model.model import Model
+from bsvd_dask.recommender.arguments import Destination, IdsLike
+
+# A table of neighbours is streamed in pieces of about this many rows.
+_ROWS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -99,4 +105,28 @@ def deliver_lists(
     else:
         with open_destination(out, storage_options, [titles_path, *lists.inputs]) as write:
             lists.stream(write, titled.add_to_table)
+    return None
+
+
+def deliver_neighbors(
+    model: Model,
+    axis: int,
+    ids: IdsLike | None,
+    query: TopNQuery,
+    runner: Runner,
+    out: Destination | None,
+    storage_options: StorageOptions | None,
+    titles: PathLike | None = None,
+) -> pd.DataFrame | None:
+    """Find the neighbours of users (axis 0) or items, and return them or send them to `out`."""
+    titled = Titles.read(titles, model.items.ids, "neighbor")
+    if out is None:
+        return titled.add_to_frame(similar(model, axis, ids, query, runner).to_pandas())
+    batches = [ids]
+    if ids is None:
+        everyone, size = model.sides[axis].ids.values, max(_ROWS_AT_ONCE // query.n, 1)
+        batches = [everyone[first : first + size] for first in range(0, len(everyone), size)]
+    with open_destination(out, storage_options, [titles]) as write:
+        for batch in batches:
+            write(titled.add_to_table(similar(model, axis, batch, query, runner).to_arrow()))
     return None

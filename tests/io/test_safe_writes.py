@@ -319,7 +319,7 @@ def test_lists_are_streamed(bsvd, fitted, small_batches, monkeypatch):
     expected = fitted.recommend()
     assert json.loads(bsvd("recommend m.bsvd --json").out) == expected.to_dict("records")
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(bsvd("recommend m.bsvd").out)), expected)
-    monkeypatch.setattr("bsvd_dask.recommender.top_n._ROWS_AT_ONCE", 1000)
+    monkeypatch.setattr("bsvd_dask.recommender.tables._ROWS_AT_ONCE", 1000)
     fitted.similar_users(out="near.parquet")
     pd.testing.assert_frame_equal(pd.read_parquet("near.parquet"), fitted.similar_users())
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)

@@ -1,0 +1,125 @@
+"""Fitting a model from scratch. `parameters` are always the estimator's, by name."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bsvd_dask import checks
+from bsvd_dask.blocks.grid import check_stripes
+from bsvd_dask.blocks.matrix import Blocks
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.resources import Resources
+from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.io.location import Location, StorageOptions, locate
+from bsvd_dask.methods.registry import make_solver
+from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.model.model import Model
+from bsvd_dask.recommender.arguments import RatingsLike, validation_ratings
+from bsvd_dask.training.device_choice import DeviceChoice
+from bsvd_dask.training.events import train_on_events, unused_parameters
+from bsvd_dask.training.job import Job
+from bsvd_dask.training.list_fit import list_options
+from bsvd_dask.training.progress import Progress
+from bsvd_dask.training.train import train
+
+
+class Fit(NamedTuple):
+    """A fitted model, and how the fit went."""
+
+    model: Model
+    device: str  # "cpu" or "cuda"
+    epochs: tuple[EpochReport, ...] = ()
+    checkpoint_dir: Location | None = None
+
+
+def refuse_keywords(keywords: Mapping[str, object]) -> None:
+    """Refuse the keyword arguments that `fit` does not have.
+
+    `sample_weight` is not in its signature, because that is how scikit-learn's meta-estimators
+    learn that weights are not supported.
+    """
+    for name, value in keywords.items():
+        if name != "sample_weight":
+            raise TypeError(f"fit() got an unexpected keyword argument {name!r}")
+        if value is not None:
+            raise InputError(
+                "fit does not support sample_weight: every rating counts the same. Leave it out "
+                "or, with metadata routing, request it only for scoring."
+            )
+
+
+def check_options(parameters: Mapping[str, Any], callback: object) -> None:
+    """Check what says how a fit runs. This comes before any input is read."""
+    check_stripes(parameters["n_blocks"])
+    checks.choice("keep_ratings", parameters["keep_ratings"], ("auto", True, False))
+    checks.choice("device", parameters["device"], ("auto", "cpu", "cuda"))
+    checks.choice("verbose", parameters["verbose"], ("auto", True, False))
+    if callback is not None and not callable(callback):
+        raise InputError(
+            f"callback must be a function of one argument, not {callback!r}.", "callback"
+        )
+
+
+def fit_events(
+    events: Ratings,
+    parameters: Mapping[str, Any],
+    validation: RatingsLike | None,
+    resources: Resources,
+) -> Fit:
+    """Fit a model of `events`, and warn of the options that only a fit of ratings uses."""
+    options, device = list_options(parameters, events=True), DeviceChoice(parameters["device"])
+    if unused := unused_parameters(parameters) + ["validation"] * (validation is not None):
+        message = f"A fit of events has no epochs, so it does not use {', '.join(unused)}."
+        warnings.warn(InputWarning(message, *unused), stacklevel=3)
+    with resources.open() as runner:
+        model = train_on_events(events, options, parameters["keep_ratings"], device, runner)
+    return Fit(model, device.kind)
+
+
+def fit_ratings(
+    ratings: Ratings,
+    blocks: Blocks | None,
+    parameters: Mapping[str, Any],
+    validation: RatingsLike | None,
+    callback: Callable[[EpochReport], object] | None,
+    storage_options: StorageOptions | None,
+    resources: Resources,
+) -> Fit:
+    """Fit a model of `ratings`, from their `blocks` if the caller has made them already."""
+    checkpoint_dir = None
+    if (folder := parameters["checkpoint_dir"]) is not None:
+        checkpoint_dir = locate(checks.path("checkpoint_dir", folder), storage_options)
+    held_out = validation_ratings(validation, ratings.origin.reading)
+    solver, options = make_solver(parameters), list_options(parameters, events=False)
+    if isinstance(options.half_life, float):
+        raise InputError(
+            'half_life is for events. Leave it out, or pass method="implicit" to take the '
+            "ratings as counts.",
+            "half_life",
+            "method",
+        )
+    device = DeviceChoice(parameters["device"])
+    progress = Progress(parameters["verbose"], solver.settings.n_epochs, device)
+
+    def report(epoch: EpochReport) -> bool:
+        progress.show(epoch)
+        answer = callback(epoch) if callback is not None else None
+        return isinstance(answer, bool | np.bool_) and bool(answer)
+
+    job = Job(
+        blocks or ratings,
+        solver,
+        validation=held_out,
+        seed=options.seed,
+        n_stripes=check_stripes(parameters["n_blocks"]),
+        list_options=options,
+        device=device,
+        checkpoint_dir=checkpoint_dir,
+        keep_ratings=parameters["keep_ratings"],
+        on_epoch=report,
+    )
+    with progress, resources.open() as runner:
+        model, epochs = train(job, runner)
+    return Fit(model, device.kind, epochs, checkpoint_dir)
