@@ -1,37 +1,14 @@
 """The rating matrix as CSR partitions by user, made from the grid's rows of blocks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import numpy as np
 
 from bsvd_dask.blocks.grid import Grid
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import largest_number, to_seconds, unit_for
-from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.data.user_matrix import UserMatrix
+from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.dispatch import take
-
-
-@dataclass(frozen=True)
-class RatingsByUser:
-    """A users x items matrix in partitions. Users and items count in the order of their ids.
-
-    A single partition has its rows in that order too.
-    """
-
-    runner: Runner
-    parts: list[Handle]  # a `CSR` each
-    users: Sequence[np.ndarray | slice]  # for each part, the users that its rows stand for
-    shape: tuple[int, int]
-
-    def gather(self) -> CSR:
-        """Return the whole matrix, in this process."""
-        if len(self.parts) == 1:
-            return self.runner.gather(self.parts)[0]
-        parts = self.runner.gather(self.parts)
-        joined: CSR = self.runner.local.call(CSR.join, self.shape[0], parts, self.users)
-        return joined
 
 
 def grid_time_unit(grid: Grid, runner: Runner) -> float:
@@ -61,7 +38,7 @@ def _stripe_to_csr(
     return CSR.from_coo((n_users, sum(map(len, item_codes))), *pieces)
 
 
-def group_by_user(grid: Grid, runner: Runner, unit: float) -> RatingsByUser:
+def group_by_user(grid: Grid, runner: Runner, unit: float) -> UserMatrix:
     """Make one CSR partition in main memory from each user stripe.
 
     Times become seconds, by their `unit`.
@@ -75,5 +52,5 @@ def group_by_user(grid: Grid, runner: Runner, unit: float) -> RatingsByUser:
         inputs = n_users, user_codes, item_codes, unit, *grid.blocks[row], *(grid.times or [])[row]
         tasks.append(graph.add(_stripe_to_csr, *inputs, placement=layout.stripe_placement(stripe)))
     parts = runner.download(runner.persist(graph, tasks))
-    members = [np.arange(layout.shape[0])] if n == 1 else users.cut(users.codes)
-    return RatingsByUser(runner.host, parts, members, layout.shape)
+    bounds = np.cumsum([0, *users.sizes]).tolist()
+    return UserMatrix(runner.host, parts, bounds, layout.shape[1], None if n == 1 else users.codes)

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.recency import RECENT_SECONDS
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.inference.batches import Batches, model_rows, ratings_by_batch
+from bsvd_dask.inference.batches import model_rows
 from bsvd_dask.inference.index import TopKIndex
 from bsvd_dask.model.model import Model
 
@@ -58,7 +60,7 @@ def popularity_baselines(
         batches = Batches.of(n_users, len(history), 0, runner)
         unit = model.events and model.events.time_unit
         rows, events = model_rows(history, model), model.events is not None
-        parts = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events)
+        parts = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events).parts
 
     now = max(runner.gather(runner.map(_latest_time, parts)))
     if model.now is not None and now > model.now + SECONDS_A_DAY:

@@ -1,140 +1,31 @@
-"""Mini-batch processing of users, so that a job on millions of them needs bounded memory.
-
-`Batches` cuts a range of rows into equal parts. `ratings_by_batch` shuffles a data set into one CSR
-matrix for each. `BatchedPass` runs a task on each batch of users, with what they have rated.
-"""
+"""Passes over users in batches, each of which comes with what its users have rated."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from bsvd_dask.data.columns import RatingColumns
+from bsvd_dask.data.batches import TASKS_PER_THREAD, Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.engine.graph import Graph, Handle
-from bsvd_dask.engine.runner import Runner, power_of_two
-from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
+from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.model.model import Model, take_or_zero
 
 Result = TypeVar("Result")
 
-# Memory is counted in entries. A rating is one entry.
-_ENTRIES = 2**21  # about the most in one batch
-ENTRIES_PER_RESULT = 8  # for each row of a table of top-N lists
-_SCORES_WORTH_A_TASK = 2**22
-_MAX_BATCHES = 2**12
-_TASKS_PER_THREAD = 4
-
-
-@dataclass(frozen=True)
-class Batches:
-    """The rows 0 to `total` - 1, cut into `count` consecutive ranges.
-
-    `count` is a power of two. The last batches may be smaller than the others, or empty.
-    """
-
-    total: int
-    count: int
-
-    @classmethod
-    def of(cls, total: int, entries: float, work: float, runner: Runner) -> "Batches":
-        """Choose enough batches to bound the memory of each, and to keep all threads busy.
-
-        `entries` is the memory that all rows need together, and `work` is their number of scores.
-        """
-        for_memory = entries / _ENTRIES
-        for_threads = min(_TASKS_PER_THREAD * runner.threads(), work / _SCORES_WORTH_A_TASK)
-        return cls(total, power_of_two(min(max(for_memory, for_threads), total, _MAX_BATCHES)))
-
-    @property
-    def size(self) -> int:
-        """The number of rows in a full batch."""
-        return -(-self.total // self.count)
-
-    @property
-    def bounds(self) -> list[int]:
-        """Batch n has the rows `bounds[n]:bounds[n + 1]`."""
-        return [min(n * self.size, self.total) for n in range(self.count + 1)]
-
-    @property
-    def slices(self) -> list[slice]:
-        """The rows of each batch."""
-        return [slice(start, stop) for start, stop in pairwise(self.bounds)]
+ENTRIES_PER_RESULT = 8  # A row of a table of top-N lists takes the memory of this many ratings.
 
 
 def model_rows(ratings: EncodedRatings, model: Model) -> list[np.ndarray]:
     """Return the model's row for each user code, and for each item code. An unknown id gets -1."""
     sides = zip(model.sides, ratings.ids, strict=True)
     return [side.ids.locate(ids.values) for side, ids in sides]
-
-
-def _renumber(
-    part: RatingColumns, positions: list[np.ndarray] | None, unit: float | None
-) -> Columns:
-    """Convert a partition to COO columns: row, column, value and, if `unit` is set, seconds.
-
-    `ratings_by_batch` describes `positions` and `unit`.
-    """
-    kept: slice | np.ndarray = slice(None)
-    columns = part.users, part.items, part.ratings
-    if positions is not None:
-        users, items = positions[0][part.users], positions[1][part.items]
-        kept = np.flatnonzero((users >= 0) & (items >= 0))
-        columns = users[kept].astype(np.uint32), items[kept].astype(np.uint32), part.ratings[kept]
-    if unit is None:
-        return columns
-    if part.times is None:  # ratings without a time count as the most recent
-        return *columns, np.full(len(columns[0]), np.inf)
-    return *columns, to_seconds(part.times[kept], unit)
-
-
-def _batch_of_user(columns: Columns, batch_size: int) -> np.ndarray:
-    return columns[0] // np.uint32(batch_size)
-
-
-def _batch_matrix(users: slice, n_items: int, events: bool, *parts: Columns) -> CSR:
-    """Build one batch's matrix. Its row 0 is the user `users.start`."""
-    shifted = [(part[0] - np.uint32(users.start), *part[1:]) for part in parts]
-    matrix = CSR.from_coo((users.stop - users.start, n_items), *shifted)
-    if events:
-        return matrix.sum_duplicates()
-    return matrix.distinct()  # two ids of a source, such as 5 and "5.0", may be one in the model
-
-
-def ratings_by_batch(
-    ratings: EncodedRatings,
-    positions: list[np.ndarray] | None,
-    batches: Batches,
-    runner: Runner,
-    *,
-    unit: float | None = None,
-    events: bool = False,
-) -> list[Handle]:
-    """Group ratings by user. Return a handle to a `CSR` matrix for each batch of users.
-
-    `positions[0][code]` is a user's row among all batches, and `positions[1][code]` is an item's
-    column. Ratings of a user or an item at position -1 are left out. Without `positions`, the
-    codes themselves serve. If `unit` is given, the matrices keep the times; see `to_seconds`. With
-    `events`, the counts of a repeated pair add up.
-    """
-    parts = runner.map(_renumber, ratings.parts, *runner.send([positions]), unit)
-    targets = consume_and_shuffle(runner, parts, batches.count, _batch_of_user, batches.size)
-    slices = batches.slices
-    n_items = ratings.shape[1] if positions is None else int(positions[1].max()) + 1
-
-    def add_task(graph: Graph, number: int, batch_parts: list[Handle]) -> Handle:
-        return graph.add(
-            _batch_matrix, slices[number], n_items, events, *batch_parts, placement=number
-        )
-
-    return consume_targets(runner, targets, add_task)
 
 
 @dataclass(frozen=True)
@@ -236,7 +127,7 @@ class BatchedPass:
             self.runner,
             unit=events and events.time_unit,
             events=events is not None,
-        )
+        ).parts
 
     def results(
         self, task: Callable[..., Result], args: Callable[[int], Sequence[Handle]], start: int = 0
@@ -245,7 +136,7 @@ class BatchedPass:
         runner, slices, rows = self.runner, self.batches.slices, self.selection.rows
         histories = self._history_by_batch()
         (model,) = runner.send([self.model.without_ratings], once=True)
-        at_once = _TASKS_PER_THREAD * runner.threads()
+        at_once = TASKS_PER_THREAD * runner.threads()
         for first in range(start, len(slices), at_once):
             numbers = range(first, min(first + at_once, len(slices)))
             sent = runner.send(UserBatch.of(self.model, rows[slices[n]], n) for n in numbers)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask import checks
+from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import (
     ENTRIES_PER_RESULT,
     BatchedPass,
-    Batches,
     Selection,
     model_rows,
     need_ratings,

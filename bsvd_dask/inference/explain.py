@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.inference.batches import Batches, UserBatch
+from bsvd_dask.inference.batches import UserBatch
 from bsvd_dask.inference.score_terms import score_pairs
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.kernels.cpu.csr import find_entries

@@ -10,11 +10,12 @@ The sparse item-neighbourhood term is not part of these vectors.
 
 import numpy as np
 
+from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.inference.batches import BatchedPass, Batches, UserBatch, need_ratings
+from bsvd_dask.inference.batches import BatchedPass, UserBatch, need_ratings
 from bsvd_dask.inference.queries import make_query, select_ids
 from bsvd_dask.inference.score_terms import item_terms, user_terms
 from bsvd_dask.model.model import Model

@@ -14,8 +14,9 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.inference.baselines import Baselines, popularity_baselines
-from bsvd_dask.inference.batches import BatchedPass, UserBatch, ratings_by_batch
+from bsvd_dask.inference.batches import BatchedPass, UserBatch
 from bsvd_dask.inference.listing import steered_lists
 from bsvd_dask.inference.metrics import METRICS, Scores, ranking_metrics
 from bsvd_dask.inference.top_n import TopNQuery
@@ -154,7 +155,7 @@ def score_lists(
     positions = [np.arange(test.shape[0]), columns]
     tested = ratings_by_batch(
         test, positions, users.batches, runner, events=model.events is not None
-    )
+    ).parts
     sent = runner.send([query, popularity_baselines(model, users.history, threshold, runner)])
     results = users.results(_score_batch, lambda number: (*sent, threshold, tested[number]))
     return _summarise(list(results), model)

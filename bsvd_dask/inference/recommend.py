@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph, Handle
@@ -24,7 +25,6 @@ from bsvd_dask.inference import queries
 from bsvd_dask.inference.batches import (
     ENTRIES_PER_RESULT,
     BatchedPass,
-    Batches,
     Selection,
     UserBatch,
     need_ratings,

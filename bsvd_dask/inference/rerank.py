@@ -12,20 +12,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.encoding import encode_source
+from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputWarning, NoRatingsError
-from bsvd_dask.inference.batches import (
-    ENTRIES_PER_RESULT,
-    Batches,
-    Selection,
-    UserBatch,
-    ratings_by_batch,
-)
+from bsvd_dask.inference.batches import ENTRIES_PER_RESULT, Selection, UserBatch
 from bsvd_dask.inference.listing import ListColumns, with_details
 from bsvd_dask.inference.popularity import steered
 from bsvd_dask.inference.queries import select_ids
@@ -204,6 +200,6 @@ class Reranking(Recommendations):
         # worker was lost, perhaps with some of those pairs, so it reads them again.
         pairs, self._prefetched_pairs = self._prefetched_pairs, None
         pairs = self._read() if pairs is None else pairs
-        candidates = ratings_by_batch(pairs, self._positions, self.batches, self.runner)
+        candidates = ratings_by_batch(pairs, self._positions, self.batches, self.runner).parts
         (item_rows,) = self.runner.send([self.items.rows])
         return [(matrix, item_rows) for matrix in candidates]

@@ -13,11 +13,11 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 import numpy as np
 
 from bsvd_dask.blocks import scoring
-from bsvd_dask.blocks.by_user import RatingsByUser
 from bsvd_dask.blocks.slots import Rows
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.distribution import RatingDistribution
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.errors import DivergenceError
 from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.dispatch import divide
@@ -95,7 +95,7 @@ class Solver(Protocol):
         return distribution
 
     def fit_time_bias(
-        self, ratings: RatingsByUser, unit: float, rating_scale: RatingScale
+        self, ratings: UserMatrix, unit: float, rating_scale: RatingScale
     ) -> TimeBias | None:
         """Fit time-dependent biases, if the method has any. The epochs fit the residuals.
 

@@ -6,7 +6,7 @@ predicts future ratings better than fitting both together.
 
 from dataclasses import replace
 
-from bsvd_dask.blocks.by_user import RatingsByUser
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.methods import time_bias
 from bsvd_dask.methods.compound import Compound
 from bsvd_dask.methods.hyperparameters import PerGroup
@@ -22,7 +22,7 @@ class Temporal(Compound):
     needs_times = True
 
     def fit_time_bias(
-        self, ratings: RatingsByUser, unit: float, rating_scale: RatingScale
+        self, ratings: UserMatrix, unit: float, rating_scale: RatingScale
     ) -> TimeBias:
         return time_bias.fit_time_bias(
             ratings, unit, rating_scale, self.learnt.bias_penalties, may_raise_penalties=True

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.blocks.by_user import RatingsByUser
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.distribution import union_of_ranges
 from bsvd_dask.data.time_units import SECONDS_A_DAY
-from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.data.user_matrix import UserMatrix
+from bsvd_dask.engine.graph import Handle
 from bsvd_dask.kernels.cpu.nested_ridge import EVIDENCE_SCALE, LevelPenalties, solve_tree
 from bsvd_dask.methods.time_penalties import PenaltySearch
 from bsvd_dask.methods.time_trees import TimeTrees
@@ -46,10 +46,8 @@ def _time_range(by_user: CSR) -> tuple[float, float]:
     return np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf)
 
 
-def _choose_binning(ratings: RatingsByUser, unit: float) -> TimeBinning:
-    first, last = map(
-        float, ratings.runner.reduce(_time_range, ratings.parts, merge=union_of_ranges)
-    )
+def _choose_binning(ratings: UserMatrix, unit: float) -> TimeBinning:
+    first, last = map(float, ratings.reduce(_time_range, merge=union_of_ranges))
     if first > last:
         raise no_times_error()
     if last - first > _MAX_SPAN:
@@ -59,7 +57,7 @@ def _choose_binning(ratings: RatingsByUser, unit: float) -> TimeBinning:
         )
     start = first // SECONDS_A_DAY * SECONDS_A_DAY
     days = int((last - start) // SECONDS_A_DAY) + 1
-    n_periods = min(max(_MAX_ITEM_BINS // ratings.shape[1], 2), _MAX_PERIODS)
+    n_periods = min(max(_MAX_ITEM_BINS // ratings.n_items, 2), _MAX_PERIODS)
     days_per_period = -(-days // n_periods)
     return TimeBinning(unit, start, last, days_per_period * MINUTES_A_DAY, user_penalties=())
 
@@ -114,20 +112,17 @@ def _user_evidence(
 
 
 def _choose_user_penalties(
-    ratings: RatingsByUser,
+    ratings: UserMatrix,
     n_ratings: float,
     item_bias: Handle,
     binning: TimeBinning,
     rating_scale: RatingScale,
     search: PenaltySearch,
 ) -> LevelPenalties:
-    runner, graph = ratings.runner, Graph()
-    users = runner.send(np.arange(ratings.shape[0])[rows] for rows in ratings.users)
     stride = int(n_ratings // _EVIDENCE_SAMPLE + 1)
-    tasks = graph.each(
-        _user_evidence, [ratings.parts, users], stride, item_bias, binning, rating_scale, search
-    )
-    found = np.sum(runner.compute(graph, tasks), axis=0)
+    arguments = stride, item_bias, binning, rating_scale, search
+    users = ratings.runner.send(ratings.users)
+    found = np.sum(ratings.compute(_user_evidence, *arguments, each=users), axis=0)
     squares, count = found[-1]
     return search.best(found[:-1], squares, count)
 
@@ -141,7 +136,7 @@ def _period_bias(items: _ItemFit, scale: float) -> np.ndarray:
 
 
 def fit_time_bias(
-    ratings: RatingsByUser,
+    ratings: UserMatrix,
     unit: float,
     rating_scale: RatingScale,
     static_penalties: tuple[float, float],
@@ -162,7 +157,7 @@ def fit_time_bias(
         (item_static, _ITEM_PENALTY), _ITEM_MARGIN, heavier=may_raise_penalties
     )
     trees = runner.map(TimeTrees.of, ratings.parts, binning, rating_scale)
-    (item_bias,) = runner.send([np.zeros(ratings.shape[1] * binning.n_periods, np.float32)])
+    (item_bias,) = runner.send([np.zeros(ratings.n_items * binning.n_periods, np.float32)])
     user_penalties: LevelPenalties | None = None
     for _ in range(_ROUNDS):
         item_sums = runner.reduce(_item_sums, trees, item_bias, user_penalties)

@@ -7,8 +7,8 @@ classes.
 from dataclasses import replace
 from typing import ClassVar
 
-from bsvd_dask.blocks.by_user import RatingsByUser
 from bsvd_dask.blocks.sweep import Sweeper
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.methods import bhavana
 from bsvd_dask.methods.baseline import Baseline, fit_fixed_baseline
 from bsvd_dask.methods.biased import Biased
@@ -56,7 +56,7 @@ class _Temporal(_Compound, Temporal):
     defaults = replace(_Compound.defaults, regularization=Temporal.defaults.regularization)
 
     def fit_time_bias(
-        self, ratings: RatingsByUser, unit: float, rating_scale: RatingScale
+        self, ratings: UserMatrix, unit: float, rating_scale: RatingScale
     ) -> TimeBias:
         return fit_time_bias(ratings, unit, rating_scale, (2, 2), may_raise_penalties=False)
 

@@ -7,20 +7,20 @@ from functools import partial
 import numpy as np
 
 from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import time_unit
 from bsvd_dask.engine.gpu import DeviceRunner
 from bsvd_dask.engine.graph import unchanged
 from bsvd_dask.engine.runner import FitSize, Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.inference.batches import ratings_by_batch
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.methods.registry import IMPLICIT
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListOptions
 from bsvd_dask.model.model import EventLog, Model, Side
 from bsvd_dask.training.device_choice import DeviceChoice, Workload
-from bsvd_dask.training.histories import Histories, partitions_for
+from bsvd_dask.training.histories import partitions_for
 from bsvd_dask.training.job import keeps_ratings
 from bsvd_dask.training.list_fit import fit_lists
 from bsvd_dask.training.self_test import check_gpu
@@ -70,9 +70,8 @@ def train_on_events(
         (user_ids, item_ids), shape = encoded.ids, encoded.shape
         unit = _time_unit(encoded, options, runner)
         partitions = partitions_for(shape, len(encoded))
-        parts = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=True)
+        histories = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=True)
         del encoded
-        histories = Histories.from_parts(parts, shape[1], runner)
         confidence = Confidence(events=True)
         item_counts = histories.column_counts()
         on_device.plan(FitSize(histories.n_entries))

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.inference.batches import Batches, ratings_by_batch
 from bsvd_dask.inference.top_n import TopNQuery, best_items
 from bsvd_dask.methods.feature_regression import RegressionRows, fit_regression
 from bsvd_dask.model.content_lists import content_shares, nearest_by_content
@@ -69,7 +70,7 @@ class UserSampler(NamedTuple):
             unit, batches = events and events.time_unit, Batches(len(users), 1)
             parts = ratings_by_batch(
                 encoded, wanted, batches, runner, unit=unit, events=bool(events)
-            )
+            ).parts
             histories: CSR = runner.gather(parts)[0]
             return histories
 

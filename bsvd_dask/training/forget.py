@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import keep_rows
 from bsvd_dask.training.refit import Refit, kept_ratings_for_refit, refit_reason
 from bsvd_dask.training.update import Outcome, UpdateReport, learn
-from bsvd_dask.training.update_batches import RowBatches
 from bsvd_dask.training.update_merge import Changes, with_counts
 
 
@@ -60,8 +60,8 @@ def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) 
     model = _keep(model, keep_users | (remaining.counts > 0), keep_items)
 
     assert model.users.rated is not None
-    by_user = RowBatches.of(model.users.rated, model.shape[1], runner.local)
-    user_counts, item_counts = by_user.counts(0), by_user.counts(1)
+    by_user = UserMatrix.of(model.users.rated, model.shape[1], runner.local)
+    user_counts, item_counts = by_user.counts, by_user.column_counts()
     changes = Changes(abs(model.users.counts - user_counts), abs(model.items.counts - item_counts))
     n_removed = len(rated.indices) - len(remaining.indices)
     model = replace(with_counts(model, user_counts, item_counts), drift=model.drift.plus(n_removed))

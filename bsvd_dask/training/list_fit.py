@@ -17,12 +17,19 @@ import numpy as np
 from bsvd_dask import checks
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.allocator import trim_after
 from bsvd_dask.engine.blas import single_threaded_blas
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListModel, ListOptions, Settings
 from bsvd_dask.training import list_holdout
-from bsvd_dask.training.histories import Histories, ItemCounts, count_items
+from bsvd_dask.training.histories import (
+    ItemCounts,
+    count_items,
+    item_counts,
+    item_trends,
+    period_of,
+)
 from bsvd_dask.training.list_calibration import FULL_FALLBACK, MIN_USERS, calibrate
 from bsvd_dask.training.list_holdout import Holdout
 from bsvd_dask.training.list_matrix import NormalizedMatrix, row_limit
@@ -70,7 +77,7 @@ def in_days(half_life: object) -> object:
 
 
 def _factorize(
-    histories: Histories,
+    histories: UserMatrix,
     counts: ItemCounts,
     confidence: Confidence,
     settings: Settings,
@@ -108,7 +115,7 @@ def _factorize(
     )
 
 
-def _default_neighbors(histories: Histories, confidence: Confidence) -> int:
+def _default_neighbors(histories: UserMatrix, confidence: Confidence) -> int:
     """Return the default `n_neighbors`: for events, as many as `_SEARCH_PRODUCTS` allows.
 
     More neighbours do not help ratings, so those always get the fewest.
@@ -117,7 +124,7 @@ def _default_neighbors(histories: Histories, confidence: Confidence) -> int:
     return min(max(affordable, _FEWEST_NEIGHBORS), _MOST_NEIGHBORS)
 
 
-def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: bool) -> Holdout:
+def _hold_out(histories: UserMatrix, counts: ItemCounts, seed: int, *, by_time: bool) -> Holdout:
     """Return the calibration sample: with `by_time` the latest pairs, and otherwise random ones.
 
     It is also random if too few users have pairs on both sides of the cut in time.
@@ -131,7 +138,7 @@ def _hold_out(histories: Histories, counts: ItemCounts, seed: int, *, by_time: b
     return list_holdout.hold_out_at_random(users, histories.take(users), counts.users, seed)
 
 
-def _thin_holdout(holdout: Holdout, histories: Histories, options: ListOptions) -> Holdout:
+def _thin_holdout(holdout: Holdout, histories: UserMatrix, options: ListOptions) -> Holdout:
     """For a large catalogue, hold out so few pairs that V and R need no second fit with them."""
     step = math.ceil(len(holdout.held.indices) / (_THINNED_SHARE * histories.n_entries))
     is_costly = histories.n_items * (options.n_neighbors or 0) > _COSTLY_NEIGHBORS
@@ -142,15 +149,15 @@ def _thin_holdout(holdout: Holdout, histories: Histories, options: ListOptions) 
 
 @single_threaded_blas()
 def fit_lists(
-    histories: Histories, confidence: Confidence, options: ListOptions, device_name: str = "cpu"
+    histories: UserMatrix, confidence: Confidence, options: ListOptions, device_name: str = "cpu"
 ) -> ListModel:
     """Fit and calibrate the top-N model. The times of `confidence` are filled in here."""
     settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
     if options.n_neighbors is None:
         options = options._replace(n_neighbors=_default_neighbors(histories, confidence))
     trim_after(histories.n_entries)
-    counts = histories.item_counts(confidence)
-    period = histories.period() if confidence.events and options.half_life is not None else None
+    counts = item_counts(histories, confidence)
+    period = period_of(histories) if confidence.events and options.half_life is not None else None
     holdout = _hold_out(histories, counts, options.seed, by_time=period is not None)
     holdout = _thin_holdout(holdout, histories, options)
 
@@ -168,13 +175,13 @@ def fit_lists(
         )
         if holdout.cut is not None:
             tried = [period.length * share for share in _TREND_HALF_LIVES]
-            found = histories.trends(holdout.cut, tried, before=holdout.cut)
+            found = item_trends(histories, holdout.cut, tried, before=holdout.cut)
             trends = dict(zip(tried, found, strict=True))
 
     if len(holdout.users) < MIN_USERS:
         lists = _factorize(histories, counts, confidence, settings, options, device_name)
     else:
-        held = CSR.join(len(histories.counts), [holdout.held], [holdout.users])
+        held = CSR.join(histories.n_users, [holdout.held], [holdout.users])
         lists = _factorize(histories, counts, confidence, settings, options, device_name, held)
         chosen = calibrate(lists, holdout, histories.runner, trends, half_lives)
         logger.info("Calibrated the lists on %d users: %s", len(holdout.users), chosen)
@@ -182,7 +189,7 @@ def fit_lists(
             lists = _factorize(histories, counts, confidence, settings, options, device_name)
         settings = chosen.applied_to(settings)
         confidence = confidence._replace(half_life=chosen.half_life)
-        is_thin = histories.n_entries < _FEW_RATINGS * len(histories.counts)
+        is_thin = histories.n_entries < _FEW_RATINGS * histories.n_users
         if chosen.fallback == FULL_FALLBACK and is_thin and not confidence.events:
             # Nothing beat the most liked items, and predicted ratings would only add noise to them.
             settings = settings._replace(fallback=1.0, rating_weight=0.0)
@@ -191,10 +198,10 @@ def fit_lists(
 
 
 def with_current_popularity(
-    lists: ListModel, histories: Histories, counts: ItemCounts
+    lists: ListModel, histories: UserMatrix, counts: ItemCounts
 ) -> ListModel:
     """Return `lists` with the likes and the trends of `histories`, which has `counts`."""
     now, half_life, trend = lists.confidence.now, lists.settings.trend_half_life, lists.trend
     if now is not None and half_life is not None:
-        (trend,) = histories.trends(now, [half_life])
+        (trend,) = item_trends(histories, now, [half_life])
     return replace(lists, likes=counts.likes, trend=trend)

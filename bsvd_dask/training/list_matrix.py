@@ -7,7 +7,6 @@ A user with n entries costs n^2 products, so heavy users are sampled down to a l
 come from the same sample: R is a small difference between two estimates of G.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import getitem
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
 from bsvd_dask.kernels.cpu import gram
@@ -26,7 +26,6 @@ from bsvd_dask.kernels.hashing import Stream, random_bits
 from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros, indptr_from_counts
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import Settings
-from bsvd_dask.training.histories import Histories
 
 # The budget of products for G: so many for each pair, and at least so many in all.
 _PRODUCTS_PER_PAIR = 80
@@ -36,12 +35,12 @@ _MAX_ROW_LIMIT = 1024
 # The precision of each pass of subspace iteration. The first product leaves all columns nearly
 # parallel to the leading eigenvector, so orthonormalizing it needs float64.
 _PASSES = (np.float64, np.float32, np.float32)
-_TASK_COLUMNS = 32  # of V, in one task's product
-_GRAM_ROWS = 2**11  # in one product of a table with itself
-_STRIPE_ENTRIES = 2**25  # about the most entries of B that one task holds
-_BATCH_ITEMS = 2**11  # about the most rows of R in one task
-_TRANSPOSING_TASKS = 8  # at most, for one stripe. Each reads all of it
-_WORK_WORTH_A_TASK = 2**15  # entries of B
+_TASK_COLUMNS = 32  # One task multiplies this many columns of V.
+_GRAM_ROWS = 2**11  # A table is multiplied with itself this many rows at a time.
+_PANEL_ENTRIES = 2**25  # One task holds about this many entries of B at most.
+_BATCH_ITEMS = 2**11  # One task computes about this many rows of R at most.
+_TRANSPOSING_TASKS = 8  # At most this many tasks transpose a panel, since each reads all of it.
+_WORK_WORTH_A_TASK = 2**15  # Fewer entries of B than this do not repay a task.
 _SHARPENING = 0.15  # R's entries are raised to 1 + this power, which damps the noisy small ones
 
 
@@ -123,23 +122,23 @@ def _columns_between(part: CSR, first: int, stop: int) -> CSR:
     return CSR(*gram.columns_between(part.triple, first, stop))
 
 
-def _rows_of_transpose(stripe: CSR, n_items: int, *batches: np.ndarray) -> list[CSR]:
-    """Return the rows of `stripe`'s transpose for each batch of items."""
-    rows = stripe.transposed(n_items, np.concatenate(batches))
+def _rows_of_transpose(panel: CSR, n_items: int, *batches: np.ndarray) -> list[CSR]:
+    """Return the rows of `panel`'s transpose for each batch of items."""
+    rows = panel.transposed(n_items, np.concatenate(batches))
     return rows.split(np.cumsum([0, *map(len, batches)]).tolist())
 
 
-def _search_stripe(
-    best: np.ndarray | int, items: np.ndarray, by_item: CSR, stripe: CSR, n_items: int
+def _search_panel(
+    best: np.ndarray | int, items: np.ndarray, by_item: CSR, panel: CSR, n_items: int
 ) -> np.ndarray:
-    """Merge one `stripe` of columns into the running top-k of the rows `items` of G.
+    """Merge one `panel` of columns into the running top-k of the rows `items` of G.
 
     `best` is the top-k so far, packed as `gram.keep_largest_cooccurrences` describes. For the first
-    stripe it is the number k instead. `by_item` has the rows `items` of B'.
+    panel it is the number k instead. `by_item` has the rows `items` of B'.
     """
     # Dask may run a task again, so its input must stay as it is.
     best = np.full((len(items), best), gram.NO_ENTRY) if isinstance(best, int) else best.copy()
-    gram.keep_largest_cooccurrences(by_item.triple, items, stripe.triple, n_items, best)
+    gram.keep_largest_cooccurrences(by_item.triple, items, panel.triple, n_items, best)
     return best
 
 
@@ -171,16 +170,14 @@ def _residuals(best: np.ndarray, items: np.ndarray, eigenpairs: Eigenpairs) -> C
 class NormalizedMatrix:
     """B, in partitions of consecutive users."""
 
-    runner: Runner
-    parts: Sequence[Handle]  # a `CSR` each
-    n_users: int
+    rows: UserMatrix
     n_entries: int
     item_counts: np.ndarray  # before sampling; they only balance the tasks
 
     @classmethod
     def of(
         cls,
-        histories: Histories,
+        histories: UserMatrix,
         confidence: Confidence,
         item_counts: np.ndarray,
         *,
@@ -190,8 +187,8 @@ class NormalizedMatrix:
         omitted: CSR | None = None,
     ) -> "NormalizedMatrix":
         """Weigh and normalize up to `limit` entries of each user, and none that is `omitted`."""
-        runner, graph = histories.runner, Graph()
-        omitted = CSR.empty(len(histories.counts)) if omitted is None else omitted
+        runner = histories.runner
+        omitted = CSR.empty(histories.n_users) if omitted is None else omitted
         sizes = np.minimum(histories.counts - omitted.counts, limit)
         key = int(random_bits(np.zeros(1, np.uint64), seed, Stream.ROW_SAMPLE)[0]) >> 1
         samples = runner.send(
@@ -201,14 +198,21 @@ class NormalizedMatrix:
             for start, stop in pairwise(histories.bounds)
         )
         (scales,) = runner.send([np.maximum(item_counts, 1) ** np.float32(-settings.item_power)])
-        tasks = graph.each(_normalize, [histories.parts, samples], confidence, scales)
-        return cls(runner, runner.persist(graph, tasks), len(sizes), int(sizes.sum()), item_counts)
+        rows = histories.map(_normalize, confidence, scales, each=samples)
+        return cls(rows, int(sizes.sum()), item_counts)
+
+    @property
+    def runner(self) -> Runner:
+        """The runner that holds B."""
+        return self.rows.runner
 
     def gram_product(self, table: np.ndarray) -> np.ndarray:
         """Return G @ table. The table has a row for each item, padded to whole SIMD vectors."""
         graph, starts = Graph(), range(0, table.shape[1], _TASK_COLUMNS)
         slices = self.runner.send(aligned_columns(table[:, n : n + _TASK_COLUMNS]) for n in starts)
-        sums = [graph.merge(add_up, graph.each(_gram_product, [self.parts], one)) for one in slices]
+        sums = [
+            graph.merge(add_up, graph.each(_gram_product, [self.rows.parts], one)) for one in slices
+        ]
         return np.concatenate(self.runner.compute(graph, sums), axis=1)
 
     def eigenpairs(self, rank: int, seed: int) -> Eigenpairs:
@@ -217,7 +221,7 @@ class NormalizedMatrix:
         A small matrix gets fewer, since a full basis would only give each history back.
         """
         n_items = len(self.item_counts)
-        rank = max(min(rank, self.n_users // 4, n_items // 4), 1)
+        rank = max(min(rank, self.rows.n_users // 4, n_items // 4), 1)
         vectors = aligned_zeros(n_items, rank)
         add_noise(vectors, rank, np.arange(n_items, dtype=np.uint32), 1, seed, Stream.SVD)
         for precision in _PASSES:
@@ -234,65 +238,66 @@ class NormalizedMatrix:
         """
         vectors, values = eigenpairs
         rows = self.gram_product(vectors)[items] / np.where(values, values, np.inf)
-        diagonal = self.runner.reduce(_column_squares, self.parts, len(vectors))[items]
+        diagonal = self.rows.reduce(_column_squares, len(vectors))[items]
         explained = np.maximum(np.square(rows) @ values, 1e-30)
         bounded: np.ndarray = rows * np.sqrt(np.minimum(diagonal / explained, 1))[:, None]
         return bounded
 
     def stacked(self) -> "NormalizedMatrix":
         """Return B as one partition, if `neighbors` would otherwise hold such a copy beside it."""
-        if self.runner.remote or self.runner.on_gpus or self.n_entries > _STRIPE_ENTRIES:
+        if self.runner.remote or self.runner.on_gpus or self.n_entries > _PANEL_ENTRIES:
             return self
-        return replace(self, parts=[CSR.stack(*self.parts)])
+        whole = replace(self.rows, parts=[self.rows.gather()], bounds=[0, self.rows.n_users])
+        return replace(self, rows=whole)
 
-    def _add_stripe(self, graph: Graph, columns: range) -> Handle:
+    def _add_panel(self, graph: Graph, columns: range) -> Handle:
         """Add a task that returns all rows of B, with only the entries in these `columns`."""
-        parts = list(self.parts)
+        parts = self.rows.parts
         if len(columns) < len(self.item_counts):
             parts = graph.each(_columns_between, [parts], columns.start, columns.stop)
         return graph.add(CSR.stack, *parts)
 
-    def _item_batches(self, items: np.ndarray, stripes: list[range]) -> list[np.ndarray]:
-        """Cut ascending `items` into batches of like work, each of which lies in one stripe."""
+    def _item_batches(self, items: np.ndarray, panels: list[range]) -> list[np.ndarray]:
+        """Cut ascending `items` into batches of like work, each of which lies in one panel."""
         work = self.item_counts[items] + 16  # a row has a fixed cost too
         for_threads = min(4 * self.runner.threads(), int(work.sum()) // _WORK_WORTH_A_TASK)
         bounds = _balanced_bounds(work, max(for_threads, len(items) // _BATCH_ITEMS, 1))
-        stripe_starts = np.searchsorted(items, [columns.start for columns in stripes])
-        return np.split(items, np.union1d(bounds, stripe_starts)[1:-1])
+        panel_starts = np.searchsorted(items, [columns.start for columns in panels])
+        return np.split(items, np.union1d(bounds, panel_starts)[1:-1])
 
     def neighbors(self, items: np.ndarray, n_neighbors: int, eigenpairs: Eigenpairs) -> CSR:
         """Return the rows of R for some ascending `items`.
 
-        G is searched one range of B's columns at a time, so no worker holds all of B. In this
-        module such a range is called a stripe. It is unrelated to the stripes of the SGD grid.
+        G is searched one range of B's columns at a time, so no worker holds all of B. B with
+        only the entries of one such range is a panel.
         """
         runner, n_items = self.runner, len(self.item_counts)
         if not n_neighbors:
             return CSR.empty(len(items))
-        bounds = _balanced_bounds(self.item_counts, max(-(-self.n_entries // _STRIPE_ENTRIES), 1))
-        stripes = [range(start, stop) for start, stop in pairwise(bounds)]
-        batches = self._item_batches(items, stripes)
+        bounds = _balanced_bounds(self.item_counts, max(-(-self.n_entries // _PANEL_ENTRIES), 1))
+        panels = [range(start, stop) for start, stop in pairwise(bounds)]
+        batches = self._item_batches(items, panels)
         sent = runner.send(batches)
 
         by_item: list[Handle] = []  # for each batch, its rows of B'
-        for columns in stripes:
+        for columns in panels:
             graph = Graph()
-            stripe = self._add_stripe(graph, columns)
+            panel = self._add_panel(graph, columns)
             own = [n for n, batch in enumerate(batches) if int(batch[0]) in columns]
             groups = np.array_split(own, min(runner.threads(), _TRANSPOSING_TASKS))
             tasks = []
             for group in filter(len, groups):
-                rows = graph.add(_rows_of_transpose, stripe, n_items, *(sent[n] for n in group))
+                rows = graph.add(_rows_of_transpose, panel, n_items, *(sent[n] for n in group))
                 tasks += [graph.add(getitem, rows, n) for n in range(len(group))]
-            *found, stripe = runner.persist(graph, [*tasks, stripe])
+            *found, panel = runner.persist(graph, [*tasks, panel])
             by_item += found
 
         best: list[Handle] = [min(n_neighbors, n_items)] * len(batches)
-        for columns in reversed(stripes):
+        for columns in reversed(panels):
             graph = Graph()
-            if columns is not stripes[-1]:  # the last one is still at hand
-                stripe = self._add_stripe(graph, columns)
-            tasks = graph.each(_search_stripe, [best, sent, by_item], stripe, n_items)
+            if columns is not panels[-1]:  # the last one is still at hand
+                panel = self._add_panel(graph, columns)
+            tasks = graph.each(_search_panel, [best, sent, by_item], panel, n_items)
             best = runner.persist(graph, tasks)
         return self._residual_rows(best, sent, eigenpairs)
 

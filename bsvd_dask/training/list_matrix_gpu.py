@@ -63,7 +63,7 @@ def on_device(matrix: NormalizedMatrix, device_name: str, rank: int) -> Normaliz
     if device_name == "cpu":
         return matrix
     runner, graph, n_items = matrix.runner, Graph(), len(matrix.item_counts)
-    upload = graph.add(_upload, device_name, n_items, rank, *matrix.parts, placement=0)
+    upload = graph.add(_upload, device_name, n_items, rank, *matrix.rows.parts, placement=0)
     factors, is_missing = runner.persist(graph, [upload, graph.add(is_, upload, None, placement=0)])
     if runner.gather([is_missing])[0]:
         return matrix

@@ -15,13 +15,14 @@ from dataclasses import replace
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListModel, rests_on_one_user
 from bsvd_dask.model.model import Model
-from bsvd_dask.training.histories import Histories
+from bsvd_dask.training.histories import item_counts, partitions_for, period_of
 from bsvd_dask.training.list_fit import fit_lists, with_current_popularity
 from bsvd_dask.training.list_matrix import Eigenpairs, NormalizedMatrix, row_limit
 
@@ -33,7 +34,9 @@ _MAX_OUTGROWN = 10
 _MAX_OUTGROWN_SHARE = 0.01  # of all items
 
 
-def _matrix(lists: ListModel, counts: np.ndarray, users: Histories, limit: int) -> NormalizedMatrix:
+def _matrix(
+    lists: ListModel, counts: np.ndarray, users: UserMatrix, limit: int
+) -> NormalizedMatrix:
     """Return the rows of B for `users`, as a fit would make them for items with these `counts`."""
     options = lists.options
     fixed = options.half_life if isinstance(options.half_life, float) else None
@@ -51,7 +54,7 @@ def _other_rows(neighbors: CSR, items: np.ndarray) -> CSR:
 
 
 def _prune_neighbors(
-    lists: ListModel, items: np.ndarray, users: Histories, limit: int
+    lists: ListModel, items: np.ndarray, users: UserMatrix, limit: int
 ) -> ListModel:
     """Drop from the rows `items` of R the entries that the histories `users` no longer support.
 
@@ -69,7 +72,7 @@ def _prune_neighbors(
 
 
 def _fold_in_items(
-    lists: ListModel, items: np.ndarray, counts: np.ndarray, users: Histories, limit: int
+    lists: ListModel, items: np.ndarray, counts: np.ndarray, users: UserMatrix, limit: int
 ) -> ListModel:
     """Return `lists` with new rows of V and R for some ascending `items`, by folding-in.
 
@@ -110,7 +113,7 @@ def list_refit_reason(model: Model, n_changed: float) -> str | None:
 
 
 def update_lists(
-    model: Model, histories: Histories, n_changed: float, exposed: np.ndarray | None = None
+    model: Model, histories: UserMatrix, n_changed: float, exposed: np.ndarray | None = None
 ) -> Model:
     """Bring a model's lists up to date with `histories`, in which `n_changed` pairs have changed.
 
@@ -124,9 +127,9 @@ def update_lists(
         model = model.with_side(0, replace(model.users, svd_vectors=None))
         return model.with_lists(fit_lists(histories, confidence, lists.options))
 
-    if lists.confidence.now is not None and (period := histories.period()) is not None:
+    if lists.confidence.now is not None and (period := period_of(histories)) is not None:
         lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
-    counts = histories.item_counts(lists.confidence)
+    counts = item_counts(histories, lists.confidence)
     is_stale, limit = _is_stale(lists, counts.users), row_limit(histories.counts)
     is_rare = np.minimum(lists.counts, counts.users) < _ESTABLISHED
     if exposed is not None:
@@ -152,8 +155,10 @@ def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
     of_new_items = added.where(lists.counts[added.indices] == 0)
     if len(items := np.unique(of_new_items.indices).astype(np.int64)):
         rated = added if model.users.rated is None else model.users.rated
-        users = Histories.of(rated.take(np.flatnonzero(of_new_items.counts)), n_items, runner.local)
-        counts, likes = users.item_counts(lists.confidence), lists.likes.copy()
+        pairs = rated.take(np.flatnonzero(of_new_items.counts))
+        partitions = partitions_for((len(pairs), n_items), len(pairs.indices))
+        users = UserMatrix.of(pairs, n_items, runner.local, partitions)
+        counts, likes = item_counts(users, lists.confidence), lists.likes.copy()
         likes[items] = counts.likes[items]
         refreshed = _fold_in_items(
             lists, items, counts.users[items], users, row_limit(model.users.counts)

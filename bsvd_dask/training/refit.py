@@ -11,6 +11,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.input_report import PendingReport
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
@@ -18,7 +19,6 @@ from bsvd_dask.io.chunk import Source
 from bsvd_dask.kernels.cpu.sorting import bincount, take
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import subset_ids
-from bsvd_dask.training.update_batches import RowBatches
 
 # Each limit is a share of all the ratings.
 _MAX_CHANGED = 0.1  # but see `max_changes`
@@ -55,7 +55,7 @@ def _items_of_detached_users(
     return of_growing.take(np.flatnonzero(detached)).indices
 
 
-def _new_catalogue_size(model: Model, by_user: RowBatches) -> int:
+def _new_catalogue_size(model: Model, by_user: UserMatrix) -> int:
     """Count the ratings of any new catalogue: a nearly disconnected part of the user-item graph.
 
     It consists of new or fast-growing items, rated by new or fast-growing users who rate little
@@ -69,10 +69,10 @@ def _new_catalogue_size(model: Model, by_user: RowBatches) -> int:
     usual_growth = max(users.counts.sum() / max(users.fitted_counts.sum(), 1) - 1, 0)
     limit = 1 + _MAX_CATALOGUE_GROWTH + 2 * usual_growth
     is_growing_user = users.counts > limit * users.fitted_counts
-    found = by_user.map(
+    found = by_user.compute(
         _items_of_detached_users,
-        items.counts > limit * items.fitted_counts,
-        each=[is_growing_user[batch] for batch in by_user.batches.slices],
+        *by_user.runner.send([items.counts > limit * items.fitted_counts]),
+        each=by_user.runner.send(is_growing_user[rows] for rows in by_user.slices),
     )
     counts, gained = (
         bincount(np.concatenate(found), len(items.ids)),
@@ -92,7 +92,7 @@ def max_changes(n_ratings: int) -> float:
     return min(limit, max(limit * n_ratings / _LARGE, _FEW_CHANGES))
 
 
-def refit_reason(model: Model, by_user: RowBatches) -> str | None:
+def refit_reason(model: Model, by_user: UserMatrix) -> str | None:
     """Say why `model` needs a full fit to its ratings `by_user`, or return None if it does not."""
     if model.events is not None:  # list_update.py fits such a model anew by itself
         return None
@@ -118,12 +118,12 @@ def _to_columns(
     return RatingColumns(users, items, ratings.data, times)
 
 
-def _encode(model: Model, by_user: RowBatches) -> EncodedRatings:
+def _encode(model: Model, by_user: UserMatrix) -> EncodedRatings:
     """Return the ratings as a fit reads them. Rows that have none are left out."""
-    runner, graph, slices = by_user.runner, Graph(), by_user.batches.slices
-    counts = by_user.counts(0)
+    runner, graph, slices = by_user.runner, Graph(), by_user.slices
+    counts = by_user.counts
     user_ids, user_codes = subset_ids(model.users.ids, counts > 0)
-    item_ids, item_codes = subset_ids(model.items.ids, by_user.counts(1) > 0)
+    item_ids, item_codes = subset_ids(model.items.ids, by_user.column_counts() > 0)
     unit = None if model.time_binning is None else model.time_binning.unit
     sizes = [int(counts[batch].sum()) for batch in slices]
     filled = np.flatnonzero(sizes)
@@ -137,7 +137,7 @@ def _encode(model: Model, by_user: RowBatches) -> EncodedRatings:
 
 
 def ratings_for_refit(
-    model: Model, read: Callable[[Runner], RowBatches], history: Ratings | None = None
+    model: Model, read: Callable[[Runner], UserMatrix], history: Ratings | None = None
 ) -> Ratings:
     """Return the input of a fit, whose ratings come from calling `read` with the fit's runner.
 
@@ -156,4 +156,4 @@ def kept_ratings_for_refit(model: Model) -> Ratings:
     """Return the ratings that the model keeps, as the input of a fit."""
     rated = model.users.rated
     assert rated is not None
-    return ratings_for_refit(model, lambda runner: RowBatches.of(rated, model.shape[1], runner))
+    return ratings_for_refit(model, lambda runner: UserMatrix.of(rated, model.shape[1], runner))

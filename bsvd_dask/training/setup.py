@@ -17,6 +17,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import consume_repartitioning
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import NoUserToSplitError, Split
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.allocator import trim_after
 from bsvd_dask.engine.gpu import DeviceRunner
 from bsvd_dask.engine.graph import Graph, Handle, unchanged
@@ -29,7 +30,7 @@ from bsvd_dask.model.list_model import ListModel
 from bsvd_dask.model.model import RatingScale
 from bsvd_dask.model.time_bias import TimeBias
 from bsvd_dask.training.checkpoint import Fingerprint, fingerprint
-from bsvd_dask.training.histories import Histories
+from bsvd_dask.training.histories import partitions_for
 from bsvd_dask.training.job import Job, keeps_ratings
 from bsvd_dask.training.list_fit import fit_lists
 
@@ -104,12 +105,13 @@ def _from_user_rows(
     kept = by_user.gather() if _keeps_ratings(job, n_ratings, runner) else None
     if not ranking:
         return _FromUserRows(kept, time_bias)
+    partitions = partitions_for(grid.layout.shape, n_ratings)
     if kept is None:
-        histories = Histories.consume_regrouping(by_user, n_ratings)
+        histories = by_user.consume_sorting(partitions)
     else:
         del by_user
         list_runner = runner if runner.on_gpus else runner.for_job(n_scores=n_ratings)
-        histories = Histories.of(kept, grid.layout.shape[1], list_runner)
+        histories = UserMatrix.of(kept, grid.layout.shape[1], list_runner, partitions)
     confidence = Confidence(events=False, mean=found.mean, scale=found.scale)
     fit = partial(fit_lists, histories, confidence, job.list_options, device_name)
     if overlap:

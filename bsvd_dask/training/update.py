@@ -17,6 +17,7 @@ import numpy as np
 
 from bsvd_dask.data.events import batch_digest
 from bsvd_dask.data.ratings import CollectedRatings, Ratings
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import need_ratings
 from bsvd_dask.methods.fold_in import add_new_ids
@@ -24,7 +25,6 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
 from bsvd_dask.training.list_update import list_refit_reason, update_lists
 from bsvd_dask.training.refit import Refit, kept_ratings_for_refit, ratings_for_refit, refit_reason
-from bsvd_dask.training.update_batches import RowBatches
 from bsvd_dask.training.update_merge import Changes, final_ratings, merge
 from bsvd_dask.training.update_rows import learn_changes
 
@@ -54,7 +54,7 @@ class Outcome(NamedTuple):
 def learn(
     model: Model,
     before: Model,
-    by_user: RowBatches,
+    by_user: UserMatrix,
     changes: Changes,
     report: UpdateReport,
     exposed: np.ndarray | None = None,
@@ -65,12 +65,11 @@ def learn(
     the model before the change, whose arrays stay as they are. See `update_lists` for `exposed`.
     """
     n_changed = model.drift.changed - before.drift.changed
-    histories = by_user.as_histories(model.users.counts)
     if model.events is not None:  # its lists are all that it has
         report = report._replace(refit_reason=list_refit_reason(model, n_changed))
     model = learn_changes(model, before, by_user, changes)
     model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
-    return Outcome(update_lists(model, histories, n_changed, exposed), report)
+    return Outcome(update_lists(model, by_user, n_changed, exposed), report)
 
 
 def update(

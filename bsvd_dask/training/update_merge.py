@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.events import add_events
+from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.inference.batches import check_history, ratings_by_batch
+from bsvd_dask.inference.batches import check_history
 from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
-from bsvd_dask.training.update_batches import RowBatches, user_batches
 
 _REPEAT_SIZE = 0.05  # one more event of a known pair adds this to the drift; a new pair adds 1
 
@@ -35,7 +37,7 @@ class Merged(NamedTuple):
     """The state of an update before anything is learnt."""
 
     model: Model  # with the final counts, kept ratings, bounds and drift, and the old factors
-    by_user: RowBatches  # all the final ratings
+    by_user: UserMatrix  # all the final ratings
     changes: Changes
     n_changed: int  # of the ratings that were passed, those that are new or may have changed
 
@@ -74,7 +76,7 @@ def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
 
 def _overlay_history(
     model: Model, new: CSR, history: Ratings, runner: Runner
-) -> tuple[RowBatches, np.ndarray, int]:
+) -> tuple[UserMatrix, np.ndarray, int]:
     """Put `new` over `history`, for a model that keeps no ratings.
 
     Returns the final ratings by user, `_Overlay.sizes`, and the number of ids in `history` that the
@@ -89,19 +91,19 @@ def _overlay_history(
         found = side.ids.locate(ids.values)
         n_unknown += int(np.count_nonzero(found < 0))
         rows.append(np.where(side.counts[found] > 0, found, -1))
-    batches = user_batches(len(new), len(encoded) + len(new.indices), runner)
+    batches = Batches.for_ratings(len(new), len(encoded) + len(new.indices), runner)
     old = ratings_by_batch(
         encoded, rows, batches, runner, unit=model.time_unit, events=model.events is not None
     )
     graph = Graph()
-    overlays = graph.each(_overlay_for(model), [old, runner.send(new.split(batches.bounds))])
+    overlays = graph.each(_overlay_for(model), [old.parts, runner.send(new.split(batches.bounds))])
     tasks = graph.each(getitem, [overlays], 0) + graph.each(getitem, [overlays], 1)
     results = runner.persist(graph, tasks)
-    by_user = RowBatches(runner, batches, results[: batches.count], model.shape[1])
+    by_user = UserMatrix(runner, results[: batches.count], batches.bounds, model.shape[1])
     return by_user, np.concatenate(runner.gather(results[batches.count :])), n_unknown
 
 
-def final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> RowBatches:
+def final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> UserMatrix:
     """Return `history` with the `new` ratings over it, in the model's numbering."""
     return _overlay_history(model, new, history, runner)[0]
 
@@ -150,18 +152,20 @@ def merge(model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Me
     if (kept := model.users.rated) is not None:
         rated, sizes = _overlay_for(model)(kept, new)
         model = model.with_side(0, replace(model.users, rated=rated))
-        by_user = RowBatches.of(rated, model.shape[1], runner)
-        user_counts = rated.counts
+        by_user = UserMatrix.of(rated, model.shape[1], runner)
     else:
         assert history is not None
         by_user, sizes, n_unknown = _overlay_history(model, new, history, runner)
-        user_counts = by_user.counts(0)
-        _check_history(model, user_counts, n_unknown)
+        _check_history(model, by_user.counts, n_unknown)
         # A rating that equals the one in `history` may still be news to the model, since a
         # folder of daily files often holds today's already.
         sizes[sizes == 0] = 1
 
-    changed, item_counts = new.where(sizes > 0), by_user.counts(1)
+    changed, user_counts, item_counts = (
+        new.where(sizes > 0),
+        by_user.counts,
+        by_user.column_counts(),
+    )
     # A row's count also differs after ratings that it never learnt, as those of folded-in ids.
     changes = Changes(
         np.maximum(changed.counts, np.abs(user_counts - model.users.counts)),

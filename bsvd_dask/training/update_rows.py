@@ -5,15 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.blocks.by_user import RatingsByUser
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.engine.graph import Graph
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.methods.fold_in import subtract_time_bias
 from bsvd_dask.methods.registry import solver_of
 from bsvd_dask.methods.solver import RowSolver
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.model.row_values import RowValues
-from bsvd_dask.training.update_batches import RowBatches
 from bsvd_dask.training.update_merge import Changes
 
 # A user with this share of changed ratings is solved a second time, after the items. Their first
@@ -47,7 +45,7 @@ def _staleness(side: Side, rows: np.ndarray, n_changes: np.ndarray) -> np.ndarra
 
 
 def _solve_in_place(
-    model: Model, axis: int, rows: np.ndarray, n_changes: np.ndarray, by_user: RowBatches
+    model: Model, axis: int, rows: np.ndarray, n_changes: np.ndarray, by_user: UserMatrix
 ) -> None:
     """Solve some ascending `rows` of one side. No other model may share the side's values."""
     if not len(rows):
@@ -55,32 +53,30 @@ def _solve_in_place(
     side, staleness = model.sides[axis], _staleness(model.sides[axis], rows, n_changes)
     ratings = by_user.transposed(rows) if axis else by_user
     positions = np.arange(len(rows)) if axis else rows  # of `rows` in `ratings`
-    firsts = ratings.batches.bounds[:-1]
-    shares = np.split(np.arange(len(rows)), np.searchsorted(positions, firsts[1:]))
-    work = [
-        _RowsToSolve(positions[share] - first, side.read_values(rows[share]), staleness[share])
-        for share, first in zip(shares, firsts, strict=True)
-    ]
+    located = ratings.locate(positions)
+    shares = np.split(
+        np.arange(len(rows)), np.cumsum([len(own) for own in located[:-1]], dtype=int)
+    )
+    work = ratings.runner.send(
+        _RowsToSolve(own, side.read_values(rows[share]), staleness[share])
+        for own, share in zip(located, shares, strict=True)
+    )
     solver = solver_of(model).row_solver(model, axis, slice(None), folding_in=False)
-    for share, values in zip(shares, ratings.map(_solve_batch, solver, each=work), strict=True):
+    solved = ratings.compute(_solve_batch, *ratings.runner.send([solver]), each=work)
+    for share, values in zip(shares, solved, strict=True):
         side.write_values(rows[share], values)
 
 
-def _refit_time_bias(model: Model, by_user: RowBatches) -> tuple[Model, RowBatches]:
+def _refit_time_bias(model: Model, by_user: UserMatrix) -> tuple[Model, UserMatrix]:
     """Fit any time-dependent biases anew. Returns the model, and the ratings less those biases."""
     if model.time_binning is None:
         return model, by_user
-    runner, batches = by_user.runner, by_user.batches
-    time_bias = solver_of(model).fit_time_bias(
-        RatingsByUser(runner, by_user.parts, batches.slices, model.shape),
-        model.time_binning.unit,
-        model.rating_scale,
-    )
+    time_bias = solver_of(model).fit_time_bias(by_user, model.time_binning.unit, model.rating_scale)
     if time_bias is None:
         return model, by_user
-    graph, inputs = Graph(), [by_user.parts, batches.bounds[:-1]]
-    tasks = graph.each(subtract_time_bias, inputs, *runner.send([time_bias]))
-    return model.with_time_bias(time_bias), replace(by_user, parts=runner.persist(graph, tasks))
+    (sent,) = by_user.runner.send([time_bias])
+    residuals = by_user.map(subtract_time_bias, sent, each=by_user.bounds[:-1])
+    return model.with_time_bias(time_bias), residuals
 
 
 def _unshared(side: Side, original: Side) -> Side:
@@ -88,7 +84,7 @@ def _unshared(side: Side, original: Side) -> Side:
     return side.with_copied_values() if side.factors is original.factors else side
 
 
-def learn_changes(model: Model, original: Model, by_user: RowBatches, changes: Changes) -> Model:
+def learn_changes(model: Model, original: Model, by_user: UserMatrix, changes: Changes) -> Model:
     """Return `model` with the factors and biases that the `changes` to `by_user` call for.
 
     Arrays that `model` shares with `original` are copied. The others are changed in place.

@@ -23,11 +23,12 @@ from helpers import (
 from sklearn.base import clone
 
 from bsvd_dask import BlockSVD, to_blocks
+from bsvd_dask.data import batches
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import runner
 from bsvd_dask.engine.cluster import Cluster
-from bsvd_dask.inference import batches, listing
+from bsvd_dask.inference import listing
 from bsvd_dask.methods.compound import Compound
 from bsvd_dask.training import snapshot
 

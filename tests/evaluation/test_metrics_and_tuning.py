@@ -9,8 +9,8 @@ from helpers import assert_same_bits
 from sklearn.model_selection import KFold, StratifiedKFold
 
 from bsvd_dask import BlockSVD, cross_validate, read_ratings, tune
+from bsvd_dask.data import batches
 from bsvd_dask.evaluation import search
-from bsvd_dask.inference import batches
 
 
 def judged(lists, liked, n):

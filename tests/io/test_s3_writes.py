@@ -12,9 +12,9 @@ from helpers import assert_same_bits
 from s3fs import S3File
 
 from bsvd_dask import BlockSVD, load, write_report
+from bsvd_dask.data import batches
 from bsvd_dask.engine import runner
 from bsvd_dask.errors import ConflictError
-from bsvd_dask.inference import batches
 from bsvd_dask.io import atomic
 from bsvd_dask.io.location import locate
 from bsvd_dask.recommender import files

@@ -230,7 +230,7 @@ def test_much_new_data_fits_anew_with_or_without_kept_events(model):
 def test_a_cluster_gives_the_same_lists_and_keeps_the_events(client, monkeypatch):
     monkeypatch.setattr(histories, "_PARTITION_ENTRIES", 2000)
     monkeypatch.setattr(histories, "_MIN_ENTRIES_PER_ITEM", 1)
-    monkeypatch.setattr(list_matrix, "_STRIPE_ENTRIES", 4000)
+    monkeypatch.setattr(list_matrix, "_PANEL_ENTRIES", 4000)
     events = shop()
     lazy = dd.from_pandas(events, 3)
     remote = BlockSVD(client=client).fit(lazy)

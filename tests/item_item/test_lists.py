@@ -123,7 +123,7 @@ def test_stripes_partitions_and_threads_change_nothing(stars, monkeypatch):
     monkeypatch.setattr(histories, "_PARTITION_ENTRIES", 1000)
     monkeypatch.setattr(histories, "_MIN_ENTRIES_PER_ITEM", 1)
     whole = BlockSVD(0, n_neighbors=200).fit(stars).recommend()
-    monkeypatch.setattr(list_matrix, "_STRIPE_ENTRIES", 1500)
+    monkeypatch.setattr(list_matrix, "_PANEL_ENTRIES", 1500)
     monkeypatch.setattr(list_matrix, "_BATCH_ITEMS", 30)
     other = BlockSVD(0, n_neighbors=200, n_blocks=4, n_jobs=1, keep_ratings=False).fit(stars[::-1])
     assert_same_lists(other.recommend(history=stars), whole)

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings, to_blocks, write_report
+from bsvd_dask.data import batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import runner
-from bsvd_dask.inference import batches
 from bsvd_dask.inference.index import TopKIndex
 from bsvd_dask.methods.registry import SOLVERS
 

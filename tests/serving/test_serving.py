@@ -23,9 +23,9 @@ from hypothesis import strategies as st
 from werkzeug.serving import make_server
 
 from bsvd_dask import BlockSVD, load
+from bsvd_dask.data import batches
 from bsvd_dask.datasets import make_events, make_ratings
 from bsvd_dask.errors import InputError, InputWarning
-from bsvd_dask.inference import batches
 from bsvd_dask.inference.rerank import best_first
 from bsvd_dask.io.archive import is_mapped
 

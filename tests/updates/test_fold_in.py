@@ -12,8 +12,8 @@ from hypothesis import given
 from scipy.linalg import block_diag
 
 from bsvd_dask import BlockSVD, load
+from bsvd_dask.data import batches
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.inference import batches
 from bsvd_dask.methods.registry import SOLVERS
 
 

@@ -1,0 +1,196 @@
+"""A sparse users x items matrix in CSR partitions, on local threads or on a cluster's workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from operator import getitem
+from typing import Any, TypeVar
+
+import numpy as np
+
+from bsvd_dask.data.batches import Batches
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.engine.graph import Graph, Handle, TaskFunction
+from bsvd_dask.engine.runner import Runner, add_up
+from bsvd_dask.kernels.cpu.sorting import bincount, take
+
+Result = TypeVar("Result")
+
+# Each partition of a transpose takes a piece from every partition of the matrix, so they are few.
+_MAX_TRANSPOSED_PARTITIONS = 64
+
+
+def _row_counts(part: CSR) -> np.ndarray:
+    return part.counts
+
+
+def _column_counts(part: CSR, n_items: int) -> np.ndarray:
+    return bincount(part.indices, n_items)
+
+
+def _rows_with(part: CSR, marked: np.ndarray) -> CSR:
+    """Return the rows that have an entry in a column whose uint32 mark is set."""
+    positions = np.flatnonzero(take(marked, part.indices))
+    return part.take(np.unique(np.searchsorted(part.indptr, positions, "right") - 1))
+
+
+def _split_by_user(part: CSR, users: np.ndarray, bounds: list[int]) -> list[tuple[np.ndarray, CSR]]:
+    """For each range of users, return their positions in the range, and their rows of `part`."""
+    order = np.argsort(users)
+    groups = np.split(order, np.searchsorted(users[order], bounds[1:-1]))
+    firsts = bounds[:-1]
+    return [
+        (users[rows] - first, part.take(rows)) for rows, first in zip(groups, firsts, strict=True)
+    ]
+
+
+def _split_transpose(
+    part: CSR, first_user: int, items: np.ndarray, n_items: int, bounds: list[int]
+) -> list[tuple[slice, CSR]]:
+    """For each range of `items`, return those columns of `part` as rows that fill the range."""
+    pieces = part.transposed(n_items, items, first_user).split(bounds)
+    return [(slice(None), piece) for piece in pieces]
+
+
+def _join(n_rows: int, *pieces: tuple[np.ndarray | slice, CSR]) -> CSR:
+    """Make one partition of pieces, each of which comes with its rows' positions there."""
+    positions, rows = zip(*pieces, strict=True)
+    return rows[0] if len(rows) == 1 else CSR.join(n_rows, rows, positions)
+
+
+@dataclass(eq=False)
+class UserMatrix:
+    """Ratings, event counts or weights, with a row for each user and a column for each item.
+
+    The rows are usually in the order of the users. Those that come from a grid are not, and have an
+    `order`. Of the methods that speak of users, only `users`, `gather` and `consume_sorting` take
+    such a matrix.
+
+    The arguments of a mapped function are small values, or handles from `runner.send`.
+    """
+
+    runner: Runner
+    parts: list[Handle]  # a `CSR` each
+    bounds: list[int]  # partition n has the rows `bounds[n]:bounds[n + 1]`
+    n_items: int
+    order: np.ndarray | None = None  # each row's user, if that is not the row's own number
+
+    @classmethod
+    def of(
+        cls, matrix: CSR, n_items: int, runner: Runner, batches: Batches | None = None
+    ) -> "UserMatrix":
+        """Cut a matrix that this process holds, by default to suit the runner's threads.
+
+        Local threads get views of it.
+        """
+        batches = batches or Batches.for_ratings(len(matrix), len(matrix.indices), runner)
+        cut = cls(runner, runner.send(matrix.split(batches.bounds)), batches.bounds, n_items)
+        cut.counts = matrix.counts
+        return cut
+
+    @property
+    def n_users(self) -> int:
+        """The number of rows."""
+        return self.bounds[-1]
+
+    @property
+    def slices(self) -> list[slice]:
+        """The rows of each partition."""
+        return [slice(start, stop) for start, stop in pairwise(self.bounds)]
+
+    @property
+    def users(self) -> list[np.ndarray]:
+        """For each partition, the users that its rows stand for."""
+        order = np.arange(self.n_users) if self.order is None else self.order
+        return [order[rows] for rows in self.slices]
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """The number of entries in each row."""
+        return np.concatenate(self.compute(_row_counts))
+
+    @property
+    def n_entries(self) -> int:
+        """The number of entries in all rows."""
+        return int(self.counts.sum())
+
+    def column_counts(self) -> np.ndarray:
+        """Return each item's number of entries."""
+        counts: np.ndarray = self.reduce(_column_counts, self.n_items)
+        return counts
+
+    def _persist(
+        self, function: TaskFunction, args: Sequence[Handle], each: Sequence[Handle] | None
+    ) -> list[Handle]:
+        graph, lists = Graph(), [self.parts] if each is None else [self.parts, each]
+        return self.runner.persist(graph, graph.each(function, lists, *args))
+
+    def map(
+        self, function: Callable[..., CSR], *args: Handle, each: Sequence[Handle] | None = None
+    ) -> "UserMatrix":
+        """Return the matrix of the same users whose partitions are `function(part, *args)`.
+
+        With `each`, partition n is `function(part, each[n], *args)`.
+        """
+        return replace(self, parts=self._persist(function, args, each))
+
+    def compute(
+        self, function: Callable[..., Result], *args: Handle, each: Sequence[Handle] | None = None
+    ) -> list[Result]:
+        """Call `function` on each partition as `map` does, and bring the results here."""
+        return self.runner.gather(self._persist(function, args, each))
+
+    def reduce(self, function: TaskFunction, *args: Handle, merge: TaskFunction = add_up) -> Any:
+        """Return the sum, or the `merge(*results)`, of `function(part, *args)` over partitions."""
+        return self.runner.reduce(function, self.parts, *args, merge=merge)
+
+    def locate(self, users: np.ndarray) -> list[np.ndarray]:
+        """Return, for each partition, the positions in it of some ascending `users`."""
+        groups = np.split(users, np.searchsorted(users, self.bounds[1:-1]))
+        return [group - first for group, first in zip(groups, self.bounds[:-1], strict=True)]
+
+    def take(self, users: np.ndarray) -> CSR:
+        """Bring the rows of some ascending `users` into this process."""
+        return CSR.stack(*self.compute(CSR.take, each=self.locate(users)))
+
+    def gather(self) -> CSR:
+        """Bring the whole matrix into this process, in the order of the users."""
+        parts = self.runner.gather(self.parts)
+        if self.order is None:
+            return CSR.stack(*parts)
+        joined: CSR = self.runner.local.call(CSR.join, self.n_users, parts, self.users)
+        return joined
+
+    def with_any_of(self, items: np.ndarray) -> "UserMatrix":
+        """Return the rows of only those users who have one of `items`."""
+        marked = np.zeros(self.n_items, np.uint32)
+        marked[items] = 1
+        found = self.map(_rows_with, *self.runner.send([marked]))
+        counts = found.compute(_row_counts)
+        found.bounds = np.cumsum([0, *map(len, counts)]).tolist()
+        found.counts = np.concatenate(counts)
+        return found
+
+    def _joined(self, graph: Graph, pieces: list[Handle], bounds: list[int]) -> list[Handle]:
+        """Persist a partition for each range n of `bounds`, made of all `pieces[m][n]`."""
+        tasks = [
+            graph.add(_join, stop - start, *graph.each(getitem, [pieces], n), placement=n)
+            for n, (start, stop) in enumerate(pairwise(bounds))
+        ]
+        return self.runner.persist(graph, tasks)
+
+    def consume_sorting(self, batches: Batches) -> "UserMatrix":
+        """Return the matrix in the order of the users, cut into `batches`. This empties `parts`."""
+        graph, bounds = Graph(), batches.bounds
+        pieces = graph.each(_split_by_user, [self.parts, self.runner.send(self.users)], bounds)
+        self.parts.clear()
+        return UserMatrix(self.runner, self._joined(graph, pieces, bounds), bounds, self.n_items)
+
+    def transposed(self, items: np.ndarray) -> "UserMatrix":
+        """Return a matrix whose rows are these `items` and whose columns are users, less times."""
+        graph = Graph()
+        bounds = Batches(len(items), min(len(self.parts), _MAX_TRANSPOSED_PARTITIONS)).bounds
+        settings = *self.runner.send([items]), self.n_items, bounds
+        pieces = graph.each(_split_transpose, [self.parts, self.bounds[:-1]], *settings)
+        return UserMatrix(self.runner, self._joined(graph, pieces, bounds), bounds, self.n_users)
