@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -102,7 +103,10 @@ def _run_batch(
 
 @dataclass
 class BatchedPass:
-    """One pass over the selected users, with only a few batches in memory at a time."""
+    """One attempt at a pass over the selected users, with a few batches in memory at a time.
+
+    `map_users` makes as many attempts as it takes.
+    """
 
     model: Model
     selection: Selection
@@ -145,8 +149,43 @@ class BatchedPass:
                 graph.add(_run_batch, task, batch, histories[n], model, *args(n), placement=n)
                 for n, batch in zip(numbers, sent, strict=True)
             ]
-            yield from runner.compute(graph, tasks)
+            results = runner.compute(graph, tasks)
             runner.made_progress()
+            yield from results
+            del results
+
+
+def map_users(
+    task: Callable[..., Result],
+    model: Model,
+    users: Selection,
+    batches: Batches,
+    history: Ratings | None,
+    runner: Runner,
+    *,
+    send_inputs: Callable[[], Sequence[Sequence[Handle]]] | None = None,
+) -> Iterator[Result]:
+    """Yield `task(batch, model, *inputs[batch.number])` for each `UserBatch` of `users`, in order.
+
+    `send_inputs` returns the `inputs`, and puts them on the workers if need be. If a worker is
+    lost, it is called again, `history` is read again, and the pass resumes at the first batch that
+    has not been yielded.
+    """
+    running: Iterator[Result] | None = None
+
+    def next_result(number: int) -> Result:
+        nonlocal running
+        results, running = running, None  # an attempt that fails is not resumed
+        if results is None:
+            encoded = None if history is None else history.encoded(runner)
+            inputs = [()] * batches.count if send_inputs is None else send_inputs()
+            attempt = BatchedPass(model, users, batches, encoded, runner)
+            results = attempt.results(task, inputs.__getitem__, number)
+        result, running = next(results), results
+        return result
+
+    for number in range(batches.count):
+        yield runner.retrying(partial(next_result, number))
 
 
 def need_ratings(model: Model, history: Ratings | None, *, for_exclude_seen: bool = False) -> None:
@@ -177,9 +216,4 @@ def one_user(model: Model, user: Selection, history: Ratings | None, runner: Run
     if history is None or user.rows[0] < 0:
         return UserBatch.of(model, user.rows)
     runner = runner.for_job(history)
-
-    def attempt() -> UserBatch:
-        users = BatchedPass(model, user, Batches(1, 1), history.encoded(runner), runner)
-        return next(users.results(_batch_itself, lambda _: ()))
-
-    return runner.retrying(attempt)
+    return next(map_users(_batch_itself, model, user, Batches(1, 1), history, runner))

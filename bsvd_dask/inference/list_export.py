@@ -8,6 +8,8 @@ All the dense terms of a score (score_terms.py) are joined into one inner produc
 The sparse item-neighbourhood term is not part of these vectors.
 """
 
+from functools import partial
+
 import numpy as np
 
 from bsvd_dask.data.batches import Batches
@@ -15,7 +17,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.inference.batches import BatchedPass, UserBatch, need_ratings
+from bsvd_dask.inference.batches import UserBatch, map_users, need_ratings
 from bsvd_dask.inference.queries import make_query, select_ids
 from bsvd_dask.inference.score_terms import item_terms, user_terms
 from bsvd_dask.model.model import Model
@@ -54,13 +56,9 @@ def _user_arrays(
     runner, everyone = runner.for_job(history), select_ids(model.users, None, "users")
     n_pairs = int(model.users.counts.sum())
     batches = Batches.of(len(everyone), n_pairs, n_pairs, runner)
-
-    def attempt() -> list[tuple[np.ndarray, CSR]]:
-        encoded = None if history is None else history.encoded(runner)
-        users = BatchedPass(model, everyone, batches, encoded, runner)
-        return list(users.results(_batch_arrays, lambda _: (by,)))
-
-    vectors, seen_parts = zip(*runner.retrying(attempt), strict=True)
+    task = partial(_batch_arrays, by=by)
+    results = map_users(task, model, everyone, batches, history, runner)
+    vectors, seen_parts = zip(*results, strict=True)
     seen = CSR.stack(*seen_parts)
     return {
         "user_vectors": np.concatenate(vectors),

@@ -8,7 +8,7 @@ in: their factors are solved from their ratings, with the items held fixed.
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -24,9 +24,9 @@ from bsvd_dask.errors import InputWarning
 from bsvd_dask.inference import queries
 from bsvd_dask.inference.batches import (
     ENTRIES_PER_RESULT,
-    BatchedPass,
     Selection,
     UserBatch,
+    map_users,
     need_ratings,
 )
 from bsvd_dask.inference.diversity import pool_size
@@ -131,37 +131,22 @@ class Recommendations:
     def _listing(self, columns: ListColumns) -> Listing:
         return Listing(columns, _SIDE_NAMES, self.selection, self.model.sides, self.items)
 
-    def _run_batches(
+    def _results(
         self,
         task: Callable[..., Result],
-        *,
         extra_args: Callable[[int], Sequence[object]] = lambda number: (),
-        on_result: Callable[[int, Result], None] = lambda number, result: None,
-    ) -> None:
-        """Run `task(batch, model, *extra_args(number), make_lists, query, *inputs)` for each batch.
+    ) -> Iterator[Result]:
+        """Yield `task(batch, model, *extra_args(number), make_lists, query, *inputs)` by batch."""
 
-        `on_result(number, result)` is called in this process, in order and once for each batch.
-        If a worker is lost, the pass resumes at the first batch that was not yet delivered.
-        """
-        runner = self.runner
-        n_delivered = 0
+        def send_inputs() -> list[Sequence[Handle]]:
+            (query,) = self.runner.send([self.query])
+            numbered = enumerate(self._batch_inputs())
+            return [(*extra_args(n), self.make_lists, query, *inputs) for n, inputs in numbered]
 
-        def attempt() -> None:
-            nonlocal n_delivered
-            history = None if self.history is None else self.history.encoded(runner)
-            users = BatchedPass(self.model, self.selection, self.batches, history, runner)
-            (query,) = runner.send([self.query])
-            inputs = self._batch_inputs()
-
-            def args(number: int) -> Sequence[object]:
-                return *extra_args(number), self.make_lists, query, *inputs[number]
-
-            for result in users.results(task, args, n_delivered):
-                on_result(n_delivered, result)
-                n_delivered += 1
-                logger.info("Listed batch %d of %d.", n_delivered, self.batches.count)
-
-        runner.retrying(attempt)
+        users = self.model, self.selection, self.batches, self.history, self.runner
+        for n_done, result in enumerate(map_users(task, *users, send_inputs=send_inputs), 1):
+            yield result
+            logger.info("Listed batch %d of %d.", n_done, self.batches.count)
 
     def collect(self) -> Listing:
         """Compute all the lists, and return them in memory."""
@@ -171,9 +156,7 @@ class Recommendations:
             (inputs,) = self._batch_inputs()  # one batch is not worth a task
             columns = self.make_lists(model, UserBatch.of(model, rows), self.query, *inputs)
         else:
-            parts: list[ListColumns] = []
-            self._run_batches(_list_batch, on_result=lambda _, part: parts.append(part))
-            columns = consume_concatenating(parts, self.batches.bounds)
+            columns = consume_concatenating(list(self._results(_list_batch)), self.batches.bounds)
         return self._listing(columns)
 
     def write_folder(self, path: Location, finish: TableTransform) -> None:
@@ -189,20 +172,16 @@ class Recommendations:
                 user_ids = pa.concat_arrays([self.selection.ids[slices[number]]])
                 return folder, user_ids, self.items, finish
 
-            self._run_batches(_write_batch, extra_args=extra_args)
+            list(self._results(_write_batch, extra_args))
 
     def stream(self, write: Callable[[pa.Table], object], finish: TableTransform) -> None:
         """Pass each batch's table through `finish` to `write`, as soon as it is computed."""
         if self.batches.count == 1:
             write(finish(self.collect().to_arrow()))
             return
-        first_owners = self.batches.bounds
-
-        def append(number: int, columns: ListColumns) -> None:
-            columns.owner[:] += first_owners[number]
+        for rows, columns in zip(self.batches.slices, self._results(_list_batch), strict=True):
+            columns.owner[:] += rows.start
             write(finish(self._listing(columns).to_arrow()))
-
-        self._run_batches(_list_batch, on_result=append)
 
 
 def _visitor_ratings(model: Model, ratings: object) -> CSR:
