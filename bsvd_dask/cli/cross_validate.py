@@ -2,11 +2,10 @@
 
 import argparse
 
-from bsvd_dask.cli import train
+from bsvd_dask.cli import fitting, options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.evaluate import add_list_metrics
 from bsvd_dask.cli.files import read
-from bsvd_dask.cli.output import out_or_printer
+from bsvd_dask.cli.output import print_table
 
 
 def _folds(text: str) -> int | str:
@@ -14,11 +13,11 @@ def _folds(text: str) -> int | str:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    parser.add_argument("ratings", metavar="RATINGS", help=options.SOURCE_HELP)
     about = "a number of shuffled folds, or 'time' for rolling ones; default: 5"
     parser.add_argument("--cv", type=_folds, default=5, metavar="FOLDS", help=about)
-    add_list_metrics(parser)
-    train.add_settings(parser)
+    options.add_list_metrics(parser)
+    fitting.add_settings(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.test_size is not None:
         raise ValueError("--cv sets the size of the test parts. Leave --test-size out.")
-    model = BlockSVD(**train.parameters(args))
+    model = BlockSVD(**fitting.parameters(args))
     with connected(args):
         folds = cross_validate(
             model,
@@ -38,6 +37,4 @@ def run(args: argparse.Namespace) -> None:
             liked=args.liked,
             exclude_seen=not args.include_seen,
         )
-    with out_or_printer(None, args.json) as write:
-        assert callable(write)
-        write(pa.Table.from_pandas(folds, preserve_index=False))
+    print_table(pa.Table.from_pandas(folds, preserve_index=False), args.json)

@@ -4,16 +4,15 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.files import read
+from bsvd_dask.cli.fitting import fit
 from bsvd_dask.cli.output import note, print_aligned, records, show
-from bsvd_dask.cli.train import fit
 
 _SCORES = "rmse", "mae", "baseline_rmse", "ndcg", "baseline_ndcg", "n_ratings"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ratings", nargs="?", metavar="RATINGS", help="default: generated ratings")
-    options.add_titles(parser)
-    options.add_json(parser)
+    options.add_shared(parser, "--titles", "--json")
     options.add_reading(parser)
 
 

@@ -8,7 +8,7 @@ from bsvd_dask.cli.output import plain, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_json(parser)
+    options.add_shared(parser, "--json")
     options.add_place(parser, gpus=True)
 
 

@@ -5,7 +5,7 @@ import argparse
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import load, read_history
-from bsvd_dask.cli.output import note, out_or_printer
+from bsvd_dask.cli.output import note, print_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     length("-n", type=int, default=5, help="how many of the user's items; default: 5")
     about = "all of them, and a last row without an item for the rest of the score"
     length("--all", action="store_true", help=about)
-    options.add_titles(parser)
-    options.add_popularity(parser)
-    options.add_at(parser)
-    options.add_history(parser)
-    options.add_json(parser)
-    options.add_place(parser)
-    options.add_reading(parser)
+    options.add_common(parser, "--titles", "--popularity", "--at", "--history")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -44,6 +38,4 @@ def run(args: argparse.Namespace) -> None:
             at=args.at,
             titles=args.titles,
         )
-    with out_or_printer(None, args.json) as write:
-        assert callable(write)
-        write(pa.table({name: to_arrow(column) for name, column in rows.items()}))
+    print_table(pa.table({name: to_arrow(column) for name, column in rows.items()}), args.json)

@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--side", choices=["user", "item"], help="only the users or only the items")
     about = "add to an .npz the vectors and seen items for top-N lists; reveals who rated what"
     add("--lists", action="store_true", help=about)
-    options.add_history(parser)
+    options.add_shared(parser, "--history")
     options.add_place(parser)
     options.add_reading(parser)
 

@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--user", dest="users", action="append", metavar="ID", help="a user; may repeat")
     add("--item", dest="items", action="append", metavar="ID", help="an item; may repeat")
     add("--out", required=True, metavar="MODEL", help="the model file to write; may be the same")
-    options.add_json(parser)
+    options.add_shared(parser, "--json")
     options.add_place(parser)
 
 

@@ -4,25 +4,21 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
+from bsvd_dask.cli.files import read_data
 from bsvd_dask.cli.flags import with_flags
 from bsvd_dask.cli.output import plain, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "ratings", metavar="RATINGS", help="ratings or events: a file, folder, glob or URL"
+        "ratings", metavar="RATINGS", help=f"ratings or events: {options.SOURCE_HELP}"
     )
-    options.add_json(parser)
-    options.add_place(parser)
-    options.add_reading(parser)
+    options.add_common(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask import read_ratings
-
     with connected(args):
-        ratings = read_ratings(args.ratings, n_jobs=args.jobs, **options.reading(args))
-        ratings = ratings.as_events() if args.events else ratings
+        ratings = read_data(args, quiet=True)
         summary = ratings.describe()
     warnings = [] if args.json else summary.pop("warnings")
     show(summary, args.json, events=ratings.events)

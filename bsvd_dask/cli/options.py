@@ -5,6 +5,49 @@ from typing import Any
 
 from bsvd_dask.cli.flags import FLAGS, ROLES
 
+SOURCE_HELP = "a file, folder, glob or URL"
+TABLE_HELP = "write .csv, .parquet or .xlsx"
+
+# These options mean the same in every command that has them. The values are for `add_argument`.
+_SHARED: dict[str, dict[str, Any]] = {
+    "--at": {"metavar": "TIME", "help": "for a temporal model; default: its latest state"},
+    "--by": {"choices": ["blend", "rating"], "help": "default: blend, if the model has it"},
+    "--diversity": {
+        "type": float,
+        "default": 0,
+        "metavar": "X",
+        "help": "from 0 to 1: make the items of a list less alike; default: 0",
+    },
+    "--history": {
+        "metavar": "RATINGS",
+        "help": "the training ratings or events, if the model does not keep them",
+    },
+    "--json": {"action": "store_true", "help": "print one JSON document"},
+    "--popularity": {
+        "type": float,
+        "metavar": "X",
+        "help": "from -1 (favour the long tail) to 1 (favour what many have); default: 0",
+    },
+    "--reasons": {
+        "action": "store_true",
+        "help": "add the column 'because': the user's own item that adds most to each score",
+    },
+    "--titles": {"metavar": "FILE", "help": "a table of item ids and titles"},
+}
+
+
+def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
+    """Add the shared options that `flags` name, such as "--titles", in that order."""
+    for flag in flags:
+        parser.add_argument(flag, **_SHARED[flag])
+
+
+def add_common(parser: argparse.ArgumentParser, *flags: str, gpus: bool = False) -> None:
+    """Add the shared options `flags`, then `--json`, where to run and how to read."""
+    add_shared(parser, *flags, "--json")
+    add_place(parser, gpus=gpus)
+    add_reading(parser)
+
 
 def _column(text: str) -> str | int:
     """Parse a column's name or position."""
@@ -52,12 +95,6 @@ def reading(args: argparse.Namespace) -> dict[str, Any]:
     return options | {"timestamp": False} if args.timestamp_column == "none" else options
 
 
-def add_history(parser: argparse.ArgumentParser) -> None:
-    """Add `--history`."""
-    about = "the training ratings or events, if the model does not keep them"
-    parser.add_argument("--history", metavar="RATINGS", help=about)
-
-
 def add_features(parser: argparse.ArgumentParser) -> None:
     """Add `--item-features` and `--user-features`."""
     for role in ("item", "user"):
@@ -70,65 +107,27 @@ def features(args: argparse.Namespace) -> dict[str, Any]:
     return {"item_features": args.item_features, "user_features": args.user_features}
 
 
-def add_titles(parser: argparse.ArgumentParser) -> None:
-    """Add `--titles`."""
-    parser.add_argument("--titles", metavar="FILE", help="a table of item ids and titles")
-
-
 def add_lists(parser: argparse.ArgumentParser) -> None:
     """Add the options that shape a ranked list."""
     add = parser.add_argument
     add("-n", type=int, default=10, help="the length of each list; default: 10")
-    add_by(parser)
+    add_shared(parser, "--by")
+    about = "never list this item; may repeat"
+    add("--exclude-item", dest="exclude_items", action="append", metavar="ID", help=about)
+    about = "list only items with at least N training ratings"
+    add("--min-ratings", type=int, metavar="N", help=about)
+    add_shared(parser, "--titles")
+
+
+def add_list_metrics(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how lists are scored."""
+    add = parser.add_argument
+    add("-n", type=int, help="also score lists of this length; default for events: 10")
+    about = "with -n, the lowest rating that counts as a hit; default: the training mean"
+    add("--liked", type=float, metavar="RATING", help=about)
     add(
-        "--exclude-item",
-        dest="exclude_items",
-        action="append",
-        metavar="ID",
-        help="never list this item; may repeat",
+        "--include-seen", action="store_true", help="list seen items too, and count repeats as hits"
     )
-    add(
-        "--min-ratings",
-        type=int,
-        metavar="N",
-        help="list only items with at least N training ratings",
-    )
-    add_titles(parser)
-
-
-def add_by(parser: argparse.ArgumentParser) -> None:
-    """Add `--by`, the score that a list is ranked by."""
-    about = "default: blend, if the model has it"
-    parser.add_argument("--by", choices=["blend", "rating"], help=about)
-
-
-def add_at(parser: argparse.ArgumentParser) -> None:
-    """Add `--at`, the time for which a list is made."""
-    about = "for a temporal model; default: its latest state"
-    parser.add_argument("--at", metavar="TIME", help=about)
-
-
-def add_diversity(parser: argparse.ArgumentParser) -> None:
-    """Add `--diversity`."""
-    about = "from 0 to 1: make the items of a list less alike; default: 0"
-    parser.add_argument("--diversity", type=float, default=0, metavar="X", help=about)
-
-
-def add_popularity(parser: argparse.ArgumentParser) -> None:
-    """Add `--popularity`."""
-    about = "from -1 (favour the long tail) to 1 (favour what many have); default: 0"
-    parser.add_argument("--popularity", type=float, metavar="X", help=about)
-
-
-def add_reasons(parser: argparse.ArgumentParser) -> None:
-    """Add `--reasons`."""
-    about = "add the column 'because': the user's own item that adds most to each score"
-    parser.add_argument("--reasons", action="store_true", help=about)
-
-
-def add_json(parser: argparse.ArgumentParser) -> None:
-    """Add `--json`."""
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 
 def add_place(parser: argparse.ArgumentParser, *, gpus: bool = False) -> None:

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -114,16 +114,11 @@ def _json_printer() -> Iterator["Write"]:
 
 
 @contextmanager
-def out_or_printer(out: str | None, as_json: bool) -> Iterator["str | Write"]:
-    """Yield the `out=` of a call: the path of `--out`, or else a function that prints each piece.
-
-    It prints JSON, or else aligned columns on a terminal and CSV in a pipe.
-    """
+def _printer(as_json: bool) -> Iterator["Write"]:
+    """Yield a function that prints tables as JSON, or else aligned on a terminal, or as CSV."""
     from bsvd_dask.io.writers import appending, csv_writer
 
-    if out:
-        yield out
-    elif as_json:
+    if as_json:
         with _json_printer() as write:
             yield write
     elif sys.stdout.isatty():
@@ -132,3 +127,14 @@ def out_or_printer(out: str | None, as_json: bool) -> Iterator["str | Write"]:
         sys.stdout.flush()
         with appending(csv_writer, sys.stdout.buffer) as write:
             yield write
+
+
+def out_or_printer(out: str | None, as_json: bool) -> AbstractContextManager["str | Write"]:
+    """Open the `out=` of a call: the path of `--out`, or else a function that prints each piece."""
+    return nullcontext(out) if out else _printer(as_json)
+
+
+def print_table(table: "pa.Table", as_json: bool) -> None:
+    """Print a whole table, in the form that `out_or_printer` prints its pieces."""
+    with _printer(as_json) as write:
+        write(table)

@@ -4,7 +4,7 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import load, read_history
+from bsvd_dask.cli.files import check_table, load, read_history
 from bsvd_dask.cli.output import note, out_or_printer, show
 
 
@@ -15,28 +15,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--user", dest="users", action="append", metavar="ID", help="may repeat; default: all users"
     )
     options.add_lists(parser)
-    options.add_popularity(parser)
-    options.add_diversity(parser)
-    options.add_reasons(parser)
+    options.add_shared(parser, "--popularity", "--diversity", "--reasons")
     add("--item", dest="items", action="append", metavar="ID", help="list only these; may repeat")
     add("--include-seen", action="store_true", help="also list what a user has rated")
-    options.add_at(parser)
-    add("--out", metavar="FILE", help="write .csv, .parquet or .xlsx, or else a Parquet folder")
-    options.add_history(parser)
-    options.add_json(parser)
-    options.add_place(parser)
-    options.add_reading(parser)
+    options.add_shared(parser, "--at")
+    add("--out", metavar="FILE", help=f"{options.TABLE_HELP}, or else a Parquet folder")
+    options.add_common(parser, "--history")
 
 
 def run(args: argparse.Namespace) -> None:
     import pyarrow as pa
 
-    from bsvd_dask.io import writers
     from bsvd_dask.io.ids import TEXT, integers_if_plain
 
     model = load(args)
-    if args.out and not writers.is_folder(args.out):
-        writers.check_out(args.out, [args.model, args.history, args.titles], writers.WRITERS)
+    check_table(args.out, [args.model, args.history, args.titles], or_folder=True)
     users = args.users
     if users and model.user_ids_.dtype.kind in "iu":  # print the ids as the model holds them
         users = integers_if_plain(pa.array(users, TEXT))

@@ -13,11 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL")
     add("ratings", nargs="?", metavar="RATINGS", help="held-out ratings to score")
     add("--out", default="report.html", metavar="FILE", help="default: report.html")
-    options.add_titles(parser)
-    options.add_history(parser)
-    options.add_json(parser)
-    options.add_place(parser)
-    options.add_reading(parser)
+    options.add_common(parser, "--titles", "--history")
 
 
 def run(args: argparse.Namespace) -> None:

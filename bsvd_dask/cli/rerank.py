@@ -4,37 +4,26 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import load, read_history
-from bsvd_dask.cli.output import note_columns, out_or_printer, show
+from bsvd_dask.cli.files import check_table, load, read_history, read_pairs
+from bsvd_dask.cli.output import out_or_printer, show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL")
-    add("pairs", metavar="PAIRS", help="users and their candidates: a file, folder, glob or URL")
+    add("pairs", metavar="PAIRS", help=f"users and their candidates: {options.SOURCE_HELP}")
     add("-n", type=int, help="keep only each user's best N; default: all")
-    options.add_by(parser)
-    options.add_popularity(parser)
-    options.add_reasons(parser)
+    options.add_shared(parser, "--by", "--popularity", "--reasons")
     add("--exclude-seen", action="store_true", help="leave out what a user has rated")
-    options.add_titles(parser)
-    options.add_at(parser)
-    add("--out", metavar="FILE", help="write .csv, .parquet or .xlsx, or else a Parquet folder")
-    options.add_history(parser)
-    options.add_json(parser)
-    options.add_place(parser)
-    options.add_reading(parser)
+    options.add_shared(parser, "--titles", "--at")
+    add("--out", metavar="FILE", help=f"{options.TABLE_HELP}, or else a Parquet folder")
+    options.add_common(parser, "--history")
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.io import writers
-
     model = load(args)
-    if args.out and not writers.is_folder(args.out):
-        inputs = [args.model, args.pairs, args.history, args.titles]
-        writers.check_out(args.out, inputs, writers.WRITERS)
-    pairs = model.read_pairs(args.pairs, **options.reading(args))
-    note_columns(pairs)
+    check_table(args.out, [args.model, args.pairs, args.history, args.titles], or_folder=True)
+    pairs = read_pairs(args, model)
     with connected(args), out_or_printer(args.out, args.json) as out:
         model.rerank(
             pairs,

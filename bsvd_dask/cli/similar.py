@@ -4,7 +4,7 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import load
+from bsvd_dask.cli.files import check_table, load
 from bsvd_dask.cli.output import out_or_printer
 
 
@@ -15,19 +15,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--user", dest="users", action="append", metavar="ID", help="may repeat")
     add("--all-items", action="store_true", help="the neighbours of every item")
     options.add_lists(parser)
-    parser.add_argument("--out", metavar="FILE", help="write .csv, .parquet or .xlsx")
-    options.add_json(parser)
+    parser.add_argument("--out", metavar="FILE", help=options.TABLE_HELP)
+    options.add_shared(parser, "--json")
     options.add_place(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.io import writers
-
     if args.users and (args.titles or args.exclude_items):
         raise ValueError("--titles and --exclude-item are about items. Leave them out with --user.")
     model = load(args)
-    if args.out:
-        writers.check_out(args.out, [args.model, args.titles], writers.WRITERS)
+    check_table(args.out, [args.model, args.titles])
     with connected(args), out_or_printer(args.out, args.json) as out:
         if args.users:
             model.similar_users(

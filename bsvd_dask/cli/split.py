@@ -3,14 +3,14 @@
 import argparse
 
 from bsvd_dask.cli import options
-from bsvd_dask.cli.files import read
+from bsvd_dask.cli.files import check_distinct, read_data
 from bsvd_dask.cli.output import show
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("ratings", metavar="RATINGS", help="ratings or events: a file, folder, glob or URL")
-    add("--train", required=True, metavar="FILE", help="write .csv, .parquet or .xlsx")
+    add("ratings", metavar="RATINGS", help=f"ratings or events: {options.SOURCE_HELP}")
+    add("--train", required=True, metavar="FILE", help=options.TABLE_HELP)
     add("--test", required=True, metavar="FILE", help="likewise")
     add(
         "--test-size",
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     about = "hold out N items of each user who has more, with their ratings or all their events"
     add("--per-user", type=int, metavar="N", help=about)
     add("--seed", type=int, default=0, help="default: 0")
-    options.add_json(parser)
+    options.add_shared(parser, "--json")
     options.add_reading(parser)
 
 
@@ -33,10 +33,8 @@ def run(args: argparse.Namespace) -> None:
 
     for out in (args.train, args.test):
         writers.check_out(out, [args.ratings], writers.WRITERS)
-    if writers.identity(args.train) == writers.identity(args.test):
-        raise ValueError("--train and --test name the same file. Give each its own.")
-    ratings = read(args.ratings, args)
-    parts = (ratings.as_events() if args.events else ratings).split(
+    check_distinct(args.train, args.test, "--train and --test")
+    parts = read_data(args).split(
         args.test_size, by=args.by, per_user=args.per_user, random_state=args.seed, at=args.at
     )
     for part, out in zip(parts, (args.train, args.test), strict=True):

@@ -2,9 +2,9 @@
 
 import argparse
 
-from bsvd_dask.cli import train
+from bsvd_dask.cli import fitting, options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import read
+from bsvd_dask.cli.files import check_distinct, check_table, read
 from bsvd_dask.cli.output import show
 
 _MIXED_COLUMNS = "learning_rate", "regularization", "half_life"  # they hold more than numbers
@@ -12,13 +12,13 @@ _MIXED_COLUMNS = "learning_rate", "regularization", "half_life"  # they hold mor
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("ratings", metavar="RATINGS", help="a file, folder, glob or URL")
+    add("ratings", metavar="RATINGS", help=options.SOURCE_HELP)
     add("--out", metavar="MODEL", help="the model file to write")
     add("--trials", type=int, default=30, metavar="N", help="the most to run; default: 30")
     add("--timeout", type=float, metavar="SECONDS", help="start no trial after this time")
     add("--trials-out", metavar="FILE", help="write every trial as .csv, .parquet or .xlsx")
     add("--metric", choices=["rmse", "ndcg"], help="default: rmse, or ndcg for events")
-    train.add_settings(parser)
+    fitting.add_settings(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,22 +27,17 @@ def run(args: argparse.Namespace) -> None:
     from bsvd_dask import BlockSVD, tune
     from bsvd_dask.io import writers
 
-    for out, endings in ((args.out, None), (args.trials_out, writers.WRITERS)):
-        if out:
-            writers.check_out(out, [args.ratings], endings)
-    if (
-        args.out
-        and args.trials_out
-        and writers.identity(args.out) == writers.identity(args.trials_out)
-    ):
-        raise ValueError("--out and --trials-out name the same file. Give each its own.")
+    if args.out:
+        writers.check_out(args.out, [args.ratings])
+    check_table(args.trials_out, [args.ratings])
+    check_distinct(args.out, args.trials_out, "--out and --trials-out")
     with connected(args):
-        ratings, test = train.hold_out(read(args.ratings, args), args.test_size, args.seed)
-        start = BlockSVD(**train.parameters(args))
+        ratings, test = fitting.hold_out(read(args.ratings, args), args.test_size, args.seed)
+        start = BlockSVD(**fitting.parameters(args))
         model, trials = tune(
             start, ratings, n_trials=args.trials, timeout=args.timeout, metric=args.metric
         )
-        scores = train.score_held_out(model, ratings, test)
+        scores = fitting.score_held_out(model, ratings, test)
     if args.out:
         model.save(args.out)
     if args.trials_out:
@@ -54,8 +49,4 @@ def run(args: argparse.Namespace) -> None:
     chosen = rows[trials.chosen].to_dict("records")[0]
     results = {"model": args.out, "trials": len(trials), "chosen_trial": chosen["trial"]}
     results |= {name: chosen[name] for name in columns}
-    show(
-        results | {f"untuned_{metric}": rows[metric][0]} | scores,
-        args.json,
-        test=True,
-    )
+    show(results | {f"untuned_{metric}": rows[metric][0]} | scores, args.json, test=True)

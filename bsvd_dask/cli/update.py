@@ -18,15 +18,12 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL")
-    about = "ratings or events: a file, folder, glob or URL"
+    about = f"ratings or events: {options.SOURCE_HELP}"
     add("ratings", nargs="?", metavar="RATINGS", help=about)
     add("--out", required=True, metavar="MODEL", help="the model file to write; may be the same")
     add("--fold-in", action="store_true", help="only add new users and items; change no others")
     options.add_features(parser)
-    options.add_history(parser)
-    options.add_json(parser)
-    options.add_place(parser)
-    options.add_reading(parser)
+    options.add_common(parser, "--history")
 
 
 def _is_of_events(model: "Recommender") -> bool:
