@@ -22,7 +22,7 @@ from bsvd_dask.evaluation.verdict import verdict
 from bsvd_dask.inference.batches import need_ratings
 from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.location import StorageOptions, locate
-from bsvd_dask.io.titles import read_titles
+from bsvd_dask.io.metadata import read_titles
 from bsvd_dask.io.writers import check_out
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.overview import overview

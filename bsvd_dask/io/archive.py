@@ -22,8 +22,7 @@ from numpy.lib import format as npy
 from bsvd_dask import __version__
 from bsvd_dask.errors import InputError, MissingFileError
 from bsvd_dask.io.atomic import replacing
-from bsvd_dask.io.files import display_name
-from bsvd_dask.io.location import Location, Target, locate
+from bsvd_dask.io.location import Location, Target, display_name, locate
 
 Json: TypeAlias = Any  # a value in a header: whatever JSON can hold
 

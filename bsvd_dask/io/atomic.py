@@ -1,7 +1,7 @@
-"""Atomic replacement of a file: readers see the old one or the new one, never a part of either.
+"""Publishing a file or a folder atomically: readers see the old one or the new, never a part.
 
-The content goes to a temporary file beside the target, which is then renamed over it. S3 needs no
-such file, because an upload is atomic by itself.
+The content goes to a temporary name beside the target, which is then renamed over it. S3 needs no
+temporary file, because an upload is atomic by itself.
 """
 
 import logging
@@ -10,7 +10,7 @@ import posixpath
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -166,25 +166,53 @@ def _check_precondition(target: Location) -> None:
 
 
 @contextmanager
-def _replacing_local(target: Location, durable: bool) -> Iterator[IO[bytes]]:
-    temporary, exists = temporary_beside(target), target.exists()
-    # A private file's successor must not be readable even for a moment.
-    opener = partial(os.open, mode=0o600 if exists else 0o666)
-    try:
-        with open(temporary.path, "xb", opener=opener) as stream:
-            if exists:
-                copy_owner_and_mode(target.path, temporary.path)
-            yield stream
-            if durable:
-                stream.flush()
-                os.fsync(stream.fileno())
-        _check_precondition(target)
-        Path(temporary.path).replace(target.path)
-    except BaseException:
-        discard(temporary)
-        raise
+def publishing(
+    temporary: Location, target: Location, publish: Callable[[Location, Location], None]
+) -> Iterator[None]:
+    """Lock `target` while the block fills the file or folder `temporary`, and then publish that.
+
+    `publish(temporary, target)` puts the one in the place of the other. It is called only if the
+    block and the target's precondition raise no error. After any error, `temporary` is deleted.
+    """
+    with locked(target):
+        try:
+            yield
+            _check_precondition(target)
+            publish(temporary, target)
+        except BaseException:
+            with suppress(OSError):  # tasks may still be running, and must not add to a folder
+                if temporary.is_local and (path := Path(temporary.path)).is_dir():
+                    path.rename(temporary_beside(target).path)  # `locked` deletes it
+            discard(temporary)
+            raise
+
+
+def _rename(temporary: Location, target: Location, durable: bool) -> None:
+    if not target.is_local:
+        target.fs.mv(temporary.path, target.path)
+        return
+    Path(temporary.path).replace(target.path)
     if durable:
         flush_folder(posixpath.dirname(target.path))
+
+
+@contextmanager
+def _create(temporary: Location, target: Location, durable: bool) -> Iterator[IO[bytes]]:
+    """Open the file that is to succeed `target`."""
+    if not target.is_local:
+        with target.fs.open(temporary.path, "wb") as stream:
+            yield stream
+        return
+    exists = target.exists()
+    # A private file's successor must not be readable even for a moment.
+    opener = partial(os.open, mode=0o600 if exists else 0o666)
+    with open(temporary.path, "xb", opener=opener) as stream:
+        if exists:
+            copy_owner_and_mode(target.path, temporary.path)
+        yield stream
+        if durable:
+            stream.flush()
+            os.fsync(stream.fileno())
 
 
 @contextmanager
@@ -208,19 +236,6 @@ def _replacing_on_s3(target: Location) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _replacing_remote(target: Location) -> Iterator[IO[bytes]]:
-    temporary = temporary_beside(target)
-    try:
-        with target.fs.open(temporary.path, "wb") as stream:
-            yield stream
-        _check_precondition(target)
-        target.fs.mv(temporary.path, target.path)
-    except BaseException:
-        discard(temporary)
-        raise
-
-
-@contextmanager
 def replacing(path: Target, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """Yield a stream whose content replaces the file at `path` if the block raises no error.
 
@@ -229,11 +244,13 @@ def replacing(path: Target, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """
     target = locate(path)
     check_writable(target)
-    if target.is_local:
-        replacement = _replacing_local(target, durable)
-    elif "s3" in target.fs.protocol:
-        replacement = _replacing_on_s3(target)
-    else:
-        replacement = _replacing_remote(target)
-    with locked(target), replacement as stream:
+    if "s3" in target.fs.protocol:
+        with locked(target), _replacing_on_s3(target) as stream:
+            yield stream
+        return
+    temporary = temporary_beside(target)
+    with (
+        publishing(temporary, target, partial(_rename, durable=durable)),
+        _create(temporary, target, durable) as stream,
+    ):
         yield stream

@@ -1,4 +1,4 @@
-"""The two records that every reader produces, `Source` and `Chunk`, and the rules for a row."""
+"""What the readers produce, from a whole `Source` down to a `Chunk`, and the rules for a row."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +51,15 @@ class Chunk(NamedTuple):
 
 
 Reader: TypeAlias = Callable[[], list[Chunk]]
+
+
+class OpenFile(NamedTuple):
+    """A file of ratings whose format and columns are known."""
+
+    kind: str  # the format, in words
+    roles: Roles
+    read: Reader  # reads all of it
+    split: Callable[[], list[Reader]] | None = None  # cuts it into parts, if its format allows
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.dialect import Dialect, csv, split_lines
 from bsvd_dask.io.spelling import TEXT, cast_or_none
+from bsvd_dask.io.spreadsheets import unescape_formulas
 from bsvd_dask.io.text import LONGEST_LINE, TextFile
 
 DICTIONARY = pa.dictionary(pa.int32(), pa.binary())
@@ -112,6 +114,19 @@ def parse_with_python(
         bad_row = next(c.index(error.object) for c in cells.values() if error.object in c)
         raise text.wrong_encoding(in_file(lines[bad_row])) from None
     return ParsedBlock(columns, lines, unfinished)
+
+
+def parse_whole(dialect: Dialect) -> list[pa.Array]:
+    """Every column of a file, as trimmed text."""
+    text, data, positions = dialect.text, dialect.text.read(), range(dialect.width)
+    try:
+        columns = parse_with_arrow(data, dialect, dict.fromkeys(positions, TEXT))
+    except ValueError:  # the slow parser then finds the line, or copes
+        columns, _, unfinished = parse_with_python(data, dialect, positions, text.start)
+        if unfinished:
+            lines_above = data.count(b"\n") - unfinished.count(b"\n")
+            raise unclosed_quote(text.name, text.line_at(text.start) + lines_above) from None
+    return [unescape_formulas(pc.utf8_trim_whitespace(column)) for column in columns.values()]
 
 
 def unclosed_quote(name: str, line: int) -> InputError:

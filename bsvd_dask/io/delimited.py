@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, is_number, to_ratings
-from bsvd_dask.io.chunk import Chunk, after_take, empty_cells, make_chunk
+from bsvd_dask.io.chunk import Chunk, OpenFile, after_take, empty_cells, make_chunk
 from bsvd_dask.io.csv_blocks import DICTIONARY, parse_with_arrow, parse_with_python, unclosed_quote
 from bsvd_dask.io.dialect import Dialect
 from bsvd_dask.io.options import Options
@@ -41,7 +42,7 @@ class Delimited:
     kind: str  # the format, in words
     roles: Roles
     types: dict[int, pa.DataType]  # the positions of the columns to parse, and their types
-    splittable = False  # whether tasks can read separate byte ranges
+    splittable = False  # whether a record can be found from the middle of the file
 
     def __init__(self, dialect: Dialect, options: Options) -> None:
         self.dialect, self.options = dialect, options
@@ -62,13 +63,8 @@ class Delimited:
                 "The first line, 0,1,2, was read as a rating. If it is the header that pandas "
                 "gives unnamed columns, pass skip_rows=1. If not, pass skip_rows=0."
             )
-            self.roles = replace(
-                self.roles,
-                findings=(
-                    *self.roles.findings,
-                    Finding("header", message, ("skip_rows",)),
-                ),
-            )
+            finding = Finding("header", message, ("skip_rows",))
+            self.roles = replace(self.roles, findings=(*roles.findings, finding))
         self.types = dict.fromkeys(roles.positions.values(), DICTIONARY)
         for role, n in roles.positions.items():
             if role != "rating" and all(map(str.isdecimal, sample[n])):
@@ -76,7 +72,7 @@ class Delimited:
                 self.types[n] = pa.int64() if role == "timestamp" else pa.string()
         # Free text may hold line breaks, and then only a reader that starts at the top knows
         # where a record begins.
-        self.splittable = self.dialect.text.splittable and all(
+        self.splittable = all(
             "\n" not in cell if n in self.types else is_number(cell)
             for n, column in enumerate(sample)
             for cell in column
@@ -214,4 +210,11 @@ class Netflix(Delimited):
         return convert
 
 
-LAYOUTS = {"long": Delimited, "wide": Wide, "jester": Jester, "netflix": Netflix}
+_LAYOUTS = {"long": Delimited, "wide": Wide, "jester": Jester, "netflix": Netflix}
+
+
+def open_delimited(dialect: Dialect, options: Options) -> OpenFile:
+    """Open delimited text in the layout that its dialect has."""
+    reader = _LAYOUTS[dialect.layout](dialect, options)
+    split = partial(dialect.text.split, reader.read) if reader.splittable else None
+    return OpenFile(reader.kind, reader.roles, reader.read, split)

@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import IO, TypeAlias
+from typing import IO
 from urllib.parse import quote, unquote, urlsplit
 
 import fsspec
@@ -16,13 +16,18 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from bsvd_dask.errors import InputError, MissingFileError
-from bsvd_dask.io.other_formats import refuse_database
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from bsvd_dask.io.location import PathLike, StorageOptions, display_name
 
 # An archive may unpack to the larger of these two. Real ratings shrink 3 to 20 times.
 FREE_BYTES, MOST_RATIO = 2**28, 200
 _READ_AHEAD = 2**22  # bytes per request to an object store; s3fs would fetch 50 MiB for a header
+_DATABASE_URL = (
+    r"(postgres(ql)?|mysql|mariadb|mssql|oracle|sqlite|duckdb|snowflake|bigquery|redshift|mongodb"
+    r"|clickhouse|trino|jdbc:\w+)(\+\w+)?://"
+)
+FROM_SQL = (
+    "Read the table with pandas.read_sql and pass the DataFrame, or export it as CSV or Parquet"
+)
 
 
 def check_unpacked(name: str, unpacked: int, packed: int) -> None:
@@ -127,12 +132,6 @@ def _is_http(system: fsspec.AbstractFileSystem) -> bool:
     return "http" in system.protocol
 
 
-def display_name(path: PathLike) -> str:
-    """A path for messages. A URL loses its password, and its query, which may be a signature."""
-    name = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", os.fspath(path))
-    return re.sub(r"(https?://[^?]*)\?.*", r"\1", name)
-
-
 @contextmanager
 def _explain_errors(name: str) -> Iterator[None]:
     """Name the file in errors of stores and decompressors, which share no base class."""
@@ -198,9 +197,10 @@ def _files_below(
     return files
 
 
-def _list(source: str, storage_options: Mapping[str, object]) -> list[File]:
+def _list(source: str, storage_options: StorageOptions) -> list[File]:
     name = display_name(source)
-    refuse_database(name)
+    if scheme := re.match(_DATABASE_URL, name):  # the rest of the address may be secret
+        raise InputError(f"{scheme[0]} is the address of a database, not a file. {FROM_SQL}.")
     # A cached listing would miss the files that a folder has gained since it was last read.
     settings: dict[str, object] = {"use_listings_cache": False}
     if source.startswith(("http://", "https://")):
@@ -223,9 +223,7 @@ def _list(source: str, storage_options: Mapping[str, object]) -> list[File]:
     return [File(system, path, name, entry["size"] or 0)]
 
 
-def list_files(
-    paths: Iterable[PathLike], storage_options: Mapping[str, object] | None
-) -> list[File]:
+def list_files(paths: Iterable[PathLike], storage_options: StorageOptions | None) -> list[File]:
     """The files behind paths, folders, globs or URLs. A zip stands for the table inside it."""
     files: list[File] = []
     for path in paths:

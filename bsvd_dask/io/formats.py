@@ -1,72 +1,97 @@
-"""Choosing the reader for a file by its first bytes, and cutting a set of files into parts."""
+"""The dispatcher for files: it tells the format by the first bytes, and calls that format's reader.
 
-import os
+`open_file` opens ratings, of which only the roles' columns are parsed, part by part.
+`read_whole_table` reads every column of a file that fits in memory, such as a catalogue of items.
+"""
+
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from bsvd_dask.errors import InputError, NoRatingsError
-from bsvd_dask.io.chunk import Chunk, Reader, Source
-from bsvd_dask.io.delimited import LAYOUTS, Delimited, Jester
+from bsvd_dask.errors import InputError
+from bsvd_dask.io.chunk import OpenFile
+from bsvd_dask.io.csv_blocks import parse_whole
+from bsvd_dask.io.delimited import open_delimited
 from bsvd_dask.io.dialect import sniff
-from bsvd_dask.io.files import File, PathLike, display_name, list_files
-from bsvd_dask.io.json_records import open_json
-from bsvd_dask.io.matrix_market import MatrixMarket
+from bsvd_dask.io.files import FROM_SQL, File
+from bsvd_dask.io.frames import Table, to_table
+from bsvd_dask.io.json_records import json_frame, open_json
+from bsvd_dask.io.matrix_market import read_matrix_market
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.other_formats import refuse_other_format
-from bsvd_dask.io.parquet import Parquet, WideParquet
-from bsvd_dask.io.roles import Roles, Schema, are_recommendations, list_names, name_key
+from bsvd_dask.io.parquet import open_parquet, parquet_table
+from bsvd_dask.io.roles import MATRIX_ROLES, Schema
 from bsvd_dask.io.text import HEAD_BYTES, TextFile, open_text
 from bsvd_dask.io.xlsx import sheet_as_text
 
-PARQUET_MAGIC, ZIP_MAGIC = b"PAR1", b"PK\x03\x04"
-PART_BYTES = 2**24  # about how much of a file one task reads
-LAZY_BYTES = 2**29  # files of this size in all are not read until they are needed
+_PARQUET_MAGIC, _ZIP_MAGIC = b"PAR1", b"PK\x03\x04"
 _JSON_START = re.compile(rb'\{\s*"|\[\s*(\{|\[|\]\s*$)')  # but [a],b,3 is delimited text
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 _FILLER = b" \t\r\n,;|"  # a file that holds only these is blank
 
+_AS_TABLE = "and pass the DataFrame"
+# Formats that people try but that have no reader: a pattern for the first bytes, and the way in.
+_OTHER_FORMATS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` to fetch it",
+    rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer. Run `git annex get` to fetch it",
+    rb"SQLite format 3\0": f"an SQLite database. {FROM_SQL}",
+    rb".{8}DUCK.\0": f"a DuckDB database. {FROM_SQL}",
+    rb"PK\x03\x04.{26}[\w./-]+\.npy": (
+        "a NumPy .npz archive. Open it with scipy.sparse.load_npz or numpy.load, and pass the "
+        "matrix or the array"
+    ),
+    rb"PK\x03\x04.{26}header\.json": "a saved model. Check the order of the arguments",
+    rb"PK\x03\x04.{26}mimetypeapplication/vnd\.oasis": "an OpenDocument file. Save it as xlsx",
+    rb"\x93NUMPY": "a NumPy .npy file. Open it with numpy.load, and pass the array",
+    rb"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain xlsx",
+    rb"ARROW1\0|FEA1\0": f"an Arrow (Feather) file. Read it with pandas.read_feather {_AS_TABLE}",
+    rb"ORC[\0-\x08\x11]": f"an ORC file. Read it with pandas.read_orc {_AS_TABLE}",
+    rb"Obj\x01": "an Avro file. Convert it to Parquet",
+    rb"\x89HDF": f"an HDF5 file. Read it with pandas.read_hdf {_AS_TABLE}",
+    rb"MATLAB \d": "a MATLAB file. Open it with scipy.io.loadmat, and pass the matrix",
+    rb"\x80[\x02-\x05]": f"a Python pickle. If you trust it, load it yourself {_AS_TABLE}",
+    rb"\x1f\x8b": "compressed with gzip. End its name in .gz",
+    rb"BZh\d1AY": "compressed with bzip2. End its name in .bz2",
+    rb"\xfd7zXZ": "compressed with xz. End its name in .xz",
+    rb".{257}ustar": "a tar archive. Unpack it first",
+    rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Unpack it first",
+    rb"(?i)\s*<(!doctype html|html)": "a web page. Pass the address of the raw file",
+    rb"<\?xml": f"XML. Read it with pandas.read_xml {_AS_TABLE}",
+}
 
-class FileReader(Protocol):
-    """A file whose format and columns are known."""
 
-    kind: str  # the format, in words
-    roles: Roles
-    splittable: bool  # whether `read` takes a range of bytes
+class _Text(NamedTuple):
+    """A text file, or a workbook's sheet as text."""
 
-    def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
-        """Read a range of the file, or all of it."""
+    text: TextFile
+    start: bytes  # its first bytes, without leading white space
+    is_workbook: bool
 
 
-class _First(NamedTuple):
-    """What the later files of a source must know of its first."""
-
-    roles: Roles
-    is_delimited: bool
-
-    @property
-    def schema(self) -> Schema:
-        return self.roles.schema
-
-
-def open_as_text(file: File, first_bytes: bytes, options: Options) -> TextFile:
-    """A text file or a workbook as text."""
-    refuse_other_format(file.name, first_bytes)
-    if first_bytes.startswith(ZIP_MAGIC):
-        return open_text(sheet_as_text(file, options), b"", "utf-8", options.skip_rows)
-    return open_text(file, first_bytes, options.encoding, options.skip_rows)
-
-
-def _open(file: File, options: Options, first: _First | None) -> FileReader | None:
+def _identify(file: File, options: Options) -> _Text | None:
+    """Open a file as text, or give None if it is Parquet. Refuse other known formats by name."""
     first_bytes = file.read(HEAD_BYTES)
-    if first_bytes.startswith(PARQUET_MAGIC):
-        return WideParquet(file, options) if options.layout == "wide" else Parquet(file, options)
-    text = open_as_text(file, first_bytes, options)
-    starts_as_stored = text.file is file and not text.transcoded and not text.start
-    start = (first_bytes if starts_as_stored else text.peek()).lstrip()
+    if first_bytes.startswith(_PARQUET_MAGIC):
+        return None
+    for signature, advice in _OTHER_FORMATS.items():
+        if re.match(signature, first_bytes, re.DOTALL):
+            raise InputError(f"{file.name} is {advice}.")
+    if is_workbook := first_bytes.startswith(_ZIP_MAGIC):
+        text = open_text(sheet_as_text(file, options), b"", "utf-8", options.skip_rows)
+    else:
+        text = open_text(file, first_bytes, options.encoding, options.skip_rows)
+    starts_as_stored = not (is_workbook or text.transcoded or text.start)
+    return _Text(text, (first_bytes if starts_as_stored else text.peek()).lstrip(), is_workbook)
+
+
+def open_file(file: File, options: Options, first: Schema | None = None) -> OpenFile | None:
+    """Open a file of ratings, or give None if it is blank.
+
+    `first` is the columns of the source's first file, if this is a later one.
+    """
+    if (identified := _identify(file, options)) is None:
+        return open_parquet(file, options)
+    text, start, is_workbook = identified
     if not start.strip(_FILLER):
         if any(block.data.strip(_FILLER) for block in text.blocks()):
             raise InputError(f"{file.name} starts with thousands of blank lines. Remove them.")
@@ -78,116 +103,34 @@ def _open(file: File, options: Options, first: _First | None) -> FileReader | No
             "encoding",
         )
     if start.lower().startswith(b"%%matrixmarket"):
-        return MatrixMarket(text, options)
+        return OpenFile("MatrixMarket", MATRIX_ROLES, partial(read_matrix_market, text, options))
     if _JSON_START.match(start) or file.suffix in _JSON_ENDINGS:
         return open_json(text, start, options)
     dialect = sniff(text, options)
-    has_no_header = not dialect.names
-    if first and first.is_delimited and has_no_header and dialect.width == first.schema.width:
+    if first and first.is_text_file and not dialect.names and dialect.width == first.width:
         # In a file that was cut into parts, only the first part has the header.
-        dialect = replace(dialect, names=first.schema.names)
-    reader = LAYOUTS[dialect.layout](dialect, options)
-    if first_bytes.startswith(ZIP_MAGIC):
-        reader.kind = "workbook"
-    return reader
-
-
-def _open_as_remembered(
-    file: File, options: Options, first: _First | None
-) -> tuple[FileReader | None, Options]:
-    """Open a file in the format that the model remembers if its columns then fit, else afresh."""
-    before, as_before = options.remembered, options.with_remembered_format()
-    if before is not None and as_before != options:
-        with suppress(InputError):
-            reader = _open(file, as_before, first)
-            if reader is not None and reader.roles.as_remembered:
-                skips_a_rating = reader.roles.skipped_data_row and not before.skipped_data_row
-                if not skips_a_rating:
-                    return reader, as_before
-    return _open(file, options, first), options
-
-
-def _name_roles_alike(one: Roles, other: Roles, options: Options) -> bool:
-    """Whether two files call the user, the item and the rating the same."""
-    if are_recommendations(one.schema.names) != are_recommendations(other.schema.names):
-        return False  # ratings may be called "score" too
-    return all(
-        name_key(one.labels.get(role)) == name_key(other.labels.get(role))
-        for role in options.required_roles
-    )
-
-
-def _open_later(file: File, options: Options, first: _First) -> FileReader | None:
-    """Open a file that is not the source's first, and check that it holds the same kind of rows."""
-    reader, _ = _open_as_remembered(file, options, first)
-    if reader is None:
-        return None
-    if isinstance(reader, Jester):
+        dialect = replace(dialect, names=first.names)
+    if first and dialect.layout == "jester":
         raise InputError(f"{file.name} numbers its users from 1, like the file before. Join them.")
-    names, first_names = reader.roles.schema.names, first.schema.names
-    if names and first_names and not _name_roles_alike(first.roles, reader.roles, options):
+    opened = open_delimited(dialect, options)
+    return opened._replace(kind="workbook") if is_workbook else opened
+
+
+def read_whole_table(file: File) -> Table:
+    """Every column of a Parquet file, a workbook, JSON records or a delimited text file.
+
+    Delimited cells are trimmed, and no number is parsed. Without a header, the labels are None.
+    """
+    options = Options(pairs=True)
+    if (identified := _identify(file, options)) is None:
+        return parquet_table(file, options)
+    text, start, _ = identified
+    if not start:
+        raise InputError(f"{file.name} is empty. It should have an id on each line.")
+    if start.startswith((b"{", b"[")):
+        return to_table(json_frame(text, lines=start.startswith(b"{")), file.name, options)
+    if (dialect := sniff(text, options)).separator == " ":
         raise InputError(
-            f"{file.name} has the columns {list_names(names)}, but {first.schema.source} has "
-            f"{list_names(first_names)}. Keep other tables apart from the ratings, or give the "
-            "columns the same names."
+            f"{file.name} is not a table whose cells can be told apart. Save it as CSV."
         )
-    return reader
-
-
-def _read_files(files: Sequence[File], options: Options, first: _First) -> list[Chunk]:
-    readers = (_open_later(file.in_memory(), options, first) for file in files)
-    return [chunk for reader in readers if reader is not None for chunk in reader.read()]
-
-
-def _split(reader: FileReader | None, size: int) -> list[Reader]:
-    """The parts of one file of `size` bytes."""
-    if reader is None:
-        return []
-    if isinstance(reader, Parquet):
-        return reader.readers()
-    if not reader.splittable or size <= PART_BYTES // 4:
-        return [reader.read]
-    n_parts = 2 * -(-size // (2 * PART_BYTES))  # an even number keeps two cores busy to the end
-    step = -(-size // n_parts)
-    return [partial(reader.read, start, start + step) for start in range(0, size, step)]
-
-
-def _later_parts(files: Sequence[File], options: Options, first: _First) -> Iterator[Reader]:
-    """Large files are cut up. Small ones share a part, and are not opened until it is read."""
-    batch: list[File] = []
-    batch_size = 0
-    for file in files:
-        if batch and batch_size + file.size > PART_BYTES // 2:
-            yield partial(_read_files, batch, options, first)
-            batch, batch_size = [], 0
-        if file.size > 2 * PART_BYTES:
-            yield from _split(_open_later(file, options, first), file.size)
-        else:
-            batch.append(file)
-            batch_size += file.size
-    if batch:
-        yield partial(_read_files, batch, options, first)
-
-
-def open_listed(files: Sequence[File], name: str, options: Options) -> Source:
-    """Open files as one source. The first that is not blank decides what the columns are."""
-    for n, file in enumerate(files):
-        reader, used = _open_as_remembered(file, options, None)
-        if reader is not None:
-            first = _First(reader.roles, isinstance(reader, Delimited))
-            parts = [*_split(reader, file.size), *_later_parts(files[n + 1 :], options, first)]
-            source = Source.of(name, parts, reader.kind, reader.roles, used)
-            return replace(source, reachable=file.is_unchanged if file.content is None else None)
-    raise NoRatingsError(f"{name} is empty: it has no ratings. Check the path.")
-
-
-def open_files(paths: Sequence[PathLike], options: Options) -> Source:
-    """Open paths, folders, globs or URLs as one source."""
-    files = list_files(paths, options.storage_options)
-    name = display_name(paths[0]) + (" and the other paths" if len(paths) > 1 else "")
-    source = open_listed(files, name, options)
-    large = sum(file.size for file in files) >= LAZY_BYTES
-    system = files[0].system
-    one_local_file = len(paths) == 1 and "file" in system.protocol and system.isfile(name)
-    given = tuple(os.fspath(path) for path in paths)
-    return replace(source, lazy=large or not one_local_file, small=not large, paths=given)
+    return Table(file.name, dialect.names, parse_whole(dialect))

@@ -4,14 +4,16 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, is_text, to_arrow
-from bsvd_dask.io.chunk import Chunk, make_chunk
+from bsvd_dask.io.chunk import Chunk, OpenFile, make_chunk
 from bsvd_dask.io.frames import pick_columns, to_table
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.roles import Schema, find_roles
@@ -53,10 +55,8 @@ class JsonLines:
     other, and knows line numbers.
     """
 
-    kind = "JSON Lines"
-
     def __init__(self, text: TextFile, options: Options) -> None:
-        self.text, self.options, self.splittable = text, options, text.splittable
+        self.text, self.options = text, options
         head = b"".join(line.data for line in text.head(_SAMPLE_LINES))
         examples = _examples(self._parse_with_python(Block(text.start, head)).values())
         self.roles = find_roles(Schema(text.name, len(examples), list(examples)), options)
@@ -137,30 +137,34 @@ def _load_records(text: TextFile) -> list[Record] | list[list[object]]:
     return document
 
 
-class JsonDocument:
-    """One JSON document, which is parsed whole when it is opened."""
-
-    kind, splittable = "JSON", False
-
-    def __init__(
-        self, text: TextFile, records: list[Record] | list[list[object]], options: Options
-    ) -> None:
-        self.name, self.options = text.name, options
-        self.roles, columns = pick_columns(to_table(records, text.name, options), options)
-        self.columns = {role: to_arrow(column) for role, column in columns.items()}
-
-    def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
-        """Read all records."""
-        return [_make_chunk(self.columns, self.options, lambda n: f"{self.name}, record {n + 1}")]
+def _read_records(columns: dict[str, pa.Array], options: Options, name: str) -> list[Chunk]:
+    return [_make_chunk(columns, options, lambda n: f"{name}, record {n + 1}")]
 
 
-def open_json(text: TextFile, start: bytes, options: Options) -> JsonLines | JsonDocument | None:
-    """The reader for JSON that begins with the bytes `start`, or None for an empty array."""
+def open_json(text: TextFile, start: bytes, options: Options) -> OpenFile | None:
+    """Open JSON that begins with the bytes `start`. An empty array gives None."""
     # An array, an indented object, or a one-line object whose first array holds objects.
     is_document = re.match(rb"\[|\{\s*[\r\n]", start) or (
         b"\n" not in start.rstrip() and re.match(rb'\{\s*"\w+":\s*(\[\s*\{|\{"0":)', start)
     )
     if not is_document:
-        return JsonLines(text, options)
-    records = _load_records(text)
-    return JsonDocument(text, records, options) if records else None
+        lines = JsonLines(text, options)
+        return OpenFile("JSON Lines", lines.roles, lines.read, partial(text.split, lines.read))
+    if not (records := _load_records(text)):
+        return None
+    roles, picked = pick_columns(to_table(records, text.name, options), options)
+    columns = {role: to_arrow(column) for role, column in picked.items()}
+    return OpenFile("JSON", roles, partial(_read_records, columns, options, text.name))
+
+
+def json_frame(text: TextFile, *, lines: bool) -> pd.DataFrame:
+    """Every key of the records in JSON Lines, or else in one array, as a column of objects."""
+    try:
+        if not lines:
+            return pd.DataFrame(json.loads(text.read()), dtype=object)
+        records = [json.loads(line) for line in text.read().splitlines() if line.strip()]
+        return pd.DataFrame(records, dtype=object)
+    except ValueError:
+        raise InputError(
+            f"{text.name} is neither a JSON array of objects nor JSON Lines. Save it as CSV."
+        ) from None

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +11,15 @@ from typing import TypeAlias
 import fsspec
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.files import display_name
 
 PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, object]  # for fsspec: credentials, an endpoint and so on
+
+
+def display_name(path: PathLike) -> str:
+    """A path for messages. A URL loses its password, and its query, which may be a signature."""
+    name = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", os.fspath(path))
+    return re.sub(r"(https?://[^?]*)\?.*", r"\1", name)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import pyarrow.parquet
 from bsvd_dask.engine.runner import partition_size
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import to_arrow
-from bsvd_dask.io.chunk import Chunk, Reader, make_chunk
+from bsvd_dask.io.chunk import Chunk, OpenFile, Reader, make_chunk
 from bsvd_dask.io.files import File
-from bsvd_dask.io.frames import check_columns, in_rows, open_wide, to_table
+from bsvd_dask.io.frames import Table, check_columns, in_rows, open_wide, to_table
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.role_checks import SAMPLE_ROWS
 from bsvd_dask.io.roles import Roles, Schema, find_roles
@@ -24,7 +24,7 @@ _BATCH_ROWS = 2**21
 
 
 @contextmanager
-def open_parquet(file: File) -> Iterator[pyarrow.parquet.ParquetFile]:
+def _parquet_file(file: File) -> Iterator[pyarrow.parquet.ParquetFile]:
     """Arrow's view of a Parquet file. One that cannot be read in ranges is read into memory."""
     with file.open() as stream:
         yield pyarrow.parquet.ParquetFile(stream if file.seekable else io.BytesIO(stream.read()))
@@ -33,11 +33,9 @@ def open_parquet(file: File) -> Iterator[pyarrow.parquet.ParquetFile]:
 class Parquet:
     """A file with a rating in each row."""
 
-    kind, splittable = "Parquet", False  # it is split by row group, in `readers`
-
     def __init__(self, file: File, options: Options) -> None:
         self.file, self.options = file, options
-        with open_parquet(file) as parquet:
+        with _parquet_file(file) as parquet:
             self.stored, metadata = parquet.schema_arrow.names, parquet.metadata
             indexes = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
             self.sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
@@ -74,14 +72,14 @@ class Parquet:
         chunks, first_row, names = [], sum(self.sizes[:start]), self.roles.labels
         groups = range(len(self.sizes))[start:stop]
         stored = [name for name in names.values() if name in self.stored]
-        with open_parquet(self.file) as parquet:
+        with _parquet_file(self.file) as parquet:
             for batch in parquet.iter_batches(_BATCH_ROWS, groups, stored, use_threads=False):
                 columns = {role: self._column(batch, n, first_row) for role, n in names.items()}
                 chunks.append(make_chunk(columns, self.options, in_rows(self.file.name, first_row)))
                 first_row += len(batch)
         return chunks
 
-    def readers(self) -> list[Reader]:
+    def split(self) -> list[Reader]:
         """A reader for each run of row groups that is large enough to be worth a task."""
         if not self.file.seekable:
             return [self.read]
@@ -96,16 +94,15 @@ class Parquet:
         return [partial(self.read, start, stop) for start, stop in pairwise(bounds)]
 
 
-class WideParquet:
-    """A file with a row per user and a column per item. It is read whole when it is opened."""
+def parquet_table(file: File, options: Options) -> Table:
+    """Every column of a Parquet file, with the index that pandas saved."""
+    with _parquet_file(file) as parquet:
+        return to_table(parquet.read().to_pandas(), file.name, options)
 
-    kind, splittable = "wide Parquet", False
 
-    def __init__(self, file: File, options: Options) -> None:
-        with open_parquet(file) as parquet:
-            frame = parquet.read(use_pandas_metadata=True).to_pandas()
-        self.roles, self._read = open_wide(to_table(frame, file.name, options), options)
-
-    def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
-        """Read all rows."""
-        return self._read()
+def open_parquet(file: File, options: Options) -> OpenFile:
+    """Open a Parquet file of ratings. A wide one is read whole at once."""
+    if options.layout == "wide":
+        return OpenFile("wide Parquet", *open_wide(parquet_table(file, options), options))
+    reader = Parquet(file, options)
+    return OpenFile("Parquet", reader.roles, reader.read, reader.split)

@@ -12,7 +12,7 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from bsvd_dask.engine.runner import Runner
@@ -99,6 +99,15 @@ def _publish_as_one_file(new: Location, out: Location) -> None:
             out.fs.rm(surplus)
 
 
+def _publish(new: Location, out: Location) -> None:
+    _check_replaceable(out)  # the user may have put a file there meanwhile
+    if out.is_local and _publish_by_rename(new, out):
+        atomic.flush_folder(posixpath.dirname(out.path))
+    else:
+        _publish_as_one_file(new, out)
+    atomic.discard(new)
+
+
 @contextmanager
 def replacing_folder(out: Location, runner: Runner) -> Iterator[Location]:
     """Yield a temporary folder for the parts, which replace those in `out` when the block ends."""
@@ -108,29 +117,16 @@ def replacing_folder(out: Location, runner: Runner) -> Iterator[Location]:
     new = atomic.temporary_beside(out)
     if not posixpath.dirname(out.path):  # the top of a bucket has nothing beside it
         new = atomic.temporary_beside(part_path(out, 0))
-    with atomic.locked(out):
-        try:
-            marker = new / "_shared"
-            with atomic.explaining_unwritable(out):
-                new.make_folder()
-                if out.is_local and out.exists():
-                    atomic.copy_owner_and_mode(out.path, new.path)
-                marker.fs.pipe_file(marker.path, b"")
-            if not runner.true_everywhere(marker.exists):
-                raise InputError(
-                    f"Not every worker can see {out}. Name a shared folder, or a file that ends in "
-                    ".parquet, which this process then writes."
-                )
-            yield new
-            _check_replaceable(out)  # the user may have put a file there meanwhile
-            if out.is_local and _publish_by_rename(new, out):
-                atomic.flush_folder(posixpath.dirname(out.path))
-            else:
-                _publish_as_one_file(new, out)
-        except BaseException:
-            if new.is_local:  # tasks may still be running, and must not add to what is deleted
-                with suppress(OSError):
-                    Path(new.path).rename(atomic.temporary_beside(out).path)  # `locked` deletes it
-            raise
-        finally:
-            atomic.discard(new)
+    with atomic.publishing(new, out, _publish):
+        marker = new / "_shared"
+        with atomic.explaining_unwritable(out):
+            new.make_folder()
+            if out.is_local and out.exists():
+                atomic.copy_owner_and_mode(out.path, new.path)
+            marker.fs.pipe_file(marker.path, b"")
+        if not runner.true_everywhere(marker.exists):
+            raise InputError(
+                f"Not every worker can see {out}. Name a shared folder, or a file that ends in "
+                ".parquet, which this process then writes."
+            )
+        yield new

@@ -10,8 +10,8 @@ from bsvd_dask.io.cells import ArrayLike, is_a
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.dask_frames import is_dask_frame as is_dask_frame
 from bsvd_dask.io.dask_frames import open_dask_frame
+from bsvd_dask.io.file_sets import open_files, open_listed
 from bsvd_dask.io.files import File
-from bsvd_dask.io.formats import open_files, open_listed
 from bsvd_dask.io.frames import open_table
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.sparse_matrices import is_matrix, open_dask_array, open_matrix

@@ -3,15 +3,17 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from bsvd_dask.errors import InputError
+from bsvd_dask.io.chunk import Chunk, Reader
 from bsvd_dask.io.files import File
 
 BLOCK_BYTES = LONGEST_LINE = 2**24
+PART_BYTES = 2**24  # about how much of a file one task reads
 HEAD_BYTES = 2**16  # how much of a file is looked at to find its format and its columns
 
 
@@ -53,10 +55,14 @@ class TextFile:
     def name(self) -> str:
         return self.file.name
 
-    @property
-    def splittable(self) -> bool:
-        """Whether tasks can read separate byte ranges."""
-        return self.file.seekable and not self.transcoded
+    def split(self, read: Callable[..., list[Chunk]]) -> list[Reader]:
+        """Cut the file into parts, given a function that reads a range of bytes, or else all."""
+        size = self.file.size
+        if self.transcoded or not self.file.seekable or size <= PART_BYTES // 4:
+            return [read]
+        n_parts = 2 * -(-size // (2 * PART_BYTES))  # an even number keeps two cores busy to the end
+        step = -(-size // n_parts)
+        return [partial(read, start, start + step) for start in range(0, size, step)]
 
     def wrong_encoding(self, line: int | None = None) -> InputError:
         """The error for bytes that do not fit the encoding."""
@@ -116,7 +122,7 @@ class TextFile:
         return data if self.encoding else _as_utf8(data)
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Block]:
-        """The lines that begin in the byte range [start, stop). A range needs `splittable`.
+        """The lines that begin in the byte range [start, stop). `split` gives the ranges.
 
         Their ASCII bytes can be parsed as they are. What is kept of the rest needs `to_utf8`.
         """

@@ -12,9 +12,9 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError, InputWarning
-from bsvd_dask.io.feature_table import FeatureTable, features_of_one, read_features
 from bsvd_dask.io.ids import TEXT, Ids
 from bsvd_dask.io.location import StorageOptions
+from bsvd_dask.io.metadata import FeatureTable, features_of_one, read_features
 from bsvd_dask.model.features import SideFeatures
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.training.feature_fit import Catalogue, Catalogues, learn_features

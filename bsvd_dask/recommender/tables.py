@@ -15,7 +15,7 @@ from bsvd_dask.io import writers
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
-from bsvd_dask.io.titles import read_titles, titles_of
+from bsvd_dask.io.metadata import read_titles, titles_of
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import Destination, IdsLike
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings
-from bsvd_dask.io import files, formats, text
+from bsvd_dask.io import file_sets, files, text
 
 INPUTS = ROOT / "tests" / "inputs"
 CASES = json.loads((INPUTS / "cases.json").read_text(encoding="utf-8"))
@@ -24,7 +24,7 @@ REFUSED = {"sentence_above.csv", "wide_with_average.csv"}
 @pytest.fixture
 def tiny_blocks(monkeypatch):
     """Makes a small file cross as many borders between blocks and parts as a large one."""
-    monkeypatch.setattr(formats, "PART_BYTES", 100)
+    monkeypatch.setattr(text, "PART_BYTES", 100)
     monkeypatch.setattr(text, "BLOCK_BYTES", 40)
 
 
@@ -229,7 +229,7 @@ def test_hive_folders_supply_columns(tmp_path, train):
 
 
 def test_a_lazy_source_keeps_its_list_of_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "LAZY_BYTES", 1)
+    monkeypatch.setattr(file_sets, "LAZY_BYTES", 1)
     (tmp_path / "a.csv").write_text("1,2,3\n")
     ratings = read_ratings(tmp_path)
     (tmp_path / "b.csv").write_text("4,5,1\n")

@@ -18,7 +18,6 @@ from helpers import ROOT
 from bsvd_dask import read_ratings
 from bsvd_dask.cli import main
 from bsvd_dask.errors import InputError, MissingFileError
-from bsvd_dask.io import formats
 
 SIGNATURE = "?X-Amz-Credential=key%2F2024%2Fs3&X-Amz-Signature=%7Ea%2Bb%3D"
 
@@ -59,9 +58,8 @@ def assert_reads(url, frame, place, **options):
 
 
 def test_every_format_on_s3(s3, files, frame, place, monkeypatch):
-    monkeypatch.setattr(
-        formats, "PART_BYTES", 2**20 + 2**19
-    )  # so that text is read in several ranges
+    # With parts this small, text is read in several ranges.
+    monkeypatch.setattr("bsvd_dask.io.text.PART_BYTES", 2**20 + 2**19)
     for name in ["r.csv", "r.parquet"] if place else ["r.csv", "r.jsonl", "r.zip", "r.csv.gz"]:
         s3.system.pipe(f"{s3.url}/{name}", files[name])
         assert_reads(f"{s3.url}/{name}", frame, place, storage_options=s3.options)

@@ -1,6 +1,6 @@
-"""Reading a table of item or user features: an id column, and any other columns as they are.
+"""Reading the tables that describe items or users: an id column, beside features or titles.
 
-data/feature_columns.py decides what the other columns mean.
+Features are given as they are. data/feature_columns.py decides what they mean.
 """
 
 import os
@@ -12,17 +12,18 @@ import pandas as pd
 import pyarrow as pa
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.cells import ArrayLike, clean_text, is_number, is_text, to_arrow
+from bsvd_dask.io.cells import ArrayLike, is_number, is_text, to_arrow
+from bsvd_dask.io.chunk import empty_cells
 from bsvd_dask.io.dask_frames import is_dask_frame
-from bsvd_dask.io.files import display_name, list_files
+from bsvd_dask.io.files import list_files
+from bsvd_dask.io.formats import read_whole_table
 from bsvd_dask.io.frames import Table, to_table
-from bsvd_dask.io.ids import Column, encode
-from bsvd_dask.io.location import StorageOptions
+from bsvd_dask.io.ids import Column, Ids, encode
+from bsvd_dask.io.location import StorageOptions, display_name
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.roles import USUAL_NAMES, is_index_name, name_key
 from bsvd_dask.io.sparse_matrices import is_matrix
-from bsvd_dask.io.spelling import TEXT, canonical, integers_if_plain
-from bsvd_dask.io.whole_table import read_whole_table
+from bsvd_dask.io.spelling import TEXT, as_ids, canonical, integers_if_plain
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -132,32 +133,30 @@ def _in_memory(source: object, name: str, role: str) -> Table:
         ) from None
 
 
-def _find_id(names: Sequence[str], role: str) -> int:
-    """Return the position of the id column: by its name, or else the first."""
+def _find_id(names: Sequence[object], role: str, default: int = 0) -> int:
+    """Return the position of the id column: by its name, or else `default`."""
     keys = [name_key(name) for name in names]
     named = [n for n, key in enumerate(keys) if key in _id_names(role)]
-    first = next((n for n, name in enumerate(names) if not is_index_name(name)), 0)
     # "movieId" is a likelier id than "id", and "id" a likelier one than "movie".
-    return min(named, key=lambda n: (not keys[n].endswith("id"), keys[n] == "id"), default=first)
+    return min(named, key=lambda n: (not keys[n].endswith("id"), keys[n] == "id"), default=default)
 
 
 def _with_ids(name: str, id_column: str, ids: pa.Array, columns: dict[str, Cells]) -> FeatureTable:
     """Encode the ids, and leave out the rows that have none."""
     if pa.types.is_nested(ids.type):
         raise InputError(f"The ids of {name}, in {id_column!r}, are lists. Put the ids first.")
-    is_gap = (clean_text(ids, [""]) if is_text(ids) else ids).is_null(nan_is_null=True)
-    rows = np.flatnonzero(~is_gap.to_numpy(zero_copy_only=False))
-    if pa.types.is_floating(ids.type) and (ids.take(rows).to_numpy() % 1).any():
-        raise InputError(
-            f"{name} has no ids: {id_column!r} holds fractions. Put the ids first, or pass a tuple "
-            "of the ids and the matrix."
-        )
-    if len(rows) < len(ids):
+    if (is_gap := empty_cells(ids)) is not None:
+        rows = np.flatnonzero(~is_gap)
         ids = ids.take(rows)
         columns = {
             label: cells.take(rows) if isinstance(cells, pa.Array) else cells[rows]
             for label, cells in columns.items()
         }
+    if pa.types.is_floating(ids.type) and (ids.to_numpy() % 1).any():
+        raise InputError(
+            f"{name} has no ids: {id_column!r} holds fractions. Put the ids first, or pass a tuple "
+            "of the ids and the matrix."
+        )
     codes, distinct = encode(ids)
     if distinct.type == TEXT:  # two spellings of an id become one
         merged = encode(integers_if_plain(canonical(distinct)))
@@ -205,7 +204,8 @@ def read_features(
         raise InputError(f"{table.name} needs a column of ids, and at least one of features.", name)
     if len(set(names)) < len(names):
         raise InputError(f"{table.name} has two columns of the same name. Rename one.", name)
-    at = _find_id(names, role)
+    first = next((n for n, label in enumerate(names) if not is_index_name(label)), 0)
+    at = _find_id(names, role, first)
     columns = {
         label: _to_cells(column)
         for n, (label, column) in enumerate(zip(names, table.columns, strict=True))
@@ -228,3 +228,44 @@ def features_of_one(features: object) -> FeatureTable:
         for key, value in features.items()
     }
     return FeatureTable("features", "", Column(np.zeros(1, np.uint32), pa.array([0])), columns)
+
+
+def _find_id_and_title(names: Sequence[object]) -> tuple[int, int]:
+    """The positions of the item's id and of its title: by their names, or else the first two."""
+    keys, id_column = [name_key(name) for name in names], _find_id(names, "item")
+    others = [n for n in range(len(keys)) if n != id_column]
+    named = [n for end in ("title", "name") for n in others if keys[n].endswith(end)]
+    exact = [n for n in named if keys[n] in ("title", "name")]
+    not_years = [n for n in others if not keys[n].isdecimal()]
+    return id_column, (exact + named + not_years + others)[0]
+
+
+def read_titles(path: str, items: Ids) -> pa.Array:
+    """The title of each of `items`, or null. Of an id that occurs twice, the later title counts."""
+    files = list_files([path], None)
+    if len(files) != 1:
+        raise InputError(f"{path} must be one file, with an id and a title on each line.")
+    name, labels, columns = read_whole_table(files[0])
+    if len(columns) < 2:
+        raise InputError(f"{name} has one column. It needs an item's id and its title.")
+    # A header of unknown names above text is taken for a row, so the first row may hold names.
+    names = labels or [next(iter(column), "") for column in columns]
+    ids, titles = (to_arrow(columns[n]) for n in _find_id_and_title(names))
+    titles, (codes, ids) = titles.filter(ids.is_valid()), encode(ids.drop_null())
+
+    rows = np.full(len(items) + 1, -1)  # the last entry collects the ids that the model lacks
+    np.maximum.at(rows, items.locate(ids)[codes], np.arange(len(codes)))
+    if (untitled := rows[:-1] < 0).all():
+        raise InputError(
+            f"{path} names none of the model's items. Put their ids in its first column, and their "
+            "titles in the second."
+        )
+    return titles.cast(TEXT).take(pa.array(rows[:-1], mask=untitled))
+
+
+def titles_of(ids: pa.Array, items: Ids, titles: pa.Array) -> pa.Array:
+    """The title of each of `ids`, given those of `items`. It is null for a null or unknown id."""
+    rows = np.full(len(ids), -1)
+    if ids.null_count < len(ids):
+        rows[ids.is_valid().to_numpy(zero_copy_only=False)] = items.locate(as_ids(ids.drop_null()))
+    return titles.take(pa.array(rows, mask=rows < 0))
