@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.io.writers import check_out
+    from bsvd_dask.io.write.writers import check_out
 
     model = load(args)
     check_out(args.out, [args.model])

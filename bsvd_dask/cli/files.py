@@ -80,7 +80,7 @@ def editing(args: argparse.Namespace) -> Iterator["Recommender"]:
 
 def check_table(out: str | None, inputs: Sequence[str | None], *, or_folder: bool = False) -> None:
     """Refuse an `out` that cannot take a table, or is one of the `inputs`. None is no file."""
-    from bsvd_dask.io import writers
+    from bsvd_dask.io.write import writers
 
     if out and not (or_folder and writers.is_folder(out)):
         writers.check_out(out, inputs, writers.WRITERS)
@@ -88,7 +88,7 @@ def check_table(out: str | None, inputs: Sequence[str | None], *, or_folder: boo
 
 def check_distinct(first: str | None, second: str | None, flags: str) -> None:
     """Refuse two outputs that are one file. `flags` names them, as in "--train and --test"."""
-    from bsvd_dask.io.writers import identity
+    from bsvd_dask.io.write.writers import identity
 
     if first and second and identity(first) == identity(second):
         raise ValueError(f"{flags} name the same file. Give each its own.")

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from bsvd_dask.io.chunk import Source
-    from bsvd_dask.io.writers import Write
+    from bsvd_dask.io.write.writers import Write
 
 _JSON_ROWS = 2**14  # converted at a time
 _ACRONYMS = ("rmse", "mae", "ndcg", "map")
@@ -67,7 +67,7 @@ def show(
 
 def records(table: "pa.Table") -> list[dict[str, object]]:
     """Return a table's rows as dicts, for JSON."""
-    from bsvd_dask.io.writers import rows_of
+    from bsvd_dask.io.write.writers import rows_of
 
     return [dict(zip(table.column_names, row, strict=True)) for row in rows_of(table)]
 
@@ -116,7 +116,7 @@ def _json_printer() -> Iterator["Write"]:
 @contextmanager
 def _printer(as_json: bool) -> Iterator["Write"]:
     """Yield a function that prints tables as JSON, or else aligned on a terminal, or as CSV."""
-    from bsvd_dask.io.writers import appending, csv_writer
+    from bsvd_dask.io.write.writers import appending, csv_writer
 
     if as_json:
         with _json_printer() as write:

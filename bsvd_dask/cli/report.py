@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from bsvd_dask import write_report
-    from bsvd_dask.io.writers import check_out
+    from bsvd_dask.io.write.writers import check_out
 
     check_out(args.out, [args.model, args.ratings, args.history, args.titles], [".html", ".htm"])
     model = load(args)

@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.io import writers
+    from bsvd_dask.io.write import writers
 
     for out in (args.train, args.test):
         writers.check_out(out, [args.ratings], writers.WRITERS)

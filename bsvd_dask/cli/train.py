@@ -31,7 +31,7 @@ def _features_taken(model: "Recommender") -> dict[str, dict[str, str]]:
 
 def run(args: argparse.Namespace) -> None:
     from bsvd_dask import Recommender
-    from bsvd_dask.io.writers import check_out
+    from bsvd_dask.io.write.writers import check_out
 
     check_out(args.out, [args.ratings, args.validation, args.item_features, args.user_features])
     model = Recommender(**fitting.parameters(args))

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     import pyarrow as pa
 
     from bsvd_dask import BlockSVD, tune
-    from bsvd_dask.io import writers
+    from bsvd_dask.io.write import writers
 
     if args.out:
         writers.check_out(args.out, [args.ratings])

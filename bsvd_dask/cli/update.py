@@ -47,7 +47,7 @@ def _read_if_any(args: argparse.Namespace, model: "Recommender") -> "Ratings | N
 
 
 def run(args: argparse.Namespace) -> None:
-    from bsvd_dask.io.writers import check_out
+    from bsvd_dask.io.write.writers import check_out
 
     if args.fold_in and args.history:
         raise InputError("--fold-in needs no --history. Leave one of them out.")

@@ -21,7 +21,7 @@ from bsvd_dask.data.feature_space import (
     FeatureGroup,
 )
 from bsvd_dask.io.cells import NULL_WORDS, clean_text, is_text
-from bsvd_dask.io.metadata import Cells, FeatureTable
+from bsvd_dask.io.read.metadata import Cells, FeatureTable
 from bsvd_dask.io.roles import name_key
 from bsvd_dask.io.spelling import TEXT, as_ids, canonical, cast_or_none
 

@@ -34,7 +34,7 @@ from bsvd_dask.data.feature_columns import (
 )
 from bsvd_dask.data.feature_space import KEY_BITS, FeatureGroup, FeatureSpace
 from bsvd_dask.errors import InputError, InputWarning
-from bsvd_dask.io.metadata import MATRIX, Cells, FeatureTable
+from bsvd_dask.io.read.metadata import MATRIX, Cells, FeatureTable
 from bsvd_dask.io.roles import list_names, name_key
 
 _N_HASHES = 2**31 - 1

@@ -23,7 +23,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import ROLES, Options
-from bsvd_dask.io.sources import open_source
+from bsvd_dask.io.read.sources import open_source
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -20,10 +20,10 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.evaluation import plots
 from bsvd_dask.evaluation.verdict import verdict
 from bsvd_dask.inference.batches import need_ratings
-from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.location import StorageOptions, locate
-from bsvd_dask.io.metadata import read_titles
-from bsvd_dask.io.writers import check_out
+from bsvd_dask.io.read.metadata import read_titles
+from bsvd_dask.io.write.atomic import replacing
+from bsvd_dask.io.write.writers import check_out
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender

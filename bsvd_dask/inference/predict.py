@@ -26,11 +26,11 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.io import times
 from bsvd_dask.io.chunk import Chunk, Reader, Source
-from bsvd_dask.io.dask_frames import dask_columns
-from bsvd_dask.io.frames import few_pairs
 from bsvd_dask.io.ids import FEW, Column, Ids, join
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.sources import is_dask_frame, open_source
+from bsvd_dask.io.read.dask_frames import dask_columns
+from bsvd_dask.io.read.frames import few_pairs
+from bsvd_dask.io.read.sources import is_dask_frame, open_source
 from bsvd_dask.kernels.memory import indptr_from_counts
 from bsvd_dask.model.model import Model
 

@@ -34,10 +34,10 @@ from bsvd_dask.inference.listing import ListColumns, Listing, consume_concatenat
 from bsvd_dask.inference.neighbours import comparable, neighbours
 from bsvd_dask.inference.search_device import search_device
 from bsvd_dask.inference.top_n import TopNQuery
-from bsvd_dask.io import writers
 from bsvd_dask.io.cells import to_arrow, to_ratings
 from bsvd_dask.io.location import Location
-from bsvd_dask.io.parquet_folder import part_path, replacing_folder
+from bsvd_dask.io.write import writers
+from bsvd_dask.io.write.parquet_folder import part_path, replacing_folder
 from bsvd_dask.methods.fold_in import with_visitor
 from bsvd_dask.model.model import Model
 

@@ -21,8 +21,8 @@ from numpy.lib import format as npy
 
 from bsvd_dask import __version__
 from bsvd_dask.errors import InputError, MissingFileError
-from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.location import Location, Target, display_name, locate
+from bsvd_dask.io.write.atomic import replacing
 
 Json: TypeAlias = Any  # a value in a header: whatever JSON can hold
 

@@ -31,10 +31,10 @@ from bsvd_dask.inference.predict_stream import PairCounts, write_predictions
 from bsvd_dask.inference.queries import count_unknown, make_query, need_list_model, with_steering
 from bsvd_dask.inference.recommend import Recommendations, recommend_for
 from bsvd_dask.inference.rerank import Reranking
-from bsvd_dask.io.atomic import check_writable, locked
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
-from bsvd_dask.io.sources import open_source
+from bsvd_dask.io.read.sources import open_source
+from bsvd_dask.io.write.atomic import check_writable, locked
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.withheld import withhold

@@ -9,9 +9,9 @@ from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError
 from bsvd_dask.inference.export import as_arrays, as_table
 from bsvd_dask.inference.list_export import PRIVACY_NOTICE, list_arrays
-from bsvd_dask.io import writers
-from bsvd_dask.io.atomic import replacing
 from bsvd_dask.io.location import Location
+from bsvd_dask.io.write import writers
+from bsvd_dask.io.write.atomic import replacing
 from bsvd_dask.model.model import Model
 
 _ENDINGS = (*writers.WRITERS, ".npz")

@@ -14,7 +14,7 @@ from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.io.ids import TEXT, Ids
 from bsvd_dask.io.location import StorageOptions
-from bsvd_dask.io.metadata import FeatureTable, features_of_one, read_features
+from bsvd_dask.io.read.metadata import FeatureTable, features_of_one, read_features
 from bsvd_dask.model.features import SideFeatures
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.training.feature_fit import Catalogue, Catalogues, learn_features

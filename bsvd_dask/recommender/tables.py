@@ -11,11 +11,11 @@ from bsvd_dask import checks
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.recommend import Recommendations, similar
 from bsvd_dask.inference.top_n import TopNQuery
-from bsvd_dask.io import writers
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
-from bsvd_dask.io.metadata import read_titles, titles_of
+from bsvd_dask.io.read.metadata import read_titles, titles_of
+from bsvd_dask.io.write import writers
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import Destination, IdsLike
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import dask
 
-from bsvd_dask.io import atomic
 from bsvd_dask.io.location import Location, locate
+from bsvd_dask.io.write import atomic
 
 _UNFINISHED, _FINISHED = "checkpoint.bsvd", "finished.bsvd"
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.data import encoding
 from bsvd_dask.engine import runner
-from bsvd_dask.io import frames
+from bsvd_dask.io.read import frames
 
 COLUMNS = ["user", "item", "rating", "timestamp"]
 few = st.integers(0, 5)

@@ -37,7 +37,7 @@ def test_a_folder_never_passes_through_the_client(two_workers, tmp_path, sent, m
     ratings = make_ratings(1000, 500, 200_000)
     dask.dataframe.from_pandas(ratings, npartitions=3).to_parquet(tmp_path)
     expected = BlockSVD(n_epochs=2).fit(read_ratings(ratings).split()[0])
-    monkeypatch.setattr("bsvd_dask.io.parquet.make_chunk", None)  # in this process only
+    monkeypatch.setattr("bsvd_dask.io.read.parquet.make_chunk", None)  # in this process only
     with two_workers.as_current():
         lazy = read_ratings(tmp_path).split()[0]
         assert_same_bits(BlockSVD(n_epochs=2, ranking=False).fit(lazy), expected)

@@ -16,7 +16,7 @@ from bsvd_dask import BlockSVD
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.feature_encoding import encode, fit_encoders
 from bsvd_dask.errors import InputError, InputWarning
-from bsvd_dask.io.metadata import read_features
+from bsvd_dask.io.read.metadata import read_features
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.methods.feature_regression import NormalEquations
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings
-from bsvd_dask.io import file_sets, files, text
+from bsvd_dask.io.read import file_sets, files, text
 
 INPUTS = ROOT / "tests" / "inputs"
 CASES = json.loads((INPUTS / "cases.json").read_text(encoding="utf-8"))

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.writers import write_table
+from bsvd_dask.io.write.writers import write_table
 
 ROWS = [("1", "7", 4), ("1", "8", 2), ("2", "7", 5), ("3", "9", 1)]
 BODY = "".join(f"{user},{item},{rating}\n" for user, item, rating in ROWS)

@@ -15,8 +15,8 @@ from bsvd_dask import BlockSVD, load, write_report
 from bsvd_dask.data import batches
 from bsvd_dask.engine import runner
 from bsvd_dask.errors import ConflictError
-from bsvd_dask.io import atomic
 from bsvd_dask.io.location import locate
+from bsvd_dask.io.write import atomic
 from bsvd_dask.recommender import files
 
 CLOSED_PORT = "http://127.0.0.1:1"

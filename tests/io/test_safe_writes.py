@@ -24,7 +24,8 @@ from bsvd_dask import BlockSVD, load
 from bsvd_dask.data import batches
 from bsvd_dask.errors import ConflictError
 from bsvd_dask.inference import predict_stream
-from bsvd_dask.io import atomic, location, parquet_folder
+from bsvd_dask.io import location
+from bsvd_dask.io.write import atomic, parquet_folder
 from bsvd_dask.signals import Terminated, exit_on_termination
 
 
@@ -231,7 +232,7 @@ def test_a_folder_is_whole_at_every_step(
 
 KILLED_WRITER = """
 import os, sys
-from bsvd_dask.io.atomic import replacing
+from bsvd_dask.io.write.atomic import replacing
 with replacing(sys.argv[1]) as stream:
     stream.write(b"private")
     stream.flush()

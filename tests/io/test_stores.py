@@ -59,7 +59,7 @@ def assert_reads(url, frame, place, **options):
 
 def test_every_format_on_s3(s3, files, frame, place, monkeypatch):
     # With parts this small, text is read in several ranges.
-    monkeypatch.setattr("bsvd_dask.io.text.PART_BYTES", 2**20 + 2**19)
+    monkeypatch.setattr("bsvd_dask.io.read.text.PART_BYTES", 2**20 + 2**19)
     for name in ["r.csv", "r.parquet"] if place else ["r.csv", "r.jsonl", "r.zip", "r.csv.gz"]:
         s3.system.pipe(f"{s3.url}/{name}", files[name])
         assert_reads(f"{s3.url}/{name}", frame, place, storage_options=s3.options)

@@ -194,7 +194,7 @@ def test_a_folder_keeps_its_old_lists_if_the_new_cannot_move_in(fitted, tmp_path
     def exchange(*_):
         raise OSError("no room")
 
-    monkeypatch.setattr("bsvd_dask.io.parquet_folder._exchange", exchange)
+    monkeypatch.setattr("bsvd_dask.io.write.parquet_folder._exchange", exchange)
     with pytest.raises(OSError, match="no room"):
         fitted.recommend(out=tmp_path / "lists")
     assert pd.read_parquet(tmp_path / "lists").equals(fitted.recommend(n=1))

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.csv
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.atomic import check_writable, replacing
-from bsvd_dask.io.files import list_files
 from bsvd_dask.io.location import PathLike, Target, locate
+from bsvd_dask.io.read.files import list_files
 from bsvd_dask.io.spreadsheets import escape_formulas
+from bsvd_dask.io.write.atomic import check_writable, replacing
 
 if TYPE_CHECKING:
     from xlsxwriter.worksheet import Worksheet

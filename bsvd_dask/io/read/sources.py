@@ -8,13 +8,13 @@ from typing import Any
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import ArrayLike, is_a
 from bsvd_dask.io.chunk import Source
-from bsvd_dask.io.dask_frames import is_dask_frame as is_dask_frame
-from bsvd_dask.io.dask_frames import open_dask_frame
-from bsvd_dask.io.file_sets import open_files, open_listed
-from bsvd_dask.io.files import File
-from bsvd_dask.io.frames import open_table
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.sparse_matrices import is_matrix, open_dask_array, open_matrix
+from bsvd_dask.io.read.dask_frames import is_dask_frame as is_dask_frame
+from bsvd_dask.io.read.dask_frames import open_dask_frame
+from bsvd_dask.io.read.file_sets import open_files, open_listed
+from bsvd_dask.io.read.files import File
+from bsvd_dask.io.read.frames import open_table
+from bsvd_dask.io.read.sparse_matrices import is_matrix, open_dask_array, open_matrix
 
 
 def _open_stream(stream: Any, options: Options) -> Source:

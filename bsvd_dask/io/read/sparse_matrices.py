@@ -9,8 +9,8 @@ import numpy as np
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import is_a
 from bsvd_dask.io.chunk import Chunk, Source
-from bsvd_dask.io.frames import row_readers
 from bsvd_dask.io.options import Options
+from bsvd_dask.io.read.frames import row_readers
 from bsvd_dask.io.roles import MATRIX_ROLES
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import pandas as pd
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import is_a
 from bsvd_dask.io.chunk import Chunk, Source
-from bsvd_dask.io.frames import check_columns, from_pandas, row_readers
 from bsvd_dask.io.options import Options
+from bsvd_dask.io.read.frames import check_columns, from_pandas, row_readers
 from bsvd_dask.io.roles import Roles, find_roles
 
 if TYPE_CHECKING:

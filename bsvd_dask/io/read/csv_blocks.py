@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.dialect import Dialect, csv, split_lines
+from bsvd_dask.io.read.dialect import Dialect, csv, split_lines
+from bsvd_dask.io.read.text import LONGEST_LINE, TextFile
 from bsvd_dask.io.spelling import TEXT, cast_or_none
 from bsvd_dask.io.spreadsheets import unescape_formulas
-from bsvd_dask.io.text import LONGEST_LINE, TextFile
 
 DICTIONARY = pa.dictionary(pa.int32(), pa.binary())
 _STEP_BYTES = 2**20

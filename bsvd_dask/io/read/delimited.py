@@ -13,13 +13,18 @@ import pyarrow.compute as pc
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, is_number, to_ratings
 from bsvd_dask.io.chunk import Chunk, OpenFile, after_take, empty_cells, make_chunk
-from bsvd_dask.io.csv_blocks import DICTIONARY, parse_with_arrow, parse_with_python, unclosed_quote
-from bsvd_dask.io.dialect import Dialect
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.role_checks import check_for_row_numbers, check_guessed_roles
+from bsvd_dask.io.read.csv_blocks import (
+    DICTIONARY,
+    parse_with_arrow,
+    parse_with_python,
+    unclosed_quote,
+)
+from bsvd_dask.io.read.dialect import Dialect
+from bsvd_dask.io.read.role_checks import check_for_row_numbers, check_guessed_roles
+from bsvd_dask.io.read.wide import JESTER_MISSING, find_wide_roles, item_positions, melt, to_grid
 from bsvd_dask.io.roles import Finding, Roles, Schema, find_roles
 from bsvd_dask.io.spelling import TEXT
-from bsvd_dask.io.wide import JESTER_MISSING, find_wide_roles, item_positions, melt, to_grid
 
 Columns = Mapping[int, pa.Array]  # by position
 Convert = Callable[[Columns, Where], Chunk]

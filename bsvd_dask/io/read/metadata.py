@@ -14,15 +14,15 @@ import pyarrow as pa
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import ArrayLike, is_number, is_text, to_arrow
 from bsvd_dask.io.chunk import empty_cells
-from bsvd_dask.io.dask_frames import is_dask_frame
-from bsvd_dask.io.files import list_files
-from bsvd_dask.io.formats import read_whole_table
-from bsvd_dask.io.frames import Table, to_table
 from bsvd_dask.io.ids import Column, Ids, encode
 from bsvd_dask.io.location import StorageOptions, display_name
 from bsvd_dask.io.options import Options
+from bsvd_dask.io.read.dask_frames import is_dask_frame
+from bsvd_dask.io.read.files import list_files
+from bsvd_dask.io.read.formats import read_whole_table
+from bsvd_dask.io.read.frames import Table, to_table
+from bsvd_dask.io.read.sparse_matrices import is_matrix
 from bsvd_dask.io.roles import USUAL_NAMES, is_index_name, name_key
-from bsvd_dask.io.sparse_matrices import is_matrix
 from bsvd_dask.io.spelling import TEXT, as_ids, canonical, integers_if_plain
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ from bsvd_dask.io.cells import ArrayLike, Where, is_a, to_arrow
 from bsvd_dask.io.chunk import Chunk, Reader, Source, make_chunk
 from bsvd_dask.io.ids import is_plain
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.role_checks import SAMPLE_ROWS, check_guessed_roles
+from bsvd_dask.io.read.role_checks import SAMPLE_ROWS, check_guessed_roles
+from bsvd_dask.io.read.wide import find_wide_roles, item_positions, melt, to_grid
 from bsvd_dask.io.roles import Roles, Schema, count_known_names, find_roles
-from bsvd_dask.io.wide import find_wide_roles, item_positions, melt, to_grid
 
 
 class Table(NamedTuple):

@@ -17,8 +17,8 @@ from pathlib import Path
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.io import atomic, writers
 from bsvd_dask.io.location import Location
+from bsvd_dask.io.write import atomic, writers
 
 _PART_NAME = re.compile(r"bsvd-part-\d+\.parquet")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # from Linux's <fcntl.h> and <linux/fs.h>

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from bsvd_dask.errors import InputError, NoRatingsError
-from bsvd_dask.io import text
 from bsvd_dask.io.chunk import Chunk, OpenFile, Reader, Source
-from bsvd_dask.io.files import File, list_files
-from bsvd_dask.io.formats import open_file
 from bsvd_dask.io.location import PathLike, display_name
 from bsvd_dask.io.options import Options
+from bsvd_dask.io.read import text
+from bsvd_dask.io.read.files import File, list_files
+from bsvd_dask.io.read.formats import open_file
 from bsvd_dask.io.roles import Roles, Schema, are_recommendations, list_names, name_key
 
 LAZY_BYTES = 2**29  # files of this size in all are not read until they are needed

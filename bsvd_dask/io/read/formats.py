@@ -11,18 +11,18 @@ from typing import NamedTuple
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.chunk import OpenFile
-from bsvd_dask.io.csv_blocks import parse_whole
-from bsvd_dask.io.delimited import open_delimited
-from bsvd_dask.io.dialect import sniff
-from bsvd_dask.io.files import FROM_SQL, File
-from bsvd_dask.io.frames import Table, to_table
-from bsvd_dask.io.json_records import json_frame, open_json
-from bsvd_dask.io.matrix_market import read_matrix_market
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.parquet import open_parquet, parquet_table
+from bsvd_dask.io.read.csv_blocks import parse_whole
+from bsvd_dask.io.read.delimited import open_delimited
+from bsvd_dask.io.read.dialect import sniff
+from bsvd_dask.io.read.files import FROM_SQL, File
+from bsvd_dask.io.read.frames import Table, to_table
+from bsvd_dask.io.read.json_records import json_frame, open_json
+from bsvd_dask.io.read.matrix_market import read_matrix_market
+from bsvd_dask.io.read.parquet import open_parquet, parquet_table
+from bsvd_dask.io.read.text import HEAD_BYTES, TextFile, open_text
+from bsvd_dask.io.read.xlsx import sheet_as_text
 from bsvd_dask.io.roles import MATRIX_ROLES, Schema
-from bsvd_dask.io.text import HEAD_BYTES, TextFile, open_text
-from bsvd_dask.io.xlsx import sheet_as_text
 
 _PARQUET_MAGIC, _ZIP_MAGIC = b"PAR1", b"PK\x03\x04"
 _JSON_START = re.compile(rb'\{\s*"|\[\s*(\{|\[|\]\s*$)')  # but [a],b,3 is delimited text

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.chunk import Chunk, Reader
-from bsvd_dask.io.files import File
+from bsvd_dask.io.read.files import File
 
 BLOCK_BYTES = LONGEST_LINE = 2**24
 PART_BYTES = 2**24  # about how much of a file one task reads

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.files import File, check_unpacked
 from bsvd_dask.io.options import Options
+from bsvd_dask.io.read.files import File, check_unpacked
 from bsvd_dask.io.roles import count_known_names
 from bsvd_dask.io.spreadsheets import FORMULA
 

@@ -13,10 +13,10 @@ from bsvd_dask.engine.runner import partition_size
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.chunk import Chunk, OpenFile, Reader, make_chunk
-from bsvd_dask.io.files import File
-from bsvd_dask.io.frames import Table, check_columns, in_rows, open_wide, to_table
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.role_checks import SAMPLE_ROWS
+from bsvd_dask.io.read.files import File
+from bsvd_dask.io.read.frames import Table, check_columns, in_rows, open_wide, to_table
+from bsvd_dask.io.read.role_checks import SAMPLE_ROWS
 from bsvd_dask.io.roles import Roles, Schema, find_roles
 from bsvd_dask.io.spelling import TEXT, integers_if_plain
 

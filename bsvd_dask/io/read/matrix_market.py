@@ -8,7 +8,7 @@ import pyarrow as pa
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.chunk import Chunk, make_chunk
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.text import TextFile
+from bsvd_dask.io.read.text import TextFile
 
 _SHORTEST_ENTRY = len("1 1\n")
 _INTEGER_BYTES = b"0123456789+- \t\r\n"

@@ -14,10 +14,10 @@ import pyarrow.json
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, is_text, to_arrow
 from bsvd_dask.io.chunk import Chunk, OpenFile, make_chunk
-from bsvd_dask.io.frames import pick_columns, to_table
 from bsvd_dask.io.options import Options
+from bsvd_dask.io.read.frames import pick_columns, to_table
+from bsvd_dask.io.read.text import Block, TextFile
 from bsvd_dask.io.roles import Schema, find_roles
-from bsvd_dask.io.text import Block, TextFile
 
 Record = dict[str, object]
 _SAMPLE_LINES = 2000

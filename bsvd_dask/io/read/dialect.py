@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import NULL_WORDS, is_number
 from bsvd_dask.io.options import ROLES, Options
-from bsvd_dask.io.role_checks import SAMPLE_ROWS
+from bsvd_dask.io.read.role_checks import SAMPLE_ROWS
+from bsvd_dask.io.read.text import LONGEST_LINE, TextFile
+from bsvd_dask.io.read.wide import JESTER_MISSING
 from bsvd_dask.io.roles import are_placeholders, count_known_names
-from bsvd_dask.io.text import LONGEST_LINE, TextFile
-from bsvd_dask.io.wide import JESTER_MISSING
 
 if TYPE_CHECKING:
     from _csv import Reader

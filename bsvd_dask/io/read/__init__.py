@@ -1,0 +1,1 @@
+"""The readers: `sources.py` picks one for any input, and `formats.py` for a file."""

@@ -1,0 +1,1 @@
+"""The writers of tables, and the atomic publishing of all that is written."""
