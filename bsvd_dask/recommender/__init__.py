@@ -63,6 +63,7 @@ from bsvd_dask.recommender.features import (
 )
 from bsvd_dask.recommender.tables import Titles, deliver_lists, deliver_neighbors, open_destination
 from bsvd_dask.training.checkpoint_files import delete_finished
+from bsvd_dask.training.update import Outcome
 
 if TYPE_CHECKING:
     from dask.dataframe import Series as DaskSeries
@@ -238,8 +239,8 @@ class Recommender:
             model = add_features(self._fitted(), features, replacing=True)
             with self._runner() as runner:
                 batch = self._read_batch(X, runner)
-                change = updating.learn_batch(model, batch, features, history, runner)
-            return self._apply(change)
+                outcome = updating.learn_batch(model, batch, features, history, runner)
+            return self._apply(model, outcome)
 
     def forget(self, users: IdsLike | None = None, items: IdsLike | None = None) -> Self:
         """Remove users and items, with their ratings and features, from the model and later files.
@@ -250,7 +251,8 @@ class Recommender:
         if users is None and items is None:
             raise InputError("Say what to forget: pass users=, items= or both.", "users", "items")
         with self._write_lock():
-            return self._apply(updating.forget_ids(self._fitted(), users, items, self._resources()))
+            model = self._fitted()
+            return self._apply(model, updating.forget_ids(model, users, items, self._resources()))
 
     def mark_seen(self, X: RatingsLike) -> Self:
         """Leave the pairs of `X` out of the lists of `recommend`, without learning from them.
@@ -743,12 +745,12 @@ class Recommender:
             self.input_report_ = report.to_dict()
         return batch
 
-    def _apply(self, change: updating.Change) -> Self:
+    def _apply(self, before: Model, outcome: Outcome) -> Self:
         """Swap in the model that an update or a removal leads to."""
-        model, epochs = updating.complete(change, self._refit, self._resources())
+        model, epochs = updating.complete(before, outcome.result, self._refit, self._resources())
         updating.warn_if_ids_became_text(self._fitted(), model, stacklevel=3)
         self._set_model(model, epochs)
-        self.last_update_ = report = change.outcome.report
+        self.last_update_ = report = outcome.report
         logger.info("Updated the model: %d pairs changed.", report.changed_ratings)
         return self
 

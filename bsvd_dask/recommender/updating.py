@@ -2,9 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,23 +25,12 @@ from bsvd_dask.recommender.arguments import (
     warn_of_input,
 )
 from bsvd_dask.recommender.features import FeaturesLike, GivenFeatures
-from bsvd_dask.training.feature_fit import Catalogue, learn_features
-from bsvd_dask.training.feature_update import refresh_features
+from bsvd_dask.training.feature_fit import learn_features
 from bsvd_dask.training.forget import forget
 from bsvd_dask.training.list_update import fold_into_lists
-from bsvd_dask.training.refit import Refit
-from bsvd_dask.training.update import Outcome, UpdateReport, update
+from bsvd_dask.training.update import Outcome, Refit, update
 
 logger = logging.getLogger("bsvd_dask")
-
-
-class Change(NamedTuple):
-    """An update or a removal whose ratings are merged, and which `complete` has yet to finish."""
-
-    before: Model
-    outcome: Outcome
-    history: Ratings | None = None
-    forgotten: Sequence[np.ndarray | None] = (None, None)  # rows of `before`, for each side
 
 
 def given_features(
@@ -97,14 +85,11 @@ def learn_batch(
     features: GivenFeatures,
     history: RatingsLike | None,
     runner: Runner,
-) -> Change:
+) -> Outcome:
     """Take `batch` into a `model` that already has the new `features`."""
-    if batch is not None:
-        earlier = optional_ratings(history, model)
-        return Change(model, update(model, batch, earlier, runner), earlier)
-    needs_history = model.users.rated is None and any(each is not None for each in features)
-    earlier = optional_ratings(history, model) if needs_history else None
-    return Change(model, Outcome(model, UpdateReport()), earlier)
+    has_features = any(each is not None for each in features)
+    needs_history = batch is not None or (has_features and model.users.rated is None)
+    return update(model, batch, optional_ratings(history, model) if needs_history else None, runner)
 
 
 def _rows_to_forget(side: Side, ids: IdsLike | None, name: str) -> np.ndarray:
@@ -123,33 +108,27 @@ def _rows_to_forget(side: Side, ids: IdsLike | None, name: str) -> np.ndarray:
 
 def forget_ids(
     model: Model, users: IdsLike | None, items: IdsLike | None, resources: Resources
-) -> Change:
+) -> Outcome:
     """Remove `users` and `items` from `model`."""
     user_rows = _rows_to_forget(model.users, users, "users")
     item_rows = _rows_to_forget(model.items, items, "items")
     with resources.open() as runner:
-        outcome = forget(model, user_rows, item_rows, runner)
-    return Change(model, outcome, forgotten=(user_rows, item_rows))
+        return forget(model, user_rows, item_rows, runner)
 
 
 def complete(
-    change: Change,
+    before: Model,
+    result: Model | Refit,
     refit: Callable[[Ratings], tuple[Model, tuple[EpochReport, ...]]],
     resources: Resources,
 ) -> tuple[Model, tuple[EpochReport, ...] | None]:
-    """Return the model after `change`, and its epochs if it had to be fitted again by `refit`.
-
-    A new fit gets the earlier features, apart from those of forgotten rows.
-    """
-    before, result = change.before, change.outcome.result
+    """Return the model that follows `before`, and its epochs if `refit` had to fit it again."""
     if not isinstance(result, Refit):
-        with resources.open() as runner:
-            return refresh_features(result, before, change.history, runner), None
+        return result, None
     logger.info("Fitting from scratch, because %s.", result.reason)
     model, epochs = refit(result.ratings)
-    users, items = map(Catalogue.of, before.sides, change.forgotten)
     with resources.open() as runner:
-        model = learn_features(model, (users, items), result.ratings, runner)
+        model = learn_features(model, result.catalogues, result.ratings, runner)
     return replace(carry_withheld(before, model), reading=before.reading), epochs
 
 

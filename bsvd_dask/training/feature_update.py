@@ -15,8 +15,6 @@ from bsvd_dask.training.feature_fit import (
     without_features,
 )
 
-_MAX_CHANGED_SHARE = 0.1  # of the rated rows, whose features may change before they are learnt anew
-
 
 def differing(side: Side, catalogue: Catalogue) -> np.ndarray:
     """Mark the catalogue's ids that the side has, but with other features."""
@@ -52,25 +50,13 @@ def set_features(model: Model, axis: int, catalogue: Catalogue, chosen: np.ndarr
     return model.with_side(axis, side.with_features_in_place(features, rows))
 
 
-def _is_stale(model: Model, before: Model) -> bool:
-    """Whether the maps were learnt from other features, or from another top-N model."""
-    sides = [(side.features, side.counts) for side in model.sides if side.features is not None]
-    if any(f.n_changes > _MAX_CHANGED_SHARE * np.count_nonzero(counts) for f, counts in sides):
-        return True
-    if not sides or model.lists is None or before.lists is None:
-        return False
-    # Only a new fit of the top-N model replaces this array.
-    return model.lists.eigenvalues is not before.lists.eigenvalues
-
-
-def refresh_features(model: Model, before: Model, history: Ratings | None, runner: Runner) -> Model:
-    """Return `model`, with its feature maps fitted again if the change from `before` needs that.
+def refit_features(model: Model, history: Ratings | None, runner: Runner) -> Model:
+    """Return `model` with its feature maps fitted anew.
 
     The fit needs the users' histories. If a model with lists keeps no ratings and there is no
     `history`, it is returned as it is.
     """
-    has_histories = model.lists is None or model.users.rated is not None or history is not None
-    if not (has_histories and _is_stale(model, before)):
+    if model.lists is not None and model.users.rated is None and history is None:
         return model
     catalogues = Catalogue.of(model.users), Catalogue.of(model.items)
     return learn_features(without_features(model), catalogues, history, runner)

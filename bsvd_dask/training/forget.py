@@ -1,17 +1,22 @@
 """Removing users and items from a fitted model, with all their ratings."""
 
 from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
+from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import keep_rows
-from bsvd_dask.training.refit import Refit, kept_ratings_for_refit, refit_reason
 from bsvd_dask.training.update import Outcome, UpdateReport, learn
-from bsvd_dask.training.update_merge import Changes, with_counts
+from bsvd_dask.training.update_merge import Change, with_counts
+
+# The model without some rows, the change that its other rows must learn, and the ratings removed.
+_Removal: TypeAlias = tuple[Model, Change | None, int]
 
 
 def _keep(model: Model, users: np.ndarray, items: np.ndarray) -> Model:
@@ -21,10 +26,8 @@ def _keep(model: Model, users: np.ndarray, items: np.ndarray) -> Model:
     return keep_rows(keep_rows(model, 0, users), 1, items)
 
 
-def _forget_without_ratings(
-    before: Model, keep_users: np.ndarray, keep_items: np.ndarray
-) -> Outcome:
-    """`forget` for a model without its ratings. The other rows catch up at the next update."""
+def _remove_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) -> _Removal:
+    """Remove rows from a model without its ratings. The others catch up at the next update."""
     # An upper bound: a rating whose user and item both go counts twice.
     n_removed = int(before.users.counts[~keep_users].sum() + before.items.counts[~keep_items].sum())
     drift = before.drift.plus(n_removed)
@@ -34,22 +37,14 @@ def _forget_without_ratings(
         # A pair of neighbours that only one user has in common can reveal that user's history.
         # Without the ratings it is not known whose it is, so all such pairs go.
         model = model.with_lists(model.lists.without_single_users())
-    return Outcome(model, UpdateReport(n_ratings=n_removed, changed_ratings=n_removed))
+    return model, None, n_removed
 
 
-def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) -> Outcome:
-    """Remove the rows `users` and `items`.
-
-    If the model keeps its ratings, the rows that lost some are solved again. A row that is left
-    with neither ratings nor features goes too, as it would in a new fit.
-    """
-    if not len(users) and not len(items):
-        return Outcome(before, UpdateReport())
-    keep_users, keep_items = (np.ones(n, bool) for n in before.shape)
-    keep_users[users], keep_items[items] = False, False
-    if (rated := before.users.rated) is None:
-        return _forget_without_ratings(before, keep_users, keep_items)
-
+def _remove_ratings(
+    before: Model, rated: CSR, keep_users: np.ndarray, keep_items: np.ndarray, runner: Runner
+) -> _Removal:
+    """Remove rows from a model that keeps its ratings, `rated`."""
+    forgotten = np.flatnonzero(~keep_users), np.flatnonzero(~keep_items)
     remaining = rated.where(np.repeat(keep_users, rated.counts) & keep_items[rated.indices])
     # A row stays if it still has ratings, or has features. If no rating is left at all, no user
     # stays, and `_keep` refuses.
@@ -60,14 +55,28 @@ def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) 
     model = _keep(model, keep_users | (remaining.counts > 0), keep_items)
 
     assert model.users.rated is not None
-    by_user = UserMatrix.of(model.users.rated, model.shape[1], runner.local)
-    user_counts, item_counts = by_user.counts, by_user.column_counts()
-    changes = Changes(abs(model.users.counts - user_counts), abs(model.items.counts - item_counts))
+    reread = partial(UserMatrix.of, model.users.rated, model.shape[1])
+    by_user = reread(runner.local)
+    counts = by_user.counts, by_user.column_counts()
+    per_user, per_item = abs(model.users.counts - counts[0]), abs(model.items.counts - counts[1])
     n_removed = len(rated.indices) - len(remaining.indices)
-    model = replace(with_counts(model, user_counts, item_counts), drift=model.drift.plus(n_removed))
-    reason = refit_reason(model, by_user)
-    report = UpdateReport(n_ratings=n_removed, changed_ratings=n_removed, refit_reason=reason)
-    if reason is not None:
-        return Outcome(Refit(reason, kept_ratings_for_refit(model)), report)
-    items_that_lost_ratings = changes.per_item > 0
-    return learn(model, before, by_user, changes, report, exposed=items_that_lost_ratings)
+    model = replace(with_counts(model, *counts), drift=model.drift.plus(n_removed))
+    size = model.drift.changed - before.drift.changed
+    return model, Change(by_user, reread, per_user, per_item, size, forgotten), n_removed
+
+
+def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) -> Outcome:
+    """Remove the rows `users` and `items`.
+
+    If the model keeps its ratings, the rows that lost some are solved again. A row that is left
+    with neither ratings nor features goes too, as it would in a new fit.
+    """
+    if not len(users) and not len(items):
+        return learn(before, before, None, UpdateReport(), None, runner)
+    keep_users, keep_items = (np.ones(n, bool) for n in before.shape)
+    keep_users[users], keep_items[items] = False, False
+    if (rated := before.users.rated) is None:
+        model, change, n_removed = _remove_rows(before, keep_users, keep_items)
+    else:
+        model, change, n_removed = _remove_ratings(before, rated, keep_users, keep_items, runner)
+    return learn(model, before, change, UpdateReport(n_removed, n_removed), None, runner)

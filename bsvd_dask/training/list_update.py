@@ -6,8 +6,8 @@ Nothing is stored for users, since their lists are computed from their histories
 - A new or rare item whose number of users has changed gets new rows of V and R from the histories
   of its users (folding-in; Berry, Dumais and O'Brien 1995). An established item keeps its rows: R
   is a small difference of large numbers there, which is right only for the G that V came from.
-- Once a few percent of all pairs have changed, or many established items have grown, the whole
-  top-N model is fitted anew.
+
+refit.py decides when that no longer suffices, and the whole top-N model is fitted anew.
 """
 
 from dataclasses import replace
@@ -25,13 +25,10 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.training.histories import item_counts, partitions_for, period_of
 from bsvd_dask.training.list_fit import fit_lists, with_current_popularity
 from bsvd_dask.training.list_matrix import Eigenpairs, NormalizedMatrix, row_limit
+from bsvd_dask.training.update_merge import Change
 
-_MAX_CHANGED_SHARE = 0.04  # of all pairs
-_STALE_GROWTH = 0.2  # an item is stale once its number of users is off by more than this share
-_ESTABLISHED = 20  # users
-# The top-N model is fitted anew once the stale established items exceed both of these.
-_MAX_OUTGROWN = 10
-_MAX_OUTGROWN_SHARE = 0.01  # of all items
+_STALE_GROWTH = 0.2  # An item is stale once its number of users is off by more than this share.
+ESTABLISHED = 20  # An item with at least this many users is established.
 
 
 def _matrix(
@@ -40,7 +37,7 @@ def _matrix(
     """Return the rows of B for `users`, as a fit would make them for items with these `counts`."""
     options = lists.options
     fixed = options.half_life if isinstance(options.half_life, float) else None
-    confidence = lists.confidence._replace(half_life=fixed)  # a calibrated one acts only on scores
+    confidence = lists.confidence._replace(half_life=fixed)  # a tuned one acts only on scores
     return NormalizedMatrix.of(
         users, confidence, counts, settings=lists.settings, limit=limit, seed=options.seed
     )
@@ -93,46 +90,36 @@ def _fold_in_items(
     return replace(lists, vectors=vectors, neighbors=neighbors, counts=all_counts)
 
 
-def _is_stale(lists: ListModel, counts: np.ndarray) -> np.ndarray:
+def stale_items(lists: ListModel, counts: np.ndarray) -> np.ndarray:
+    """Mark the items whose rows were computed for numbers of users far from `counts`."""
     is_stale: np.ndarray = np.abs(counts - lists.counts) > _STALE_GROWTH * lists.counts
     return is_stale
 
 
-def list_refit_reason(model: Model, n_changed: float) -> str | None:
-    """Say why `update_lists` will fit the top-N model anew, or return None if it will not."""
-    if (lists := model.lists) is None:
-        return None
-    share = (lists.n_changes + n_changed) / model.users.counts.sum()
-    if share > _MAX_CHANGED_SHARE:
-        return f"the changes since the last fit amount to {share:.0%} of the pairs"
-    established = lists.counts >= _ESTABLISHED
-    n_outgrown = np.count_nonzero(established & _is_stale(lists, model.items.counts))
-    if n_outgrown > max(_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE * len(established)):
-        return f"{n_outgrown:,} established items have gained or lost a fifth of their users"
-    return None
+def refit_lists(model: Model, change: Change) -> Model:
+    """Return the model with its top-N model fitted anew, to the ratings after `change`."""
+    assert model.lists is not None
+    confidence = Confidence(model.events is not None, model.mean, model.scale)
+    lists = fit_lists(change.by_user, confidence, model.lists.options)
+    return model.with_side(0, replace(model.users, svd_vectors=None)).with_lists(lists)
 
 
-def update_lists(
-    model: Model, histories: UserMatrix, n_changed: float, exposed: np.ndarray | None = None
-) -> Model:
-    """Bring a model's lists up to date with `histories`, in which `n_changed` pairs have changed.
+def update_lists(model: Model, change: Change) -> Model:
+    """Return the model with any top-N model brought up to date with `change`.
 
-    `exposed` is a mask of the items that forgotten users had. Their rows could reveal those users'
-    histories, so they are computed again or, for established items, pruned.
+    The rows of the items that forgotten users had could reveal those users' histories, so they are
+    computed again or, for established items, pruned.
     """
     if (lists := model.lists) is None:
         return model
-    if list_refit_reason(model, n_changed) is not None:
-        confidence = Confidence(model.events is not None, model.mean, model.scale)
-        model = model.with_side(0, replace(model.users, svd_vectors=None))
-        return model.with_lists(fit_lists(histories, confidence, lists.options))
-
+    histories = change.by_user
     if lists.confidence.now is not None and (period := period_of(histories)) is not None:
         lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
     counts = item_counts(histories, lists.confidence)
-    is_stale, limit = _is_stale(lists, counts.users), row_limit(histories.counts)
-    is_rare = np.minimum(lists.counts, counts.users) < _ESTABLISHED
-    if exposed is not None:
+    is_stale, limit = stale_items(lists, counts.users), row_limit(histories.counts)
+    is_rare = np.minimum(lists.counts, counts.users) < ESTABLISHED
+    if change.forgotten is not None:
+        exposed = change.per_item > 0
         is_stale |= exposed
         if len(items := np.flatnonzero(exposed & ~is_rare)):
             lists = _prune_neighbors(lists, items, histories.with_any_of(items), limit)
@@ -141,7 +128,7 @@ def update_lists(
             lists, items, counts.users[items], histories.with_any_of(items), limit
         )
     lists = with_current_popularity(lists, histories, counts)
-    return model.with_lists(lists.after_changes(n_changed))
+    return model.with_lists(lists.after_changes(change.size))
 
 
 def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:

@@ -1,44 +1,48 @@
-"""Deciding when an update needs a fit from scratch, and gathering the ratings for that fit."""
+"""The refit policy: which parts of a model a change leaves so stale that they are fitted anew.
 
-from collections.abc import Callable
-from dataclasses import replace
+Each part has its own limits. A part is also fitted anew when one that it was learnt from is: the
+features after the top-N model, and everything after the factors.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.encoded import EncodedRatings
-from bsvd_dask.data.input_report import PendingReport
-from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.user_matrix import UserMatrix
-from bsvd_dask.engine.graph import Graph
-from bsvd_dask.engine.resources import Resources
-from bsvd_dask.engine.runner import Runner
-from bsvd_dask.io.chunk import Source
-from bsvd_dask.kernels.cpu.sorting import bincount, take
+from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.reindex import subset_ids
+from bsvd_dask.training.list_update import ESTABLISHED, stale_items
+from bsvd_dask.training.update_merge import Change
 
-# Each limit is a share of all the ratings.
-_MAX_CHANGED = 0.1  # but see `max_changes`
-_MAX_OUT_OF_RANGE = 0.0005  # half the tail that a fit may treat as outliers
+# These limits of the factors are shares of all the ratings.
+_MAX_CHANGED = 0.1  # `max_changes` lowers it for a small model.
+_MAX_OUT_OF_RANGE = 0.0005  # This is half the tail that a fit may treat as outliers.
 _MAX_NEW_CATALOGUE = 0.0001
 
-_MAX_CATALOGUE_GROWTH = 0.04  # a row is growing if it gains this share more than twice the average
-_LARGE = 2_000_000  # ratings; a fit to fewer takes well under a second
+_LARGE = 2_000_000  # A fit to fewer ratings than this takes well under a second.
 _FEW_CHANGES = 300
-
+# A row is growing if it gains this share more than twice the average.
+_MAX_CATALOGUE_GROWTH = 0.04
 # Below these sizes, a fit would find no structure in a new catalogue either.
 _MIN_CATALOGUE_RATINGS = 20
 _MIN_CATALOGUE_ITEM_RATINGS = 3
 
+# The top-N model is fitted anew once this share of all pairs has changed.
+_MAX_CHANGED_PAIRS = 0.04
+# It is also fitted anew once its stale established items exceed this number and this share of all.
+_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE = 10, 0.01
 
-class Refit(NamedTuple):
-    """The decision to fit from scratch."""
+# The feature maps are fitted anew once this share of a side's rated rows has other features.
+_MAX_CHANGED_FEATURES = 0.1
 
-    reason: str
-    ratings: Ratings  # all of them, as they stand now
+
+class RefitPlan(NamedTuple):
+    """For each part of a model, why it must be fitted anew, or None if it can update itself."""
+
+    factors: str | None
+    lists: str | None
+    features: str | None
 
 
 def _items_of_detached_users(
@@ -92,9 +96,8 @@ def max_changes(n_ratings: int) -> float:
     return min(limit, max(limit * n_ratings / _LARGE, _FEW_CHANGES))
 
 
-def refit_reason(model: Model, by_user: UserMatrix) -> str | None:
-    """Say why `model` needs a full fit to its ratings `by_user`, or return None if it does not."""
-    if model.events is not None:  # list_update.py fits such a model anew by itself
+def _factors_reason(model: Model, change: Change | None) -> str | None:
+    if change is None or model.events is not None:
         return None
     total, drift = int(model.users.counts.sum()), model.drift
     if drift.out_of_range > _MAX_OUT_OF_RANGE * total:
@@ -104,56 +107,40 @@ def refit_reason(model: Model, by_user: UserMatrix) -> str | None:
         return (
             f"the changes since the last fit amount to {drift.changed / total:.1%} of the ratings"
         )
-    size = _new_catalogue_size(model, by_user)
+    size = _new_catalogue_size(model, change.by_user)
     if size >= max(_MIN_CATALOGUE_RATINGS, _MAX_NEW_CATALOGUE * total):
         return f"{size:,} ratings are of a new catalogue that has little link to the rest"
     return None
 
 
-def _to_columns(
-    ratings: CSR, user_codes: np.ndarray, item_codes: np.ndarray, time_unit: float | None
-) -> RatingColumns:
-    times = None if time_unit is None or ratings.times is None else ratings.times / time_unit
-    users, items = np.repeat(user_codes, ratings.counts), take(item_codes, ratings.indices)
-    return RatingColumns(users, items, ratings.data, times)
+def _lists_reason(model: Model, change: Change | None) -> str | None:
+    if change is None or (lists := model.lists) is None:
+        return None
+    share = (lists.n_changes + change.size) / model.users.counts.sum()
+    if share > _MAX_CHANGED_PAIRS:
+        return f"the changes since the last fit amount to {share:.0%} of the pairs"
+    established = lists.counts >= ESTABLISHED
+    n_outgrown = np.count_nonzero(established & stale_items(lists, model.items.counts))
+    if n_outgrown > max(_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE * len(established)):
+        return f"{n_outgrown:,} established items have gained or lost a fifth of their users"
+    return None
 
 
-def _encode(model: Model, by_user: UserMatrix) -> EncodedRatings:
-    """Return the ratings as a fit reads them. Rows that have none are left out."""
-    runner, graph, slices = by_user.runner, Graph(), by_user.slices
-    counts = by_user.counts
-    user_ids, user_codes = subset_ids(model.users.ids, counts > 0)
-    item_ids, item_codes = subset_ids(model.items.ids, by_user.column_counts() > 0)
-    unit = None if model.time_binning is None else model.time_binning.unit
-    sizes = [int(counts[batch].sum()) for batch in slices]
-    filled = np.flatnonzero(sizes)
-    inputs = [
-        [by_user.parts[n] for n in filled],
-        runner.send(user_codes[slices[n]].astype(np.uint32) for n in filled),
-    ]
-    tasks = graph.each(_to_columns, inputs, *runner.send([item_codes.astype(np.uint32)]), unit)
-    parts = runner.persist(graph, tasks)
-    return EncodedRatings((user_ids, item_ids), parts, [sizes[n] for n in filled], unit is not None)
+def _features_reason(model: Model) -> str | None:
+    for side in model.sides:
+        if side.features is None:
+            continue
+        if side.features.n_changes > _MAX_CHANGED_FEATURES * np.count_nonzero(side.counts):
+            return f"the features of {side.features.n_changes:,} rated ids have changed"
+    return None
 
 
-def ratings_for_refit(
-    model: Model, read: Callable[[Runner], UserMatrix], history: Ratings | None = None
-) -> Ratings:
-    """Return the input of a fit, whose ratings come from calling `read` with the fit's runner.
+def plan_refit(model: Model, change: Change | None) -> RefitPlan:
+    """Decide which parts of `model` to fit anew. It has the counts and the drift after `change`.
 
-    `read` gives all ratings by user, in the model's numbering. If they come from a `history` that a
-    cluster's workers read, they stay on those workers.
+    `change` is None if no rating has changed, or if the ratings are not at hand.
     """
-    origin = Source("the model's ratings", ())
-    if history is not None:
-        origin = replace(history.origin, lazy=history.lazy)
-    return Ratings(
-        origin, lambda runner: _encode(model, read(runner)), Resources(), PendingReport()
-    )
-
-
-def kept_ratings_for_refit(model: Model) -> Ratings:
-    """Return the ratings that the model keeps, as the input of a fit."""
-    rated = model.users.rated
-    assert rated is not None
-    return ratings_for_refit(model, lambda runner: UserMatrix.of(rated, model.shape[1], runner))
+    factors = _factors_reason(model, change)
+    lists = factors or _lists_reason(model, change)
+    has_features = any(side.features is not None for side in model.sides)
+    return RefitPlan(factors, lists, (lists or _features_reason(model)) if has_features else None)

@@ -3,30 +3,28 @@
 The result depends on the final ratings, and not on how they arrived:
 
 1. The new ratings are laid over the earlier ones (update_merge.py).
-2. If so much has changed since the last fit that only a new fit will do, that is the answer
-   (refit.py).
-3. Otherwise the rows whose ratings changed are solved again from all of them (update_rows.py),
-   and the top-N model is brought up to date (list_update.py).
+2. The refit policy says which parts of the model have become too stale to update (refit.py).
+3. The factors (update_rows.py), the top-N model (list_update.py) and the features
+   (feature_update.py) each learn the change, or are fitted anew.
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
-
-import numpy as np
 
 from bsvd_dask.data.events import batch_digest
 from bsvd_dask.data.ratings import CollectedRatings, Ratings
-from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import need_ratings
 from bsvd_dask.methods.fold_in import add_new_ids
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
-from bsvd_dask.training.list_update import list_refit_reason, update_lists
-from bsvd_dask.training.refit import Refit, kept_ratings_for_refit, ratings_for_refit, refit_reason
-from bsvd_dask.training.update_merge import Changes, final_ratings, merge
-from bsvd_dask.training.update_rows import learn_changes
+from bsvd_dask.training.feature_fit import Catalogue, Catalogues
+from bsvd_dask.training.feature_update import refit_features
+from bsvd_dask.training.list_update import refit_lists, update_lists
+from bsvd_dask.training.refit import plan_refit
+from bsvd_dask.training.refit_ratings import ratings_for_refit
+from bsvd_dask.training.update_merge import Change, merge
+from bsvd_dask.training.update_rows import update_factors
 
 _MAX_DIGESTS = 1000
 
@@ -44,6 +42,14 @@ class UpdateReport(NamedTuple):
         return self.refit_reason is not None
 
 
+class Refit(NamedTuple):
+    """The decision to fit the whole model from scratch."""
+
+    reason: str
+    ratings: Ratings  # all of them, as they stand now
+    catalogues: Catalogues  # the features, less those of forgotten ids
+
+
 class Outcome(NamedTuple):
     """The changed model or the need for a refit, and the report either way."""
 
@@ -54,55 +60,62 @@ class Outcome(NamedTuple):
 def learn(
     model: Model,
     before: Model,
-    by_user: UserMatrix,
-    changes: Changes,
+    change: Change | None,
     report: UpdateReport,
-    exposed: np.ndarray | None = None,
+    history: Ratings | None,
+    runner: Runner,
 ) -> Outcome:
-    """Solve the changed rows of `model` again, and update its top-N model.
+    """Ask the refit policy, and then update each part of `model` or fit it anew.
 
-    `model` already has the final counts and drift, and `by_user` has its final ratings. `before` is
-    the model before the change, whose arrays stay as they are. See `update_lists` for `exposed`.
+    `model` already has the counts and the drift after `change`, which is None if there are no
+    ratings to learn from. `before` is the model before it, whose arrays stay as they are. `history`
+    has the earlier ratings of a model that keeps none.
     """
-    n_changed = model.drift.changed - before.drift.changed
-    if model.events is not None:  # its lists are all that it has
-        report = report._replace(refit_reason=list_refit_reason(model, n_changed))
-    model = learn_changes(model, before, by_user, changes)
-    model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
-    return Outcome(update_lists(model, by_user, n_changed, exposed), report)
+    plan = plan_refit(model, change)
+    if change is not None:
+        if plan.factors:
+            # The fit reads the ratings itself, so that it can do so again after losing a worker.
+            ratings = ratings_for_refit(model, change.reread, history)
+            users, items = map(Catalogue.of, before.sides, change.forgotten or (None, None))
+            refit = Refit(plan.factors, ratings, (users, items))
+            return Outcome(refit, report._replace(refit_reason=plan.factors))
+        if model.events is not None:  # its lists are all that it has
+            report = report._replace(refit_reason=plan.lists)
+        model = update_factors(model, before, change)
+        model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
+        model = refit_lists(model, change) if plan.lists else update_lists(model, change)
+    if plan.features:
+        model = refit_features(model, history, runner)
+    return Outcome(model, report)
 
 
 def update(
-    before: Model, ratings: CollectedRatings, history: Ratings | None, runner: Runner
+    before: Model, ratings: CollectedRatings | None, history: Ratings | None, runner: Runner
 ) -> Outcome:
-    """Take `ratings` into a model. `history` is read only if the model keeps no ratings.
+    """Take any new `ratings` into a model, whose features may have changed too.
 
-    A cluster does the work only if its workers can read `history`.
+    `history` is read only if the model keeps no ratings. A cluster does the work only if its
+    workers can read it.
     """
+    history = history if before.users.rated is None else None
+    runner = runner.for_job(history)
+    if ratings is None:
+        return learn(before, before, None, UpdateReport(), history, runner)
     need_ratings(before, history)
     if before.time_binning is not None and ratings.columns.times is None:
         raise no_times_error()
-    log = before.events
+    log, report = before.events, UpdateReport(ratings.columns.size)
     if log is not None:  # events add up, so a batch that is sent again must be recognised
         if (digest := batch_digest(ratings.ids, ratings.columns)) in log.digests:
-            return Outcome(before, UpdateReport(ratings.columns.size))
+            return learn(before, before, None, report, history, runner)
         log = log._replace(digests=(*log.digests, digest)[-_MAX_DIGESTS:])
-    history = history if before.users.rated is None else None
-    runner = runner.for_job(history)
 
     def attempt() -> Outcome:
         grown, new = add_new_ids(before, ratings.ids, ratings.columns)
-        model, by_user, changes, n_changed = merge(grown, new, history, runner)
+        model, change, n_changed = merge(grown, new, history, runner)
         if not n_changed:
-            return Outcome(before, UpdateReport(ratings.columns.size))
-        reason = refit_reason(model, by_user)
-        report = UpdateReport(ratings.columns.size, n_changed, reason)
-        if reason is None:
-            return learn(replace(model, events=log), before, by_user, changes, report)
-        if history is None:
-            return Outcome(Refit(reason, kept_ratings_for_refit(model)), report)
-        # The fit reads the history itself, so that it can do so again after losing a worker.
-        read = partial(final_ratings, grown, new, history)
-        return Outcome(Refit(reason, ratings_for_refit(grown, read, history)), report)
+            return learn(before, before, None, report, history, runner)
+        changed = report._replace(changed_ratings=n_changed)
+        return learn(replace(model, events=log), before, change, changed, history, runner)
 
     return runner.retrying(attempt)

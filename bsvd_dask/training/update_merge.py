@@ -23,22 +23,26 @@ from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.time_bias import no_times_error
 
-_REPEAT_SIZE = 0.05  # one more event of a known pair adds this to the drift; a new pair adds 1
+_REPEAT_SIZE = 0.05  # One more event of a known pair adds this to the drift. A new pair adds 1.
 
 
-class Changes(NamedTuple):
-    """For each row, the number of its ratings that are new, changed or gone since it was solved."""
+class Change(NamedTuple):
+    """A change of a model's ratings, which its parts have yet to learn."""
 
+    by_user: UserMatrix  # all the ratings after it
+    reread: Callable[[Runner], UserMatrix]  # makes `by_user` again, for another runner
+    # For each row, the number of its ratings that are new, changed or gone since it was solved.
     per_user: np.ndarray
     per_item: np.ndarray
+    size: float  # what it adds to `Drift.changed`
+    forgotten: tuple[np.ndarray, np.ndarray] | None = None  # each side's rows, as numbered before
 
 
 class Merged(NamedTuple):
     """The state of an update before anything is learnt."""
 
-    model: Model  # with the final counts, kept ratings, bounds and drift, and the old factors
-    by_user: UserMatrix  # all the final ratings
-    changes: Changes
+    model: Model  # with the final counts, kept ratings, bounds and drift, and the old parts
+    change: Change
     n_changed: int  # of the ratings that were passed, those that are new or may have changed
 
 
@@ -103,7 +107,7 @@ def _overlay_history(
     return by_user, np.concatenate(runner.gather(results[batches.count :])), n_unknown
 
 
-def final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> UserMatrix:
+def _final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> UserMatrix:
     """Return `history` with the `new` ratings over it, in the model's numbering."""
     return _overlay_history(model, new, history, runner)[0]
 
@@ -152,9 +156,11 @@ def merge(model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Me
     if (kept := model.users.rated) is not None:
         rated, sizes = _overlay_for(model)(kept, new)
         model = model.with_side(0, replace(model.users, rated=rated))
-        by_user = UserMatrix.of(rated, model.shape[1], runner)
+        reread = partial(UserMatrix.of, rated, model.shape[1])
+        by_user = reread(runner)
     else:
         assert history is not None
+        reread = partial(_final_ratings, model, new, history)
         by_user, sizes, n_unknown = _overlay_history(model, new, history, runner)
         _check_history(model, by_user.counts, n_unknown)
         # A rating that equals the one in `history` may still be news to the model, since a
@@ -167,15 +173,14 @@ def merge(model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Me
         by_user.column_counts(),
     )
     # A row's count also differs after ratings that it never learnt, as those of folded-in ids.
-    changes = Changes(
-        np.maximum(changed.counts, np.abs(user_counts - model.users.counts)),
-        np.maximum(
-            bincount(changed.indices, model.shape[1]), abs(item_counts - model.items.counts)
-        ),
+    per_user = np.maximum(changed.counts, np.abs(user_counts - model.users.counts))
+    per_item = np.maximum(
+        bincount(changed.indices, model.shape[1]), np.abs(item_counts - model.items.counts)
     )
-    only_in_history = 0 if kept is not None else int(changes.per_user.sum()) - len(changed.data)
+    only_in_history = 0 if kept is not None else int(per_user.sum()) - len(changed.data)
     drift = model.drift._replace(uncounted_items=0).plus(
         float(sizes.sum()) + only_in_history, model.count_out_of_range(changed.data)
     )
+    change = Change(by_user, reread, per_user, per_item, drift.changed - model.drift.changed)
     model = with_counts(_with_wider_bounds(model, changed.data), user_counts, item_counts)
-    return Merged(replace(model, drift=drift), by_user, changes, len(changed.data))
+    return Merged(replace(model, drift=drift), change, len(changed.data))

@@ -12,12 +12,12 @@ from bsvd_dask.methods.registry import solver_of
 from bsvd_dask.methods.solver import RowSolver
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.model.row_values import RowValues
-from bsvd_dask.training.update_merge import Changes
+from bsvd_dask.training.update_merge import Change
 
 # A user with this share of changed ratings is solved a second time, after the items. Their first
 # solution used items that had yet to learn from them.
 _SECOND_SOLVE_SHARE = 0.25
-_SMALL_UPDATE = 1 / 32  # rows that hold at most this share of all ratings are solved in full
+_SMALL_UPDATE = 1 / 32  # Rows that hold at most this share of all ratings are solved in full.
 
 
 class _RowsToSolve(NamedTuple):
@@ -84,18 +84,18 @@ def _unshared(side: Side, original: Side) -> Side:
     return side.with_copied_values() if side.factors is original.factors else side
 
 
-def learn_changes(model: Model, original: Model, by_user: UserMatrix, changes: Changes) -> Model:
-    """Return `model` with the factors and biases that the `changes` to `by_user` call for.
+def update_factors(model: Model, original: Model, change: Change) -> Model:
+    """Return `model` with the factors and biases that `change` calls for.
 
     Arrays that `model` shares with `original` are copied. The others are changed in place.
     """
     if model.events is not None:  # it has no factors or biases
         return model
     users, items = map(_unshared, model.sides, original.sides)
-    model, residuals = _refit_time_bias(replace(model, users=users, items=items), by_user)
-    touched_users = np.flatnonzero(changes.per_user)
-    _solve_in_place(model, 0, touched_users, changes.per_user, residuals)
-    _solve_in_place(model, 1, np.flatnonzero(changes.per_item), changes.per_item, residuals)
-    again = changes.per_user[touched_users] > _SECOND_SOLVE_SHARE * users.counts[touched_users]
-    _solve_in_place(model, 0, touched_users[again], changes.per_user, residuals)
+    model, residuals = _refit_time_bias(replace(model, users=users, items=items), change.by_user)
+    touched_users = np.flatnonzero(change.per_user)
+    _solve_in_place(model, 0, touched_users, change.per_user, residuals)
+    _solve_in_place(model, 1, np.flatnonzero(change.per_item), change.per_item, residuals)
+    again = change.per_user[touched_users] > _SECOND_SOLVE_SHARE * users.counts[touched_users]
+    _solve_in_place(model, 0, touched_users[again], change.per_user, residuals)
     return model
