@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,10 +17,13 @@ from bsvd_dask.data.split import Split
 from bsvd_dask.engine.resources import is_small, only_threads
 from bsvd_dask.errors import InputError
 from bsvd_dask.estimator import BlockSVD
+from bsvd_dask.inference.metrics import LIST_LENGTH, Scores
 from bsvd_dask.recommender import load_for_reuse
 from bsvd_dask.recommender.arguments import training_data
 
 _ROLLING_FOLDS = 5
+
+Parameters: TypeAlias = dict[str, Any]  # some of those of `BlockSVD`, by name
 
 
 class Fold(NamedTuple):
@@ -72,6 +75,45 @@ def rolling_folds(ratings: Ratings) -> Iterator[Fold]:
         if parts_so_far < n_parts:
             so_far, _ = ratings.split(1 - parts_so_far / n_parts, by="time")
         yield Fold(*so_far.split(1 / parts_so_far, by="time"))
+
+
+def receding_folds(ratings: Ratings, share: float) -> Iterator[Fold]:
+    """Yield folds without end. Each tests the latest `share` of the last one's training part."""
+    while True:
+        ratings, test = ratings.split(share, by="time")
+        yield Fold(ratings, test)
+
+
+def _fit_and_evaluate(
+    model: BlockSVD, train: object, test: object, n: int | None, **options: Any
+) -> tuple[BlockSVD, Scores]:
+    """Fit a copy of `model` on `train`, and return it with its scores on `test`.
+
+    `n` and the `options` are for `evaluate`. The scores include `fit_seconds`.
+    """
+    fitted = clone(model).set_params(checkpoint_dir=None)
+    train = training_data(fitted.method, train)
+    if n is None and not train.events:  # Only top-N lists need these.
+        fitted.set_params(ranking=False, keep_ratings=False)
+    began = time.perf_counter()
+    fitted.fit(train)
+    seconds = time.perf_counter() - began
+    history = None if fitted.keeps_ratings_ else train
+    return fitted, fitted.evaluate(test, n=n, history=history, **options) | {"fit_seconds": seconds}
+
+
+def score_parameters(
+    model: BlockSVD, parameters: Parameters, fold: Fold, metric: str
+) -> tuple[BlockSVD, float]:
+    """Fit a silent copy of `model` with `parameters` on a fold, and return it with its score.
+
+    Greater is better, so the score is the NDCG for the `metric` "ndcg", and the negative RMSE for
+    "rmse".
+    """
+    candidate = clone(model).set_params(verbose=False, **parameters)
+    fitted, scores = _fit_and_evaluate(candidate, *fold, LIST_LENGTH if metric == "ndcg" else None)
+    value = scores[metric] or 0.0
+    return fitted, -value if metric == "rmse" else value
 
 
 def _is_row_index(part: object) -> bool:
@@ -167,17 +209,8 @@ def cross_validate(
     if n is not None:
         checks.whole("n", n, 1)
 
-    def score(train: object, test: object) -> dict[str, object]:
-        fitted = clone(model).set_params(checkpoint_dir=None)
-        train = training_data(fitted.method, train)
-        if n is None and not train.events:  # only top-N lists need these
-            fitted.set_params(ranking=False, keep_ratings=False)
-        began = time.perf_counter()
-        fitted.fit(train)
-        seconds = time.perf_counter() - began
-        history = train if fitted._fitted().users.rated is None else None
-        scores = fitted.evaluate(test, n=n, history=history, liked=liked, exclude_seen=exclude_seen)
-        return {**scores, "fit_seconds": seconds}
+    def score(train: object, test: object) -> Scores:
+        return _fit_and_evaluate(model, train, test, n, liked=liked, exclude_seen=exclude_seen)[1]
 
     # Given folds may refer to the rows of a table, which must then stay as it is.
     are_given = isinstance(cv, Iterable) and not hasattr(cv, "split")

@@ -20,6 +20,7 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.evaluation import plots
 from bsvd_dask.evaluation.verdict import verdict
 from bsvd_dask.inference.batches import need_ratings
+from bsvd_dask.inference.metrics import LIST_LENGTH
 from bsvd_dask.io.location import StorageOptions, locate
 from bsvd_dask.io.read.metadata import read_titles
 from bsvd_dask.io.write.atomic import replacing
@@ -28,7 +29,6 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender
 
-_METRICS_CUTOFF = 10  # the N of the top-N metrics
 _SAMPLE_LENGTH = 5  # the number of items shown for a sample user
 _SAMPLE_QUANTILES = np.array([0.1, 0.5, 0.9])  # of the users' numbers of ratings
 
@@ -117,9 +117,9 @@ def _figures(
     model, figures = estimator._fitted(), {}
     has_training_data = train is not None or model.users.rated is not None
     if has_training_data:
-        figures["spread"] = plots.head_and_tail(estimator, train, _METRICS_CUTOFF)
+        figures["spread"] = plots.head_and_tail(estimator, train, LIST_LENGTH)
     if has_training_data and test is not None and model.lists is not None:
-        figures["trade"] = plots.accuracy_and_coverage(estimator, test, train, _METRICS_CUTOFF)
+        figures["trade"] = plots.accuracy_and_coverage(estimator, test, train, LIST_LENGTH)
     if model.events is not None:
         return figures
     figures["learning"] = plots.learning_curves(estimator)
@@ -173,7 +173,7 @@ def write_report(
     figures = _figures(model, test, train)
     scores = None
     if test is not None:
-        cutoff = _METRICS_CUTOFF if has_training_ratings else None
+        cutoff = LIST_LENGTH if has_training_ratings else None
         scores = model.evaluate(test, n=cutoff, history=train)
 
     template = jinja2.Template(
@@ -187,9 +187,9 @@ def write_report(
         overview=overview(fitted, len(model._epochs)),
         scores=scores,
         events=events,
-        n=_METRICS_CUTOFF,
+        n=LIST_LENGTH,
         has_training_ratings=has_training_ratings,
-        findings=verdict(scores or {}, _METRICS_CUTOFF),
+        findings=verdict(scores or {}, LIST_LENGTH),
         images={name: _data_url(figure) for name, figure in figures.items()},
         samples=_sample_users(model, train, item_titles, exclude_seen=has_training_ratings),
     )

@@ -1,41 +1,39 @@
-"""Hyperparameter search with Optuna's tree-structured Parzen estimator (TPE; Bergstra et al. 2011).
+"""Hyperparameter search: `tune`, for predicted ratings and for top-N lists.
 
-Each trial trains on seven of eight folds, and is scored by its RMSE on the eighth. Trials are
-pruned by the median stopping rule. The search space is multiples of the model's own settings, which
-are trial 0. The best of many trials may win by chance, so it is kept only if it also beats those
-settings on other folds.
+Each trial trains on seven of eight folds, and is scored on the eighth. Trial 0 has the model's own
+settings. The best of many trials may win by chance, so it is kept only if it also beats those
+settings on other folds. The trials come from rating_search.py or list_search.py.
 """
 
 import math
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
-import optuna
 import pandas as pd
 from sklearn.base import clone
 
 from bsvd_dask import checks
-from bsvd_dask.blocks.matrix import to_blocks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.errors import DivergenceError, InputError
 from bsvd_dask.estimator import BlockSVD
-from bsvd_dask.evaluation.folds import Fold, check_model, for_many_fits, shuffled_folds
-from bsvd_dask.evaluation.list_tuning import tune_lists
-from bsvd_dask.methods.hyperparameters import MAX_FACTORS, Hyperparameters, PerGroup
-from bsvd_dask.methods.registry import make_solver
-from bsvd_dask.model.epochs import EpochReport
-from bsvd_dask.training.progress import is_watched
+from bsvd_dask.evaluation.folds import (
+    Fold,
+    Parameters,
+    check_model,
+    for_many_fits,
+    receding_folds,
+    score_parameters,
+    shuffled_folds,
+)
+from bsvd_dask.evaluation.list_search import search_grid
+from bsvd_dask.evaluation.rating_search import search_tpe
+from bsvd_dask.training.tuner import Trial, Tuner
 
 _N_FOLDS = 8
-_N_CONFIRMING_FOLDS = 3
-_CONCLUSIVE_SIZE = 500_000  # a gain on this many validation ratings needs no confirmation
-# A trial needs only predictions, and should leave no files and print nothing.
-_TRIAL_OPTIONS = {"ranking": False, "keep_ratings": False, "checkpoint_dir": None, "verbose": False}
-# The point in `_suggest`'s search space that stands for the model's own settings.
-_OWN_SETTINGS = {"factors": 0, "epochs": 2, "rate": 1, "penalty": 1, "bias penalty": 1}
+_SEARCHES = {"rmse": search_tpe, "ndcg": search_grid}
+_N_CONFIRMING_FOLDS = {"rmse": 3, "ndcg": 2}
+_CONCLUSIVE_SIZE = 500_000  # A lower RMSE on this many validation ratings needs no confirmation.
 
 
 class Tuned(NamedTuple):
@@ -45,136 +43,41 @@ class Tuned(NamedTuple):
     trials: pd.DataFrame
 
 
-class _Settings(TypedDict):
-    """The parameters of `BlockSVD` that the search sets."""
-
-    n_factors: int
-    n_epochs: int
-    learning_rate: float | dict[str, float]
-    regularization: float | dict[str, float]
+def _folds(model: BlockSVD, ratings: Ratings) -> Iterator[Fold]:
+    """Return cuts in time for events whose times the model uses, and otherwise random folds."""
+    if ratings.events and "timestamp" in ratings.origin.roles and model.half_life is not None:
+        return receding_folds(ratings, 1 / _N_FOLDS)
+    return shuffled_folds(ratings, _N_FOLDS, checks.seed(model.random_state))
 
 
-class _TrialResult(NamedTuple):
-    settings: _Settings
-    validation_rmse: float
-    state: str  # "complete", "pruned" or "diverged"
-    seconds: float
+def _beats_own_settings(model: BlockSVD, parameters: Parameters, fold: Fold, metric: str) -> bool:
+    """Return whether `parameters` do better on `fold` than the model's own."""
 
-
-def _scaled(groups: PerGroup, for_factors: float, for_biases: float) -> float | dict[str, float]:
-    """Multiply a setting's value for each parameter group, and round it to three digits.
-
-    The result is in the form that `BlockSVD` takes: one number if all groups agree, else a dict.
-    """
-    multipliers = for_factors, for_factors, for_biases, for_biases
-    values = [float(f"{value * by:.3g}") for value, by in zip(groups, multipliers, strict=True)]
-    return values[0] if len(set(values)) == 1 else dict(zip(groups._fields, values, strict=True))
-
-
-def _suggest(trial: optuna.Trial, model: BlockSVD, own: Hyperparameters) -> _Settings:
-    """Draw settings around the model's `own`. Factors and epochs stay if the user set them."""
-    n_factors, n_epochs = own.n_factors, own.n_epochs
-    if model.n_factors is None:  # a quarter to twice as many
-        n_factors = int(n_factors * 2.0 ** trial.suggest_int("factors", -2, 1))
-        n_factors = min(max(n_factors, 1), MAX_FACTORS)
-    if model.n_epochs is None and own.has_schedule:  # 1, 1.5 or 2 times as many
-        n_epochs = n_epochs * trial.suggest_int("epochs", 2, 4) // 2
-    # The default learning rates may depend on those two.
-    resized = make_solver(model.get_params() | {"n_factors": n_factors, "n_epochs": n_epochs})
-    rate = trial.suggest_float("rate", 1 / 2.5, 2.5, log=True)
-    penalty = trial.suggest_float("penalty", 1 / 3, 3, log=True)
-    bias_penalty = trial.suggest_float("bias penalty", 1 / 3, 3, log=True)
-    return _Settings(
-        n_factors=n_factors,
-        n_epochs=n_epochs,
-        learning_rate=_scaled(resized.settings.learning_rate, rate, rate),
-        regularization=_scaled(own.regularization, penalty, bias_penalty),
-    )
-
-
-class _Objective:
-    """Optuna's objective: a trial's validation RMSE on one fold. All trials share its blocks."""
-
-    def __init__(self, model: BlockSVD, fold: Fold) -> None:
-        self.model = model
-        self.validation = fold.test
-        self.solver = make_solver(model.get_params())
-        self.blocks = to_blocks(
-            fold.train,
-            model.n_blocks,
-            random_state=model.random_state,
-            n_jobs=model.n_jobs,
-            client=model.client,
-        )
-        self.results: list[_TrialResult] = []  # by trial number
-
-    def __call__(self, trial: optuna.Trial) -> float:
-        has_schedule = self.solver.settings.has_schedule
-        settings = _suggest(trial, self.model, self.solver.settings)
-        candidate = clone(self.model).set_params(**_TRIAL_OPTIONS)
-        if trial.number:  # trial 0 has the model's own settings, without rounding
-            candidate.set_params(**settings)
-        began = time.perf_counter()
-        reported_steps: set[int] = set()
-
-        def record(rmse: float, state: str) -> None:
-            self.results.append(_TrialResult(settings, rmse, state, time.perf_counter() - began))
-
-        def prune_if_behind(report: EpochReport) -> None:
-            # Under a learning-rate schedule, trials are comparable at equal shares of their epochs.
-            epoch = report.epoch
-            step = 10 * epoch // settings["n_epochs"] if has_schedule else epoch // 10
-            if step not in reported_steps:
-                reported_steps.add(step)
-                trial.report(report.rmse, step)
-                if trial.should_prune():
-                    record(report.rmse, "pruned")
-                    raise optuna.TrialPruned
-
+    def score(changes: Parameters) -> float:
         try:
-            candidate.fit(self.blocks, validation=self.validation, callback=prune_if_behind)
-        except DivergenceError:
-            record(math.nan, "diverged")
-            raise optuna.TrialPruned from None
-
-        # The final fit has no validation ratings to stop early with. Under a schedule it runs all
-        # its epochs, so the last one counts. Otherwise it can be given the best number of epochs.
-        errors = candidate.history_.validation_rmse
-        rmse = float(errors.iloc[-1] if has_schedule else errors.min())
-        if trial.number and not (has_schedule or self.solver.early_stopping.holds_out):
-            settings["n_epochs"] = candidate.best_epoch_
-        record(rmse, "complete")
-        return rmse
-
-
-@contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    before = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(before)
-
-
-def _beats_own_settings(model: BlockSVD, settings: _Settings, fold: Fold) -> bool:
-    """Return whether `settings` give a lower test RMSE on `fold` than the model's own."""
-
-    def score(**changes: object) -> float:
-        candidate = clone(model).set_params(**_TRIAL_OPTIONS, **changes)
-        try:
-            return float(candidate.fit(fold.train).score(fold.test))
+            return score_parameters(model, changes, fold, metric)[1]
         except DivergenceError:
             return -math.inf
 
-    return score(**settings) > score()
+    return score(parameters) > score({})
 
 
-def _trials_table(results: list[_TrialResult]) -> pd.DataFrame:
-    return pd.DataFrame(
-        {"trial": number, **settings, "validation_rmse": rmse, "state": state, "seconds": seconds}
-        for number, (settings, rmse, state, seconds) in enumerate(results)
+def _trials_table(trials: list[Trial[Parameters]], chosen: int, metric: str) -> pd.DataFrame:
+    """Return the table that `tune` describes. `chosen` is the number of a trial."""
+    table = pd.DataFrame(
+        {
+            "trial": trial.number,
+            **trial.settings,
+            f"validation_{metric}": -trial.score if metric == "rmse" else trial.score,
+            "state": trial.state,
+            "seconds": trial.seconds,
+            "chosen": trial.number == chosen,
+        }
+        for trial in trials
     )
+    if metric == "ndcg":  # These columns hold None for a default.
+        return table.astype({"n_factors": "Int64", "n_neighbors": "Int64"})
+    return table
 
 
 def tune(
@@ -213,46 +116,22 @@ def tune(
     timeout = None if timeout is None else checks.number("timeout", timeout, zero=False)
     checks.choice("metric", metric, (None, "rmse", "ndcg"))
     with for_many_fits(model, ratings) as loaded:
-        return _tune(model, loaded, n_trials, timeout, metric)
+        if loaded.events and metric == "rmse":
+            raise InputError('Events have no ratings to predict. Use metric="ndcg".', "metric")
+        metric = metric or ("ndcg" if loaded.events else "rmse")
+        return _tune(Tuner(n_trials, timeout), model, loaded, metric)
 
 
-def _tune(
-    model: BlockSVD, loaded: Ratings, n_trials: int, timeout: float | None, metric: str | None
-) -> Tuned:
-    if loaded.events and metric == "rmse":
-        raise InputError('Events have no ratings to predict. Use metric="ndcg".', "metric")
-    if loaded.events or metric == "ndcg":
-        settings, trials = tune_lists(model, loaded, n_trials, timeout)
-        return Tuned(clone(model).set_params(**settings._asdict()).fit(loaded), trials)
-    seed = checks.seed(model.random_state)
-    folds = shuffled_folds(loaded, _N_FOLDS, seed)
-    objective = _Objective(model, next(folds))
-    if not any(objective.solver.settings.learning_rate):
-        raise InputError(
-            f'The method "{model.method}" has no settings to tune. Choose another.', "method"
-        )
-    with _quiet_optuna():
-        study = optuna.create_study(
-            sampler=optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=8),
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=4, n_warmup_steps=6),
-        )
-        study.enqueue_trial(_OWN_SETTINGS)
-        study.optimize(objective, 1)  # trial 0 runs whatever the timeout
-        show_progress = is_watched(model.verbose)
-        study.optimize(objective, n_trials - 1, timeout, show_progress_bar=show_progress)
+def _tune(tuner: Tuner[Parameters], model: BlockSVD, ratings: Ratings, metric: str) -> Tuned:
+    folds = _folds(model, ratings)
+    fold = next(folds)
+    _SEARCHES[metric](tuner, model, fold)
+    is_conclusive = metric == "rmse" and len(fold.test) >= _CONCLUSIVE_SIZE
+    del fold  # The next fits need its memory.
 
-    results = objective.results
-    conclusive = len(objective.validation) >= _CONCLUSIVE_SIZE
-    del objective  # frees its blocks before the next fits
-
-    trials = _trials_table(results)
-    complete = trials.validation_rmse[trials.state == "complete"]
-    best = int(complete.idxmin()) if len(complete) else 0
-    confirming = islice(folds, 0 if conclusive else _N_CONFIRMING_FOLDS)
-    if best and not all(_beats_own_settings(model, results[best].settings, f) for f in confirming):
-        best = 0
-    trials["chosen"] = trials.trial == best
-    chosen = clone(model)
-    if best:
-        chosen.set_params(**results[best].settings)
-    return Tuned(chosen.fit(loaded), trials)
+    best = tuner.best
+    confirming = islice(folds, 0 if is_conclusive else _N_CONFIRMING_FOLDS[metric])
+    verdicts = (_beats_own_settings(model, best.settings, each, metric) for each in confirming)
+    number, parameters = (best.number, best.settings) if best.number and all(verdicts) else (0, {})
+    chosen = clone(model).set_params(**parameters)
+    return Tuned(chosen.fit(ratings), _trials_table(tuner.trials, number, metric))

@@ -5,10 +5,9 @@ A difference counts only if it exceeds two standard errors of the paired compari
 
 from typing import NamedTuple
 
-from bsvd_dask.inference.metrics import Scores
+from bsvd_dask.inference.metrics import STANDARD_ERRORS, Scores
 
-_STANDARD_ERRORS = 2
-_MIN_CASES = 30  # with fewer users or ratings, a standard error is itself too noisy
+_MIN_CASES = 30  # With fewer users or ratings, a standard error is itself too noisy.
 
 
 class Comparison(NamedTuple):
@@ -22,7 +21,7 @@ class Comparison(NamedTuple):
 def _outcome(gain: float, standard_error: float | None, n_cases: float | None) -> str:
     if standard_error is None or (n_cases or 0) < _MIN_CASES:
         return "unclear"
-    if abs(gain) <= _STANDARD_ERRORS * standard_error:
+    if abs(gain) <= STANDARD_ERRORS * standard_error:
         return "unclear"
     return "better" if gain > 0 else "worse"
 
@@ -33,7 +32,7 @@ def _margin(gain: float, standard_error: float | None, n_cases: float | None, ca
     if standard_error is None or (n_cases or 0) < _MIN_CASES:
         return f"With only {count}, that may be chance."
     return (
-        f"The difference is {abs(gain):.2g} ± {_STANDARD_ERRORS * standard_error:.2g}, on {count}."
+        f"The difference is {abs(gain):.2g} ± {STANDARD_ERRORS * standard_error:.2g}, on {count}."
     )
 
 

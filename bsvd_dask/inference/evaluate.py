@@ -17,13 +17,11 @@ from bsvd_dask.inference.batches import (
     need_ratings,
 )
 from bsvd_dask.inference.list_scores import score_lists
-from bsvd_dask.inference.metrics import Scores
+from bsvd_dask.inference.metrics import LIST_LENGTH, Scores
 from bsvd_dask.inference.queries import make_query, with_steering
 from bsvd_dask.inference.rating_errors import score_predictions
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.model.model import Model
-
-_EVENT_LIST_LENGTH = 10
 
 
 class ListArguments(NamedTuple):
@@ -45,7 +43,7 @@ def _list_query(model: Model, options: ListArguments) -> TopNQuery | None:
                 message = f"{name}= is for the metrics of lists. Also pass their length as n=."
                 raise InputError(message, name, "n")
         return None
-    query = make_query(model, _EVENT_LIST_LENGTH if options.n is None else options.n, None)
+    query = make_query(model, LIST_LENGTH if options.n is None else options.n, None)
     query = with_steering(model, query, options.popularity, options.diversity)
     return query._replace(exclude_seen=options.exclude_seen)
 

@@ -18,7 +18,13 @@ from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.inference.baselines import Baselines, popularity_baselines
 from bsvd_dask.inference.batches import BatchedPass, UserBatch
 from bsvd_dask.inference.listing import steered_lists
-from bsvd_dask.inference.metrics import METRICS, Scores, ranking_metrics
+from bsvd_dask.inference.metrics import (
+    METRICS,
+    Scores,
+    ndcg_of_lists,
+    ranking_metrics,
+    standard_error,
+)
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.model.model import Model, take_or_zero
 
@@ -46,15 +52,6 @@ def _training_part(batch: UserBatch, test: CSR, model: Model) -> CSR:
     return history.where(~(has_extra[rows] & test.contains(rows, history.indices)))
 
 
-def _ndcg(top_items: np.ndarray, relevant: CSR, n: int) -> np.ndarray:
-    """Return each user's NDCG, or NaN for one who has no relevant item."""
-    ndcg, users = np.full(len(relevant), np.nan), np.flatnonzero(relevant.counts)
-    ndcg[users] = ranking_metrics(top_items[users], relevant.take(users), n)[
-        :, METRICS.index("ndcg")
-    ]
-    return ndcg
-
-
 def _score_batch(
     batch: UserBatch,
     model: Model,
@@ -72,16 +69,16 @@ def _score_batch(
     excluded = history if query.exclude_seen else CSR.empty(len(rows))
     top_items = steered_lists(model, rows, history, excluded, query).rows
 
-    metrics = dict(zip(METRICS, ranking_metrics(top_items, relevant, query.n).T, strict=True))
+    metrics = ranking_metrics(top_items, relevant, query.n)
     for name, index in zip(("baseline_ndcg", "recent_baseline_ndcg"), baselines, strict=True):
         if index is not None:
             popular_items = index.best_offsets(excluded, top_items.shape[1]).rows
-            metrics[name] = _ndcg(popular_items, relevant, query.n)
+            metrics[name] = ndcg_of_lists(popular_items, relevant, query.n)
     known_items = relevant.where(relevant.indices < model.shape[1])
     metrics["new_item_share"] = 1 - known_items.counts / relevant.counts
     metrics["known_item_ndcg"] = metrics["ndcg"]
     if len(known_items.indices) < len(relevant.indices):
-        metrics["known_item_ndcg"] = _ndcg(top_items, known_items, query.n)
+        metrics["known_item_ndcg"] = ndcg_of_lists(top_items, known_items, query.n)
     listed = top_items[rows >= 0]
     return _BatchResult(rows >= 0, metrics, *np.unique(listed[listed >= 0], return_counts=True))
 
@@ -89,10 +86,6 @@ def _score_batch(
 def _mean(values: np.ndarray) -> float | None:
     values = values[~np.isnan(values)]
     return math.fsum(values) / len(values) if len(values) else None
-
-
-def _standard_error(values: np.ndarray) -> float:
-    return float(values.std(ddof=1) / math.sqrt(len(values)))
 
 
 def _popularity_percentiles(counts: np.ndarray) -> np.ndarray:
@@ -121,8 +114,8 @@ def _summarise(results: list[_BatchResult], model: Model) -> Scores:
         scores |= {name: _mean(known[name]) for name in baselines}
     if is_known.sum() > 1:
         best_baseline = max((known[name] for name in baselines), key=np.sum)
-        scores["ndcg_error"] = _standard_error(known["ndcg"])
-        scores["ndcg_gain_error"] = _standard_error(known["ndcg"] - best_baseline)
+        scores["ndcg_error"] = standard_error(known["ndcg"], ddof=1)
+        scores["ndcg_gain_error"] = standard_error(known["ndcg"] - best_baseline, ddof=1)
     if known["new_item_share"].any():
         scores["new_item_share"] = _mean(known["new_item_share"])
         if (known_item_ndcg := _mean(known["known_item_ndcg"])) is not None:

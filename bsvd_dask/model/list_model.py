@@ -41,7 +41,7 @@ _REFERENCE_POPULARITY = 0.15  # the exponent under which the size of a user's sc
 class Settings(NamedTuple):
     """The hyperparameters in the module's equations.
 
-    The first six can change without a new SVD, and training/list_calibration.py tunes them.
+    The first six can change without a new SVD, and training/list_tuning.py tunes them.
     """
 
     spectrum: float = 0.35  # the exponent of the eigenvalues in S

@@ -22,10 +22,10 @@ from bsvd_dask.model.reindex import add_ids, keep_rows
 from bsvd_dask.model.row_values import RowValues
 from bsvd_dask.training import feature_lists
 
-_PRIOR_RATINGS_RANGE = (1.0, 20.0)  # of `PriorStrength.ratings`
-_MAX_COMPARED_ROWS, _RIDGE = 2**13, 1e-3  # for `_row_like_unknown_id`
-_MAX_FEATURES = 2**17  # the most that get regression coefficients
-_MAX_ROWS = 2**18  # of a regression
+_PRIOR_RATINGS_RANGE = (1.0, 20.0)  # A prior counts as a number of ratings in this range.
+_MAX_COMPARED_ROWS, _RIDGE = 2**13, 1e-3  # These set the regression in `_row_like_unknown_id`.
+_MAX_FEATURES = 2**17  # At most this many features get regression coefficients.
+_MAX_ROWS = 2**18  # A regression learns from at most this many rows.
 
 
 class Catalogue(NamedTuple):
@@ -44,11 +44,11 @@ class Catalogue(NamedTuple):
         rows = rows if without is None else np.setdiff1d(rows, without)
         return cls(side.ids.values.take(rows), features.space, features.matrix.take(rows))
 
-    def rows_for(self, side: Side) -> np.ndarray:
-        """Return the row of `matrix` for each of the side's ids, or -1."""
+    def matrix_for(self, side: Side) -> CSR:
+        """Return the features of each of the side's ids. An id without any has an empty row."""
         rows = np.full(len(side.ids) + 1, -1)  # the last entry collects the ids that the side lacks
         rows[side.ids.locate(self.ids)] = np.arange(len(self.ids))
-        return rows[:-1]
+        return self.matrix.take(rows[:-1])
 
 
 Catalogues: TypeAlias = tuple[Catalogue | None, Catalogue | None]  # for users and for items
@@ -60,7 +60,7 @@ def _commonest_first(catalogue: Catalogue, side: Side) -> tuple[Catalogue, int]:
     Also returns how many get coefficients. A feature of a single row could only fit its noise.
     """
     matrix, keys = catalogue.matrix, catalogue.space.keys
-    frequencies = bincount(matrix.take(catalogue.rows_for(side)).indices, len(keys))
+    frequencies = bincount(catalogue.matrix_for(side).indices, len(keys))
     order = np.lexsort((keys, -frequencies.astype(np.int64)))
     order = order[bincount(matrix.indices, len(keys))[order] > 0]
     columns = np.zeros(len(keys), np.int64)
@@ -161,7 +161,7 @@ def _learn_prior(
         start = _starting_row(model, axis, min(float(factors.explained.sum()), 1))
         biases.mean[:2] += np.append(start.bias, start.baseline_bias)
         factors.mean[: model.n_factors] += start.factors
-    matrix = catalogue.matrix.take(catalogue.rows_for(side))
+    matrix = catalogue.matrix_for(side)
     return SideFeatures(catalogue.space, matrix, biases, factors, empty, weights)
 
 
@@ -178,7 +178,7 @@ def _attach(model: Model, axis: int, catalogue: Catalogue, features: SideFeature
     """Add the catalogue's other ids to the model, and the prior to all its rows."""
     model = with_ids(model, axis, catalogue.ids)
     side = model.sides[axis]
-    features = replace(features, matrix=catalogue.matrix.take(catalogue.rows_for(side)))
+    features = replace(features, matrix=catalogue.matrix_for(side))
     return model.with_side(axis, side.with_features_in_place(features, np.arange(len(side.ids))))
 
 
@@ -195,7 +195,7 @@ def learn_features(
             continue
         side = model.sides[axis]
         catalogue, n_regressed = _commonest_first(given, side)
-        matrix = catalogue.matrix.take(catalogue.rows_for(side))
+        matrix = catalogue.matrix_for(side)
         rows = RegressionRows.of(matrix, catalogue.space, n_regressed, _MAX_ROWS)
         features = _learn_prior(model, axis, catalogue, rows)
         if model.lists is not None:

@@ -17,6 +17,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.inference.metrics import LIST_LENGTH, STANDARD_ERRORS, standard_error
 from bsvd_dask.inference.top_n import TopNQuery, best_items
 from bsvd_dask.methods.feature_regression import RegressionRows, fit_regression
 from bsvd_dask.model.content_lists import content_shares, nearest_by_content
@@ -24,6 +25,7 @@ from bsvd_dask.model.features import FeatureWeights, SideFeatures
 from bsvd_dask.model.list_model import ListModel, z_scores
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.row_values import RowValues
+from bsvd_dask.training.tuner import Tuner
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -31,8 +33,7 @@ if TYPE_CHECKING:
 _REGRESSED_USERS, _SIMULATED_USERS = 2**15, 2**10
 _MAX_SAMPLED_PAIRS = 2**21
 _HIDE_ONE_IN, _MAX_SIMULATED_ITEMS = 4, 2**12
-_LIST_LENGTH = 10
-_NEIGHBOR_WEIGHTS = (0, 0.125, 0.25, 0.5, 1, 2, 4)  # where both terms have the same size at 1
+_NEIGHBOR_WEIGHTS = (0, 0.125, 0.25, 0.5, 1, 2, 4)  # At 1, both terms have the same size.
 _EXPOSURE_RANGE = (0.01, 16)
 _CATALOGUE_GROWTH = 2.0 ** np.arange(11)
 
@@ -132,7 +133,7 @@ class _ColdStart(NamedTuple):
         the pairs that the user already has, and those that no exposure would lift.
         """
         model, lists, histories = self.model, self.lists, self.histories
-        query = TopNQuery(min(_LIST_LENGTH, model.shape[1] // 4 + 1))
+        query = TopNQuery(min(LIST_LENGTH, model.shape[1] // 4 + 1))
         listed = best_items(model, self.users, histories, histories, query)
         last_place, rivals = listed.scores[:, -1], listed.rows[:, -1]
 
@@ -156,10 +157,10 @@ def _skill_score(scores: np.ndarray, liked: np.ndarray) -> float:
     """Return a lower confidence bound on precision, rescaled so that chance is 0 and the best 1.
 
     `scores` and the mask `liked` are both (users, items). Each user's list is as long as their
-    number of liked items (R-precision), up to `_LIST_LENGTH`.
+    number of liked items (R-precision), up to `LIST_LENGTH`.
     """
     n_liked, n_items = liked.sum(axis=1), liked.shape[1]
-    length = min(_LIST_LENGTH, n_items)
+    length = min(LIST_LENGTH, n_items)
     top = np.argpartition(-scores, length - 1)[:, :length]
     top = np.take_along_axis(top, np.argsort(-np.take_along_axis(scores, top, 1)), 1)
     is_listed = np.arange(length) < n_liked[:, None]
@@ -168,7 +169,8 @@ def _skill_score(scores: np.ndarray, liked: np.ndarray) -> float:
     gains = is_hit.sum(axis=1) - chance
     # A lucky guess at one popular item pleases many users at once, so the items are a sample too.
     hits_by_item = np.bincount(top[is_hit], minlength=n_items)
-    margin = max(2 * gains.std() * len(gains) ** 0.5, hits_by_item.std() * n_items**0.5)
+    by_users = STANDARD_ERRORS * standard_error(gains) * len(gains)
+    margin = max(by_users, standard_error(hits_by_item) * n_items)
     return float((gains.sum() - margin) / max((is_listed.sum(axis=1) - chance).sum(), 1))
 
 
@@ -185,11 +187,11 @@ def _choose_mixture(cold: _ColdStart) -> tuple[float, float]:
     if cold.lists.options.n_neighbors and (size := _root_mean_square(neighbors)):
         unit = (_root_mean_square(regression) or size) / size
         tried = [unit * weight for weight in _NEIGHBOR_WEIGHTS]
-    skills = [_skill_score(regression + weight * neighbors, liked) for weight in tried]
-    return max(skills), tried[int(np.argmax(skills))]
+    best = Tuner[float]().run(tried, lambda w: _skill_score(regression + w * neighbors, liked))
+    return best.score, best.settings
 
 
-def _calibrate(cold: _ColdStart) -> FeatureWeights:
+def _tune_weights(cold: _ColdStart) -> FeatureWeights:
     """Choose the weight of the neighbours, and the exposure for each size of the catalogue."""
     skill, neighbor_weight = _choose_mixture(cold)
     if skill <= 0:
@@ -199,9 +201,9 @@ def _calibrate(cold: _ColdStart) -> FeatureWeights:
     needed = np.sort(cold.needed_exposures(scores))
     needed = np.append(needed, np.inf).clip(*_EXPOSURE_RANGE)
     sizes = cold.model.shape[1] * _CATALOGUE_GROWTH
-    # An average item is in `_LIST_LENGTH / size` of all lists. New items get that times the skill,
+    # An average item is in `LIST_LENGTH / size` of all lists. New items get that times the skill,
     # so the exposure is the matching quantile of the needed ones.
-    n_listed = skill * _LIST_LENGTH / sizes * scores.size
+    n_listed = skill * LIST_LENGTH / sizes * scores.size
     exposures = needed[np.minimum(n_listed.astype(np.int64), len(needed) - 1)]
     return cold.features.weights._replace(
         neighbors=neighbor_weight,
@@ -213,7 +215,7 @@ def _calibrate(cold: _ColdStart) -> FeatureWeights:
 def learn_for_items(
     sampler: UserSampler, features: SideFeatures, rows: RegressionRows
 ) -> SideFeatures:
-    """Regress the rows of V on the items' features, and calibrate the content scores."""
+    """Regress the rows of V on the items' features, and tune the weights of content scores."""
     model, lists = sampler.model, sampler.model.lists
     assert lists is not None
     step = max(_HIDE_ONE_IN, len(rows.positions) // _MAX_SIMULATED_ITEMS + 1)
@@ -228,4 +230,4 @@ def learn_for_items(
     users, items = sampler.draw(model.users.counts, _SIMULATED_USERS), rows.positions[hidden]
     histories, nearest = sampler.histories(users), nearest_by_content(features, items)
     cold = _ColdStart(model, lists, features, users, histories, items, fit.held_out, nearest)
-    return replace(features, weights=_calibrate(cold))
+    return replace(features, weights=_tune_weights(cold))

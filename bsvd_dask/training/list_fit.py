@@ -2,7 +2,7 @@
 
 1. Hold out some pairs of a sample of users (list_holdout.py).
 2. Compute V and R from the other pairs (list_matrix.py).
-3. Choose the settings on the held-out pairs (list_calibration.py).
+3. Choose the settings on the held-out pairs (list_tuning.py).
 4. If the held-out pairs are a noticeable share of all, compute V and R again with them.
 """
 
@@ -30,10 +30,10 @@ from bsvd_dask.training.histories import (
     item_trends,
     period_of,
 )
-from bsvd_dask.training.list_calibration import FULL_FALLBACK, MIN_USERS, calibrate
 from bsvd_dask.training.list_holdout import Holdout
 from bsvd_dask.training.list_matrix import NormalizedMatrix, row_limit
 from bsvd_dask.training.list_matrix_gpu import on_device
+from bsvd_dask.training.list_tuning import FULL_FALLBACK, MIN_USERS, tune_settings
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -125,7 +125,7 @@ def _default_neighbors(histories: UserMatrix, confidence: Confidence) -> int:
 
 
 def _hold_out(histories: UserMatrix, counts: ItemCounts, seed: int, *, by_time: bool) -> Holdout:
-    """Return the calibration sample: with `by_time` the latest pairs, and otherwise random ones.
+    """Return the sample to tune on: with `by_time` the latest pairs, and otherwise random ones.
 
     It is also random if too few users have pairs on both sides of the cut in time.
     """
@@ -151,7 +151,7 @@ def _thin_holdout(holdout: Holdout, histories: UserMatrix, options: ListOptions)
 def fit_lists(
     histories: UserMatrix, confidence: Confidence, options: ListOptions, device_name: str = "cpu"
 ) -> ListModel:
-    """Fit and calibrate the top-N model. The times of `confidence` are filled in here."""
+    """Fit and tune the top-N model. The times of `confidence` are filled in here."""
     settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
     if options.n_neighbors is None:
         options = options._replace(n_neighbors=_default_neighbors(histories, confidence))
@@ -183,8 +183,8 @@ def fit_lists(
     else:
         held = CSR.join(histories.n_users, [holdout.held], [holdout.users])
         lists = _factorize(histories, counts, confidence, settings, options, device_name, held)
-        chosen = calibrate(lists, holdout, histories.runner, trends, half_lives)
-        logger.info("Calibrated the lists on %d users: %s", len(holdout.users), chosen)
+        chosen = tune_settings(lists, holdout, histories.runner, trends, half_lives)
+        logger.info("Tuned the lists on %d users: %s", len(holdout.users), chosen)
         if len(held.indices) > _NEGLIGIBLE_SHARE * histories.n_entries:
             lists = _factorize(histories, counts, confidence, settings, options, device_name)
         settings = chosen.applied_to(settings)

@@ -1,4 +1,4 @@
-"""The small validation sample on which the top-N model calibrates itself."""
+"""The small validation sample on which the top-N model tunes itself."""
 
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ from bsvd_dask.kernels.hashing import Stream, random_bits
 # Users with few pairs say little each, so more of them are drawn.
 _WANTED_PAIRS = 40_000
 _FEWEST_DRAWN, _MOST_DRAWN = 2_000, 6_000
-_MAX_USER_PAIRS = 4096  # a user with more is no typical one, and would fill the sample
-_ONE_IN = 5  # of a user's pairs is held out
-_LATEST_SHARE = 0.1  # of all pairs lie after the cut in time
-_OVERSAMPLING_BY_TIME = 4  # since most users have no pairs on one side of that cut
+_MAX_USER_PAIRS = 4096  # A user with more is not typical, and would fill the sample.
+_ONE_IN = 5  # One in this many of a user's pairs is held out.
+_LATEST_SHARE = 0.1  # This share of all pairs lies after the cut in time.
+_OVERSAMPLING_BY_TIME = 4  # Most users have no pairs on one side of that cut, so more are drawn.
 
 
 class Holdout(NamedTuple):
@@ -26,11 +26,14 @@ class Holdout(NamedTuple):
     weights: np.ndarray  # how much each user counts in the mean of a metric
     cut: float | None = None  # if set, `held` has the pairs from this time on
 
-    def thinned(self, step: int) -> "Holdout":
-        """Return the sample of every `step`-th user."""
-        rows = np.arange(0, len(self.users), step)
+    def take(self, rows: np.ndarray) -> "Holdout":
+        """Return the sample of only some users. `rows` are their positions in `users`."""
         history, held = self.history.take(rows), self.held.take(rows)
         return Holdout(self.users[rows], history, held, self.weights[rows], self.cut)
+
+    def thinned(self, step: int) -> "Holdout":
+        """Return the sample of every `step`-th user."""
+        return self.take(np.arange(0, len(self.users), step))
 
 
 def draw_users(counts: np.ndarray, seed: int, *, by_time: bool) -> np.ndarray:
@@ -50,8 +53,8 @@ def _split(
     """Split `rows` by the mask `is_held`. Keep up to `most` users who have pairs in both parts."""
     history, held = rows.where(~is_held), rows.where(is_held)
     usable = np.flatnonzero((history.counts > 0) & (held.counts > 0))
-    usable = usable[:: max(-(-len(usable) // most), 1)]
-    return Holdout(users[usable], history.take(usable), held.take(usable), weights[usable])
+    step = max(-(-len(usable) // most), 1)
+    return Holdout(users, history, held, weights).take(usable[::step])
 
 
 def hold_out_at_random(users: np.ndarray, rows: CSR, item_counts: np.ndarray, seed: int) -> Holdout:

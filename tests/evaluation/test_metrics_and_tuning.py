@@ -8,9 +8,9 @@ import pytrec_eval
 from helpers import assert_same_bits
 from sklearn.model_selection import KFold, StratifiedKFold
 
-from bsvd_dask import BlockSVD, cross_validate, read_ratings, tune
+from bsvd_dask import BlockSVD, cross_validate, read_ratings, to_blocks, tune
 from bsvd_dask.data import batches
-from bsvd_dask.evaluation import search
+from bsvd_dask.evaluation import rating_search, search
 
 
 def judged(lists, liked, n):
@@ -116,7 +116,7 @@ def test_given_folds(train):
 def test_tune_mends_poor_settings_blocks_once_and_prunes(train, held_out, monkeypatch):
     calls, poor = [], BlockSVD(8, learning_rate=0.002, n_epochs=10)
     monkeypatch.setattr(
-        search, "to_blocks", lambda *a, real=search.to_blocks, **k: calls.append(1) or real(*a, **k)
+        rating_search, "to_blocks", lambda *a, **k: calls.append(1) or to_blocks(*a, **k)
     )
     model, trials = tune(poor, train, n_trials=14)
     assert model.score(held_out) > poor.fit(train).score(held_out) + 0.005
@@ -131,9 +131,9 @@ def test_tune_mends_poor_settings_blocks_once_and_prunes(train, held_out, monkey
 def test_a_gain_is_kept_only_if_three_other_folds_confirm_it(train, monkeypatch, verdicts):
     poor, tested = BlockSVD(8, learning_rate=0.002, n_epochs=10), []
 
-    def confirm(model, settings, fold, real=search._beats_own_settings):
-        assert real(model, settings, fold)
-        assert not real(model, settings | {"learning_rate": 1e-5}, fold)
+    def confirm(model, settings, fold, metric, real=search._beats_own_settings):
+        assert real(model, settings, fold, metric)
+        assert not real(model, settings | {"learning_rate": 1e-5}, fold, metric)
         tested.append(fold.test.to_pandas())
         return verdicts[len(tested) - 1]
 
@@ -154,3 +154,9 @@ def test_other_methods_can_be_tuned(train, method):
     model, trials = tune(BlockSVD(4, method=method, n_epochs=3), train, n_trials=3)
     assert (model.method, len(trials)) == (method, 3)
     assert trials.validation_rmse.notna().all()
+
+
+@pytest.mark.parametrize("metric", ["rmse", "ndcg"])
+def test_only_the_first_trial_starts_after_the_timeout(train, metric):
+    _, trials = tune(BlockSVD(4, n_epochs=3), train, timeout=1e-9, metric=metric)
+    assert trials[["trial", "state", "chosen"]].to_numpy().tolist() == [[0, "complete", True]]

@@ -19,7 +19,7 @@ from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
 from bsvd_dask.kernels.cpu import gram, topk
 from bsvd_dask.model.list_model import rests_on_one_user
-from bsvd_dask.training import histories, list_calibration, list_fit, list_matrix
+from bsvd_dask.training import histories, list_fit, list_matrix, list_tuning
 
 
 def dense(matrix, n_columns):
@@ -144,8 +144,8 @@ def test_without_structure_the_lists_fall_back_to_the_most_liked():
     assert scores["ndcg"] > 0.97 * scores["baseline_ndcg"]
 
 
-def test_calibration_moves_only_for_a_sure_gain():
-    class Judge(list_calibration._Judge):
+def test_tuning_moves_only_for_a_sure_gain():
+    class Judge(list_tuning._Judge):
         def __init__(self, slope):
             self.slope, self._ndcg, self.runner = slope, {}, Threads(1)
 
@@ -153,10 +153,10 @@ def test_calibration_moves_only_for_a_sure_gain():
             noise = np.random.default_rng(round(100 * trial.spectrum)).normal(0, 0.1, 400)
             return 0.3 + noise - noise.mean() - self.slope * abs(trial.spectrum - 0.7)
 
-    start = list_calibration.Trial(0.35, 1.0, 0.2, 0.0, None, 0.0, None)
-    grid = {"spectrum": list_calibration._SCORE_GRID["spectrum"]}
-    assert list_calibration._ascend(Judge(0.3), start, grid, 0).spectrum == 0.7
-    assert list_calibration._ascend(Judge(0.01), start, grid, 0) == start
+    start = list_tuning.Point(0.35, 1.0, 0.2, 0.0, None, 0.0, None)
+    grid = {"spectrum": list_tuning._SCORE_GRID["spectrum"]}
+    assert list_tuning._ascend(Judge(0.3), start, grid, 0).spectrum == 0.7
+    assert list_tuning._ascend(Judge(0.01), start, grid, 0) == start
 
 
 def test_a_bot_costs_bounded_work_and_does_no_harm():

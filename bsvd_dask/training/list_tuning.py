@@ -16,13 +16,20 @@ from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.index import TopKIndex
 from bsvd_dask.inference.list_index import HybridIndex, ListQueries, build_list_index, search_lists
+from bsvd_dask.inference.metrics import (
+    LIST_LENGTH,
+    STANDARD_ERRORS,
+    find_hits,
+    ndcg,
+    standard_error,
+)
 from bsvd_dask.model.list_model import ListModel, Profiles, Settings
 from bsvd_dask.training.list_holdout import Holdout
+from bsvd_dask.training.tuner import Tuner
 
-MIN_USERS = 50  # a smaller sample decides nothing
+MIN_USERS = 50  # A smaller sample decides nothing.
 _PERSONAL_CANDIDATES = 40
-_DEPTH = 30  # of the NDCG. So many of the most popular items are candidates too
-_LIST_LENGTH = 10  # for coverage
+_DEPTH = 30  # This is the cutoff of the NDCG, and the number of popular items among candidates.
 _USERS_PER_TASK = 512
 
 _SCORE_GRID = {
@@ -31,18 +38,17 @@ _SCORE_GRID = {
     "sparse": (0.2, 0.4, 0.6, 0.8, 1.0, 1.4, 2.0),
 }
 _TRENDS = (0.0, 0.5, 1.0, 1.5, 2.0)
-FULL_FALLBACK = 0.999  # taste only breaks ties between equally popular items
+FULL_FALLBACK = 0.999  # Taste only breaks ties between equally popular items.
 _FALLBACKS = (0.0, 0.1, 0.25, 0.5, 0.75, FULL_FALLBACK)
 _ROUNDS = 3
-_STEPS = 2  # along one axis of the grid, either way
+_STEPS = 2  # One move goes at most this far along an axis of the grid.
 
-_STANDARD_ERRORS = 2.0
-_TOLERATED_LOSS = 0.03  # against the most popular items, as a share of their NDCG
+_TOLERATED_LOSS = 0.03  # Varied lists may lose this share of the most popular items' NDCG.
 # For ratings, a trial that lists 1% fewer distinct items must gain this many percent of NDCG.
 _COVERAGE_PRICE = 0.3
 
 
-class Trial(NamedTuple):
+class Point(NamedTuple):
     """A point in the search. `half_life` belongs to `Confidence`, and the rest to `Settings`."""
 
     spectrum: float
@@ -54,7 +60,7 @@ class Trial(NamedTuple):
     half_life: float | None
 
     @classmethod
-    def of(cls, lists: ListModel) -> "Trial":
+    def of(cls, lists: ListModel) -> "Point":
         """Return the point at which a model stands."""
         settings = lists.settings
         return cls(
@@ -67,9 +73,9 @@ class Trial(NamedTuple):
             lists.confidence.half_life,
         )
 
-    def changed(self, name: str, value: float | None) -> "Trial":
+    def changed(self, name: str, value: float | None) -> "Point":
         """Return this point, moved along one axis."""
-        return Trial._make((self._asdict() | {name: value}).values())
+        return Point._make((self._asdict() | {name: value}).values())
 
     def applied_to(self, settings: Settings) -> Settings:
         """Return `settings` with the values of this point."""
@@ -97,7 +103,10 @@ def _find_candidates(lists: ListModel, history: CSR, runner: Runner) -> np.ndarr
 
 
 class _Judge:
-    """Measures trials on the held-out pairs. It computes each term of a score only once."""
+    """Measures trials on held-out pairs that are all liked.
+
+    It computes each term of a score only once.
+    """
 
     def __init__(
         self,
@@ -107,30 +116,24 @@ class _Judge:
         runner: Runner,
     ) -> None:
         self.lists, self.trends, self.runner = lists, trends, runner
-        liked = holdout.held.where(lists.confidence.liked(holdout.held))
-        users = np.flatnonzero(liked.counts)
-        liked, self.history = liked.take(users), holdout.history.take(users)
+        self.history, self.n_liked = holdout.history, holdout.held.counts
+        self.user_weights = holdout.weights / holdout.weights.mean()
 
         self.candidates = _find_candidates(lists, self.history, runner)
         width, items = self.candidates.shape[1], self.candidates.clip(0).ravel().astype(np.uint32)
         # The candidates as a CSR pattern. Adding `gaps` to their scores ranks the padding last.
-        self.pairs = CSR(np.arange(len(users) + 1) * width, items, np.empty(len(items), np.float32))
+        indptr = np.arange(len(self.history) + 1) * width
+        self.pairs = CSR(indptr, items, np.empty(len(items), np.float32))
         self.gaps = np.where(self.candidates < 0, -np.inf, 0).astype(np.float32)
-        is_hit = liked.contains(self.pairs.rows, items).reshape(-1, width) & (self.candidates >= 0)
-        self.hit_users, self.hit_columns = np.nonzero(is_hit)
+        self.hit_users, self.hit_columns = np.nonzero(find_hits(self.candidates, holdout.held))
         self.wins_ties = np.arange(width) < self.hit_columns[:, None]  # the lower item comes first
-
-        self.discounts = 1 / np.log2(np.arange(2, width + 2))
-        self.discounts[_DEPTH:] = 0
-        ideal = self.discounts.cumsum()[liked.counts.clip(max=_DEPTH) - 1]
-        self.user_weights = holdout.weights[users] / holdout.weights[users].mean() / ideal
 
         self._by_half_life: dict[float | None, tuple[Profiles, np.ndarray]] = {}
         self._dense: dict[tuple[float | None, float], np.ndarray] = {}
-        self._ndcg: dict[Trial, np.ndarray] = {}
-        self._coverage: dict[Trial, int] = {}
+        self._ndcg: dict[Point, np.ndarray] = {}
+        self._coverage: dict[Point, int] = {}
 
-    def _scores(self, trial: Trial) -> np.ndarray:
+    def _scores(self, trial: Point) -> np.ndarray:
         """Return the scores of `candidates`."""
         settings = trial.applied_to(self.lists.settings)
         lists = self.lists.with_settings(settings, self.trends.get(trial.trend_half_life))
@@ -144,66 +147,67 @@ class _Judge:
         scores = lists.combine(profiles, self.pairs, self._dense[key], sparse)
         return np.add(scores.reshape(self.gaps.shape), self.gaps)
 
-    def ndcg(self, trial: Trial) -> np.ndarray:
+    def ndcg(self, trial: Point) -> np.ndarray:
         """Return each user's NDCG, times their weight."""
         if trial not in self._ndcg:
             scores = self._scores(trial)
             rivals, own = scores[self.hit_users], scores[self.hit_users, self.hit_columns, None]
             ranks = np.count_nonzero((rivals > own) | (rivals == own) & self.wins_ties, axis=1)
-            dcg = np.bincount(self.hit_users, self.discounts[ranks], len(scores))
-            self._ndcg[trial] = dcg * self.user_weights
+            unweighted = ndcg(self.hit_users, ranks, self.n_liked, _DEPTH)
+            self._ndcg[trial] = unweighted * self.user_weights
         return self._ndcg[trial]
 
-    def measure_all(self, trials: Sequence[Trial]) -> None:
+    def measure_all(self, trials: Sequence[Point]) -> None:
         """Compute the `ndcg` of several trials at once, on local threads."""
         if new := [trial for trial in trials if trial not in self._ndcg]:
             self.runner.local.map(self.ndcg, new)
 
-    def coverage(self, trial: Trial) -> int:
+    def coverage(self, trial: Point) -> int:
         """Return the number of distinct items in the users' lists."""
         if trial not in self._coverage:
             scores = self._scores(trial)
-            lowest_listed = np.partition(scores, -_LIST_LENGTH)[:, -_LIST_LENGTH, None]
+            lowest_listed = np.partition(scores, -LIST_LENGTH)[:, -LIST_LENGTH, None]
             self._coverage[trial] = len(np.unique(self.candidates[scores >= lowest_listed]))
         return self._coverage[trial]
 
-    def gain_lower_bound(self, trial: Trial, over: Trial) -> float:
+    def gain_lower_bound(self, trial: Point, over: Point) -> float:
         """Return a lower confidence bound on a trial's gain, as a share of the other's NDCG."""
         differences = self.ndcg(trial) - self.ndcg(over)
-        error = differences.std() / np.sqrt(len(differences))
-        bound = differences.mean() - _STANDARD_ERRORS * error
+        bound = differences.mean() - STANDARD_ERRORS * standard_error(differences)
         return float(bound / max(self.ndcg(over).mean(), 1e-9))
 
 
 def _ascend(
-    judge: _Judge, start: Trial, grid: Mapping[str, Sequence[float | None]], coverage_price: float
-) -> Trial:
+    judge: _Judge, start: Point, grid: Mapping[str, Sequence[float | None]], coverage_price: float
+) -> Point:
     """Return the best trial that coordinate ascent over `grid` reaches from `start`.
 
     It maximizes the lower confidence bound on the gain over `start`. A trial that lists fewer
     distinct items than `start` pays `coverage_price` times the log of the ratio.
     """
-    best, best_gain = start, 0.0
-    judge.ndcg(start)  # first, since the other trials reuse its terms
+    tuner = Tuner[Point]()
+
+    def score(trial: Point) -> float:
+        gain = judge.gain_lower_bound(trial, start)
+        # Coverage can only lower a score, so it is measured only for a trial that could win.
+        if coverage_price and tuner.trials and gain > tuner.best.score:
+            gain += coverage_price * min(np.log(judge.coverage(trial) / judge.coverage(start)), 0)
+        return gain
+
+    best = tuner.run([start], score).settings  # The other trials reuse its terms.
     for _ in range(_ROUNDS):
         before = best
         for name, values in grid.items():
             at = values.index(getattr(best, name))
             trials = [best.changed(name, v) for v in values[max(at - _STEPS, 0) : at + _STEPS + 1]]
             judge.measure_all(trials)
-            for trial in trials:
-                gain = judge.gain_lower_bound(trial, start)
-                if coverage_price and gain > best_gain:
-                    kept = judge.coverage(trial) / judge.coverage(start)
-                    gain += coverage_price * min(np.log(kept), 0)
-                if gain > best_gain:
-                    best, best_gain = trial, gain
+            best = tuner.run(trials, score).settings
         if best == before:
             break
     return best
 
 
-def _choose(judge: _Judge, start: Trial, grid: Mapping[str, Sequence[float | None]]) -> Trial:
+def _choose(judge: _Judge, start: Point, grid: Mapping[str, Sequence[float | None]]) -> Point:
     """Return the trial to use, with a guard against doing worse than the most popular items.
 
     For ratings, a search that also values coverage comes first. Its result stands if it is
@@ -213,39 +217,37 @@ def _choose(judge: _Judge, start: Trial, grid: Mapping[str, Sequence[float | Non
     it.
     """
 
-    def popular(trial: Trial) -> Trial:
-        return trial._replace(fallback=FULL_FALLBACK)
+    def gain_over_popular(trial: Point) -> float:
+        return judge.gain_lower_bound(trial, trial._replace(fallback=FULL_FALLBACK))
 
     if not judge.lists.confidence.events:
         varied = _ascend(judge, start, grid, _COVERAGE_PRICE)
-        if judge.gain_lower_bound(varied, popular(varied)) > -_TOLERATED_LOSS:
+        if gain_over_popular(varied) > -_TOLERATED_LOSS:
             return varied
     best = _ascend(judge, start, grid, 0)
     mixtures = [best._replace(fallback=fallback) for fallback in _FALLBACKS]
-    safest = max(mixtures, key=lambda trial: judge.gain_lower_bound(trial, popular(best)))
-    if (
-        judge.gain_lower_bound(best, popular(best)) > 0
-        and judge.gain_lower_bound(safest, best) <= 0
-    ):
+    safest = Tuner[Point]().run(mixtures, gain_over_popular).settings
+    if gain_over_popular(best) > 0 and judge.gain_lower_bound(safest, best) <= 0:
         return best
     return safest
 
 
-def calibrate(
+def tune_settings(
     lists: ListModel,
     holdout: Holdout,
     runner: Runner,
     trends: Mapping[float | None, np.ndarray],
     half_lives: Sequence[float | None],
-) -> Trial:
+) -> Point:
     """Choose the settings for `lists`, which was fitted without `holdout.held`.
 
     `trends` has the items' trends at `holdout.cut` for each half-life to try, and is empty if time
     is not to be used. `half_lives` are those to try for the users' histories.
     """
-    start = Trial.of(lists)
-    likes_by_user = holdout.held.row_sums(lists.confidence.liked(holdout.held).astype(np.float32))
-    if np.count_nonzero(likes_by_user) < MIN_USERS:
+    start = Point.of(lists)
+    liked = holdout.held.where(lists.confidence.liked(holdout.held))
+    holdout = holdout._replace(held=liked).take(np.flatnonzero(liked.counts))
+    if len(holdout.users) < MIN_USERS:
         return start
     grid: dict[str, Sequence[float | None]] = dict(_SCORE_GRID)
     if trends:
