@@ -28,7 +28,7 @@ class ValidationBlocks(NamedTuple):
     n_ratings: int
 
 
-class Fallback(NamedTuple):
+class UnknownIds(NamedTuple):
     """How the baseline predicts pairs with an unknown id."""
 
     biases: list[np.ndarray]  # of the users and of the items, in id order
@@ -61,7 +61,7 @@ def _with_time_terms(
 
 
 def _use_baseline_for_unknown_ids(
-    part: Columns, fallback: Fallback, units: RatingDistribution
+    part: Columns, unknown_ids: UnknownIds, units: RatingDistribution
 ) -> Columns:
     """Rewrite each pair with an unknown id, so that its error is that of the baseline's biases.
 
@@ -72,7 +72,7 @@ def _use_baseline_for_unknown_ids(
     infinity holds c at the lowest rating.
     """
     users, items, ratings, time_terms = part
-    (user_bias, item_bias), only_users, centred = fallback
+    (user_bias, item_bias), only_users, centred = unknown_ids
     pair_biases = np.stack([user_bias[users], item_bias[items]])
     unknown = np.isnan(pair_biases[0]) if only_users else np.isnan(pair_biases).any(axis=0)
     baseline = (units.mean + np.nansum(pair_biases, axis=0, dtype=float)).clip(*units.bounds)
@@ -102,12 +102,12 @@ def tile_validation(
     ratings: Ratings,
     layout: GridLayout,
     runner: Runner,
-    fallback: Fallback | None,
+    unknown_ids: UnknownIds,
     time_terms: Handle | None,
 ) -> ValidationBlocks:
     """Shuffle validation `ratings` into the blocks of the training grid `layout`.
 
-    With a `fallback`, the baseline predicts the pairs with an unknown id. `time_terms` is a handle
+    The baseline predicts the pairs with an unknown id. `time_terms` is a handle
     to a function of user codes, item codes and times, whose result is added to each prediction.
     """
     encoded, n = ratings.encoded(runner), layout.n_stripes
@@ -124,13 +124,12 @@ def tile_validation(
         )
     (sent_codes,) = runner.send([training_codes])
     parts = runner.map(_with_time_terms, encoded.parts, sent_codes, time_terms)
-    if fallback is not None:
-        biases = [
-            np.append(bias, np.nan)[codes]
-            for bias, codes in zip(fallback.biases, training_codes, strict=True)
-        ]
-        (sent_fallback,) = runner.send([fallback._replace(biases=biases)])
-        parts = runner.map(_use_baseline_for_unknown_ids, parts, sent_fallback, layout.distribution)
+    biases = [
+        np.append(bias, np.nan)[codes]
+        for bias, codes in zip(unknown_ids.biases, training_codes, strict=True)
+    ]
+    (sent,) = runner.send([unknown_ids._replace(biases=biases)])
+    parts = runner.map(_use_baseline_for_unknown_ids, parts, sent, layout.distribution)
     bits = [slot_bits(layout.shape)] * 2
     (located,) = runner.send([list(map(_locations, layout.sides, training_codes, bits))])
     pieces_by_block = consume_and_shuffle(

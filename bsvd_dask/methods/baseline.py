@@ -168,14 +168,6 @@ def fit_baseline(blocks: Sweeper) -> Baseline:
     return fit.result()
 
 
-def fit_fixed_baseline(blocks: Sweeper, penalty: float, rounds: int) -> Baseline:
-    """Fit the baseline with a given penalty. Its training error is not measured."""
-    fit = _AlternatingFit(blocks)
-    for _ in range(rounds):
-        fit.run_round(penalty)
-    return fit.result()
-
-
 def _as_training_stripe(biases: np.ndarray, rows: Rows) -> np.ndarray:
     stripe = memory.new_stripe(len(biases), 0, like=biases)
     scalars = memory.scalars(stripe)

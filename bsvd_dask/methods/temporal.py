@@ -24,6 +24,4 @@ class Temporal(Compound):
     def fit_time_bias(
         self, ratings: UserMatrix, unit: float, rating_scale: RatingScale
     ) -> TimeBias:
-        return time_bias.fit_time_bias(
-            ratings, unit, rating_scale, self.learnt.bias_penalties, may_raise_penalties=True
-        )
+        return time_bias.fit_time_bias(ratings, unit, rating_scale, self.learnt.bias_penalties)

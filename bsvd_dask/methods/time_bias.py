@@ -140,8 +140,6 @@ def fit_time_bias(
     unit: float,
     rating_scale: RatingScale,
     static_penalties: tuple[float, float],
-    *,
-    may_raise_penalties: bool,
 ) -> TimeBias:
     """Fit the users' and the items' time biases.
 
@@ -150,12 +148,8 @@ def fit_time_bias(
     """
     runner, binning = ratings.runner, _choose_binning(ratings, unit)
     user_static, item_static = static_penalties
-    user_search = PenaltySearch.around(
-        (user_static, *_USER_PENALTIES), _USER_MARGIN, heavier=may_raise_penalties
-    )
-    item_search = PenaltySearch.around(
-        (item_static, _ITEM_PENALTY), _ITEM_MARGIN, heavier=may_raise_penalties
-    )
+    user_search = PenaltySearch.around((user_static, *_USER_PENALTIES), _USER_MARGIN)
+    item_search = PenaltySearch.around((item_static, _ITEM_PENALTY), _ITEM_MARGIN)
     trees = runner.map(TimeTrees.of, ratings.parts, binning, rating_scale)
     (item_bias,) = runner.send([np.zeros(ratings.n_items * binning.n_periods, np.float32)])
     user_penalties: LevelPenalties | None = None

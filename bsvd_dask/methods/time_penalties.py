@@ -21,11 +21,10 @@ class PenaltySearch(NamedTuple):
     margins: list[float]
 
     @classmethod
-    def around(cls, default: LevelPenalties, margin: float, *, heavier: bool) -> "PenaltySearch":
+    def around(cls, default: LevelPenalties, margin: float) -> "PenaltySearch":
         """Try each time level 4 and 16 times lighter, with this `margin`.
 
-        With `heavier`, also try all time levels heavier at once, for ratings that hardly vary with
-        time.
+        Also try all time levels heavier at once, for ratings that hardly vary with time.
         """
         lighter = [
             (*default[:level], default[level] / divisor, *default[level + 1 :])
@@ -33,7 +32,7 @@ class PenaltySearch(NamedTuple):
             for divisor in (4, 16)
         ]
         candidates, margins = [default, *lighter], [0] + [margin] * len(lighter)
-        for factor in (8, 4096) if heavier else ():
+        for factor in 8, 4096:
             candidates.append((default[0], *(penalty * factor for penalty in default[1:])))
             margins.append(_HEAVIER_MARGIN)
         return cls(candidates, margins)

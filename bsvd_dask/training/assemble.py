@@ -128,8 +128,8 @@ def assemble(
         clip_bounds=units.clip_bounds,
         train_rmse=train_rmse,
         baseline_penalties=preliminaries.baseline.penalties,
-        baseline_for_unknown=preliminaries.fallback is not None,
-        unknown_items_are_rare=bool(preliminaries.fallback and preliminaries.fallback.only_users),
+        baseline_for_unknown=True,
+        unknown_items_are_rare=preliminaries.unknown_items_are_rare,
     )
     time_bias = preliminaries.time_bias
     return model if time_bias is None else model.with_time_bias(time_bias)

@@ -4,6 +4,7 @@ Users' unfinished checkpoints hold fingerprints, so their keys and their text mu
 """
 
 import hashlib
+import re
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -18,6 +19,7 @@ from bsvd_dask.training.job import Job
 
 # Each key names something that must match, in the words of the error for a mismatch.
 Fingerprint: TypeAlias = dict[str, str | None]
+VALIDATION = "validation ratings"
 
 _GROUPS = "Groups(user_factors={!r}, item_factors={!r}, user_bias={!r}, item_bias={!r})"
 
@@ -69,6 +71,27 @@ def fingerprint(job: Job, training: Sweeper, validation: Sweeper | None) -> Fing
     units = training.layout.distribution
     return {
         "ratings": f"{_hash_ratings(training)} {ids.hexdigest()} {units.centre} {units.scale}",
-        "validation ratings": None if validation is None else str(_hash_ratings(validation)),
+        VALIDATION: None if validation is None else str(_hash_ratings(validation)),
         "settings": _describe_settings(job),
     }
+
+
+def _as_in_version_1(fingerprint: Fingerprint) -> Fingerprint:
+    """Return the part of a fingerprint that does not depend on the defaults of a release.
+
+    Those decide the rates and penalties, the time biases that are subtracted from the training
+    ratings, and the baseline that is subtracted from some validation ratings.
+    """
+    ratings, settings = fingerprint["ratings"] or "", fingerprint["settings"] or ""
+    return {
+        "ratings": ratings.partition(" ")[2] if "'temporal'" in settings else ratings,
+        VALIDATION: fingerprint[VALIDATION] and "some",
+        "settings": re.sub(r"Groups\(.*?\)", "", settings),
+    }
+
+
+def differences(saved: Fingerprint, version: int, current: Fingerprint) -> list[str]:
+    """Return what keeps the `current` fit from resuming a checkpoint of this format `version`."""
+    if version == 1:
+        saved, current = _as_in_version_1(saved), _as_in_version_1(current)
+    return [key for key in current if saved.get(key) != current[key]]

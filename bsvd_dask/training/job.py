@@ -29,7 +29,7 @@ class Job:
     checkpoint_dir: Location | None = None
     keep_ratings: bool | str = False
     on_epoch: Callable[[EpochReport], bool] | None = None  # once per epoch; True stops the fit
-    resumes_version_1: bool = False  # whether it finishes a checkpoint of that format version
+    may_hold_out: bool = True  # False if it resumes a fit that trained on all of the ratings
 
     @property
     def ratings(self) -> Ratings:

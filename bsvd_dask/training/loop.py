@@ -71,10 +71,11 @@ class Fit:
         self.last_epoch = job.solver.settings.n_epochs  # the user's callback may lower it
 
     def _load_or_initialise(self, setup: Setup) -> State:
-        layout = setup.preliminaries.layout
+        layout, baseline = setup.preliminaries.layout, setup.preliminaries.baseline
         if self.snapshot is not None and (found := find_snapshot(self.snapshot, setup.fingerprint)):
-            return read_snapshot(found, layout, setup.training.runner, setup.fingerprint)
-        baseline = setup.preliminaries.baseline
+            return read_snapshot(
+                found, layout, setup.training.runner, setup.fingerprint, baseline.learnt
+            )
         stripes = self.solver.initial_stripes(setup.training, baseline, self.job.seed)
         return State(stripes, baseline.learnt)
 
@@ -99,13 +100,7 @@ class Fit:
             self._report(state.reports[-1], runner)
             if self.snapshot is not None and not self._is_finished(state) and schedule.is_due():
                 began = time.perf_counter()
-                write_snapshot(
-                    self.snapshot,
-                    state,
-                    runner,
-                    setup.fingerprint,
-                    version_1=self.job.resumes_version_1,
-                )
+                write_snapshot(self.snapshot, state, runner, setup.fingerprint)
                 if runner.remote:
                     # Stripes read from the file have no dependencies, so the scheduler can forget
                     # the tasks of past epochs.

@@ -12,7 +12,7 @@ from bsvd_dask.blocks.grid import Grid, GridLayout, consume_into_grid, measure_l
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.blocks.probe import set_probe_apart
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
-from bsvd_dask.blocks.validation import Fallback, tile_validation
+from bsvd_dask.blocks.validation import UnknownIds, tile_validation
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import consume_repartitioning
 from bsvd_dask.data.ratings import Ratings
@@ -22,7 +22,6 @@ from bsvd_dask.engine.allocator import trim_after
 from bsvd_dask.engine.gpu import DeviceRunner
 from bsvd_dask.engine.graph import Graph, Handle, unchanged
 from bsvd_dask.engine.runner import FitSize, Runner
-from bsvd_dask.methods import version_1
 from bsvd_dask.methods.baseline import Baseline, fit_baseline
 from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.confidence import Confidence
@@ -42,7 +41,7 @@ class Preliminaries(NamedTuple):
     rows: Stripes  # see `Sweeper`
     rating_deviation: float  # the ratings' standard deviation, whatever those units
     baseline: Baseline
-    fallback: Fallback | None  # None if the model's own biases answer for unknown ids
+    unknown_items_are_rare: bool  # see `Solver.unknown_items_are_rare`
     kept_ratings: CSR | None
     time_bias: TimeBias | None
 
@@ -60,7 +59,8 @@ class Setup(NamedTuple):
 def _hold_out(job: Job, runner: Runner) -> tuple[Ratings | Blocks, Ratings | None]:
     """Return what to train on and what to validate on. Some methods hold ratings out themselves."""
     solver = job.solver
-    if job.validation is not None or not solver.early_stopping.needs_validation(solver.settings):
+    holds_out = job.may_hold_out and solver.early_stopping.needs_validation(solver.settings)
+    if job.validation is not None or not holds_out:
         return job.source, job.validation
     try:
         return job.ratings.split_on(runner, Split(0.2, "random", per_user=1, seed=job.seed))
@@ -193,11 +193,11 @@ def _block(job: Job, source: Ratings | Blocks, runner: DeviceRunner) -> _Blocked
 
 
 def _validation_blocks(
-    held_out: Ratings, training: Sweeper, fallback: Fallback | None, time_bias: Handle | None
+    held_out: Ratings, training: Sweeper, unknown_ids: UnknownIds, time_bias: Handle | None
 ) -> Sweeper:
     """Return the validation ratings beside the training blocks, and on their device."""
     runner, layout, graph = training.runner, training.layout, training.graph()
-    blocks, count = tile_validation(held_out, layout, runner.host, fallback, time_bias)
+    blocks, count = tile_validation(held_out, layout, runner.host, unknown_ids, time_bias)
     tasks = [graph.add(unchanged, b, placement=layout.placement(n)) for n, b in enumerate(blocks)]
     return replace(training, blocks=runner.persist(graph, tasks), n_ratings=count)
 
@@ -216,11 +216,10 @@ def set_up(job: Job, runner: DeviceRunner) -> Setup:
         blocks = Sweeper.consume_grid(grid, layout, runner, subtract)
         return replace(blocks, runner=runner.for_training())
 
-    baseline_of = version_1.fit_baseline if job.resumes_version_1 else fit_baseline
     baseline = None
     if solver.needs_times:
         # The baseline sees the ratings as they are, and the epochs see them less the time bias.
-        baseline = baseline_of(consume(replace(grid, blocks=list(grid.blocks))))
+        baseline = fit_baseline(consume(replace(grid, blocks=list(grid.blocks))))
         solver = solver.with_learnt(baseline.learnt)
     # A GPU with a single block has room for the top-N model beside it.
     overlap = runner.uses_gpu and layout.n_stripes == 1 and not runner.remote
@@ -236,17 +235,15 @@ def set_up(job: Job, runner: DeviceRunner) -> Setup:
         time_terms = _consume_times_into_terms(grid, blocking, sent_time_bias)
     training = consume(grid, time_terms)
     del time_terms
-    baseline = baseline or baseline_of(training)
-    fallback = None
-    if not (job.resumes_version_1 and solver.centred):
-        only_users = solver.unknown_items_are_rare(layout.sides[1].counts)
-        fallback = Fallback(baseline.biases, only_users, solver.centred)
+    baseline = baseline or fit_baseline(training)
+    rare = solver.unknown_items_are_rare(layout.sides[1].counts)
 
     validation = None
     if held_out is not None:
-        validation = _validation_blocks(held_out, training, fallback, sent_time_bias)
+        unknown_ids = UnknownIds(baseline.biases, rare, solver.centred)
+        validation = _validation_blocks(held_out, training, unknown_ids, sent_time_bias)
     identity = {} if job.checkpoint_dir is None else fingerprint(job, training, validation)
     if solver.probe_epochs:
         training = set_probe_apart(training)
-    known = layout, training.rows, distribution.scale, baseline, fallback, kept, time_bias
+    known = layout, training.rows, distribution.scale, baseline, rare, kept, time_bias
     return Setup(training, validation, Preliminaries(*known), identity, finish_lists)

@@ -23,7 +23,7 @@ from bsvd_dask.methods.hyperparameters import LearntRegularization
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.file_names import EPOCH_REPORT
 from bsvd_dask.model.storage import from_json, to_json
-from bsvd_dask.training.checkpoint import Fingerprint
+from bsvd_dask.training.checkpoint import VALIDATION, Fingerprint, differences
 from bsvd_dask.training.checkpoint_files import finished_beside
 from bsvd_dask.training.state import LearntValues, State
 
@@ -47,21 +47,16 @@ def _named_stripes(name: str, stripes: Stripes, runner: Runner) -> Iterator[tupl
                 yield f"{name}_{side}_{next(numbers)}", piece
 
 
-def is_version_1(path: Location) -> bool:
-    """Whether there is a snapshot of a fit that must be finished by methods/version_1.py."""
+def had_no_validation(path: Location) -> bool:
+    """Return whether there is a checkpoint of a fit that had no validation ratings."""
     if not path.exists():
         return False
     with open_archive(path, _KIND, _VERSION) as archive:
-        return bool(archive.header["version"] == 1)
+        return archive.header["fit"].get(VALIDATION) is None
 
 
-def write_snapshot(
-    path: Location, state: State, runner: Runner, fingerprint: Fingerprint, *, version_1: bool
-) -> None:
-    """Replace the file at `path`, atomically. With a `fingerprint`, it survives a power cut.
-
-    A fit that resumed from `version_1` keeps to it, so that it can be interrupted again.
-    """
+def write_snapshot(path: Location, state: State, runner: Runner, fingerprint: Fingerprint) -> None:
+    """Replace the file at `path`, atomically. With a `fingerprint`, it survives a power cut."""
     best = state.best
     best_is_separate = best is not None and best.stripes is not state.stripes
     header = {
@@ -82,8 +77,7 @@ def write_snapshot(
         if best is not None and best_is_separate:
             yield from _named_stripes("best", best.stripes, runner)
 
-    version = 1 if version_1 else _VERSION
-    write_archive(path, _KIND, version, header, arrays(), durable=bool(fingerprint))
+    write_archive(path, _KIND, _VERSION, header, arrays(), durable=bool(fingerprint))
 
 
 def _rechunk(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.ndarray]:
@@ -100,9 +94,11 @@ def _rechunk(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.nda
         yield stripe
 
 
-def _read_regularization(saved: Mapping[str, Json]) -> LearntRegularization:
+def _read_regularization(
+    saved: Mapping[str, Json], default: LearntRegularization
+) -> LearntRegularization:
     if "regularization" not in saved:  # version 1
-        return LearntRegularization()
+        return default
     return LearntRegularization(**from_json(saved["regularization"], _REGULARIZATION))
 
 
@@ -118,17 +114,22 @@ def find_snapshot(path: Location, fingerprint: Fingerprint) -> Location | None:
 
 
 def read_snapshot(
-    path: Location, layout: GridLayout, runner: Runner, fingerprint: Fingerprint
+    path: Location,
+    layout: GridLayout,
+    runner: Runner,
+    fingerprint: Fingerprint,
+    learnt: LearntRegularization,
 ) -> State:
-    """Send a saved state to `runner`. The state of a fit with another `fingerprint` is refused."""
+    """Send a saved state to `runner`. The state of a fit with another `fingerprint` is refused.
+
+    A checkpoint of version 1 has learnt no regularization, and gets `learnt`.
+    """
     with open_archive(path, _KIND, _VERSION) as archive:
         header = archive.header
-        if differences := [
-            key for key in fingerprint if header["fit"].get(key) != fingerprint[key]
-        ]:
+        if different := differences(header["fit"], header["version"], fingerprint):
             raise InputError(
                 f"{path} is the checkpoint of an unfinished fit with other "
-                f"{' and '.join(differences)}. Start that fit again to finish it, delete the file, "
+                f"{' and '.join(different)}. Start that fit again to finish it, delete the file, "
                 "or choose another checkpoint_dir.",
                 "checkpoint_dir",
             )
@@ -145,9 +146,9 @@ def read_snapshot(
             # Local threads change stripes in place, so there the best values need their own copy.
             shared = saved["stripes"] == "last" and runner.remote
             best_stripes = stripes if shared else send(saved["stripes"])
-            best = LearntValues(best_stripes, saved["shift"], _read_regularization(saved))
+            best = LearntValues(best_stripes, saved["shift"], _read_regularization(saved, learnt))
     reports = tuple(EpochReport(**from_json(each, EPOCH_REPORT)) for each in header["history"])
-    return State(stripes, _read_regularization(header), reports, header["last_error"], best)
+    return State(stripes, _read_regularization(header, learnt), reports, header["last_error"], best)
 
 
 class SnapshotSchedule:

@@ -4,13 +4,12 @@ from dataclasses import replace
 from functools import partial
 
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.methods import version_1
 from bsvd_dask.training.checkpoint_files import snapshot_path
 from bsvd_dask.training.device_choice import Workload
 from bsvd_dask.training.job import Job
 from bsvd_dask.training.loop import Fit, FitResult
 from bsvd_dask.training.self_test import check_gpu
-from bsvd_dask.training.snapshot import is_version_1
+from bsvd_dask.training.snapshot import had_no_validation
 
 
 def train(job: Job, runner: Runner) -> FitResult:
@@ -21,6 +20,6 @@ def train(job: Job, runner: Runner) -> FitResult:
     workload = Workload(settings.ranking, settings.n_epochs, settings.n_factors)
     check = partial(check_gpu, type(solver), settings.n_factors, settings.ranking)
     with snapshot_path(job.checkpoint_dir, needed=runner.remote) as snapshot:
-        if snapshot is not None and is_version_1(snapshot):
-            job = replace(job, solver=version_1.solver_for(solver), resumes_version_1=True)
+        if snapshot is not None and had_no_validation(snapshot):
+            job = replace(job, may_hold_out=False)
         return job.device.run(Fit(job, snapshot).attempt, runner, workload, check)
