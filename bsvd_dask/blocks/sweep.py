@@ -55,38 +55,36 @@ class SweepResult(NamedTuple):
 
 
 class _BlockResult(NamedTuple):
-    """The outcome of one block's task. An axis indexes the first two fields."""
+    """The outcome of one block's task."""
 
-    users: np.ndarray
-    items: np.ndarray
-    total: int  # the sum of `Step.run` over the resident stripe's blocks so far
+    resident: np.ndarray  # the stripe of the side `GridLayout.resident`
+    total: int  # the sum of `Step.run` over that stripe's blocks so far
+    moving: np.ndarray  # the other side's stripe
 
 
-_TOTAL = _BlockResult._fields.index("total")
+_RESIDENT, _TOTAL, _MOVING = range(3)
 
 
 def _block(
-    step: Step, copy: bool, total: int | None, block: TiledBlock, *stripes: np.ndarray
+    step: Step,
+    copy: bool,
+    resident_axis: int,
+    block: TiledBlock,
+    last: tuple[Any, ...] | np.ndarray,
+    moving: np.ndarray,
 ) -> _BlockResult:
-    """Run the step on one block. `total` is that of the previous wave, or None in the first."""
-    users, items = map(parallel_copy, stripes) if copy else stripes
+    """Run the step on one block.
+
+    `last` is the result of the resident stripe's previous block or, in the first wave, that stripe.
+    """
+    resident, total = last[:_MOVING] if isinstance(last, tuple) else (last, None)
+    if copy:
+        resident, moving = parallel_copy(resident), parallel_copy(moving)
+    users, items = (moving, resident) if resident_axis else (resident, moving)
     if total is None:
         step.begin(users, 0)
         step.begin(items, 1)
-    return _BlockResult(users, items, (total or 0) + step.run(block, users, items))
-
-
-def _next_block(
-    step: Step,
-    copy: bool,
-    resident: int,
-    block: TiledBlock,
-    last: tuple[Any, ...],
-    moving: np.ndarray,
-) -> _BlockResult:
-    """Run the step on a later block. `last` is the result of its resident stripe's previous one."""
-    stripes = (moving, last[1]) if resident else (last[0], moving)
-    return _block(step, copy, last[_TOTAL], block, *stripes)
+    return _BlockResult(resident, (total or 0) + step.run(block, users, items), moving)
 
 
 def _product(
@@ -223,29 +221,19 @@ class Sweeper:
         """
         graph, layout, copy = self.graph(), self.layout, self.runner.remote
         n, resident = layout.n_stripes, layout.resident
-        last: dict[int, Handle] = {}  # the result of each resident stripe's latest block
-        moving = list(stripes[1 - resident])
+        last, moving = list(stripes[resident]), list(stripes[1 - resident])
         for wave in waves(n):
             for at in wave:
                 number, own, other = at[0] * n + at[1], at[resident], at[1 - resident]
-                add, block = (
-                    partial(graph.add, placement=layout.placement(number)),
-                    self.blocks[number],
-                )
-                if own in last:
-                    last[own] = add(
-                        _next_block, step, copy, resident, block, last[own], moving[other]
-                    )
-                else:
-                    last[own] = add(
-                        _block, step, copy, None, block, *(side[own] for side in stripes)
-                    )
-                moving[other] = add(getitem, last[own], 1 - resident)  # so that only it travels
-        ends = [[last[own] for own in range(n)]]
-        staying, totals = (self.each(graph, getitem, ends, field) for field in (resident, _TOTAL))
-        results = self.runner.persist(
-            graph, (moving + staying if resident else staying + moving) + totals
-        )
+                add = partial(graph.add, placement=layout.placement(number))
+                inputs = self.blocks[number], last[own], moving[other]
+                last[own] = add(_block, step, copy, resident, *inputs)
+                moving[other] = add(getitem, last[own], _MOVING)  # so that only it travels
+                if self.runner.uses_gpu:  # which would otherwise upload the old moving stripe too
+                    last[own] = add(getitem, last[own], slice(_MOVING))
+        staying, totals = (self.each(graph, getitem, [last], at) for at in (_RESIDENT, _TOTAL))
+        users, items = (moving, staying) if resident else (staying, moving)
+        results = self.runner.persist(graph, users + items + totals)
         total = sum(self.runner.gather(results[2 * n :]))
         return SweepResult((results[:n], results[n : 2 * n]), total)
 

@@ -283,7 +283,7 @@ class Threads(Runner):
         self.n_jobs = n_jobs or CPU_COUNT
         self._teams = {self.n_jobs: Team(self.n_jobs)}  # by size
         self._background = ThreadPoolExecutor(1, "bsvd-background")  # starts no thread until used
-        self._is_closing = False
+        self._is_stopping = False
 
     @property
     def local(self) -> "Threads":  # type: ignore[override]
@@ -298,7 +298,7 @@ class Threads(Runner):
         return self._teams[size].pool
 
     def persist(self, graph: Graph, wanted: Sequence[Handle]) -> list[Handle]:
-        if self._is_closing:
+        if self._is_stopping:
             raise CancelledError
         if graph.wide:
             with nullcontext() if graph.needs_gpu else self._teams[self.n_jobs].working():
@@ -351,10 +351,15 @@ class Threads(Runner):
         """Start a function that runs graphs here. Closing stops it before its next graph."""
         return self._background.submit(function)
 
-    def close(self) -> None:
-        self._is_closing = True
+    def stop_background(self) -> None:
+        """Stop any function of `in_background` before its next graph, and wait for that."""
+        self._is_stopping = True
         self._background.shutdown()
-        self._is_closing = False
+        self._background = ThreadPoolExecutor(1, "bsvd-background")
+        self._is_stopping = False
+
+    def close(self) -> None:
+        self.stop_background()
         teams, self._teams = self._teams, {self.n_jobs: Team(self.n_jobs)}  # it can be used again
         for team in teams.values():
             team.pool.shutdown(cancel_futures=True)

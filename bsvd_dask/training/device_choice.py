@@ -77,6 +77,7 @@ class DeviceChoice:
         self.wanted = wanted  # "auto", "cpu" or "cuda"
         self.kind = "cpu"  # what has been chosen: "cuda", or else "cpu"
         self._gpus: Gpus | None = None  # once they have been started
+        self._cpu_threads = 1
 
     def keep_to_cpu(self, what: str) -> None:
         """Rule out GPUs because `what` cannot use them. If they were demanded, raise."""
@@ -91,9 +92,11 @@ class DeviceChoice:
 
         def is_wanted(gpus: Gpus | None) -> bool:
             if self.wanted == "auto":
-                return workload.suits_gpu(size, host.threads(), gpus)
+                return workload.suits_gpu(size, self._cpu_threads, gpus)
             return self.wanted == "cuda"
 
+        if self.wanted == "auto" and self._gpus is None:  # later, only GPU workers would count
+            self._cpu_threads = host.threads()
         if self._gpus is None and is_wanted(None) and host.restrict_to_gpus(has_gpu):
             name, free = "cuda" if host.remote else current_gpu(), host.everywhere(free_gpu_memory)
             self._gpus = Gpus(name, max(len(free), 1), min(free, default=0), check)
@@ -101,7 +104,7 @@ class DeviceChoice:
             self.kind = "cuda"
             return self._gpus
         self._refuse_missing_gpu(host)
-        if self.kind == "cuda":
+        if self._gpus is not None:
             self.wanted = "cpu"  # a fit that starts again need not try the GPUs again
         self.kind = "cpu"
         host.restrict_to_gpus(None)
@@ -139,6 +142,7 @@ class DeviceChoice:
                     raise
                 warnings.warn(f"{error} This fit goes on on the CPU.", RuntimeWarning, stacklevel=6)
             self.wanted = "cpu"
+            host.local.stop_background()
             host.restrict_to_gpus(None)
             return run_attempts()
 

@@ -73,9 +73,7 @@ class Fit:
     def _load_or_initialise(self, setup: Setup) -> State:
         layout, baseline = setup.preliminaries.layout, setup.preliminaries.baseline
         if self.snapshot is not None and (found := find_snapshot(self.snapshot, setup.fingerprint)):
-            return read_snapshot(
-                found, layout, setup.training.runner, setup.fingerprint, baseline.learnt
-            )
+            return read_snapshot(found, layout, setup.training.runner, setup.fingerprint)
         stripes = self.solver.initial_stripes(setup.training, baseline, self.job.seed)
         return State(stripes, baseline.learnt)
 

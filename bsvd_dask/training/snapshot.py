@@ -94,11 +94,9 @@ def _rechunk(archive: Archive, prefix: str, sizes: list[int]) -> Iterator[np.nda
         yield stripe
 
 
-def _read_regularization(
-    saved: Mapping[str, Json], default: LearntRegularization
-) -> LearntRegularization:
+def _read_regularization(saved: Mapping[str, Json]) -> LearntRegularization:
     if "regularization" not in saved:  # version 1
-        return default
+        return LearntRegularization()
     return LearntRegularization(**from_json(saved["regularization"], _REGULARIZATION))
 
 
@@ -114,16 +112,9 @@ def find_snapshot(path: Location, fingerprint: Fingerprint) -> Location | None:
 
 
 def read_snapshot(
-    path: Location,
-    layout: GridLayout,
-    runner: Runner,
-    fingerprint: Fingerprint,
-    learnt: LearntRegularization,
+    path: Location, layout: GridLayout, runner: Runner, fingerprint: Fingerprint
 ) -> State:
-    """Send a saved state to `runner`. The state of a fit with another `fingerprint` is refused.
-
-    A checkpoint of version 1 has learnt no regularization, and gets `learnt`.
-    """
+    """Send a saved state to `runner`. The state of a fit with another `fingerprint` is refused."""
     with open_archive(path, _KIND, _VERSION) as archive:
         header = archive.header
         if different := differences(header["fit"], header["version"], fingerprint):
@@ -146,9 +137,9 @@ def read_snapshot(
             # Local threads change stripes in place, so there the best values need their own copy.
             shared = saved["stripes"] == "last" and runner.remote
             best_stripes = stripes if shared else send(saved["stripes"])
-            best = LearntValues(best_stripes, saved["shift"], _read_regularization(saved, learnt))
+            best = LearntValues(best_stripes, saved["shift"], _read_regularization(saved))
     reports = tuple(EpochReport(**from_json(each, EPOCH_REPORT)) for each in header["history"])
-    return State(stripes, _read_regularization(header, learnt), reports, header["last_error"], best)
+    return State(stripes, _read_regularization(header), reports, header["last_error"], best)
 
 
 class SnapshotSchedule:

@@ -220,8 +220,8 @@ def test_gpu_workers_beside_a_cpu_worker():
         # A stripe's blocks are one chain of tasks in each sweep: wave after wave, 4 blocks apart.
         workers_of_stripes = {}
         for task in stream.data:
-            if task["key"][0].startswith(("bsvd-block-", "bsvd-next-block-")):
-                stripe = task["key"][1] // 2 % 4  # each block's task is followed by a getitem
+            if task["key"][0].startswith("bsvd-block-"):
+                stripe = task["key"][1] // 3 % 4  # each block's task is followed by two others
                 workers_of_stripes.setdefault(stripe, set()).add(task["worker"])
         assert workers_of_stripes == {n: {equipped[n // 2]} for n in range(4)}
         assert min(client.run(count_launches, workers=equipped).values()) > 0

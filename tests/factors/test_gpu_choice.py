@@ -156,6 +156,13 @@ def test_auto_goes_on_on_the_cpu_if_the_memory_is_taken_during_the_fit(emulator,
 
 
 @needs_compiler
+def test_a_sort_that_runs_out_of_memory_is_explained_too(emulator):
+    emulator.memory = emulator.used + 10_000
+    with pytest.raises(GpuError, match=r"out of memory \(std::bad_alloc"):
+        devices.use_gpu("cuda").run(np.sort, [np.arange(1000)], reserve=0)
+
+
+@needs_compiler
 @pytest.mark.parametrize(
     ("method", "file", "text"),
     [

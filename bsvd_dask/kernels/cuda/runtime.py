@@ -46,16 +46,25 @@ def release_memory() -> None:
 @contextmanager
 def explaining_errors() -> Iterator[None]:
     """Turn CuPy's errors into ones that name the cures. This also works as a decorator."""
+    cuda = cupy.cuda
     try:
         yield
-    except cupy.cuda.memory.OutOfMemoryError as error:
-        raise GpuMemoryError(
-            f"The GPU is out of memory ({error}). Raise n_blocks, so that it holds less at a "
-            'time; free what other programs hold there; or pass device="cpu".',
-            "n_blocks",
-            "device",
-        ) from None
-    except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, GpuError):
+            raise
+        # The errors of a sort come from Thrust, and have Python's own classes.
+        if isinstance(error, cuda.memory.OutOfMemoryError) or "bad_alloc" in str(error):
+            raise GpuMemoryError(
+                f"The GPU is out of memory ({error}). Raise n_blocks, so that it holds less at a "
+                'time; free what other programs hold there; or pass device="cpu".',
+                "n_blocks",
+                "device",
+            ) from None
+        is_from_cuda = isinstance(
+            error, cuda.runtime.CUDARuntimeError | cuda.driver.CUDADriverError
+        )
+        if not (is_from_cuda or "cudaError" in str(error)):
+            raise
         raise GpuError(
             f"The GPU failed ({error}). A kernel also fails so when it has waited too long for "
             'another part of itself. Run `bsvd doctor` in a new process, or pass device="cpu".',

@@ -53,7 +53,8 @@ def partition(
     columns: Sequence[cupy.ndarray], targets: cupy.ndarray, n_targets: int
 ) -> list[tuple[cupy.ndarray, ...]]:
     """Split a table stably: row n goes to the part `targets[n]`."""
-    order, starts = _argsort(targets), indptr_from_counts(bincount(targets, n_targets)).tolist()
+    order = _argsort(targets)
+    starts = cupy.searchsorted(targets[order], cupy.arange(n_targets + 1, dtype=np.uint32)).tolist()
     return [tuple(column[order[a:b]] for column in columns) for a, b in pairwise(starts)]
 
 

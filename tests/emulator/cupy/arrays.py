@@ -70,8 +70,8 @@ def _emulated(name, function, keywords):
         convert = (lambda values: values) if name in _MOVING else _flushed
         plain = {key: _unwrapped(value) for key, value in options.items()}
         if name in ("argsort", "sort", "unique"):
-            allocate(_SORT_SCRATCH * args[0].size)
-            free(_SORT_SCRATCH * args[0].size)
+            if gpu.used + _SORT_SCRATCH * args[0].size > gpu.memory:
+                raise MemoryError("std::bad_alloc")  # Thrust's error, and not CuPy's own
             plain |= {} if name == "unique" else {"kind": "stable"}
         result = function(*_unwrapped(args, convert), **plain)
         if name in ("empty", "empty_like"):
