@@ -76,7 +76,8 @@ def test_the_reference_has_every_public_name_and_parameter():
         name
         for call in calls
         if inspect.isfunction(call)
-        for name in inspect.signature(call).parameters
+        for name, parameter in inspect.signature(call).parameters.items()
+        if parameter.kind != parameter.VAR_KEYWORD
     ]
     for name in {*bsvd_dask.__all__, *methods, *parameters, *cli._COMMANDS} - {"self"}:
         assert re.search(rf"\b{name}\b", reference), name

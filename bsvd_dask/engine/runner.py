@@ -312,8 +312,8 @@ class Threads(Runner):
             by_key = dict(zip(keys, results, strict=True))
             return [by_key[handle.key] for handle in wanted]
         tasks = {key: _single_use_task(key, graph.calls.pop(key)) for key in list(graph.calls)}
-        keys = [handle.key for handle in wanted]
-        return list(dask.threaded.get(tasks, keys, pool=self._pool(len(tasks))))
+        outputs = [handle.key for handle in wanted]
+        return list(dask.threaded.get(tasks, outputs, pool=self._pool(len(tasks))))
 
     def gather(self, handles: Sequence[Handle]) -> list[Any]:
         return list(handles)
