@@ -17,8 +17,8 @@ from bsvd_dask.data.recency import RECENT_SECONDS
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.inference.batches import model_rows
-from bsvd_dask.inference.index import TopKIndex
 from bsvd_dask.model.model import Model
+from bsvd_dask.scores.index import TopKIndex
 
 
 class Baselines(NamedTuple):

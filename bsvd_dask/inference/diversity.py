@@ -6,8 +6,7 @@ within the pool. The similarity of two items is the cosine of neighbours.py, wit
 
 import numpy as np
 
-from bsvd_dask.data.csr import CSR
-from bsvd_dask.inference.neighbours import unit_vectors
+from bsvd_dask.inference.neighbours import similarity
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.kernels.cpu import mmr
 from bsvd_dask.kernels.cpu.topk import TopK
@@ -37,11 +36,10 @@ def _relevance(pools: TopK) -> np.ndarray:
 
 
 def _similarity(model: Model, by: str, items: np.ndarray) -> mmr.Similarity:
-    parts, scales = unit_vectors(model, 1, by, items)
-    lists = model.scoring_lists if by == "blend" else None
-    matrix = CSR.empty(model.shape[1]) if lists is None else lists.neighbors
-    vectors = np.concatenate(parts, axis=1, dtype=np.float32)
-    return mmr.Similarity(vectors, scales.astype(np.float32), items, matrix.triple)
+    of_all = similarity(model, 1, by)
+    units, scales = of_all.unit_vectors(items)
+    vectors = np.concatenate(units, axis=1, dtype=np.float32)
+    return mmr.Similarity(vectors, scales.astype(np.float32), items, of_all.links.triple)
 
 
 def diversify(model: Model, pools: TopK, query: TopNQuery) -> TopK:
@@ -50,7 +48,7 @@ def diversify(model: Model, pools: TopK, query: TopNQuery) -> TopK:
     items, codes = np.unique(pools.rows[filled], return_inverse=True)
     coded = np.full(filled.shape, -1)
     coded[filled] = codes
-    similarity, n = _similarity(model, query.by, items), min(query.n, filled.shape[1])
-    chosen = mmr.select(coded, _relevance(pools), similarity, query.diversity, n)
+    alike, n = _similarity(model, query.by, items), min(query.n, filled.shape[1])
+    chosen = mmr.select(coded, _relevance(pools), alike, query.diversity, n)
     scores, rows = (np.take_along_axis(array, chosen, axis=1) for array in pools)
     return TopK(np.where(chosen >= 0, scores, -np.inf), np.where(chosen >= 0, rows, -1))

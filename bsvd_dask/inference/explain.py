@@ -1,10 +1,6 @@
 """Explanations: the share of a list score that comes from each item of the user's history.
 
-The personal part of a score is linear in the history (model/list_model.py). So the history's item j
-adds exactly this to the score of item i::
-
-    gain x_j (V_j diag(spectrum) V_i' + sparse R_ji) output_scale_i
-
+The personal terms of a score are linear in the history, so each of its items adds an exact amount.
 The rest of the score is popularity, the user's features and, in a blend, the predicted rating.
 """
 
@@ -12,39 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference.batches import UserBatch
-from bsvd_dask.inference.score_terms import score_pairs
 from bsvd_dask.inference.top_n import TopNQuery
-from bsvd_dask.kernels.cpu.csr import find_entries
-from bsvd_dask.kernels.cpu.sddmm import sampled_dots
 from bsvd_dask.model.model import Model
 
 _TERMS_AT_A_TIME = 2**19  # bounds the memory of `main_reasons`
 
 
-def _scaled_histories(model: Model, rows: np.ndarray, history: CSR) -> CSR:
-    """Return each user's history weights x, times their gain. An unknown user gets zeros."""
-    assert model.scoring_lists is not None
-    profiles = model.profiles(rows, history)
-    gain = np.where(rows >= 0, model.scoring_lists.coefficients(profiles).gain, 0)
-    x = profiles.weights
-    return CSR(x.indptr, x.indices, x.data * np.repeat(gain, x.counts))
-
-
-def _contributions(model: Model, histories: CSR, items: np.ndarray) -> np.ndarray:
-    """Return what each entry of row n of the scaled `histories` adds to the score of `items[n]`."""
-    lists = model.scoring_lists
-    assert lists is not None
-    targets = lists.vectors[items] * lists.spectrum
-    links = sampled_dots(histories.indptr, histories.indices, targets, lists.input_vectors)
-    neighbors, columns = lists.neighbors, np.repeat(items, histories.counts)
-    positions, found = find_entries(neighbors.indptr, neighbors.indices, histories.indices, columns)
-    links[found] += lists.settings.sparse * neighbors.data[positions[found]]
-    links *= histories.data
-    links *= lists.output_scales.take(columns)
-    return links
+def _numbered(history: CSR) -> CSR:
+    """Return the entries of `history` as `Score.contributions` takes them."""
+    return CSR(history.indptr, history.indices, np.arange(len(history.indices), dtype=np.uint32))
 
 
 class Explanation(NamedTuple):
@@ -58,11 +32,11 @@ class Explanation(NamedTuple):
 def explain(model: Model, user: UserBatch, item: int, query: TopNQuery) -> Explanation:
     """Take apart the score of the item at row `item`, for a batch of one user."""
     pair = CSR(np.array([0, 1]), np.array([item], np.uint32), np.ones(1, np.float32))
-    (score,) = score_pairs(model, user.rows, user.history, pair, query)
-    history = _scaled_histories(model, user.rows, user.history)
-    contributions = _contributions(model, history, np.array([item])).astype(np.float64)
-    order = np.argsort(-contributions, kind="stable")
-    return Explanation(history.indices[order], contributions[order], score - contributions.sum())
+    score = model.score(query.question(known=bool(user.rows[0] >= 0)), user.rows, user.history)
+    entries = _numbered(user.history)
+    contributions = score.contributions(entries, np.array([item])).astype(np.float64)
+    order, rest = np.argsort(-contributions, kind="stable"), score.at(pair)[0] - contributions.sum()
+    return Explanation(entries.indices[order], contributions[order], rest)
 
 
 def _best_columns(matrix: CSR) -> np.ndarray:
@@ -76,7 +50,7 @@ def _best_columns(matrix: CSR) -> np.ndarray:
 
 
 def main_reasons(
-    model: Model, batch: UserBatch, owners: np.ndarray, items: np.ndarray
+    model: Model, batch: UserBatch, query: TopNQuery, owners: np.ndarray, items: np.ndarray
 ) -> np.ndarray:
     """Return the row of the liked item that adds most to each pair's score, or -1 if none adds.
 
@@ -84,12 +58,17 @@ def main_reasons(
     which is -1 for an unknown item.
     """
     assert model.lists is not None
-    liked = _scaled_histories(model, batch.rows, batch.history)
-    liked = liked.where(model.lists.confidence.liked(batch.history))
-    n_terms = int(liked.counts[owners].sum()) + len(owners) * model.lists.vectors.shape[1]
-    reasons = np.empty(len(owners), np.int64)
-    for part in Batches(len(owners), n_terms // _TERMS_AT_A_TIME + 1).slices:
-        histories = liked.take(owners[part])
-        values = _contributions(model, histories, items[part].clip(0))
-        reasons[part] = _best_columns(CSR(histories.indptr, histories.indices, values))
-    return np.where(items >= 0, reasons, -1)
+    is_known, reasons = batch.rows >= 0, np.full(len(owners), -1)
+    pairs = np.flatnonzero(is_known[owners] & (items >= 0))
+    if not len(pairs):
+        return reasons
+    history = batch.history.take(np.flatnonzero(is_known))
+    score = model.score(query.question(known=True), batch.rows[is_known], history)
+    liked = _numbered(history).where(model.lists.confidence.liked(history))
+    users = (is_known.cumsum() - 1)[owners[pairs]]  # their positions among the known ones
+    n_terms = int(liked.counts[users].sum()) + len(pairs) * score.width
+    for at in np.array_split(np.arange(len(pairs)), n_terms // _TERMS_AT_A_TIME + 1):
+        entries = liked.take(users[at])
+        values = score.contributions(entries, items[pairs[at]])
+        reasons[pairs[at]] = _best_columns(CSR(entries.indptr, entries.indices, values))
+    return reasons

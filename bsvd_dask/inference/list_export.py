@@ -1,11 +1,6 @@
 """What top-N lists need, as arrays for NumPy or a vector index.
 
-All the dense terms of a score (score_terms.py) are joined into one inner product::
-
-    user vector = [dense,           factors,  popularity_weight,  1,       constant]
-    item vector = [vector * scale,  factors,  popularity,         offset,  1       ]
-
-The sparse item-neighbourhood term is not part of these vectors.
+All the terms of a score but the sparse ones are joined into one inner product.
 """
 
 from functools import partial
@@ -19,8 +14,8 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import UserBatch, map_users, need_ratings
 from bsvd_dask.inference.queries import make_query, select_ids
-from bsvd_dask.inference.score_terms import item_terms, user_terms
 from bsvd_dask.model.model import Model
+from bsvd_dask.model.question import Question
 
 PRIVACY_NOTICE = (
     "This export holds each user's seen items and vector, so it reveals who rated what. Protect "
@@ -29,24 +24,16 @@ PRIVACY_NOTICE = (
 
 
 def _item_arrays(model: Model, by: str) -> dict[str, np.ndarray]:
-    items = item_terms(model, by)
-    scaled, ones = items.vectors * items.scales[:, None], np.ones_like(items.offsets)
-    columns = [scaled, items.factors, items.popularity, items.offsets, ones]
+    no_users, no_histories = np.empty(0, np.int64), CSR.empty(0)
     return {
-        "item_vectors": np.column_stack(columns),
-        "unknown_user_scores": item_terms(model, "popular").offsets,
+        "item_vectors": model.score(Question(by), no_users, no_histories).item_vectors(),
+        "unknown_user_scores": model.score(Question(known=False), no_users, no_histories).offsets,
     }
 
 
 def _batch_arrays(batch: UserBatch, model: Model, by: str) -> tuple[np.ndarray, CSR]:
-    """Return some users' vectors and their seen items.
-
-    The vectors are float64, so that NumPy sums a product as precisely as `recommend` does.
-    """
-    users = user_terms(model, by, batch.rows, batch.history)
-    ones = np.ones_like(users.constants)
-    columns = [users.dense, users.factors, users.popularity_weight, ones, users.constants]
-    return np.column_stack(columns), batch.seen()
+    """Return some users' vectors and their seen items."""
+    return model.score(Question(by), batch.rows, batch.history).user_vectors(), batch.seen()
 
 
 def _user_arrays(

@@ -14,15 +14,10 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.inference.batches import Selection, UserBatch
 from bsvd_dask.inference.diversity import diversify, pool_size
 from bsvd_dask.inference.explain import main_reasons
-from bsvd_dask.inference.popularity import steered
-from bsvd_dask.inference.score_terms import scan_items
 from bsvd_dask.inference.top_n import TopNQuery, best_items
-from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.io.ids import is_whole
 from bsvd_dask.kernels.cpu.topk import TopK
 from bsvd_dask.model.model import Model, Side
-
-_FEW_USERS = 16  # for up to this many, a memory-mapped model is searched without an index
 
 
 class ListColumns(NamedTuple):
@@ -64,7 +59,7 @@ def with_details(
     users = batch.rows.take(lists.owner)
     lists = lists._replace(known=(users >= 0) & (items >= 0))
     if query.reasons:
-        lists = lists._replace(because=main_reasons(model, batch, lists.owner, items))
+        lists = lists._replace(because=main_reasons(model, batch, query, lists.owner, items))
     if model.events is not None:
         return lists
     seconds = None if query.seconds is None else np.full(len(users), query.seconds)
@@ -75,10 +70,7 @@ def steered_lists(
     model: Model, rows: np.ndarray, history: CSR, excluded: CSR, query: TopNQuery
 ) -> TopK:
     """Return the best items of the users at `rows`, under the query's popularity and diversity."""
-    # Processes share the arrays of a memory-mapped model. An index would be a private copy of them.
-    search = scan_items if len(rows) <= _FEW_USERS and is_mapped(model.items.bias) else best_items
-    pool_query = query._replace(n=pool_size(query))
-    top = search(steered(model, query.popularity), rows, history, excluded, pool_query)
+    top = best_items(model, rows, history, excluded, query._replace(n=pool_size(query)))
     return diversify(model, top, query) if query.diversity else top
 
 
@@ -87,7 +79,7 @@ def recommend_rows(model: Model, batch: UserBatch, query: TopNQuery) -> ListColu
     rows = batch.rows
     excluded = batch.seen() if query.exclude_seen else CSR.empty(len(rows))
     lists = ListColumns.of(steered_lists(model, rows, batch.history, excluded, query))
-    return with_details(steered(model, query.popularity), batch, query, lists, lists.listed)
+    return with_details(model, batch, query, lists, lists.listed)
 
 
 def consume_concatenating(parts: list[ListColumns], first_owners: list[int]) -> ListColumns:

@@ -24,6 +24,7 @@ from bsvd_dask.data.encoding import read_chunks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.inference.top_n import TopNQuery, score_pairs
 from bsvd_dask.io import times
 from bsvd_dask.io.chunk import Chunk, Reader, Source
 from bsvd_dask.io.ids import FEW, Column, Ids, join
@@ -72,8 +73,7 @@ def _model_rows(ids: Ids, column: Column, role: str, unknown: str) -> np.ndarray
 
 def _list_scores(model: Model, users: np.ndarray, items: np.ndarray) -> np.ndarray:
     """Return the list score of each pair of rows. An unknown item counts as the least popular."""
-    lists, rated = model.scoring_lists, model.users.rated
-    assert lists is not None
+    rated = model.users.rated
     if rated is None:
         raise InputError(
             "This model does not keep its events, on which its scores rest. Fit it with "
@@ -86,12 +86,9 @@ def _list_scores(model: Model, users: np.ndarray, items: np.ndarray) -> np.ndarr
     for start in range(0, len(order), _PAIRS_AT_A_TIME):
         at = order[start : start + _PAIRS_AT_A_TIME]
         rows, counts = np.unique(users[at], return_counts=True)
-        columns = items[at].clip(0).astype(np.uint32)
+        columns = np.where(items[at] >= 0, items[at], model.shape[1]).astype(np.uint32)
         pairs = CSR(indptr_from_counts(counts), columns, np.empty(len(at), np.float32))
-        profiles = model.profiles(rows, rated.take(rows))
-        weights = np.repeat(lists.coefficients(profiles).popularity_weight, counts)
-        lowest = weights * lists.popularity.min()
-        scores[at] = np.where(items[at] >= 0, lists.scores(profiles, pairs), lowest)
+        scores[at] = score_pairs(model, rows, rated.take(rows), pairs, TopNQuery(1))
     return scores
 
 

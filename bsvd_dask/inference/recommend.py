@@ -31,7 +31,7 @@ from bsvd_dask.inference.batches import (
 )
 from bsvd_dask.inference.diversity import pool_size
 from bsvd_dask.inference.listing import ListColumns, Listing, consume_concatenating, recommend_rows
-from bsvd_dask.inference.neighbours import comparable, neighbours
+from bsvd_dask.inference.neighbours import Similarity, similarity
 from bsvd_dask.inference.search_device import search_device
 from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io.cells import to_arrow, to_ratings
@@ -236,13 +236,13 @@ def recommend_for(
     return columns.to_frame(ids, model.items)
 
 
-def _neighbours_batch(rows: np.ndarray, model: Model, axis: int, query: TopNQuery) -> ListColumns:
-    return ListColumns.of(neighbours(model, axis, rows, query))
+def _neighbours_batch(rows: np.ndarray, alike: Similarity, query: TopNQuery) -> ListColumns:
+    return ListColumns.of(alike.nearest(rows, query))
 
 
 def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runner) -> Listing:
     """Return the nearest neighbours of the users (axis 0) or items `ids`, or of all for None."""
-    model = comparable(model, axis, query)
+    alike = similarity(model, axis, query.by)
     side, name = model.sides[axis], _SIDE_NAMES[axis]
     selection = queries.select_ids(side, ids, f"{name}s")
     if (selection.rows < 0).any():
@@ -258,10 +258,10 @@ def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runn
 
     def attempt() -> list[ListColumns]:
         rows = runner.send(selection.rows[positions] for positions in batches.slices)
-        (sent_model,) = runner.send([model], once=True)
+        (sent,) = runner.send([alike], once=True)
         (sent_query,) = runner.send([query])
         graph = Graph()
-        tasks = graph.each(_neighbours_batch, [rows], sent_model, axis, sent_query)
+        tasks = graph.each(_neighbours_batch, [rows], sent, sent_query)
         return runner.compute(graph, tasks)
 
     columns = consume_concatenating(runner.retrying(attempt), batches.bounds)

@@ -23,11 +23,9 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputWarning, NoRatingsError
 from bsvd_dask.inference.batches import ENTRIES_PER_RESULT, Selection, UserBatch
 from bsvd_dask.inference.listing import ListColumns, with_details
-from bsvd_dask.inference.popularity import steered
 from bsvd_dask.inference.queries import select_ids
 from bsvd_dask.inference.recommend import Recommendations
-from bsvd_dask.inference.score_terms import score_pairs
-from bsvd_dask.inference.top_n import TopNQuery
+from bsvd_dask.inference.top_n import TopNQuery, score_pairs
 from bsvd_dask.io.chunk import Chunk, Source
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.cpu.sorting import take
@@ -71,7 +69,6 @@ def rerank_rows(
     model: Model, batch: UserBatch, query: TopNQuery, candidates: CSR, item_rows: np.ndarray
 ) -> ListColumns:
     """Return the lists of a batch of users. Column c of `candidates` is the item `item_rows[c]`."""
-    model = steered(model, query.popularity)
     columns = np.where(item_rows >= 0, item_rows, model.shape[1]).astype(np.uint32)
     if query.exclude_seen:
         seen = batch.seen().contains(candidates.rows, take(columns, candidates.indices))

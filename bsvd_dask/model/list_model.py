@@ -31,11 +31,20 @@ from bsvd_dask.kernels.cpu.gram import sampled_product
 from bsvd_dask.kernels.cpu.sddmm import sampled_dots
 from bsvd_dask.kernels.cpu.sorting import take
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
+from bsvd_dask.kernels.cpu.topk import row_norms
 from bsvd_dask.kernels.memory import aligned_zeros
 from bsvd_dask.model.confidence import Confidence
+from bsvd_dask.scores.terms import Dense, Offsets, Projection, Sparse, Term
 
 _ALL = slice(None)
 _REFERENCE_POPULARITY = 0.15  # the exponent under which the size of a user's scores is estimated
+_TYPICAL_COLD_START = 0.05  # This is about the `popularity_weight` of a typical user.
+# The option `popularity` of 1 adds this to `Settings.popularity`. With a much lower exponent,
+# everybody would get the same rare items.
+_EXPONENT_RANGE = 0.4
+# The option `popularity` of -1 removes this share of `Settings.cold_start`. It is below 1, so that
+# a user without a history still gets a meaningful order.
+_COLD_START_RANGE = 0.9
 
 
 class Settings(NamedTuple):
@@ -131,6 +140,20 @@ class ListModel:
         for name in ("_reference_squares", "_row_energy", "_column_energy"):
             vars(changed)[name] = getattr(self, name)
         return changed
+
+    def steered(self, popularity: float) -> "ListModel":
+        """Return this model with its lists moved towards the long tail (-1) or the head (1).
+
+        A personal score is proportional to a power of the item's number of users, and `popularity`
+        adds to that exponent. Below 0, it also weakens the term that is popularity alone.
+        """
+        old, towards_tail = self.settings, max(-popularity, 0)
+        settings = old._replace(
+            popularity=old.popularity + _EXPONENT_RANGE * popularity,
+            fallback=old.fallback * (1 - towards_tail),
+            cold_start=old.cold_start * (1 - _COLD_START_RANGE * towards_tail),
+        )
+        return self.with_settings(settings)
 
     def after_changes(self, n_changed: float) -> "ListModel":
         """Return a copy with `n_changed` added to `n_changes`. It shares all the caches."""
@@ -251,6 +274,13 @@ class ListModel:
         reference = np.sum(degrees * self._reference_squares[items], dtype=np.float64)
         return float(actual / reference / len(degrees))
 
+    @cached_property
+    def _typical_norm(self) -> float:
+        """About the norm of a user's query for the dense part of S."""
+        norms = row_norms(self.vectors) * self.output_scales
+        mean_square = float(np.mean(norms**2)) / self.vectors.shape[1]
+        return float((1 - self.settings.fallback) / max(mean_square, 1e-30) ** 0.5)
+
     # Scores
 
     def profiles(self, histories: CSR, weighting: Confidence | None = None) -> Profiles:
@@ -285,6 +315,35 @@ class ListModel:
         personal = 1 - settings.fallback
         return Coefficients(personal * gain, personal * cold_start + settings.fallback)
 
+    def personal_terms(self, profiles: Profiles) -> tuple[Dense, Dense, Sparse]:
+        """Return the score of the module's equations: its dense part, popularity, and x R."""
+        gain, popularity_weight = self.coefficients(profiles)
+        x, settings, scales = profiles.weights, self.settings, self.output_scales
+        queries = profiles.projections * self.spectrum * gain[:, None]
+        projection = Projection(
+            x.data * np.repeat(gain, x.counts), self.input_vectors, self.spectrum
+        )
+        weights = x.data * np.repeat(gain * np.float32(settings.sparse), x.counts)
+        return (
+            Dense(queries, self.vectors, scales, self._typical_norm, projection),
+            Dense(
+                popularity_weight[:, None],
+                self.popularity[:, None],
+                typical_norm=settings.fallback + _TYPICAL_COLD_START,
+                is_popularity=True,
+            ),
+            Sparse(CSR(x.indptr, x.indices, weights), self.neighbors, scales),
+        )
+
+    def terms_without_history(self) -> tuple[Term]:
+        """Return the score of a user of whom nothing is known."""
+        settings = self.settings
+        weight = (1 - settings.fallback) * settings.cold_start + settings.fallback
+        return (Offsets(self.popularity, weight, is_popularity=True),)
+
+    # The tuner scores the same pairs under many settings. So it takes the products of
+    # `personal_terms`, which few settings affect, apart from their weights.
+
     def dense_terms(self, profiles: Profiles, pairs: CSR) -> np.ndarray:
         """Return the dense part of S, without `output_scales`, at the entries of `pairs`."""
         queries = profiles.projections * self.spectrum
@@ -306,8 +365,3 @@ class ListModel:
         scores *= np.repeat(gain, counts)
         scores += np.repeat(popularity_weight, counts) * self.popularity.take(items)
         return scores
-
-    def scores(self, profiles: Profiles, pairs: CSR) -> np.ndarray:
-        """Return the score at each entry of `pairs`, which has a row for each of `profiles`."""
-        dense, sparse = self.dense_terms(profiles, pairs), self.sparse_terms(profiles, pairs)
-        return self.combine(profiles, pairs, dense, sparse)

@@ -55,7 +55,7 @@ def lists_from_version_2(
 
 
 class StoredQueries(NamedTuple):
-    """The first two fields of `ListQueries`."""
+    """The queries of the two dense terms of `ListModel.personal_terms`."""
 
     dense: np.ndarray
     popularity: np.ndarray

@@ -6,10 +6,10 @@ Users and items are addressed by row, their position among the sorted ids. Row -
 """
 
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,19 +18,26 @@ from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
 from bsvd_dask.kernels.cpu.sddmm import add_dots
+from bsvd_dask.kernels.cpu.topk import row_norms
 from bsvd_dask.model.content_lists import ContentListModel, with_user_features
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.factor_prior import FactorPrior, FittedSide, estimate_factor_prior
 from bsvd_dask.model.features import SideFeatures
-from bsvd_dask.model.list_model import ListModel, Profiles
+from bsvd_dask.model.list_model import ListModel, Profiles, z_scores
+from bsvd_dask.model.migration import stored_queries
+from bsvd_dask.model.question import Question
 from bsvd_dask.model.row_values import RowValues
 from bsvd_dask.model.time_bias import TimeBias, TimeBinning
-
-Cached = TypeVar("Cached")
+from bsvd_dask.scores.cache import Cache
+from bsvd_dask.scores.score import Score
+from bsvd_dask.scores.terms import Dense, Offsets, Term
 
 FIXED_BASELINE_PENALTY = 4  # that of models from before the baseline chose its own
 _ROWS_AT_A_TIME = 2**16  # bounds temporary arrays
 _WINSOR_DEVIATIONS = 5  # a new rating within this many deviations of the mean is never clipped
+# Without a top-N model, an unknown user gets popularity and item bias, both with this weight.
+_WEIGHT_WITHOUT_LISTS = 1.25
+_SAMPLED_USERS = 1000  # The norm of a typical query is estimated from so many.
 
 
 def take_or_zero(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -52,8 +59,7 @@ class Side:
     bias: np.ndarray  # float32 (n,)
     baseline_bias: np.ndarray  # float32 (n,): the bias in a model that has no factors
     counts: np.ndarray  # (n,): the number of training ratings
-    # users only: their side of the top-N scores in a file of version 2 (migration.py). The copy of
-    # a model that inference/neighbours.py searches holds the users' projections x V here.
+    # users only: their side of the top-N scores in a file of version 2 (migration.py).
     svd_vectors: np.ndarray | None = None
     period_bias: np.ndarray | None = None  # items only; see `TimeBias`
     time_bins: CSR | None = None  # users only; see `TimeBias`
@@ -81,15 +87,10 @@ class Side:
         marks: np.ndarray = (self.features.matrix.counts > 0) | (self.counts == 0)
         return marks
 
-    def cached(self, key: Hashable, compute: Callable[[], Cached]) -> Cached:
-        """Return `compute()`, which is called only the first time that this side sees `key`.
-
-        `compute` may depend only on this side and on `key`. A changed side starts with no cache.
-        """
-        cache = vars(self).setdefault("_cache", {})
-        if key not in cache:
-            cache[key] = compute()
-        return cast(Cached, cache[key])
+    @cached_property
+    def cache(self) -> Cache:
+        """What has been computed for this side's rows. A changed side starts with an empty one."""
+        return Cache()
 
     @property
     def arrays(self) -> dict[str, np.ndarray | CSR]:
@@ -310,7 +311,7 @@ class Model:
         lists, items = self.lists, self.items
         if lists is None or items.features is None:
             return lists
-        return items.cached(
+        return items.cache.get(
             "lists", partial(ContentListModel.of, lists, items.features, items.counts)
         )
 
@@ -319,6 +320,73 @@ class Model:
         assert self.scoring_lists is not None
         profiles, features = self.scoring_lists.profiles(histories), self.users.features
         return profiles if features is None else with_user_features(profiles, features, users)
+
+    def _list_terms(self, question: Question, users: np.ndarray, histories: CSR) -> Sequence[Term]:
+        if question.by != "blend" or (lists := self.scoring_lists) is None:
+            return ()
+        if question.popularity:
+            steer = partial(lists.steered, question.popularity)
+            lists = self.items.cache.variant(question.popularity).get("lists", steer)
+        if not question.known:
+            return lists.terms_without_history()
+        dense, popularity, sparse = lists.personal_terms(self.profiles(users, histories))
+        if self.users.svd_vectors is not None:
+            stored = stored_queries(lists, self.users.svd_vectors[users])
+            has_stored = stored.popularity > 0  # a user who was folded in later has zeros
+            dense.queries[has_stored] = stored.dense[has_stored]
+            popularity.queries[has_stored, 0] = stored.popularity[has_stored]
+        return dense, popularity, sparse
+
+    def _rating_terms(self, question: Question, users: np.ndarray) -> Sequence[Term]:
+        is_baseline = not question.known and self.uses_baseline_for_unknown
+        times = None if question.seconds is None else np.array([question.seconds])
+
+        def item_bias() -> np.ndarray:
+            bias = self.items.baseline_bias if is_baseline else self.items.bias
+            return bias + self.time_terms(1, np.arange(len(bias)), times)
+
+        cache = self.items.cache
+        bias = cache.get(("bias", is_baseline), item_bias) if times is None else item_bias()
+        weight, constants, max_product = 1.0, None, np.inf
+        if question.by == "blend":
+            lists = self.lists
+            weight = _WEIGHT_WITHOUT_LISTS if lists is None else lists.settings.rating_weight
+            weight /= self.scale
+        else:
+            constant = np.float64(self.mean if is_baseline else self.offset)
+            constants = constant + take_or_zero(self.users.bias, users)
+            constants += self.time_terms(
+                0, users, None if times is None else times.repeat(len(users))
+            )
+            max_product = np.inf if self.max_product is None else self.max_product
+        terms: list[Term] = [Offsets(bias, weight, constants)]
+        if question.known:
+            queries = self.users.factors[users] * np.float32(weight)
+            norm = self._typical_norm * weight
+            terms.append(Dense(queries, self.items.factors, None, norm, max_product=max_product))
+        elif question.by == "blend" and self.lists is None:
+            counts = self.items.counts
+            popularity = cache.get("popularity", lambda: z_scores(counts, counts > 0))
+            terms.append(Offsets(popularity, _WEIGHT_WITHOUT_LISTS, is_popularity=True))
+        return terms
+
+    @cached_property
+    def _typical_norm(self) -> float:
+        return float(row_norms(self.users.factors[:: self.shape[0] // _SAMPLED_USERS + 1]).mean())
+
+    def score(self, question: Question, users: np.ndarray, histories: CSR) -> Score:
+        """Return the score of the users at the rows `users`. `histories` has a row for each."""
+        terms = [
+            *self._list_terms(question, users, histories),
+            *self._rating_terms(question, users),
+        ]
+        cache = self.items.cache.variant(question.popularity)
+        return Score(
+            terms,
+            (len(users), self.shape[1]),
+            cache.get((question.by, question.known), Cache),
+            offsets_vary=question.seconds is not None,
+        )
 
     @property
     def now(self) -> float | None:

@@ -11,7 +11,6 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.inference.batches import one_user
 from bsvd_dask.inference.explain import explain
 from bsvd_dask.inference.listing import labels_or_none
-from bsvd_dask.inference.popularity import steered
 from bsvd_dask.inference.queries import locate, select_ids
 from bsvd_dask.inference.recommend import as_visitor
 from bsvd_dask.inference.top_n import TopNQuery
@@ -48,7 +47,7 @@ def explanation(
         with resources.open() as runner:
             selection = select_ids(model.users, user, "user")
             batch = one_user(model, selection, optional_ratings(history, model), runner)
-    found = explain(steered(model, query.popularity), batch, row, query)
+    found = explain(model, batch, row, query)
     items: np.ndarray | pd.Series
     if limit is None:
         items = labels_or_none(model.items, np.append(found.items, -1))

@@ -14,8 +14,6 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.inference.index import TopKIndex
-from bsvd_dask.inference.list_index import HybridIndex, ListQueries, build_list_index, search_lists
 from bsvd_dask.inference.metrics import (
     LIST_LENGTH,
     STANDARD_ERRORS,
@@ -24,6 +22,9 @@ from bsvd_dask.inference.metrics import (
     standard_error,
 )
 from bsvd_dask.model.list_model import ListModel, Profiles, Settings
+from bsvd_dask.scores.cache import Cache
+from bsvd_dask.scores.index import TopKIndex
+from bsvd_dask.scores.score import Score
 from bsvd_dask.training.list_holdout import Holdout
 from bsvd_dask.training.tuner import Tuner
 
@@ -84,17 +85,18 @@ class Point(NamedTuple):
         return settings._replace(**values)
 
 
-def _search(history: CSR, lists: ListModel, index: HybridIndex) -> np.ndarray:
-    queries = ListQueries.of(lists, lists.profiles(history))
-    no_factors = np.empty((len(history), 0), np.float32)
-    return search_lists(index, queries, no_factors, history, _PERSONAL_CANDIDATES).rows
+def _search(history: CSR, lists: ListModel, cache: Cache) -> np.ndarray:
+    score = Score(
+        lists.personal_terms(lists.profiles(history)), (len(history), len(lists.counts)), cache
+    )
+    return score.search(_PERSONAL_CANDIDATES, history).rows
 
 
 def _find_candidates(lists: ListModel, history: CSR, runner: Runner) -> np.ndarray:
     """Return a row of ascending unseen items for each user. Repeats and gaps are -1."""
     graph, bounds = Graph(), [*range(0, len(history), _USERS_PER_TASK), len(history)]
-    index = build_list_index(lists, lists.vectors[:, :0], np.zeros(len(lists.counts)), 0)
-    tasks = graph.each(_search, [history.split(bounds)], lists, index)
+    _search(history.cut(0, 1), lists, cache := Cache())  # builds the index that the tasks share
+    tasks = graph.each(_search, [history.split(bounds)], lists, cache)
     personal = np.concatenate(runner.local.compute(graph, tasks))
     popular = TopKIndex.of_offsets(lists.popularity).best_offsets(history, _DEPTH).rows
     candidates = np.sort(np.hstack([personal, popular]))

@@ -28,6 +28,7 @@ from bsvd_dask.datasets import make_events, make_ratings
 from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.inference.rerank import best_first
 from bsvd_dask.io.archive import is_mapped
+from bsvd_dask.scores.index import TopKIndex
 
 EXAMPLES = ROOT / "examples"
 RATINGS = make_ratings(120, 150, 3000)
@@ -333,7 +334,7 @@ def test_an_export_of_the_items_has_nothing_of_the_users(tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_mapped_model_answers_alike_without_an_index(kind, tmp_path):
+def test_a_mapped_model_answers_alike_without_an_index(kind, tmp_path, monkeypatch):
     model = model_of(kind)
     model.save(tmp_path / "m")
     mapped = load(tmp_path / "m", mmap=True)
@@ -341,10 +342,14 @@ def test_a_mapped_model_answers_alike_without_an_index(kind, tmp_path):
     assert mapped._model.users.rated.indices.ctypes.data % 64 == 0
     users, visitor = [*model.user_ids_[:10], "stranger"], {model.item_ids_[3]: 4}
     choices = [{}, {"n": 1000}, {"items": model.item_ids_[::9]}, {"diversity": 0.5}]
-    for options in choices + [{"popularity": -1}] * (kind in WITH_LISTS):
-        assert_equal_lists(mapped.recommend(users, **options), model.recommend(users, **options))
-    assert_equal_lists(mapped.recommend_for(visitor), model.recommend_for(visitor))
-    assert not {"blend", "rating"} & set(vars(mapped._model.items)["_cache"])
+    choices += [{"popularity": -1}] * (kind in WITH_LISTS)
+    expected = [model.recommend(users, **options) for options in choices]
+    for_visitor = model.recommend_for(visitor)
+    with monkeypatch.context() as patched:
+        patched.delattr(TopKIndex, "build")
+        for options, lists in zip(choices, expected, strict=True):
+            assert_equal_lists(mapped.recommend(users, **options), lists)
+        assert_equal_lists(mapped.recommend_for(visitor), for_visitor)
     assert_equal_lists(mapped.recommend(), model.recommend())
 
 

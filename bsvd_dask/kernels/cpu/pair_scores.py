@@ -1,11 +1,11 @@
-"""List scores straight from a model's arrays, without the index that topk.py searches.
+"""Scores straight from the arrays of their terms, without the index that topk.py searches.
 
-    score = dense . (vector * scale) + popularity_weight * popularity + factors . item factors
-            + (weights @ neighbors) * scale + offset + constant
+    score = sum of query . (vector * scale) + (weights @ matrix) * scale + offset + constant
 
 Each term is rounded where topk.py rounds it, so both put items in the same order.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,145 +16,139 @@ from bsvd_dask.kernels.cpu.gram import Sparse, add_row_product, read_only_sparse
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.cpu.topk import TopK, clip_product, heap_replace, row_norms
 
-_Arrays = tuple[np.ndarray, ...]
+_Dense = tuple[np.ndarray, np.ndarray, np.ndarray]  # queries, vectors, and scales or an empty array
+_SparseTerm = tuple[Sparse, Sparse, np.ndarray]  # weights, matrix and scales
+
+_BLOCK = 256  # A scan compares so many items with the heap's threshold, and then scores them.
+_MARGIN = np.float32(1.001)  # A bound is raised by this factor, to allow for rounding.
 
 
-class ItemTerms(NamedTuple):
-    """The items' side of a score. Arrays are float32, with a row for each item.
+class Terms(NamedTuple):
+    """The terms of the module's equation, for some users. Arrays are float32."""
 
-    A score that lacks a product has a matrix without columns in its place.
-    """
-
-    vectors: np.ndarray
-    factors: np.ndarray
-    scales: np.ndarray
-    popularity: np.ndarray
+    dense: Sequence[_Dense]  # at least one
+    sparse: _SparseTerm | None
     offsets: np.ndarray
-    neighbors: Sparse
-    max_product: float  # if finite, the sum of the dense products is clipped to [0, max_product]
-
-
-class UserTerms(NamedTuple):
-    """Some users' side of a score, with a row for each."""
-
-    dense: np.ndarray  # float32
-    factors: np.ndarray  # float32
-    popularity_weight: np.ndarray  # float32
     constants: np.ndarray  # float64
-    weights: Sparse
+    max_product: float  # If finite, the sum of the dense terms is clipped to [0, max_product].
 
 
-def _arguments(users: UserTerms, items: ItemTerms) -> tuple[object, ...]:
+def _no_entries(n_rows: int) -> Sparse:
+    return np.zeros(n_rows + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32)
+
+
+def _arguments(terms: Terms) -> tuple[object, ...]:
     """Return the first arguments of `_score_pairs` and `_scan`."""
+    nothing = _no_entries(len(terms.constants)), _no_entries(0), np.empty(0, np.float32)
+    weights, matrix, scales = terms.sparse or nothing
     return (
-        tuple(map(read_only, users[:4])),
-        tuple(map(read_only, items[:5])),
-        read_only_sparse(users.weights),
-        read_only_sparse(items.neighbors),
-        items.max_product,
+        tuple(tuple(map(read_only, term)) for term in terms.dense),
+        (read_only_sparse(weights), read_only_sparse(matrix), read_only(scales)),
+        read_only(terms.offsets),
+        terms.max_product,
     )
 
 
 # Reassociation lets LLVM vectorize the sums. In float64, their order changes only the last bits.
 @partial(kernel, fastmath={"reassoc", "contract"})
-def _product(users: _Arrays, user: int, items: _Arrays, item: int) -> float:
-    dense, user_factors, popularity_weight, _ = users
-    vectors, item_factors, scales, popularity, _ = items
-    total, scale = np.float64(popularity_weight[user]) * popularity[item], scales[item]
-    for f in range(dense.shape[1]):
-        total += np.float64(dense[user, f]) * np.float64(vectors[item, f] * scale)
-    for f in range(user_factors.shape[1]):
-        total += np.float64(user_factors[user, f]) * np.float64(item_factors[item, f])
-    return float(total)
+def _products(dense: tuple[_Dense, ...], user: int, items: np.ndarray, out: np.ndarray) -> None:
+    """Write the sum of one user's dense terms for each of `items` to the start of `out`."""
+    for n in range(len(items)):
+        out[n] = 0
+    for term in range(len(dense)):
+        queries, vectors, scales = dense[term]
+        for n in range(len(items)):
+            item, total = items[n], 0.0
+            scale = scales[item] if len(scales) else np.float32(1)
+            for f in range(queries.shape[1]):
+                total += np.float64(queries[user, f]) * np.float64(vectors[item, f] * scale)
+            out[n] += total
+
+
+@kernel
+def _offset(sums: np.ndarray, scales: np.ndarray, offsets: np.ndarray, item: int) -> np.float32:
+    """Return an item's offset plus its sparse term, of which `sums` has the unscaled values."""
+    scale = scales[item] if len(scales) else np.float32(0)
+    return np.float32(np.float64(sums[item]) * scale + offsets[item])
 
 
 @kernel
 def _score_pairs(
-    users: _Arrays,
-    items: _Arrays,
-    weights: Sparse,
-    neighbors: Sparse,
+    dense: tuple[_Dense, ...],
+    sparse: _SparseTerm,
+    offsets: np.ndarray,
     max_product: float,
+    constants: np.ndarray,
     indptr: np.ndarray,
     wanted: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    constants, scales, offsets = users[3], items[2], items[4]
-    sums = np.zeros(len(scales), np.float32)
+    weights, matrix, scales = sparse
+    sums = np.zeros(len(offsets), np.float32)
     for user in range(len(indptr) - 1):
         first, stop = np.uint64(indptr[user]), np.uint64(indptr[user + 1])
         for n in range(first, stop):  # other items hold leftovers, which nothing reads
             sums[wanted[n]] = 0
-        add_row_product(weights, user, neighbors, sums)
+        add_row_product(weights, user, matrix, sums)
+        _products(dense, user, wanted[first:stop], out[first:stop])
         for n in range(first, stop):
-            item = wanted[n]
-            product = clip_product(_product(users, user, items, item), max_product)
-            offset = np.float32(np.float64(sums[item]) * scales[item] + offsets[item])
-            out[n] = product + offset + constants[user]
+            offset = _offset(sums, scales, offsets, wanted[n])
+            out[n] = clip_product(out[n], max_product) + offset + constants[user]
 
 
-def score_pairs(
-    users: UserTerms, items: ItemTerms, indptr: np.ndarray, indices: np.ndarray
-) -> np.ndarray:
+def score_pairs(terms: Terms, indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Return the float64 score at each entry of a CSR pattern that has a row for each user."""
     out = np.empty(len(indices))
-    _score_pairs(*_arguments(users, items), read_only(indptr), read_only(indices), out)
+    _score_pairs(*_arguments(terms), *map(read_only, (terms.constants, indptr, indices)), out)
     return out
-
-
-def product_norms(vectors: np.ndarray, scales: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """Return the norms (2, n) of both dense products' vectors, with a margin for rounding."""
-    return np.float32(1.001) * np.stack([row_norms(vectors) * scales, row_norms(factors)])
 
 
 @kernel
 def _scan(
-    users: _Arrays,
-    items: _Arrays,
-    weights: Sparse,
-    neighbors: Sparse,
+    dense: tuple[_Dense, ...],
+    sparse: _SparseTerm,
+    offsets: np.ndarray,
     max_product: float,
     norms: tuple[np.ndarray, np.ndarray],
     seen: tuple[np.ndarray, np.ndarray],
     heaps: tuple[np.ndarray, np.ndarray],
 ) -> None:
+    weights, matrix, scales = sparse
     user_norms, item_norms = norms
-    popularity_weight, scales, popularity, offsets = users[2], items[2], items[3], items[4]
     indptr, indices = seen
     scores, rows = heaps
+    items, products = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK)
     for user in range(len(scores)):
-        sums = np.zeros(len(scales), np.float32)
-        add_row_product(weights, user, neighbors, sums)
-        for item in range(len(scales)):
-            offset = np.float32(np.float64(sums[item]) * scales[item] + offsets[item])
-            bound = np.float64(popularity_weight[user]) * popularity[item]
-            bound += user_norms[0, user] * item_norms[0, item]
-            bound += user_norms[1, user] * item_norms[1, item]
-            if bound + offset <= scores[user, 0]:
-                continue
-            score = clip_product(_product(users, user, items, item), max_product) + offset
-            if score > scores[user, 0]:  # on a tie the lower row stays, and it came first
-                found = bisect_left(indices, indptr[user], indptr[user + 1], item)
-                if found == indptr[user + 1] or indices[found] != item:
-                    heap_replace(scores, rows, user, score, item)
+        sums = np.zeros(len(offsets), np.float32)
+        add_row_product(weights, user, matrix, sums)
+        for first in range(0, len(offsets), _BLOCK):
+            count = 0
+            for item in range(np.uint64(first), np.uint64(min(first + _BLOCK, len(offsets)))):
+                bound = np.float64(_offset(sums, scales, offsets, item))
+                for term in range(len(dense)):
+                    bound += user_norms[term, user] * item_norms[term, item]
+                items[count] = item
+                count += bound > scores[user, 0]
+            _products(dense, user, items[:count], products)
+            for n in range(count):
+                row = np.int64(items[n])
+                score = clip_product(products[n], max_product) + _offset(sums, scales, offsets, row)
+                if score > scores[user, 0]:  # on a tie the lower row stays, and it came first
+                    found = bisect_left(indices, indptr[user], indptr[user + 1], row)
+                    if found == indptr[user + 1] or indices[found] != row:
+                        heap_replace(scores, rows, user, score, row)
 
 
-def scan(
-    users: UserTerms,
-    items: ItemTerms,
-    item_norms: np.ndarray,
-    seen: tuple[np.ndarray, np.ndarray],
-    n: int,
-) -> TopK:
+def scan(terms: Terms, item_norms: np.ndarray, seen: tuple[np.ndarray, np.ndarray], n: int) -> TopK:
     """Return what `topk.top_k` does, by one pass over the items for each user.
 
-    An item is scored only if its Cauchy-Schwarz bound, from its `product_norms`, could enter the
-    user's heap. One with the offset -inf is never found.
+    `item_norms` (dense terms, items) has the norms of the scaled vectors. An item is scored only if
+    its Cauchy-Schwarz bound could enter the user's heap. One with the offset -inf is never found.
     """
-    shape = len(users.dense), n
+    shape = len(terms.constants), n
     heaps = np.full(shape, -np.inf), np.full(shape, -1)
-    norms = product_norms(users.dense, np.ones(shape[0], np.float32), users.factors), item_norms
-    _scan(*_arguments(users, items), norms, tuple(map(read_only, seen)), heaps)
+    user_norms = _MARGIN * np.stack([row_norms(queries) for queries, _, _ in terms.dense])
+    _scan(*_arguments(terms), (user_norms, item_norms), tuple(map(read_only, seen)), heaps)
     order = np.lexsort((heaps[1], -heaps[0]))
     scores, rows = (np.take_along_axis(heap, order, axis=1) for heap in heaps)
-    return TopK(scores + users.constants[:, None], rows)
+    return TopK(scores + terms.constants[:, None], rows)

@@ -1,14 +1,16 @@
 """An index for exact top-k maximum inner product search (MIPS), with pruning by vector norms.
 
-    score(query, row) = query . vectors[row] + offsets[row]
+    score(query, row) = query . vectors[row] + offsets[row] + (weights @ matrix)[row] * scales[row]
+
+The last term, which is sparse, is optional.
 
 Rows are sorted by how high they can score, and stored in panels of `PANEL` rows. By the
 Cauchy-Schwarz inequality, a panel's largest norm and offset bound all its scores. The search in
 kernels/cpu/topk.py skips each panel whose bound is below the k-th best score so far. LEMP
 (Teflioudi, Gemulla and Mykytiuk 2015) prunes its buckets in the same way.
 
-Vectors and queries come in *parts*, which are groups of columns. Each part is bounded on its own,
-which is tighter when their scales differ.
+Vectors and queries come in groups of columns, one for each dense term. Each group is bounded on its
+own, which is tighter when their scales differ.
 """
 
 from dataclasses import dataclass, replace
@@ -16,6 +18,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.kernels.cpu.gram import Sparse
+from bsvd_dask.kernels.cpu.sorting import take
 from bsvd_dask.kernels.cpu.topk import PANEL, Panels, SparseTerm, TopK, row_norms, top_k
 from bsvd_dask.kernels.devices import has_gpu, use_gpu
 from bsvd_dask.kernels.memory import aligned_zeros, as_float32
@@ -30,35 +34,36 @@ class TopKIndex:
     panels: Panels
     size: int  # the number of rows, without the padding of the last panel
     max_product: float = np.inf  # if finite, the inner product is clipped to [0, max_product]
-    device_name: str = "cpu"  # where `search` runs, in a process that has this device
+    matrix: Sparse | None = None  # of the sparse term, with its columns in the order of `panels`
+    scales: np.ndarray | None = None  # of the sparse term, likewise
 
     @classmethod
     def build(
         cls,
-        parts: list[np.ndarray],
+        groups: list[np.ndarray],
         offsets: np.ndarray,
         query_norms: list[float],
         max_product: float = np.inf,
     ) -> "TopKIndex":
-        """Index n vectors, given as float32 `parts` of shape (n, any), with `offsets` (n,).
+        """Index n vectors, given as float32 `groups` of shape (n, any), with `offsets` (n,).
 
-        `query_norms` is the norm of each part of a typical query. It decides the order of the rows,
+        `query_norms` has a typical query's norm in each group. It decides the order of the rows,
         and so the speed of a search, but never its result.
         """
         size = len(offsets)
-        norms = np.stack([row_norms(part) for part in parts], axis=1)  # (size, n_parts)
+        norms = np.stack([row_norms(group) for group in groups], axis=1)  # (size, n_groups)
         score_bounds = offsets + (norms * as_float32(tuple(query_norms))).sum(axis=1)
         order = np.argsort(-score_bounds)
         padding = np.full(-size % PANEL, order[-1])
         rows = np.append(order, padding).reshape(-1, PANEL)
 
-        n_panels, n_columns = len(rows), sum(part.shape[1] for part in parts)
+        n_panels, n_columns = len(rows), sum(group.shape[1] for group in groups)
         vectors = aligned_zeros(n_panels * n_columns, PANEL).reshape(n_panels, n_columns, PANEL)
         for start in range(0, n_panels, _PANELS_AT_A_TIME):
             batch = slice(start, start + _PANELS_AT_A_TIME)
-            transposed = [part[rows[batch]].transpose(0, 2, 1) for part in parts]
+            transposed = [group[rows[batch]].transpose(0, 2, 1) for group in groups]
             np.concatenate(transposed, axis=1, out=vectors[batch])
-        # Each panel's largest norm in each part, and a last column for its largest offset.
+        # Each panel's largest norm in each group, and a last column for its largest offset.
         bounds = np.pad(norms[rows].max(axis=1), ((0, 0), (0, 1)))
         return cls(Panels(vectors, rows, offsets, bounds), size, max_product).with_offsets(offsets)
 
@@ -76,23 +81,37 @@ class TopKIndex:
         bounds[:, -1] = panel_offsets.max(axis=1)
         return replace(self, panels=Panels(vectors, rows, panel_offsets, bounds))
 
-    def on(self, device_name: str) -> "TopKIndex":
-        """Return an index that shares these vectors, and searches on that device."""
-        return replace(self, device_name=device_name)
+    def with_matrix(self, matrix: CSR, scales: np.ndarray) -> "TopKIndex":
+        """Return an index that shares these vectors, and has a sparse term."""
+        if not len(matrix.indices):
+            return self
+        rows, positions = self.panels.rows, np.empty(self.size, np.uint32)
+        positions[rows.ravel()[: self.size]] = np.arange(self.size)
+        reordered = matrix.indptr, take(positions, matrix.indices), matrix.data
+        return replace(self, matrix=reordered, scales=scales[rows])
 
     def search(
-        self, queries: list[np.ndarray], excluded: CSR, k: int, sparse: SparseTerm | None = None
+        self,
+        queries: list[np.ndarray],
+        excluded: CSR,
+        k: int,
+        weights: CSR | None = None,
+        device_name: str = "cpu",
     ) -> TopK:
-        """Return the `k` best rows for each query. `queries` is in parts, like the vectors.
+        """Return the `k` best rows for each query. `queries` is in groups, like the vectors.
 
         Row q of `excluded` has an entry for each row of the index that query q must not find.
+        `weights` has the queries of the sparse term. A process that lacks the device uses its CPU.
         """
+        sparse = None
+        if self.matrix and self.scales is not None and weights and len(weights.indices):
+            sparse = SparseTerm(weights.triple, self.matrix, self.scales)
         skipped = excluded.indptr, excluded.indices
         # With a clipped product, or without vectors, many rows have nearly equal scores. The GPU's
         # float32 scores could not order them, so those searches stay on the CPU.
         suits_gpu = self.max_product == np.inf and self.panels.vectors.size and len(excluded) and k
-        if self.device_name != "cpu" and suits_gpu and has_gpu():
-            use_gpu(self.device_name)
+        if device_name != "cpu" and suits_gpu and has_gpu():
+            use_gpu(device_name)
             from bsvd_dask.kernels.cuda import topk as cuda_topk
 
             return cuda_topk.top_k(queries, self.panels, skipped, k, sparse)

@@ -1,0 +1,187 @@
+"""`Score`: a sum of terms, with top-N search, scores of pairs, explanations and an export."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.kernels.cpu import pair_scores
+from bsvd_dask.kernels.cpu.topk import TopK, row_norms
+from bsvd_dask.scores.cache import Cache
+from bsvd_dask.scores.index import TopKIndex
+from bsvd_dask.scores.terms import Dense, Offsets, Sparse, Term
+
+_UNSCALED = np.empty(0, np.float32)  # This is how the kernels take a term without scales.
+
+
+def _stack(terms: Sequence[Sparse]) -> CSR:
+    """Return the matrices of `terms`, one below the other, with their scales multiplied in."""
+    return CSR.stack(
+        *(CSR(m.indptr, m.indices, m.data * scales[m.indices]) for _, m, scales in terms)
+    )
+
+
+class Score:
+    """The scores of some users for all items: the sum of `terms`, of the `shape` (users, items).
+
+    `cache` keeps what is computed from the items' side of the terms, such as their index. Scores
+    may share one if that side is the same. With `offsets_vary`, their offsets may still differ.
+    """
+
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        shape: tuple[int, int],
+        cache: Cache | None = None,
+        *,
+        offsets_vary: bool = False,
+    ) -> None:
+        self.n_users, self.n_items = shape
+        self._cache, self._offsets_vary = cache or Cache(), offsets_vary
+        # The kernels need a dense term, so a score that has none gets one without columns.
+        self._dense = [term for term in terms if isinstance(term, Dense)] or [
+            Dense(np.empty((self.n_users, 0), np.float32), np.empty((self.n_items, 0), np.float32))
+        ]
+        self._sparse = [term for term in terms if isinstance(term, Sparse)]
+        self._offsets = [term for term in terms if isinstance(term, Offsets)]
+        self.max_product = float(min(term.max_product for term in self._dense))
+
+    # The terms of each kind, added up
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """The part of each item's score that is the same for every user, in float32."""
+
+        def add() -> np.ndarray:
+            zeros = np.zeros(self.n_items, np.float32)
+            total = sum((term.values * term.weight for term in self._offsets), zeros)
+            return total.astype(np.float32, copy=False)
+
+        return add() if self._offsets_vary else self._cache.get("offsets", add)
+
+    @cached_property
+    def _constants(self) -> np.ndarray:
+        """The part of each user's scores that is the same for every item, in float64."""
+        given = (term.constants for term in self._offsets if term.constants is not None)
+        return sum(given, np.zeros(self.n_users))
+
+    @cached_property
+    def _joined_sparse(self) -> Sparse | None:
+        """All the sparse terms as one, which is what the kernels take."""
+        terms = self._sparse
+        if len(terms) < 2:
+            return terms[0] if terms else None
+        shifted = [
+            CSR(queries.indptr, queries.indices + np.uint32(n * self.n_items), queries.data)
+            for n, (queries, _, _) in enumerate(terms)
+        ]
+        return Sparse(
+            CSR.join(self.n_users, shifted, [slice(None)] * len(terms)),
+            self._cache.get("matrix", lambda: _stack(terms)),
+            self._cache.get("scales", lambda: np.ones(self.n_items, np.float32)),
+        )
+
+    def _allowed_offsets(self, allowed: np.ndarray | None) -> np.ndarray:
+        return self.offsets if allowed is None else np.where(allowed, self.offsets, -np.inf)
+
+    def _for_kernels(self, allowed: np.ndarray | None = None) -> pair_scores.Terms:
+        sparse, dense = self._joined_sparse, self._dense
+        return pair_scores.Terms(
+            [(t.queries, t.vectors, _UNSCALED if t.scales is None else t.scales) for t in dense],
+            sparse and (sparse.queries.triple, sparse.matrix.triple, sparse.scales),
+            self._allowed_offsets(allowed),
+            self._constants,
+            self.max_product,
+        )
+
+    # Top-N
+
+    def _build_index(self) -> TopKIndex:
+        vectors = [term.scaled_vectors() for term in self._dense]
+        norms = [term.typical_norm for term in self._dense]
+        index = TopKIndex.build(vectors, self.offsets, norms, self.max_product)
+        sparse = self._joined_sparse
+        return index if sparse is None else index.with_matrix(sparse.matrix, sparse.scales)
+
+    def search(
+        self, n: int, excluded: CSR, allowed: np.ndarray | None = None, device_name: str = "cpu"
+    ) -> TopK:
+        """Return each user's `n` best items, from an index. The first search builds it.
+
+        `excluded` has a row of items to leave out for each user, and the mask `allowed` marks the
+        items that may be listed at all.
+        """
+        built = self._cache.get("index", self._build_index)
+        if allowed is None and not self._offsets_vary:
+            # The index may have been built by a score whose offsets vary.
+            index = self._cache.get("usual index", lambda: built.with_offsets(self.offsets))
+        else:
+            index = built.with_offsets(self._allowed_offsets(allowed))
+        queries, sparse = [term.queries for term in self._dense], self._joined_sparse
+        top = index.search(queries, excluded, n, sparse and sparse.queries, device_name)
+        top.scores[:] += self._constants[:, None]
+        return top
+
+    def scan(self, n: int, excluded: CSR, allowed: np.ndarray | None = None) -> TopK:
+        """Return what `search` does by a linear scan, which makes no copy of the items."""
+
+        def measure() -> np.ndarray:
+            scales = (1 if term.scales is None else term.scales for term in self._dense)
+            pairs = zip(self._dense, scales, strict=True)
+            return np.stack([row_norms(term.vectors) * scale for term, scale in pairs])
+
+        norms, seen = self._cache.get("norms", measure), (excluded.indptr, excluded.indices)
+        return pair_scores.scan(self._for_kernels(allowed), norms, seen, n)
+
+    # Given pairs
+
+    def _of_unknown_item(self) -> np.ndarray:
+        scores = self._constants.copy()
+        for term in self._dense:
+            if term.is_popularity:
+                scores += term.queries @ term.scaled_vectors().min(axis=0)
+        if any(term.is_popularity for term in self._offsets):
+            scores += self.offsets.min()
+        return scores
+
+    def at(self, pairs: CSR) -> np.ndarray:
+        """Return the float64 score at each entry of `pairs`, which has a row for each user.
+
+        A column beyond the items is an unknown item, which has only the lowest popularity.
+        """
+        if pairs.indices.max(initial=0) < self.n_items:
+            return pair_scores.score_pairs(self._for_kernels(), pairs.indptr, pairs.indices)
+        is_known = pairs.indices < self.n_items
+        scores = np.repeat(self._of_unknown_item(), pairs.counts)
+        scores[is_known] = self.at(pairs.where(is_known))
+        return scores
+
+    def contributions(self, entries: CSR, items: np.ndarray) -> np.ndarray:
+        """Return what some entries of the users' histories add to the scores of some items.
+
+        Row n of `entries` has entries of one history, whose contribution to the score of `items[n]`
+        is wanted. Its values are the uint32 positions of those entries among all the histories'.
+        """
+        total = np.zeros(len(entries.indices), np.float32)
+        for term in self._dense + self._sparse:
+            if (values := term.contributions(entries, items)) is not None:
+                total += values
+        return total
+
+    # The export. `user_vectors() @ item_vectors().T` is the score without its sparse terms.
+
+    @property
+    def width(self) -> int:
+        """The number of columns of all the dense terms."""
+        return sum(term.vectors.shape[1] for term in self._dense)
+
+    def user_vectors(self) -> np.ndarray:
+        """Return a float64 row for each user, so that NumPy sums as precisely as `search` does."""
+        queries = [term.queries for term in self._dense]
+        return np.column_stack([*queries, np.ones(self.n_users), self._constants])
+
+    def item_vectors(self) -> np.ndarray:
+        """Return a float32 row for each item."""
+        vectors = [term.scaled_vectors() for term in self._dense]
+        return np.column_stack([*vectors, self.offsets, np.ones_like(self.offsets)])
