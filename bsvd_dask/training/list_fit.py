@@ -38,12 +38,12 @@ from bsvd_dask.training.list_tuning import FULL_FALLBACK, MIN_USERS, tune_settin
 logger = logging.getLogger("bsvd_dask")
 
 _MAX_RANK, _MAX_NEIGHBORS = 1024, 4096
-_FEWEST_NEIGHBORS, _MOST_NEIGHBORS = 128, 384  # by default
-_SEARCH_PRODUCTS = 160_000_000  # the budget for listing all users: pairs times neighbours
-_NEGLIGIBLE_SHARE = 0.015  # of the pairs. V and R are not computed again for fewer held-out ones
-_COSTLY_NEIGHBORS = 2**24  # entries of R
+_FEWEST_NEIGHBORS, _MOST_NEIGHBORS = 128, 384  # These bound the default `n_neighbors`.
+_SEARCH_PRODUCTS = 160_000_000  # Listing all users may cost this many pairs times neighbours.
+_NEGLIGIBLE_SHARE = 0.015  # V and R are not computed again for a smaller share of held-out pairs.
+_COSTLY_NEIGHBORS = 2**24  # R is costly to compute again if it has more entries than this.
 _THINNED_SHARE, _FEWEST_THINNED_USERS = 0.9 * _NEGLIGIBLE_SHARE, 400
-_FEW_RATINGS = 10  # per user
+_FEW_RATINGS = 10  # Data with fewer ratings per user than this is thin.
 _SETTINGS_FOR_RATINGS = Settings(sparse=0.6, popularity=0.15)
 
 # The half-lives to try, as shares of the time that the events span.
@@ -194,12 +194,10 @@ def fit_lists(
             # Nothing beat the most liked items, and predicted ratings would only add noise to them.
             settings = settings._replace(fallback=1.0, rating_weight=0.0)
     lists = replace(lists, confidence=confidence, settings=settings)
-    return with_current_popularity(lists, histories, counts)
+    return with_current_likes(lists, histories, counts)
 
 
-def with_current_popularity(
-    lists: ListModel, histories: UserMatrix, counts: ItemCounts
-) -> ListModel:
+def with_current_likes(lists: ListModel, histories: UserMatrix, counts: ItemCounts) -> ListModel:
     """Return `lists` with the likes and the trends of `histories`, which has `counts`."""
     now, half_life, trend = lists.confidence.now, lists.settings.trend_half_life, lists.trend
     if now is not None and half_life is not None:

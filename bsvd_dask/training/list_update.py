@@ -2,7 +2,7 @@
 
 Nothing is stored for users, since their lists are computed from their histories. For items:
 
-- Popularity and trends are counted again.
+- Likes and trends are counted again.
 - A new or rare item whose number of users has changed gets new rows of V and R from the histories
   of its users (folding-in; Berry, Dumais and O'Brien 1995). An established item keeps its rows: R
   is a small difference of large numbers there, which is right only for the G that V came from.
@@ -23,7 +23,7 @@ from bsvd_dask.model.confidence import Confidence
 from bsvd_dask.model.list_model import ListModel, rests_on_one_user
 from bsvd_dask.model.model import Model
 from bsvd_dask.training.histories import item_counts, partitions_for, period_of
-from bsvd_dask.training.list_fit import fit_lists, with_current_popularity
+from bsvd_dask.training.list_fit import fit_lists, with_current_likes
 from bsvd_dask.training.list_matrix import Eigenpairs, NormalizedMatrix, row_limit
 from bsvd_dask.training.update_merge import Change
 
@@ -127,7 +127,7 @@ def update_lists(model: Model, change: Change) -> Model:
         lists = _fold_in_items(
             lists, items, counts.users[items], histories.with_any_of(items), limit
         )
-    lists = with_current_popularity(lists, histories, counts)
+    lists = with_current_likes(lists, histories, counts)
     return model.with_lists(lists.after_changes(change.size))
 
 
