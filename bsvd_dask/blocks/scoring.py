@@ -56,7 +56,7 @@ class Scorer:
         return self.score(stripes, shift).mean_squared_error
 
 
-def calibrate_shift(training: Scorer, stripes: Stripes) -> float:
+def fit_shift(training: Scorer, stripes: Stripes) -> float:
     """Return the constant that makes the mean prediction equal the mean training rating.
 
     On skewed ratings, clipping the errors pulls predictions away from the long tail, and clipping

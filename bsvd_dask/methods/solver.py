@@ -182,7 +182,7 @@ class Solver(Protocol):
 
     def fit_shift(self, blocks: Sweeper, stripes: Stripes) -> float:
         """Return the constant, in training units, that predictions add to the biases and p . q."""
-        return scoring.calibrate_shift(self.scorer(blocks), stripes)
+        return scoring.fit_shift(self.scorer(blocks), stripes)
 
     def scorer(self, blocks: Sweeper) -> scoring.Scorer:
         """Return what measures this method's predictions of the ratings in `blocks`."""

@@ -294,7 +294,7 @@ def _largest(
     item_indptr, all_users, all_weights = by_item
     user_indptr = by_user[0]
     for row, item in enumerate(items):
-        n_earlier = 0  # entries from other stripes, whose columns this one lacks
+        n_earlier = 0  # entries from other panels, whose columns this one lacks
         for entry in best[row]:
             touched[n_earlier], bits[n_earlier] = entry >> np.uint64(32), entry
             n_earlier += entry != NO_ENTRY
@@ -324,7 +324,7 @@ def keep_largest_cooccurrences(
     """Merge the largest off-diagonal entries of the rows `items` of G into `best`, in place.
 
     `by_item` has the rows `items` of B', and `by_user` is B, whose entries are positive. `by_user`
-    may hold only some columns, so that B can be taken a stripe at a time.
+    may hold only some columns, so that B can be taken a column panel at a time.
 
     `best` is uint64 (len(items), k), and starts as NO_ENTRY. An entry has its column in the high
     half and its float32 value in the low half. The value's last bit is set if one user alone
