@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from bsvd_dask.blocks.matrix import Blocks, to_blocks
     from bsvd_dask.data.ratings import Ratings, read_ratings
     from bsvd_dask.estimator import BlockSVD, load
-    from bsvd_dask.evaluation import plots
-    from bsvd_dask.evaluation.folds import cross_validate
-    from bsvd_dask.evaluation.report import write_report
-    from bsvd_dask.evaluation.search import tune
+    from bsvd_dask.experiments import plots
+    from bsvd_dask.experiments.folds import cross_validate
+    from bsvd_dask.experiments.report import write_report
+    from bsvd_dask.experiments.search import tune
     from bsvd_dask.model.epochs import EpochReport
     from bsvd_dask.recommender import Recommender
 
@@ -39,14 +39,14 @@ _HOMES = {
     "EpochReport": "model.epochs",
     "Ratings": "data.ratings",
     "Recommender": "recommender",
-    "cross_validate": "evaluation.folds",
+    "cross_validate": "experiments.folds",
     "load": "estimator",
     "read_ratings": "data.ratings",
     "to_blocks": "blocks.matrix",
-    "tune": "evaluation.search",
-    "write_report": "evaluation.report",
+    "tune": "experiments.search",
+    "write_report": "experiments.report",
 }
-_MODULES = {"datasets": "datasets", "plots": "evaluation.plots"}
+_MODULES = {"datasets": "datasets", "plots": "experiments.plots"}
 
 
 def __getattr__(name: str) -> Any:

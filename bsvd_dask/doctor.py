@@ -13,9 +13,9 @@ from bsvd_dask import __version__
 from bsvd_dask.data.ratings import as_ratings
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import GpuError
+from bsvd_dask.factors.methods.registry import make_solver
 from bsvd_dask.kernels.cpu.target import NO_FMA, has_fma
 from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
-from bsvd_dask.methods.registry import make_solver
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
 from bsvd_dask.training.device_choice import DeviceChoice

@@ -10,9 +10,9 @@ from sklearn.utils import Tags, estimator_html_repr
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.location import PathLike, StorageOptions
 from bsvd_dask.model.epochs import best_epoch
-from bsvd_dask.model.overview import overview
 from bsvd_dask.recommender import Recommender
 from bsvd_dask.recommender.arguments import RatingsLike
+from bsvd_dask.recommender.overview import overview
 
 
 class BlockSVD(Recommender, RegressorMixin, BaseEstimator):

@@ -70,7 +70,7 @@ def fitted(train):
 @pytest.fixture
 def no_refit_for_size(monkeypatch):
     """Makes `update` solve rows however many ratings have changed."""
-    monkeypatch.setattr("bsvd_dask.training.refit.max_changes", lambda n_ratings: np.inf)
+    monkeypatch.setattr("bsvd_dask.factors.refit.max_changes", lambda n_ratings: np.inf)
 
 
 @pytest.fixture(scope="session")

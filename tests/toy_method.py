@@ -5,10 +5,10 @@ b_i = sum over the item's ratings of (r - mean) / (n_i + DAMPING)
 
 import numpy as np
 
+from bsvd_dask.factors.methods.hyperparameters import Hyperparameters, PerGroup
+from bsvd_dask.factors.methods.registry import register
+from bsvd_dask.factors.methods.solver import EpochResult, Solver
 from bsvd_dask.kernels import memory
-from bsvd_dask.methods.hyperparameters import Hyperparameters, PerGroup
-from bsvd_dask.methods.registry import register
-from bsvd_dask.methods.solver import EpochResult, Solver
 
 DAMPING = 5
 

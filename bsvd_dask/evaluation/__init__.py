@@ -1,1 +1,1 @@
-"""Cross-validation, hyperparameter search, diagnostic plots and the HTML report."""
+"""Measuring one fitted model on held-out ratings, beside its baselines."""

@@ -167,6 +167,6 @@ FEATURE_MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
 FEATURE_MAPS = {"biases": "biases", "factors": "factors", "lists": "lists"}  # each a LINEAR_MAP
 LINEAR_MAP = {"mean": "mean", "coefficients": "coefficients", "explained": "explained"}
 
-# What version 2 had in place of the top-N model, with "user_picks". See migration.py.
+# What version 2 had in place of the top-N model, with "user_picks". See item_item/older_files.py.
 VERSION_2_EIGENVALUES = "strengths"
 VERSION_2_ITEM_VECTORS = "item_picks"

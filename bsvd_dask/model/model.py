@@ -15,19 +15,19 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.time_units import to_seconds
+from bsvd_dask.factors.prior import FactorPrior, FittedSide, estimate_factor_prior
+from bsvd_dask.factors.row_values import RowValues
+from bsvd_dask.factors.time_bias import TimeBias, TimeBinning
+from bsvd_dask.features.content_scores import ContentListModel, with_user_features
+from bsvd_dask.features.side import SideFeatures
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
+from bsvd_dask.item_item.older_files import stored_queries
+from bsvd_dask.item_item.part import ListModel, Profiles, z_scores
 from bsvd_dask.kernels.cpu.sddmm import add_dots
 from bsvd_dask.kernels.cpu.topk import row_norms
-from bsvd_dask.model.content_lists import ContentListModel, with_user_features
 from bsvd_dask.model.drift import Drift
-from bsvd_dask.model.factor_prior import FactorPrior, FittedSide, estimate_factor_prior
-from bsvd_dask.model.features import SideFeatures
-from bsvd_dask.model.list_model import ListModel, Profiles, z_scores
-from bsvd_dask.model.migration import stored_queries
 from bsvd_dask.model.question import Question
-from bsvd_dask.model.row_values import RowValues
-from bsvd_dask.model.time_bias import TimeBias, TimeBinning
 from bsvd_dask.scores.cache import Cache
 from bsvd_dask.scores.score import Score
 from bsvd_dask.scores.terms import Dense, Offsets, Term
@@ -59,7 +59,7 @@ class Side:
     bias: np.ndarray  # float32 (n,)
     baseline_bias: np.ndarray  # float32 (n,): the bias in a model that has no factors
     counts: np.ndarray  # (n,): the number of training ratings
-    # users only: their side of the top-N scores in a file of version 2 (migration.py).
+    # users only: their side of the top-N scores in a file of version 2 (item_item/older_files.py).
     svd_vectors: np.ndarray | None = None
     period_bias: np.ndarray | None = None  # items only; see `TimeBias`
     time_bins: CSR | None = None  # users only; see `TimeBias`
@@ -182,7 +182,7 @@ class RidgePenalty(NamedTuple):
     for its bias. With an implicit-feedback prior, the prior mean is the sum of the other side's
     prior weights over the row's ratings, times `n ** -count_exponent`. Otherwise it is
     `prior_mean`, or zero if that is empty. Unless training `converged`, `Model.factor_prior` can
-    take the place of `per_row` and `per_rating`; see methods/ridge.py.
+    take the place of `per_row` and `per_rating`; see factors/methods/ridge.py.
     """
 
     per_row: float = 3.25

@@ -7,25 +7,25 @@ import numpy as np
 import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
-from bsvd_dask.io.ids import TEXT, Ids
-from bsvd_dask.io.location import Target
-from bsvd_dask.io.options import Reading
-from bsvd_dask.model import file_names as names
-from bsvd_dask.model.drift import Drift
-from bsvd_dask.model.epochs import EpochReport, best_epoch
-from bsvd_dask.model.factor_prior import FactorPrior
-from bsvd_dask.model.feature_storage import (
+from bsvd_dask.factors.prior import FactorPrior
+from bsvd_dask.factors.time_bias import TimeBinning
+from bsvd_dask.features.storage import (
     features_arrays,
     features_header,
     read_side_features,
     validate_features,
 )
-from bsvd_dask.model.list_storage import lists_arrays, lists_header, read_lists
-from bsvd_dask.model.migration import VERSION_2_RANK
+from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
+from bsvd_dask.io.ids import TEXT, Ids
+from bsvd_dask.io.location import Target
+from bsvd_dask.io.options import Reading
+from bsvd_dask.item_item.older_files import VERSION_2_RANK
+from bsvd_dask.item_item.storage import lists_arrays, lists_header, read_lists
+from bsvd_dask.model import file_names as names
+from bsvd_dask.model.drift import Drift
+from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import EventLog, Model, RidgePenalty, Side
 from bsvd_dask.model.records import from_json, has_shape, to_json
-from bsvd_dask.model.time_bias import TimeBinning
 
 
 class SavedModel(NamedTuple):

@@ -25,19 +25,13 @@ from bsvd_dask.data.ratings import CollectedRatings, Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.inference.evaluate import ListArguments, evaluate
-from bsvd_dask.inference.predict import pair_options, predict, predict_source
-from bsvd_dask.inference.predict_stream import PairCounts, write_predictions
-from bsvd_dask.inference.queries import count_unknown, make_query, need_list_model, with_steering
-from bsvd_dask.inference.recommend import Recommendations, recommend_for
-from bsvd_dask.inference.rerank import Reranking
+from bsvd_dask.evaluation.evaluate import ListArguments, evaluate
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
 from bsvd_dask.io.read.sources import open_source
 from bsvd_dask.io.write.atomic import check_writable, locked
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.withheld import withhold
 from bsvd_dask.recommender import attributes, files, fitting, updating
 from bsvd_dask.recommender.arguments import (
     Destination,
@@ -62,8 +56,14 @@ from bsvd_dask.recommender.features import (
     with_features,
 )
 from bsvd_dask.recommender.tables import Titles, deliver_lists, deliver_neighbors, open_destination
+from bsvd_dask.serving.predict import pair_options, predict, predict_source
+from bsvd_dask.serving.predict_stream import PairCounts, write_predictions
+from bsvd_dask.serving.queries import count_unknown, make_query, need_list_model, with_steering
+from bsvd_dask.serving.recommend import Recommendations, recommend_for
+from bsvd_dask.serving.rerank import Reranking
 from bsvd_dask.training.checkpoint_files import delete_finished
-from bsvd_dask.training.update import Outcome
+from bsvd_dask.updates.update import Outcome
+from bsvd_dask.updates.withheld import withhold
 
 if TYPE_CHECKING:
     from dask.dataframe import Series as DaskSeries

@@ -11,9 +11,9 @@ from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.input_report import InputReport
 from bsvd_dask.data.ratings import Ratings, as_ratings
 from bsvd_dask.errors import InputError
+from bsvd_dask.factors.methods.registry import AUTO, IMPLICIT, SOLVERS
 from bsvd_dask.io.location import PathLike
 from bsvd_dask.io.options import Options, Reading
-from bsvd_dask.methods.registry import AUTO, IMPLICIT, SOLVERS
 from bsvd_dask.model.model import Model
 
 # Anything that `read_ratings` takes, its result, or the result of `to_blocks`. The types come

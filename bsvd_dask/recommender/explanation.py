@@ -8,14 +8,14 @@ from pandas.api.types import is_list_like
 
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError
-from bsvd_dask.inference.batches import one_user
-from bsvd_dask.inference.explain import explain
-from bsvd_dask.inference.listing import labels_or_none
-from bsvd_dask.inference.queries import locate, select_ids
-from bsvd_dask.inference.recommend import as_visitor
-from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import RatingsLike, optional_ratings
+from bsvd_dask.serving.batches import one_user
+from bsvd_dask.serving.explain import explain
+from bsvd_dask.serving.listing import labels_or_none
+from bsvd_dask.serving.queries import locate, select_ids
+from bsvd_dask.serving.recommend import as_visitor
+from bsvd_dask.serving.top_n import TopNQuery
 
 
 def item_row(model: Model, item: object) -> int:

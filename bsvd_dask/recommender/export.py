@@ -7,12 +7,12 @@ import numpy as np
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError
-from bsvd_dask.inference.export import as_arrays, as_table
-from bsvd_dask.inference.list_export import PRIVACY_NOTICE, list_arrays
 from bsvd_dask.io.location import Location
 from bsvd_dask.io.write import writers
 from bsvd_dask.io.write.atomic import replacing
 from bsvd_dask.model.model import Model
+from bsvd_dask.serving.export import as_arrays, as_table
+from bsvd_dask.serving.export_vectors import PRIVACY_NOTICE, list_arrays
 
 _ENDINGS = (*writers.WRITERS, ".npz")
 _ASK_FOR_LISTS = "Pass lists=True, and write an .npz file."

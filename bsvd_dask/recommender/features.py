@@ -12,13 +12,13 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.features.fit import Catalogue, Catalogues, learn_features
+from bsvd_dask.features.side import SideFeatures
+from bsvd_dask.features.update import differing, set_features
 from bsvd_dask.io.ids import TEXT, Ids
 from bsvd_dask.io.location import StorageOptions
 from bsvd_dask.io.read.metadata import FeatureTable, features_of_one, read_features
-from bsvd_dask.model.features import SideFeatures
 from bsvd_dask.model.model import Model, Side
-from bsvd_dask.training.feature_fit import Catalogue, Catalogues, learn_features
-from bsvd_dask.training.feature_update import differing, set_features
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -40,7 +40,7 @@ def _warn(message: str, role: str) -> None:
 
 
 def _fit_and_encode(table: FeatureTable, role: str) -> Catalogue:
-    from bsvd_dask.data.feature_encoding import fit_encoders
+    from bsvd_dask.features.encoding import fit_encoders
 
     space, matrix = fit_encoders(table)
     taken = ", ".join(f"{group.label} as {group.kind}" for group in space.groups)
@@ -134,7 +134,7 @@ def _fitted_features(side: Side, role: str, option: str) -> SideFeatures:
 
 
 def _encode_as_fitted(features: SideFeatures, table: FeatureTable) -> Catalogue:
-    from bsvd_dask.data.feature_encoding import encode
+    from bsvd_dask.features.encoding import encode
 
     return Catalogue(table.ids.ids, *encode(features.space, table))
 

@@ -12,15 +12,15 @@ from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.factors.methods.registry import make_solver
 from bsvd_dask.io.location import Location, StorageOptions, locate
-from bsvd_dask.methods.registry import make_solver
+from bsvd_dask.item_item.fit import list_options
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import RatingsLike, validation_ratings
 from bsvd_dask.training.device_choice import DeviceChoice
 from bsvd_dask.training.events import train_on_events, unused_parameters
 from bsvd_dask.training.job import Job
-from bsvd_dask.training.list_fit import list_options
 from bsvd_dask.training.progress import Progress
 from bsvd_dask.training.train import train
 

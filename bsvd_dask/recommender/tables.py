@@ -9,8 +9,6 @@ import pyarrow as pa
 
 from bsvd_dask import checks
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.inference.recommend import Recommendations, similar
-from bsvd_dask.inference.top_n import TopNQuery
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
@@ -18,6 +16,8 @@ from bsvd_dask.io.read.metadata import read_titles, titles_of
 from bsvd_dask.io.write import writers
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import Destination, IdsLike
+from bsvd_dask.serving.recommend import Recommendations, similar
+from bsvd_dask.serving.top_n import TopNQuery
 
 # A table of neighbours is streamed in pieces of about this many rows.
 _ROWS_AT_ONCE = 2**20

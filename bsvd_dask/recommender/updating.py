@@ -12,11 +12,10 @@ from bsvd_dask.data.ratings import CollectedRatings, Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError, NoRatingsError
-from bsvd_dask.inference.queries import locate
-from bsvd_dask.methods.fold_in import fold_in
+from bsvd_dask.features.fit import learn_features
+from bsvd_dask.item_item.update import fold_into_lists
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model, Side
-from bsvd_dask.model.withheld import carry_withheld
 from bsvd_dask.recommender.arguments import (
     IdsLike,
     RatingsLike,
@@ -25,10 +24,11 @@ from bsvd_dask.recommender.arguments import (
     warn_of_input,
 )
 from bsvd_dask.recommender.features import FeaturesLike, GivenFeatures
-from bsvd_dask.training.feature_fit import learn_features
-from bsvd_dask.training.forget import forget
-from bsvd_dask.training.list_update import fold_into_lists
-from bsvd_dask.training.update import Outcome, Refit, update
+from bsvd_dask.serving.queries import locate
+from bsvd_dask.updates.fold_in import fold_in
+from bsvd_dask.updates.forget import forget
+from bsvd_dask.updates.update import Outcome, Refit, update
+from bsvd_dask.updates.withheld import carry_withheld
 
 logger = logging.getLogger("bsvd_dask")
 

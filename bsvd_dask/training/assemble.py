@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 from bsvd_dask.blocks.slots import Rows
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.methods.solver import Solver
 from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.dispatch import scatter_scaled
 from bsvd_dask.kernels.threads import parallel_map, row_slices
-from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.training.setup import Preliminaries
 from bsvd_dask.training.state import LearntValues

@@ -11,10 +11,10 @@ from typing import TypeAlias
 import numpy as np
 
 from bsvd_dask.blocks.sweep import Sweeper
+from bsvd_dask.factors.methods.hyperparameters import PerGroup
 from bsvd_dask.kernels.hashing import mix
 from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.kernels.threads import in_slices
-from bsvd_dask.methods.hyperparameters import PerGroup
 from bsvd_dask.training.job import Job
 
 # Each key names something that must match, in the words of the error for a mismatch.

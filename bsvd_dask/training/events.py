@@ -14,15 +14,15 @@ from bsvd_dask.engine.gpu import DeviceRunner
 from bsvd_dask.engine.graph import unchanged
 from bsvd_dask.engine.runner import FitSize, Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.factors.methods.registry import IMPLICIT
 from bsvd_dask.io.ids import Ids
-from bsvd_dask.methods.registry import IMPLICIT
-from bsvd_dask.model.confidence import Confidence
-from bsvd_dask.model.list_model import ListOptions
+from bsvd_dask.item_item.confidence import Confidence
+from bsvd_dask.item_item.fit import fit_lists
+from bsvd_dask.item_item.histories import partitions_for
+from bsvd_dask.item_item.part import ListOptions
 from bsvd_dask.model.model import EventLog, Model, Side
 from bsvd_dask.training.device_choice import DeviceChoice, Workload
-from bsvd_dask.training.histories import partitions_for
 from bsvd_dask.training.job import keeps_ratings
-from bsvd_dask.training.list_fit import fit_lists
 from bsvd_dask.training.self_test import check_gpu
 
 _ONLY_FOR_RATINGS = ("n_epochs", "learning_rate", "regularization", "momentum", "tol")

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.methods.solver import Solver
 from bsvd_dask.io.location import Location
-from bsvd_dask.methods.solver import Solver
+from bsvd_dask.item_item.part import ListOptions
 from bsvd_dask.model.epochs import EpochReport
-from bsvd_dask.model.list_model import ListOptions
 from bsvd_dask.training.device_choice import DeviceChoice
 
 MAX_KEPT_RATINGS = 50_000_000

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from bsvd_dask.engine.gpu import DeviceRunner
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.methods.solver import Solver
 from bsvd_dask.io.location import Location
-from bsvd_dask.methods.solver import Solver
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model
 from bsvd_dask.training.assemble import assemble

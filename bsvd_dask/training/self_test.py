@@ -16,10 +16,10 @@ from bsvd_dask.data.ratings import as_ratings
 from bsvd_dask.engine.gpu import DeviceRunner, Gpus
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import GpuError
+from bsvd_dask.factors.methods.solver import Solver
 from bsvd_dask.kernels.cpu import gram
 from bsvd_dask.kernels.devices import free_gpu_memory
 from bsvd_dask.kernels.hashing import random_bits
-from bsvd_dask.methods.solver import Solver
 from bsvd_dask.training.job import Job
 from bsvd_dask.training.loop import Fit
 

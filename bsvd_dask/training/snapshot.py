@@ -16,10 +16,10 @@ from bsvd_dask.blocks.grid import GridLayout
 from bsvd_dask.blocks.sweep import Stripes
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.factors.methods.hyperparameters import LearntRegularization
 from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
 from bsvd_dask.io.location import Location
 from bsvd_dask.kernels import memory
-from bsvd_dask.methods.hyperparameters import LearntRegularization
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.file_names import EPOCH_REPORT
 from bsvd_dask.model.storage import from_json, to_json

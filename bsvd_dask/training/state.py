@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bsvd_dask.blocks.sweep import Stripes
-from bsvd_dask.methods.hyperparameters import LearntRegularization
+from bsvd_dask.factors.methods.hyperparameters import LearntRegularization
 from bsvd_dask.model.epochs import EpochReport
 
 

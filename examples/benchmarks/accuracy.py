@@ -12,7 +12,7 @@ from dask.system import CPU_COUNT
 
 from bsvd_dask import BlockSVD
 from bsvd_dask.errors import DivergenceError
-from bsvd_dask.methods.registry import SOLVERS
+from bsvd_dask.factors.methods.registry import SOLVERS
 
 
 def ours(method, train, test):

@@ -44,7 +44,7 @@ def test_a_folder_never_passes_through_the_client(two_workers, tmp_path, sent, m
         assert sum(sent) < len(ratings)
         sent.clear()
         # Tuning brings a few thousand users' ratings to the client, which here would be all.
-        monkeypatch.setattr("bsvd_dask.training.list_holdout._MOST_DRAWN", 60)
+        monkeypatch.setattr("bsvd_dask.item_item.holdout._MOST_DRAWN", 60)
         model = BlockSVD(n_epochs=2).fit(lazy)
     assert sum(sent) < len(ratings) + 4 * 500 * 512  # the items' vectors, for each pass
     with pytest.raises(ValueError, match="history="):

@@ -28,8 +28,8 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import runner
 from bsvd_dask.engine.cluster import Cluster
-from bsvd_dask.inference import listing
-from bsvd_dask.methods.compound import Compound
+from bsvd_dask.factors.methods.compound import Compound
+from bsvd_dask.serving import listing
 from bsvd_dask.training import snapshot
 
 KILLS = int(os.environ.get("BSVD_KILLS", "3"))

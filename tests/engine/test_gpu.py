@@ -34,11 +34,11 @@ from hypothesis import strategies as st
 from bsvd_dask import BlockSVD, read_ratings, to_blocks
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.gpu import Gpus
+from bsvd_dask.factors.methods.hyperparameters import MAX_FACTORS
+from bsvd_dask.factors.methods.registry import SOLVERS
 from bsvd_dask.kernels import devices
 from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.kernels.transfer import DeviceArray
-from bsvd_dask.methods.hyperparameters import MAX_FACTORS
-from bsvd_dask.methods.registry import SOLVERS
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from sklearn.model_selection import KFold, StratifiedKFold
 
 from bsvd_dask import BlockSVD, cross_validate, read_ratings, to_blocks, tune
 from bsvd_dask.data import batches
-from bsvd_dask.evaluation import rating_search, search
+from bsvd_dask.experiments import rating_search, search
 
 
 def judged(lists, liked, n):

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from bsvd_dask import BlockSVD, plots, write_report
-from bsvd_dask.evaluation.verdict import verdict
+from bsvd_dask.experiments.verdict import verdict
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>{{7*7}}"
 

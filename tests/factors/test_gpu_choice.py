@@ -20,8 +20,8 @@ from bsvd_dask.cli import main
 from bsvd_dask.engine.gpu import Gpus
 from bsvd_dask.engine.runner import FitSize
 from bsvd_dask.errors import GpuError
+from bsvd_dask.factors.methods.registry import SOLVERS
 from bsvd_dask.kernels import devices
-from bsvd_dask.methods.registry import SOLVERS
 from bsvd_dask.training.device_choice import Workload
 
 

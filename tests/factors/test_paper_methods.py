@@ -8,7 +8,7 @@ from bsvd_dask import BlockSVD, load, read_ratings
 from bsvd_dask.blocks.grid import build_grid
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.runner import Threads
-from bsvd_dask.methods.registry import SOLVERS
+from bsvd_dask.factors.methods.registry import SOLVERS
 
 OTHERS = [name for name in SOLVERS if name != "biased"]
 MA = ["svdnr", "svd", "svduser", "svdbatch", "csvd"]

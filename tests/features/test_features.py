@@ -14,11 +14,11 @@ from scipy import sparse
 
 from bsvd_dask import BlockSVD
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.feature_encoding import encode, fit_encoders
 from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.features.encoding import encode, fit_encoders
+from bsvd_dask.features.regression import NormalEquations
 from bsvd_dask.io.read.metadata import read_features
 from bsvd_dask.kernels.memory import aligned_columns
-from bsvd_dask.methods.feature_regression import NormalEquations
 
 GENRES = np.array(["Action", "Comedy", "Drama", "Horror", "Science Fiction"])
 N_USERS, N_ITEMS, N_RATED = 400, 240, 200

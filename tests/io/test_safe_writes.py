@@ -23,9 +23,9 @@ from helpers import ROOT, assert_same_bits, run_python
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.data import batches
 from bsvd_dask.errors import ConflictError
-from bsvd_dask.inference import predict_stream
 from bsvd_dask.io import location
 from bsvd_dask.io.write import atomic, parquet_folder
+from bsvd_dask.serving import predict_stream
 from bsvd_dask.signals import Terminated, exit_on_termination
 
 

@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, cross_validate, load, read_ratings, tune, write_report
 from bsvd_dask.errors import InputWarning
-from bsvd_dask.training import histories, list_matrix
+from bsvd_dask.item_item import histories
+from bsvd_dask.item_item import matrix as list_matrix
 
 DAY = 86400
 PAIRS = clicks()

@@ -13,8 +13,9 @@ from helpers import (
 
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.datasets import make_ratings
-from bsvd_dask.inference import search_device
-from bsvd_dask.training import list_matrix_gpu, setup
+from bsvd_dask.item_item import matrix_gpu as list_matrix_gpu
+from bsvd_dask.serving import search_device
+from bsvd_dask.training import setup
 
 
 def assert_same_list_models(gpu, cpu):

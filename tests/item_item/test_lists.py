@@ -17,9 +17,12 @@ from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.blas import single_threaded_blas
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
+from bsvd_dask.item_item import fit as list_fit
+from bsvd_dask.item_item import histories
+from bsvd_dask.item_item import matrix as list_matrix
+from bsvd_dask.item_item import tuning as list_tuning
+from bsvd_dask.item_item.part import rests_on_one_user
 from bsvd_dask.kernels.cpu import gram, topk
-from bsvd_dask.model.list_model import rests_on_one_user
-from bsvd_dask.training import histories, list_fit, list_matrix, list_tuning
 
 
 def dense(matrix, n_columns):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import pytest
 
+from bsvd_dask.factors.methods.hyperparameters import MAX_FACTORS
+from bsvd_dask.factors.methods.registry import SOLVERS
 from bsvd_dask.kernels.cuda import source as cuda_source
 from bsvd_dask.kernels.memory import RowLayout
-from bsvd_dask.methods.hyperparameters import MAX_FACTORS
-from bsvd_dask.methods.registry import SOLVERS
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 

@@ -10,11 +10,11 @@ import pytest
 from gpus import KERNELS, SMALL, assert_cpu_bits, needs_compiler, remove_from_source
 
 from bsvd_dask.errors import GpuError
+from bsvd_dask.factors.methods.hyperparameters import MAX_FACTORS
+from bsvd_dask.factors.methods.registry import SOLVERS
 from bsvd_dask.kernels import devices, dispatch, memory
 from bsvd_dask.kernels.cuda import source as cuda_source
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout, TiledBlock
-from bsvd_dask.methods.hyperparameters import MAX_FACTORS
-from bsvd_dask.methods.registry import SOLVERS
 
 LAYOUTS = {name: SOLVERS[name].configure({}).row_layout for name in ("biased", "compound", "csvd")}
 LAYOUTS |= {name: SOLVERS[name].configure({}).row_layout for name in ("svduser", "svdbatch")}

@@ -15,7 +15,7 @@ from bsvd_dask.data import batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import runner
-from bsvd_dask.methods.registry import SOLVERS
+from bsvd_dask.factors.methods.registry import SOLVERS
 from bsvd_dask.scores.index import TopKIndex
 
 COLUMNS = ["user", "item", "rank", "score", "predicted_rating", "known"]

@@ -26,9 +26,9 @@ from bsvd_dask import BlockSVD, load
 from bsvd_dask.data import batches
 from bsvd_dask.datasets import make_events, make_ratings
 from bsvd_dask.errors import InputError, InputWarning
-from bsvd_dask.inference.rerank import best_first
 from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.scores.index import TopKIndex
+from bsvd_dask.serving.rerank import best_first
 
 EXAMPLES = ROOT / "examples"
 RATINGS = make_ratings(120, 150, 3000)
@@ -180,7 +180,7 @@ def test_a_visitors_explanation_sums_to_their_score():
 
 @pytest.mark.parametrize("kind", ["ratings", "text ids"])
 def test_reasons_are_the_first_liked_item_of_the_explanation(kind, monkeypatch, tmp_path):
-    monkeypatch.setattr("bsvd_dask.inference.explain._TERMS_AT_A_TIME", 500)
+    monkeypatch.setattr("bsvd_dask.serving.explain._TERMS_AT_A_TIME", 500)
     model, data = model_of(kind), KINDS[kind][0]
     liked = data[data.rating >= data.rating.mean()] if "rating" in data else data
     titles = pd.DataFrame({"item": model.item_ids_, "title": [f"<{i}>" for i in model.item_ids_]})

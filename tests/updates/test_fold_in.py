@@ -14,7 +14,7 @@ from scipy.linalg import block_diag
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.data import batches
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.methods.registry import SOLVERS
+from bsvd_dask.factors.methods.registry import SOLVERS
 
 
 def kept(model):
@@ -188,7 +188,7 @@ def test_other_ratings_fold_in_about_as_well_as_they_train(ratings, kind):
 def test_a_failed_call_leaves_the_model_as_it_was(fitted, held_out, monkeypatch):
     model, before = copy.deepcopy(fitted), fitted.recommend()
     monkeypatch.setattr("bsvd_dask.recommender.updating.fold_into_lists", None)
-    monkeypatch.setattr("bsvd_dask.training.update.update_lists", None)
+    monkeypatch.setattr("bsvd_dask.updates.update.update_lists", None)
     monkeypatch.setattr("bsvd_dask.training.setup.fit_lists", None)
     for call in (model.fold_in, model.update):
         with pytest.raises(TypeError):

@@ -1,6 +1,6 @@
 """Reading the tables that describe items or users: an id column, beside features or titles.
 
-Features are given as they are. data/feature_columns.py decides what they mean.
+Features are given as they are. features/columns.py decides what they mean.
 """
 
 import os

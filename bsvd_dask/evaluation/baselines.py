@@ -1,0 +1,77 @@
+"""The non-personalised rankings that a model's lists must beat.
+
+One ranks items by how many users liked them in training. The other counts only the last 28 days,
+which is much harder to beat on a split by time (Ji and others 2020, "A re-visit of the popularity
+baseline in recommender systems").
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.batches import Batches
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.grouping import ratings_by_batch
+from bsvd_dask.data.recency import RECENT_SECONDS
+from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.model.model import Model
+from bsvd_dask.scores.index import TopKIndex
+from bsvd_dask.serving.batches import model_rows
+
+
+class Baselines(NamedTuple):
+    """The two popularity rankings, as indexes without vectors; see `TopKIndex.of_offsets`."""
+
+    most_liked: TopKIndex
+    recent: TopKIndex | None  # None if the times of the training data are not known
+
+
+def _latest_time(pairs: CSR) -> float:
+    times = np.empty(0) if pairs.times is None else pairs.times
+    return float(times.max(initial=-np.inf, where=np.isfinite(times)))
+
+
+def _count_likes(pairs: CSR, threshold: float, now: float, n_items: int) -> np.ndarray:
+    """Return (2, n_items): each item's number of likes overall, and shortly before `now`."""
+    liked = pairs.data >= np.float32(threshold)
+    counts = np.zeros((2, n_items), np.int64)
+    counts[0] = np.bincount(pairs.indices[liked], minlength=n_items)
+    if pairs.times is not None:
+        is_recent = (pairs.times > now - RECENT_SECONDS) & (pairs.times <= now)
+        counts[1] = np.bincount(pairs.indices[liked & is_recent], minlength=n_items)
+    return counts
+
+
+def popularity_baselines(
+    model: Model, history: EncodedRatings | None, threshold: float, runner: Runner
+) -> Baselines:
+    """Rank the items by their number of likes, which are training ratings of `threshold` or more.
+
+    The counts come from the ratings that the model keeps. `history` serves only if it keeps none,
+    because it may hold more than the model was trained on.
+    """
+    n_users, n_items = model.shape
+    if model.users.rated is not None:
+        runner, parts = runner.local, [model.users.rated]
+    else:
+        assert history is not None
+        batches = Batches.of(n_users, len(history), 0, runner)
+        unit = model.events and model.events.time_unit
+        rows, events = model_rows(history, model), model.events is not None
+        parts = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events).parts
+
+    now = max(runner.gather(runner.map(_latest_time, parts)))
+    if model.now is not None and now > model.now + SECONDS_A_DAY:
+        now = model.now  # the later times are outliers, or a part of `history` that was not learnt
+    likes, recent = runner.reduce(_count_likes, parts, threshold, now, n_items)
+    if model.events is not None and model.lists is not None:
+        likes = model.lists.likes
+    if not recent.any():
+        recent = model.items.recent_likes
+    if recent is None:
+        return Baselines(TopKIndex.of_offsets(likes), None)
+    # Of items that are equally liked lately, the one that is more liked overall comes first.
+    _, ranks = np.unique(np.rec.fromarrays([recent, likes]), return_inverse=True)
+    return Baselines(TopKIndex.of_offsets(likes), TopKIndex.of_offsets(ranks))

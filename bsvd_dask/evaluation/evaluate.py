@@ -1,0 +1,85 @@
+"""Offline evaluation on held-out ratings: errors (rating_errors.py) and lists (ranking.py)."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask import checks
+from bsvd_dask.data.batches import Batches
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError
+from bsvd_dask.evaluation.ranking import score_lists
+from bsvd_dask.evaluation.rating_errors import score_predictions
+from bsvd_dask.model.model import Model
+from bsvd_dask.serving.batches import (
+    ENTRIES_PER_RESULT,
+    BatchedPass,
+    Selection,
+    model_rows,
+    need_ratings,
+)
+from bsvd_dask.serving.queries import make_query, with_steering
+from bsvd_dask.serving.top_n import TopNQuery
+from bsvd_dask.tuning.metrics import LIST_LENGTH, Scores
+
+
+class ListArguments(NamedTuple):
+    """The options of `Recommender.evaluate` that concern lists, not yet checked."""
+
+    n: object = None
+    liked: object = None
+    exclude_seen: bool = True
+    popularity: object = None
+    diversity: object = 0
+
+
+def _list_query(model: Model, options: ListArguments) -> TopNQuery | None:
+    """Check the options, and return which lists to make, if any."""
+    checks.choice("exclude_seen", options.exclude_seen, (True, False))
+    if options.n is None and model.events is None:
+        for name, default in ListArguments._field_defaults.items():
+            if getattr(options, name) != default:
+                message = f"{name}= is for the metrics of lists. Also pass their length as n=."
+                raise InputError(message, name, "n")
+        return None
+    query = make_query(model, LIST_LENGTH if options.n is None else options.n, None)
+    query = with_steering(model, query, options.popularity, options.diversity)
+    return query._replace(exclude_seen=options.exclude_seen)
+
+
+def evaluate(
+    ratings: Ratings, model: Model, runner: Runner, options: ListArguments, history: Ratings | None
+) -> Scores:
+    """Score `model` on held-out `ratings`. `Recommender.evaluate` describes options and result."""
+    query = _list_query(model, options)
+    threshold = model.mean if model.events is None else 0
+    if options.liked is not None:
+        threshold = checks.real("liked", options.liked)
+    if query is not None:
+        need_ratings(model, history)
+    runner = runner.for_job(ratings, None if query is None else history)
+
+    def attempt() -> Scores:
+        test = ratings.encoded(runner)
+        user_rows, item_rows = rows = model_rows(test, model)
+        scores = {} if model.events else score_predictions(test, model, rows, runner)
+        scores["n_ratings"] = len(test)
+        scores["unknown_users"] = int(np.count_nonzero(user_rows < 0))
+        scores["unknown_items"] = int(np.count_nonzero(item_rows < 0))
+        if query is None:
+            return scores
+        n_users, n_items = test.shape[0], model.shape[1]
+        # The batches hold the users' training ratings and their lists.
+        n_entries = model.users.counts.sum() + ENTRIES_PER_RESULT * n_users * min(query.n, n_items)
+        n_scores = n_users * n_items
+        batched_users = BatchedPass(
+            model,
+            Selection(test.ids[0].values, user_rows),
+            Batches.of(n_users, n_entries, n_scores, runner),
+            history=None if history is None else history.encoded(runner),
+            runner=runner,
+        )
+        return scores | score_lists(test, batched_users, item_rows, query, threshold)
+
+    return runner.retrying(attempt)

@@ -1,0 +1,222 @@
+"""Cross-validation: k-fold, rolling-origin, by a scikit-learn splitter, or over given folds."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from numbers import Integral
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.base import clone
+
+from bsvd_dask import checks
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.split import Split
+from bsvd_dask.engine.resources import is_small, only_threads
+from bsvd_dask.errors import InputError
+from bsvd_dask.estimator import BlockSVD
+from bsvd_dask.recommender import load_for_reuse
+from bsvd_dask.recommender.arguments import training_data
+from bsvd_dask.tuning.metrics import LIST_LENGTH, Scores
+
+_ROLLING_FOLDS = 5
+
+Parameters: TypeAlias = dict[str, Any]  # some of those of `BlockSVD`, by name
+
+
+class Fold(NamedTuple):
+    """The two parts of one fold."""
+
+    train: Ratings
+    test: Ratings
+
+
+def check_model(model: object) -> None:
+    """Raise an error unless `model` is a `BlockSVD`."""
+    if not isinstance(model, BlockSVD):
+        raise InputError(
+            f"model must be a BlockSVD, not a {type(model).__name__}. It comes first.", "model"
+        )
+
+
+@contextmanager
+def for_many_fits(model: BlockSVD, source: object) -> Iterator[Ratings]:
+    """Yield `source` as ratings that are ready for many fits of `model`.
+
+    If they are few, the fits in this block run on local threads. On a cluster they would spend
+    nearly all their time waiting for the scheduler, and give the same result.
+    """
+    ratings = load_for_reuse(model, source)
+    can_read_here = not ratings.lazy or ratings.origin.small
+    if model.device != "cuda" and can_read_here and is_small(len(ratings)):
+        with only_threads():
+            yield load_for_reuse(model, ratings)
+    else:
+        yield ratings
+
+
+def shuffled_folds(ratings: Ratings, n_folds: int, seed: int) -> Iterator[Fold]:
+    """Yield random folds that test each rating once. They do not depend on the row order."""
+    for number in range(n_folds):
+        split = Split(1 / n_folds, by="random", per_user=None, seed=seed, fold=(number, n_folds))
+        yield Fold(*ratings.apply_split(split))
+
+
+def rolling_folds(ratings: Ratings) -> Iterator[Fold]:
+    """Yield folds that each train on all before a time, and test on the next tenth of the rows.
+
+    The first trains on the earlier half of the rows, and the last tests the latest tenth.
+    """
+    n_parts = 2 * _ROLLING_FOLDS
+    for parts_so_far in range(_ROLLING_FOLDS + 1, n_parts + 1):
+        so_far = ratings
+        if parts_so_far < n_parts:
+            so_far, _ = ratings.split(1 - parts_so_far / n_parts, by="time")
+        yield Fold(*so_far.split(1 / parts_so_far, by="time"))
+
+
+def receding_folds(ratings: Ratings, share: float) -> Iterator[Fold]:
+    """Yield folds without end. Each tests the latest `share` of the last one's training part."""
+    while True:
+        ratings, test = ratings.split(share, by="time")
+        yield Fold(ratings, test)
+
+
+def _fit_and_evaluate(
+    model: BlockSVD, train: object, test: object, n: int | None, **options: Any
+) -> tuple[BlockSVD, Scores]:
+    """Fit a copy of `model` on `train`, and return it with its scores on `test`.
+
+    `n` and the `options` are for `evaluate`. The scores include `fit_seconds`.
+    """
+    fitted = clone(model).set_params(checkpoint_dir=None)
+    train = training_data(fitted.method, train)
+    if n is None and not train.events:  # Only top-N lists need these.
+        fitted.set_params(ranking=False, keep_ratings=False)
+    began = time.perf_counter()
+    fitted.fit(train)
+    seconds = time.perf_counter() - began
+    history = None if fitted.keeps_ratings_ else train
+    return fitted, fitted.evaluate(test, n=n, history=history, **options) | {"fit_seconds": seconds}
+
+
+def score_parameters(
+    model: BlockSVD, parameters: Parameters, fold: Fold, metric: str
+) -> tuple[BlockSVD, float]:
+    """Fit a silent copy of `model` with `parameters` on a fold, and return it with its score.
+
+    Greater is better, so the score is the NDCG for the `metric` "ndcg", and the negative RMSE for
+    "rmse".
+    """
+    candidate = clone(model).set_params(verbose=False, **parameters)
+    fitted, scores = _fit_and_evaluate(candidate, *fold, LIST_LENGTH if metric == "ndcg" else None)
+    value = scores[metric] or 0.0
+    return fitted, -value if metric == "rmse" else value
+
+
+def _is_row_index(part: object) -> bool:
+    """Return whether one part of a fold is row positions or a mask, rather than ratings."""
+    if not isinstance(part, np.ndarray | list | range | pd.Index | pd.Series):
+        return False
+    return np.ndim(part) == 1 and np.asarray(part).dtype.kind in "iub"
+
+
+def _take_rows(table: pd.DataFrame | np.ndarray, index: object) -> pd.DataFrame | np.ndarray:
+    by_position = table.iloc if isinstance(table, pd.DataFrame) else table
+    try:
+        return by_position[np.asarray(index)]
+    except IndexError as error:
+        raise InputError(f"A fold in cv names rows that the ratings lack: {error}.", "cv") from None
+
+
+def _as_table(model: BlockSVD, source: object) -> pd.DataFrame | np.ndarray:
+    """Return `source` as the table to whose rows a fold's positions refer."""
+    if isinstance(source, pd.DataFrame | np.ndarray):
+        return source
+    if hasattr(source, "__arrow_c_stream__"):
+        return pa.table(source).to_pandas()
+    return load_for_reuse(model, source).to_pandas()
+
+
+def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[Iterable[object]]:
+    """Yield the training part and the test part of each fold in `cv`, as `fit` takes them."""
+    if isinstance(cv, Integral):
+        n_folds, seed = checks.whole("cv", cv, 2), checks.seed(model.random_state)
+        yield from shuffled_folds(load_for_reuse(model, source), n_folds, seed)
+        return
+    if isinstance(cv, str) and cv == "time":
+        yield from rolling_folds(load_for_reuse(model, source))
+        return
+    table = None
+    if hasattr(cv, "split") and not isinstance(cv, str):
+        # The splitter gets each pair only once, so that no pair is in both parts of a fold.
+        table = load_for_reuse(model, source).to_pandas()
+        classes, _ = pd.factorize(table.get("rating", table.user))  # for a stratified splitter
+        folds = cv.split(table, classes)
+    elif isinstance(cv, Iterable) and not isinstance(cv, str):
+        folds = cv
+    else:
+        raise InputError(
+            f"cv must be a number of folds, 'time', a splitter or a list of folds, not {cv!r}.",
+            "cv",
+        )
+    for fold in folds:
+        if not isinstance(fold, tuple | list) or len(fold) != 2:
+            raise InputError(
+                "Each fold in cv must be a pair: what to train on, and what to test.", "cv"
+            )
+        if all(map(_is_row_index, fold)):
+            if table is None:
+                table = _as_table(model, source)
+            yield [_take_rows(table, index) for index in fold]
+        else:
+            yield fold
+
+
+def cross_validate(
+    model: BlockSVD,
+    ratings: object,
+    cv: object = 5,
+    n: int | None = None,
+    *,
+    liked: float | None = None,
+    exclude_seen: bool = True,
+) -> pd.DataFrame:
+    """Fit a copy of `model` on each fold's training part, and evaluate it on the test part.
+
+    Parameters
+    ----------
+    ratings
+        Anything that `fit` takes.
+    cv
+        A number of shuffled folds, seeded by the model's `random_state`; "time" for five
+        folds that each test the tenth after their training part; a scikit-learn splitter;
+        or pairs of a training and a test part, each as row positions or as ratings.
+        If `ratings` is a DataFrame, an array or an Arrow table, positions refer to its rows.
+        For any other source they refer to the rows of `Ratings.to_pandas`.
+    n
+        Also compute the ranking metrics of top-N lists of this length. Events always get them.
+    liked, exclude_seen
+        As for `evaluate`.
+
+    Returns
+    -------
+    A row for each fold, with the columns `fold`, the keys of `evaluate`, and `fit_seconds`.
+    """
+    check_model(model)
+    if n is not None:
+        checks.whole("n", n, 1)
+
+    def score(train: object, test: object) -> Scores:
+        return _fit_and_evaluate(model, train, test, n, liked=liked, exclude_seen=exclude_seen)[1]
+
+    # Given folds may refer to the rows of a table, which must then stay as it is.
+    are_given = isinstance(cv, Iterable) and not hasattr(cv, "split")
+    with nullcontext(ratings) if are_given else for_many_fits(model, ratings) as source:
+        folds = enumerate(_train_test_pairs(model, source, cv), 1)
+        rows = [{"fold": number, **score(*fold)} for number, fold in folds]
+    if not rows:
+        raise InputError("cv has no folds. Pass a number, or at least one pair of parts.", "cv")
+    return pd.DataFrame(rows)

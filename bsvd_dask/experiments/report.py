@@ -1,0 +1,197 @@
+"""A self-contained HTML report on a fitted model: a verdict, metrics, plots and sample lists.
+
+The page is the Jinja template report.html, with the plots embedded as SVG.
+"""
+
+import base64
+import os
+from importlib.resources import files
+from io import BytesIO
+from typing import NamedTuple
+
+import jinja2
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from matplotlib.figure import Figure
+
+from bsvd_dask import __version__, checks
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.experiments import plots
+from bsvd_dask.experiments.verdict import verdict
+from bsvd_dask.io.location import StorageOptions, locate
+from bsvd_dask.io.read.metadata import read_titles
+from bsvd_dask.io.write.atomic import replacing
+from bsvd_dask.io.write.writers import check_out
+from bsvd_dask.model.model import Model
+from bsvd_dask.recommender import Recommender
+from bsvd_dask.recommender.overview import overview
+from bsvd_dask.serving.batches import need_ratings
+from bsvd_dask.tuning.metrics import LIST_LENGTH
+
+_SAMPLE_LENGTH = 5  # the number of items shown for a sample user
+_SAMPLE_QUANTILES = np.array([0.1, 0.5, 0.9])  # of the users' numbers of ratings
+
+
+class _RatedItem(NamedTuple):
+    name: object  # the item's title, or else its id
+    rating: float  # given or predicted; for events, the count or the score
+    because: object = None  # for a recommendation: the user's own item that adds most to its score
+
+
+class _SampleUser(NamedTuple):
+    """One section of sample recommendations."""
+
+    user: object  # None for the visitor without ratings
+    n_ratings: int
+    favourites: list[_RatedItem]
+    recommended: list[_RatedItem]
+
+
+def _data_url(figure: Figure) -> str:
+    """Return a figure as an SVG in a `data:` URL."""
+    stream = BytesIO()
+    figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
+
+
+def _item_name(model: Model, titles: pa.Array | None, row: int) -> object:
+    """Return an item's title, or else its id."""
+    title = None if titles is None else titles[row].as_py()
+    return title or model.items.labels[row]
+
+
+def _favourites(model: Model, titles: pa.Array | None, user: int) -> list[_RatedItem]:
+    """Return a user's highest kept ratings. Of equal ratings, the more popular item comes first."""
+    if model.users.rated is None:
+        return []
+    rated = model.users.rated.cut(user, user + 1)
+    best = np.lexsort((-model.items.counts[rated.indices], -rated.data))[:_SAMPLE_LENGTH]
+    return [_RatedItem(_item_name(model, titles, rated.indices[n]), rated.data[n]) for n in best]
+
+
+def _recommended(model: Model, titles: pa.Array | None, top_n: pd.DataFrame) -> list[_RatedItem]:
+    """Return the items of one user's list, with their predicted ratings or else their scores."""
+    ratings = top_n.get("predicted_rating", top_n.score)
+    reasons = top_n.get("because", [None] * len(top_n))
+
+    def name(item: int | str) -> object:
+        return _item_name(model, titles, model.items.ids.position(item))
+
+    return [
+        _RatedItem(name(item), rating, None if pd.isna(because) else name(because))
+        for item, rating, because in zip(top_n.item.tolist(), ratings, reasons, strict=True)
+    ]
+
+
+def _sample_users(
+    estimator: Recommender, history: Ratings | None, titles: pa.Array | None, exclude_seen: bool
+) -> list[_SampleUser]:
+    """Return samples for a light, a median and a heavy user, and for a visitor without ratings."""
+    model = estimator._fitted()
+    by_activity = np.argsort(model.users.counts, kind="stable")
+    rows = by_activity[np.unique((_SAMPLE_QUANTILES * len(by_activity)).astype(int))]
+    labels = model.users.labels[rows]
+    reasons = exclude_seen and model.lists is not None
+    lists = estimator.recommend(
+        labels, _SAMPLE_LENGTH, exclude_seen=exclude_seen, history=history, reasons=reasons
+    )
+    assert lists is not None
+    samples = [
+        _SampleUser(
+            user=label,
+            n_ratings=int(model.users.counts[row]),
+            favourites=_favourites(model, titles, row),
+            recommended=_recommended(model, titles, lists[lists.user == label]),
+        )
+        for row, label in zip(rows, labels, strict=True)
+    ]
+    for_visitor = _recommended(model, titles, estimator.recommend_for(None, _SAMPLE_LENGTH))
+    return [*samples, _SampleUser(None, 0, [], for_visitor)]
+
+
+def _figures(
+    estimator: Recommender, test: Ratings | None, train: Ratings | None
+) -> dict[str, Figure]:
+    """Return those plots for which there is data, by their names in the template."""
+    model, figures = estimator._fitted(), {}
+    has_training_data = train is not None or model.users.rated is not None
+    if has_training_data:
+        figures["spread"] = plots.head_and_tail(estimator, train, LIST_LENGTH)
+    if has_training_data and test is not None and model.lists is not None:
+        figures["trade"] = plots.accuracy_and_coverage(estimator, test, train, LIST_LENGTH)
+    if model.events is not None:
+        return figures
+    figures["learning"] = plots.learning_curves(estimator)
+    if test is not None or has_training_data:
+        plotted = train if test is None else test
+        figures["activity"] = plots.error_by_activity(estimator, plotted)
+        figures["residuals"] = plots.residuals(estimator, plotted)
+    if has_training_data:
+        figures["balance"] = plots.block_balance(estimator, train)
+    return figures
+
+
+def write_report(
+    model: Recommender,
+    out: str | os.PathLike[str],
+    ratings: object = None,
+    *,
+    history: object = None,
+    titles: str | os.PathLike[str] | None = None,
+    storage_options: StorageOptions | None = None,
+) -> None:
+    """Write an HTML page with a verdict on a model, its metrics, plots and sample recommendations.
+
+    Parameters
+    ----------
+    out
+        The file to write, ending in .html or .htm.
+    ratings
+        Held-out ratings to score. Without them, the plots of errors show the training ratings.
+    history
+        The training ratings, for a model that does not keep them.
+    titles
+        A file of item ids and their titles.
+    storage_options
+        fsspec's options for an `out` that is a URL.
+    """
+    fitted = model._fitted()
+    item_titles = None
+    if titles is not None:
+        item_titles = read_titles(checks.path("titles", titles), fitted.items.ids)
+    test = None if ratings is None else model.read_ratings(ratings)
+    train = None if history is None else model.read_ratings(history)
+    inputs = [path for part in (test, train) if part is not None for path in part.origin.paths]
+    path = locate(checks.path("out", out), storage_options)
+    check_out(path, [*inputs, titles], [".html", ".htm"])
+    has_training_ratings = train is not None or fitted.users.rated is not None
+
+    events = fitted.events is not None
+    if events:
+        need_ratings(fitted, train)
+    figures = _figures(model, test, train)
+    scores = None
+    if test is not None:
+        cutoff = LIST_LENGTH if has_training_ratings else None
+        scores = model.evaluate(test, n=cutoff, history=train)
+
+    template = jinja2.Template(
+        files(__package__).joinpath("report.html").read_text("utf-8"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = template.render(
+        version=__version__,
+        overview=overview(fitted, len(model._epochs)),
+        scores=scores,
+        events=events,
+        n=LIST_LENGTH,
+        has_training_ratings=has_training_ratings,
+        findings=verdict(scores or {}, LIST_LENGTH),
+        images={name: _data_url(figure) for name, figure in figures.items()},
+        samples=_sample_users(model, train, item_titles, exclude_seen=has_training_ratings),
+    )
+    with replacing(path) as stream:
+        stream.write(page.encode())

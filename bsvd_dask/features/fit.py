@@ -1,0 +1,217 @@
+"""Learning from features, as a step after a fit: features/side.py describes the result.
+
+The regressions run on the fitted rows, in this process. They never see the ratings themselves,
+apart from the histories of a sample of users.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.row_values import RowValues
+from bsvd_dask.features import content_fit
+from bsvd_dask.features.regression import RegressionRows, fit_regression
+from bsvd_dask.features.side import FeatureWeights, LinearMap, PriorStrength, SideFeatures
+from bsvd_dask.features.space import FeatureSpace
+from bsvd_dask.kernels.cpu.sorting import bincount
+from bsvd_dask.model.model import Model, Side
+from bsvd_dask.model.reindex import add_ids, keep_rows
+
+_PRIOR_RATINGS_RANGE = (1.0, 20.0)  # A prior counts as a number of ratings in this range.
+_MAX_COMPARED_ROWS, _RIDGE = 2**13, 1e-3  # These set the regression in `_row_like_unknown_id`.
+_MAX_FEATURES = 2**17  # At most this many features get regression coefficients.
+_MAX_ROWS = 2**18  # A regression learns from at most this many rows.
+
+
+class Catalogue(NamedTuple):
+    """The encoded features of some users or items, whom the model need not know."""
+
+    ids: pa.Array  # distinct
+    space: FeatureSpace
+    matrix: CSR  # a row for each of `ids`
+
+    @classmethod
+    def of(cls, side: Side, without: np.ndarray | None = None) -> "Catalogue | None":
+        """Return the features of a model's side, if it has any, apart from the rows `without`."""
+        if (features := side.features) is None:
+            return None
+        rows = np.flatnonzero(side.in_catalogue)
+        rows = rows if without is None else np.setdiff1d(rows, without)
+        return cls(side.ids.values.take(rows), features.space, features.matrix.take(rows))
+
+    def matrix_for(self, side: Side) -> CSR:
+        """Return the features of each of the side's ids. An id without any has an empty row."""
+        rows = np.full(len(side.ids) + 1, -1)  # the last entry collects the ids that the side lacks
+        rows[side.ids.locate(self.ids)] = np.arange(len(self.ids))
+        return self.matrix.take(rows[:-1])
+
+
+Catalogues: TypeAlias = tuple[Catalogue | None, Catalogue | None]  # for users and for items
+
+
+def _commonest_first(catalogue: Catalogue, side: Side) -> tuple[Catalogue, int]:
+    """Sort the features by how many of the side's rows have them, and drop those that no id has.
+
+    Also returns how many get coefficients. A feature of a single row could only fit its noise.
+    """
+    matrix, keys = catalogue.matrix, catalogue.space.keys
+    frequencies = bincount(catalogue.matrix_for(side).indices, len(keys))
+    order = np.lexsort((keys, -frequencies.astype(np.int64)))
+    order = order[bincount(matrix.indices, len(keys))[order] > 0]
+    columns = np.zeros(len(keys), np.int64)
+    columns[order] = np.arange(len(order))
+    matrix = matrix.remap_columns(columns) if len(order) else matrix
+    n_regressed = min(int(np.count_nonzero(frequencies > 1)), _MAX_FEATURES)
+    return Catalogue(catalogue.ids, catalogue.space.take(order), matrix), n_regressed
+
+
+def _row_like_unknown_id(model: Model, axis: int) -> RowValues:
+    """Return the factors and bias whose predictions best match those for an unknown id.
+
+    The id is a user (axis 0) or an item. This is a ridge regression on a sample of the other side's
+    rows, each weighted by its number of ratings.
+    """
+    other = model.sides[1 - axis]
+    rows = np.arange(0, len(other.ids), len(other.ids) // _MAX_COMPARED_ROWS + 1)
+    unknown = np.full(len(rows), -1)
+    predicted = model.predict(rows, unknown) if axis else model.predict(unknown, rows)
+    # The row has to make up the difference between that and what a row of zeros gets.
+    of_zeros = model.offset + other.bias[rows] + model.time_terms(1 - axis, rows, None)
+    gaps = predicted - (of_zeros.clip(*model.bounds) if model.centred else of_zeros)
+    weights = other.counts[rows] / other.counts[rows].sum()
+    constant = np.full(len(rows), model.scale**0.5 * model.penalties[axis].has_bias)
+    design = np.column_stack([other.factors[rows], constant])
+    gram = np.einsum("ij,ik->jk", design * weights[:, None], design)
+    gram += _RIDGE * model.scale * np.eye(len(gram))
+    row = np.linalg.solve(gram, np.einsum("ij,i->j", design, weights * gaps))
+    return RowValues(row[:-1], row[-1:] * constant[0], np.zeros(1))
+
+
+def _starting_row(model: Model, axis: int, explained: float) -> RowValues:
+    """Return the prior mean of a row with average features: the intercept of the feature maps.
+
+    It interpolates between two rows by `explained`, the share of the factors' variance that the
+    features explain. At 0 it is `_row_like_unknown_id`, so useless features change no prediction.
+    At 1 it is the mean row, weighted by ratings. That is because the prediction for an unknown id
+    includes a selection effect (people rate what suits them), which informative features would
+    count a second time.
+    """
+    side = model.sides[axis]
+    weights = side.counts / side.counts.sum()
+    values = RowValues(side.factors, side.bias, side.baseline_bias)
+    means = [np.einsum("i,i...->...", weights, each) for each in values]
+    pairs = zip(means, _row_like_unknown_id(model, axis), strict=True)
+    return RowValues(*(explained * mean + (1 - explained) * unknown for mean, unknown in pairs))
+
+
+def _prior_map(
+    rows: RegressionRows,
+    counts: np.ndarray,
+    values: np.ndarray,
+    strength: PriorStrength,
+) -> LinearMap:
+    """Return the linear map from features to the prior mean of `values`, (n, k).
+
+    `values` are the side's factors or biases, and `counts` its numbers of ratings. Regularization
+    has shrunk each value towards zero, so it is first divided by its shrinkage factor
+    (`reliability`). Rows with more ratings weigh more, since they are less noisy and are predicted
+    more often. The intercept is set so that the map's predictions average to zero over ratings.
+    """
+    own = counts[rows.positions]
+    reliability = 1 - strength.shares(own)
+    targets = values[rows.positions] / reliability[:, None]
+    linear = fit_regression(rows, targets, np.sqrt(own) * reliability).linear
+    mean = -np.einsum("i,ik->k", own / max(own.sum(), 1), linear.effects(rows.features))
+    return linear._replace(mean=mean.astype(np.float32))
+
+
+def _prior_weights(model: Model, axis: int) -> FeatureWeights:
+    """Return the strength of the priors on the side's biases and factors."""
+    bias_ratings = float(np.clip(model.penalties[axis].bias_per_row, *_PRIOR_RATINGS_RANGE))
+    if not model.n_factors:
+        return FeatureWeights(bias_ratings, 1, 0)
+    # Features predict the strong directions of the factors, so those count most.
+    prior = model.factor_prior or model.estimate_factor_prior()
+    strengths = prior.mean_squares.prod(axis=0)
+    precision = np.average(prior.mean_squares[1 - axis] / prior.penalties[axis], weights=strengths)
+    ratings = float(np.clip(1 / precision, *_PRIOR_RATINGS_RANGE))
+    # The participation ratio, which is the effective number of factors.
+    directions = float(strengths.sum() ** 2 / np.square(strengths).sum())
+    # Rounding keeps the last bits of LAPACK out of the factors.
+    return FeatureWeights(bias_ratings, round(ratings, 1), round(directions, 1))
+
+
+def _learn_prior(
+    model: Model, axis: int, catalogue: Catalogue, rows: RegressionRows
+) -> SideFeatures:
+    """Return the side's features with the maps to its biases and factors."""
+    side, empty = model.sides[axis], LinearMap.empty(len(catalogue.space.groups))
+    weights = _prior_weights(model, axis)
+    biases = factors = empty
+    if model.events is None:
+        both = np.column_stack([side.bias, side.baseline_bias])
+        biases = _prior_map(rows, side.counts, both, weights.bias_prior)
+        if model.n_factors:
+            factors = _prior_map(rows, side.counts, side.factors, weights.factor_prior)
+        start = _starting_row(model, axis, min(float(factors.explained.sum()), 1))
+        biases.mean[:2] += np.append(start.bias, start.baseline_bias)
+        factors.mean[: model.n_factors] += start.factors
+    matrix = catalogue.matrix_for(side)
+    return SideFeatures(catalogue.space, matrix, biases, factors, empty, weights)
+
+
+def with_ids(model: Model, axis: int, ids: pa.Array) -> Model:
+    """Return the model with a row for each of `ids`. The side's values are new arrays."""
+    side = model.sides[axis]
+    spelled = side.ids.spelled(ids)
+    if len(new := spelled.filter(side.ids.locate(spelled) < 0)):
+        return add_ids(model, axis, new.unique())
+    return model.with_side(axis, side.with_copied_values())
+
+
+def _attach(model: Model, axis: int, catalogue: Catalogue, features: SideFeatures) -> Model:
+    """Add the catalogue's other ids to the model, and the prior to all its rows."""
+    model = with_ids(model, axis, catalogue.ids)
+    side = model.sides[axis]
+    features = replace(features, matrix=catalogue.matrix_for(side))
+    return model.with_side(axis, side.with_features_in_place(features, np.arange(len(side.ids))))
+
+
+def learn_features(
+    model: Model, catalogues: Catalogues, source: Ratings | None, runner: Runner
+) -> Model:
+    """Return a model that has no features yet, with those of the `catalogues`.
+
+    `source` has the model's ratings. It is read only if the model does not keep them.
+    """
+    learnt: list[tuple[int, Catalogue, SideFeatures]] = []
+    for axis, given in enumerate(catalogues):
+        if given is None:
+            continue
+        side = model.sides[axis]
+        catalogue, n_regressed = _commonest_first(given, side)
+        matrix = catalogue.matrix_for(side)
+        rows = RegressionRows.of(matrix, catalogue.space, n_regressed, _MAX_ROWS)
+        features = _learn_prior(model, axis, catalogue, rows)
+        if model.lists is not None:
+            learn_lists = content_fit.learn_for_items if axis else content_fit.learn_for_users
+            features = learn_lists(content_fit.UserSampler(model, source, runner), features, rows)
+        learnt.append((axis, catalogue, features))
+    for axis, catalogue, features in learnt:
+        model = _attach(model.with_stored_prior(), axis, catalogue, features)
+    return model
+
+
+def without_features(model: Model) -> Model:
+    """Undo `learn_features`: take away the prior, and the ids that have only features."""
+    for axis in range(2):
+        if (side := model.sides[axis]).features is not None:
+            rated = np.flatnonzero(side.counts)
+            side = side.with_copied_values().with_features_in_place(None, rated)
+            model = keep_rows(model.with_side(axis, side), axis, side.counts > 0)
+    return model

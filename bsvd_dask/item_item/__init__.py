@@ -1,0 +1,1 @@
+"""The top-N model: the part that is a low-rank plus a sparse item-item matrix."""

@@ -1,0 +1,310 @@
+"""The normalized matrix B of item_item/part.py, and the two parts of its Gram matrix G = B'B.
+
+V comes from randomized subspace iteration (Halko, Martinsson and Tropp 2011), and R from a sparse
+product that keeps each row's largest entries. B stays on the workers, and G is never formed.
+
+A user with n entries costs n^2 products, so heavy users are sampled down to a limit. V and R must
+come from the same sample: R is a small difference between two estimates of G.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from operator import getitem
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.user_matrix import UserMatrix
+from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.runner import Runner, add_up
+from bsvd_dask.item_item.confidence import Confidence
+from bsvd_dask.item_item.part import Settings
+from bsvd_dask.kernels.cpu import gram
+from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels.cpu.rows import add_noise
+from bsvd_dask.kernels.cpu.sddmm import sampled_dots
+from bsvd_dask.kernels.hashing import Stream, random_bits
+from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros, indptr_from_counts
+
+# The budget of products for G: so many for each pair, and at least so many in all.
+_PRODUCTS_PER_PAIR = 80
+_MIN_PRODUCTS = 10**8
+_MAX_ROW_LIMIT = 1024
+
+# The precision of each pass of subspace iteration. The first product leaves all columns nearly
+# parallel to the leading eigenvector, so orthonormalizing it needs float64.
+_PASSES = (np.float64, np.float32, np.float32)
+_TASK_COLUMNS = 32  # One task multiplies this many columns of V.
+_GRAM_ROWS = 2**11  # A table is multiplied with itself this many rows at a time.
+_PANEL_ENTRIES = 2**25  # One task holds about this many entries of B at most.
+_BATCH_ITEMS = 2**11  # One task computes about this many rows of R at most.
+_TRANSPOSING_TASKS = 8  # At most this many tasks transpose a panel, since each reads all of it.
+_WORK_WORTH_A_TASK = 2**15  # Fewer entries of B than this do not repay a task.
+_SHARPENING = 0.15  # R's entries are raised to 1 + this power, which damps the noisy small ones
+
+
+class Eigenpairs(NamedTuple):
+    """V and e of `ListModel`."""
+
+    vectors: np.ndarray
+    values: np.ndarray
+
+
+def row_limit(counts: np.ndarray) -> int:
+    """Return the most entries per user that keep G within its budget, given the users' `counts`."""
+    users = np.bincount(np.minimum(counts, _MAX_ROW_LIMIT), minlength=_MAX_ROW_LIMIT + 1)
+    squares = np.arange(_MAX_ROW_LIMIT + 1) ** 2
+    # At each limit: the products of the users within it, and of those who are cut down to it.
+    products = np.cumsum(users * squares) + (len(counts) - np.cumsum(users)) * squares
+    budget = max(_PRODUCTS_PER_PAIR * int(counts.sum()), _MIN_PRODUCTS)
+    return int(np.searchsorted(products, budget, "right")) - 1
+
+
+def _balanced_bounds(sizes: np.ndarray, n_ranges: int) -> list[int]:
+    """Cut rows of these `sizes` into at most `n_ranges` ranges of like total size, none empty."""
+    ends = np.cumsum(sizes, dtype=np.float64)
+    cuts = np.searchsorted(ends, ends[-1] * np.arange(1, n_ranges) / n_ranges, "right")
+    return sorted({0, *cuts.tolist(), len(sizes)})
+
+
+class _RowSample(NamedTuple):
+    """Which entries of one partition go into B."""
+
+    sizes: np.ndarray  # how many of each row
+    omitted: CSR  # none of these
+    first_key: int  # seeds the draw
+    user_power: float
+
+
+def _normalize(
+    part: CSR, sample: _RowSample, confidence: Confidence, item_scales: np.ndarray
+) -> CSR:
+    """Return one partition's rows of B: sampled, weighted by confidence and degree-normalized."""
+    weights, omitted = confidence.for_fitting(part), sample.omitted
+    weights[find_entries(part.indptr, part.indices, omitted.rows, omitted.indices)[0]] = 0
+    user_scales = (np.maximum(sample.sizes, 1) ** -sample.user_power).astype(np.float32)
+    matrix, scales = (part.indptr, part.indices, weights), (user_scales, item_scales)
+    return CSR(*gram.sample_rows(matrix, sample.sizes, sample.first_key, scales))
+
+
+def _gram_product(part: CSR, table: np.ndarray) -> np.ndarray:
+    return gram.gram_product(part.triple, table)
+
+
+def _column_squares(part: CSR, n_items: int) -> np.ndarray:
+    return np.bincount(part.indices, np.square(part.data), n_items)
+
+
+def _orthonormalize(table: np.ndarray, precision: type[np.floating], runner: Runner) -> Eigenpairs:
+    """Return the left singular vectors and the singular values of a tall table, largest first.
+
+    The columns' inner products have this `precision`. Nearly parallel columns need float64.
+    """
+    ranges = [slice(start, start + _GRAM_ROWS) for start in range(0, len(table), _GRAM_ROWS)]
+
+    def inner_products(rows: slice) -> np.ndarray:
+        part = table[rows].astype(precision, copy=False)
+        return np.asarray(part.T @ part, np.float64)
+
+    inner = runner.reduce(inner_products, ranges)
+    squares, rotation = np.linalg.eigh(inner)
+    squares, rotation = squares[::-1], rotation[:, ::-1]
+    # Few pairs span few directions, and the others would be rounding errors, blown up.
+    values = np.sqrt(np.where(squares > 1e-10 * squares[0], squares, 0))
+    rotation = (rotation / np.where(values, values, np.inf)).astype(np.float32)
+    vectors = aligned_zeros(*table.shape)
+    runner.map(lambda rows: np.matmul(table[rows], rotation, out=vectors[rows]), ranges)
+    return Eigenpairs(vectors, values.astype(np.float32))
+
+
+def _columns_between(part: CSR, first: int, stop: int) -> CSR:
+    return CSR(*gram.columns_between(part.triple, first, stop))
+
+
+def _rows_of_transpose(panel: CSR, n_items: int, *batches: np.ndarray) -> list[CSR]:
+    """Return the rows of `panel`'s transpose for each batch of items."""
+    rows = panel.transposed(n_items, np.concatenate(batches))
+    return rows.split(np.cumsum([0, *map(len, batches)]).tolist())
+
+
+def _search_panel(
+    best: np.ndarray | int, items: np.ndarray, by_item: CSR, panel: CSR, n_items: int
+) -> np.ndarray:
+    """Merge one `panel` of columns into the running top-k of the rows `items` of G.
+
+    `best` is the top-k so far, packed as `gram.keep_largest_cooccurrences` describes. For the first
+    panel it is the number k instead. `by_item` has the rows `items` of B'.
+    """
+    # Dask may run a task again, so its input must stay as it is.
+    best = np.full((len(items), best), gram.NO_ENTRY) if isinstance(best, int) else best.copy()
+    gram.keep_largest_cooccurrences(by_item.triple, items, panel.triple, n_items, best)
+    return best
+
+
+def _residuals(best: np.ndarray, items: np.ndarray, eigenpairs: Eigenpairs) -> CSR:
+    """Return the rows `items` of R, from the packed largest entries of G."""
+    vectors, values = eigenpairs
+    best = np.sort(best)  # by column, with the gaps last
+    filled = best != gram.NO_ENTRY
+    entries, indptr = best[filled], indptr_from_counts(np.count_nonzero(filled, axis=1))
+    columns, bits = (entries >> np.uint64(32)).astype(np.uint32), entries.astype(np.uint32)
+    residuals = sampled_dots(indptr, columns, vectors[items] * values, vectors)
+    np.subtract(bits.view(np.float32), residuals, out=residuals)
+    residuals /= values[values > 0].min(initial=np.inf)
+
+    rows = CSR(indptr, columns, residuals)
+    row_sizes = np.sqrt(rows.row_sums(residuals**2) / rows.counts.clip(1)).astype(np.float32)
+    relative = np.abs(residuals)
+    relative /= np.repeat(row_sizes + np.float32(1e-20), rows.counts)
+    residuals *= np.power(relative, np.float32(_SHARPENING), out=relative)
+
+    # Carry over the lowest bit of G's entry, which flags a co-occurrence in one user alone.
+    residual_bits = residuals.view(np.uint32)
+    residual_bits &= ~np.uint32(1)
+    residual_bits |= bits & np.uint32(1)
+    return rows
+
+
+@dataclass(frozen=True)
+class NormalizedMatrix:
+    """B, in partitions of consecutive users."""
+
+    rows: UserMatrix
+    n_entries: int
+    item_counts: np.ndarray  # before sampling; they only balance the tasks
+
+    @classmethod
+    def of(
+        cls,
+        histories: UserMatrix,
+        confidence: Confidence,
+        item_counts: np.ndarray,
+        *,
+        settings: Settings,
+        limit: int,
+        seed: int,
+        omitted: CSR | None = None,
+    ) -> "NormalizedMatrix":
+        """Weigh and normalize up to `limit` entries of each user, and none that is `omitted`."""
+        runner = histories.runner
+        omitted = CSR.empty(histories.n_users) if omitted is None else omitted
+        sizes = np.minimum(histories.counts - omitted.counts, limit)
+        key = int(random_bits(np.zeros(1, np.uint64), seed, Stream.ROW_SAMPLE)[0]) >> 1
+        samples = runner.send(
+            _RowSample(
+                sizes[start:stop], omitted.cut(start, stop), key + start, settings.user_power
+            )
+            for start, stop in pairwise(histories.bounds)
+        )
+        (scales,) = runner.send([np.maximum(item_counts, 1) ** np.float32(-settings.item_power)])
+        rows = histories.map(_normalize, confidence, scales, each=samples)
+        return cls(rows, int(sizes.sum()), item_counts)
+
+    @property
+    def runner(self) -> Runner:
+        """The runner that holds B."""
+        return self.rows.runner
+
+    def gram_product(self, table: np.ndarray) -> np.ndarray:
+        """Return G @ table. The table has a row for each item, padded to whole SIMD vectors."""
+        graph, starts = Graph(), range(0, table.shape[1], _TASK_COLUMNS)
+        slices = self.runner.send(aligned_columns(table[:, n : n + _TASK_COLUMNS]) for n in starts)
+        sums = [
+            graph.merge(add_up, graph.each(_gram_product, [self.rows.parts], one)) for one in slices
+        ]
+        return np.concatenate(self.runner.compute(graph, sums), axis=1)
+
+    def eigenpairs(self, rank: int, seed: int) -> Eigenpairs:
+        """Estimate G's `rank` leading eigenpairs.
+
+        A small matrix gets fewer, since a full basis would only give each history back.
+        """
+        n_items = len(self.item_counts)
+        rank = max(min(rank, self.rows.n_users // 4, n_items // 4), 1)
+        vectors = aligned_zeros(n_items, rank)
+        add_noise(vectors, rank, np.arange(n_items, dtype=np.uint32), 1, seed, Stream.SVD)
+        for precision in _PASSES:
+            product = self.gram_product(vectors)
+            vectors, values = _orthonormalize(product, precision, self.runner.local)
+            del product
+        return Eigenpairs(vectors, values)
+
+    def project(self, items: np.ndarray, eigenpairs: Eigenpairs) -> np.ndarray:
+        """Return new rows of V for some `items`, as (G V / e)[items].
+
+        Repeating that would blow up a direction that has grown stronger than its eigenvalue says.
+        So each row is held to what every true eigenvector basis obeys: sum(e V_i^2) <= G_ii.
+        """
+        vectors, values = eigenpairs
+        rows = self.gram_product(vectors)[items] / np.where(values, values, np.inf)
+        diagonal = self.rows.reduce(_column_squares, len(vectors))[items]
+        explained = np.maximum(np.square(rows) @ values, 1e-30)
+        bounded: np.ndarray = rows * np.sqrt(np.minimum(diagonal / explained, 1))[:, None]
+        return bounded
+
+    def stacked(self) -> "NormalizedMatrix":
+        """Return B as one partition, if `neighbors` would otherwise hold such a copy beside it."""
+        if self.runner.remote or self.runner.on_gpus or self.n_entries > _PANEL_ENTRIES:
+            return self
+        whole = replace(self.rows, parts=[self.rows.gather()], bounds=[0, self.rows.n_users])
+        return replace(self, rows=whole)
+
+    def _add_panel(self, graph: Graph, columns: range) -> Handle:
+        """Add a task that returns all rows of B, with only the entries in these `columns`."""
+        parts = self.rows.parts
+        if len(columns) < len(self.item_counts):
+            parts = graph.each(_columns_between, [parts], columns.start, columns.stop)
+        return graph.add(CSR.stack, *parts)
+
+    def _item_batches(self, items: np.ndarray, panels: list[range]) -> list[np.ndarray]:
+        """Cut ascending `items` into batches of like work, each of which lies in one panel."""
+        work = self.item_counts[items] + 16  # a row has a fixed cost too
+        for_threads = min(4 * self.runner.threads(), int(work.sum()) // _WORK_WORTH_A_TASK)
+        bounds = _balanced_bounds(work, max(for_threads, len(items) // _BATCH_ITEMS, 1))
+        panel_starts = np.searchsorted(items, [columns.start for columns in panels])
+        return np.split(items, np.union1d(bounds, panel_starts)[1:-1])
+
+    def neighbors(self, items: np.ndarray, n_neighbors: int, eigenpairs: Eigenpairs) -> CSR:
+        """Return the rows of R for some ascending `items`.
+
+        G is searched one range of B's columns at a time, so no worker holds all of B. B with
+        only the entries of one such range is a panel.
+        """
+        runner, n_items = self.runner, len(self.item_counts)
+        if not n_neighbors:
+            return CSR.empty(len(items))
+        bounds = _balanced_bounds(self.item_counts, max(-(-self.n_entries // _PANEL_ENTRIES), 1))
+        panels = [range(start, stop) for start, stop in pairwise(bounds)]
+        batches = self._item_batches(items, panels)
+        sent = runner.send(batches)
+
+        by_item: list[Handle] = []  # for each batch, its rows of B'
+        for columns in panels:
+            graph = Graph()
+            panel = self._add_panel(graph, columns)
+            own = [n for n, batch in enumerate(batches) if int(batch[0]) in columns]
+            groups = np.array_split(own, min(runner.threads(), _TRANSPOSING_TASKS))
+            tasks = []
+            for group in filter(len, groups):
+                rows = graph.add(_rows_of_transpose, panel, n_items, *(sent[n] for n in group))
+                tasks += [graph.add(getitem, rows, n) for n in range(len(group))]
+            *found, panel = runner.persist(graph, [*tasks, panel])
+            by_item += found
+
+        best: list[Handle] = [min(n_neighbors, n_items)] * len(batches)
+        for columns in reversed(panels):
+            graph = Graph()
+            if columns is not panels[-1]:  # the last one is still at hand
+                panel = self._add_panel(graph, columns)
+            tasks = graph.each(_search_panel, [best, sent, by_item], panel, n_items)
+            best = runner.persist(graph, tasks)
+        return self._residual_rows(best, sent, eigenpairs)
+
+    def _residual_rows(
+        self, best: list[Handle], batches: list[Handle], eigenpairs: Eigenpairs
+    ) -> CSR:
+        """Return the rows of R for `batches` of items, from each batch's largest entries of G."""
+        graph = Graph()
+        tasks = graph.each(_residuals, [best, batches], *self.runner.send([eigenpairs]))
+        return CSR.stack(*self.runner.compute(graph, tasks))

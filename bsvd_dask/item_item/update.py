@@ -1,0 +1,158 @@
+"""Keeping the top-N model up to date between fits.
+
+Nothing is stored for users, since their lists are computed from their histories. For items:
+
+- Likes and trends are counted again.
+- A new or rare item whose number of users has changed gets new rows of V and R from the histories
+  of its users (folding-in; Berry, Dumais and O'Brien 1995). An established item keeps its rows: R
+  is a small difference of large numbers there, which is right only for the G that V came from.
+
+refit.py decides when that no longer suffices, and the whole top-N model is fitted anew.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.user_matrix import UserMatrix
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.item_item.confidence import Confidence
+from bsvd_dask.item_item.fit import fit_lists, with_current_likes
+from bsvd_dask.item_item.histories import item_counts, partitions_for, period_of
+from bsvd_dask.item_item.matrix import Eigenpairs, NormalizedMatrix, row_limit
+from bsvd_dask.item_item.part import ListModel, rests_on_one_user
+from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels.memory import aligned_columns
+from bsvd_dask.model.model import Model
+from bsvd_dask.updates.merge import Change
+
+_STALE_GROWTH = 0.2  # An item is stale once its number of users is off by more than this share.
+ESTABLISHED = 20  # An item with at least this many users is established.
+
+
+def _matrix(
+    lists: ListModel, counts: np.ndarray, users: UserMatrix, limit: int
+) -> NormalizedMatrix:
+    """Return the rows of B for `users`, as a fit would make them for items with these `counts`."""
+    options = lists.options
+    fixed = options.half_life if isinstance(options.half_life, float) else None
+    confidence = lists.confidence._replace(half_life=fixed)  # a tuned one acts only on scores
+    return NormalizedMatrix.of(
+        users, confidence, counts, settings=lists.settings, limit=limit, seed=options.seed
+    )
+
+
+def _other_rows(neighbors: CSR, items: np.ndarray) -> CSR:
+    """Return R with the rows `items` emptied."""
+    rows = np.arange(len(neighbors))
+    rows[items] = -1
+    return neighbors.take(rows)
+
+
+def _prune_neighbors(
+    lists: ListModel, items: np.ndarray, users: UserMatrix, limit: int
+) -> ListModel:
+    """Drop from the rows `items` of R the entries that the histories `users` no longer support.
+
+    The other entries keep their values. Each is flagged if it now comes from one user alone.
+    """
+    eigenpairs = Eigenpairs(lists.vectors, lists.eigenvalues)
+    matrix, old = _matrix(lists, lists.counts, users, limit), lists.neighbors.take(items)
+    fresh = matrix.neighbors(items, 2 * (lists.options.n_neighbors or 0), eigenpairs)
+    positions, found = find_entries(fresh.indptr, fresh.indices, old.rows, old.indices)
+    kept = old.where(found)
+    bits = kept.data.view(np.uint32) | rests_on_one_user(fresh)[positions[found]]
+    rows = CSR(kept.indptr, kept.indices, bits.view(np.float32))
+    parts = [_other_rows(lists.neighbors, items), rows]
+    return replace(lists, neighbors=CSR.join(len(lists.counts), parts, [slice(None), items]))
+
+
+def _fold_in_items(
+    lists: ListModel, items: np.ndarray, counts: np.ndarray, users: UserMatrix, limit: int
+) -> ListModel:
+    """Return `lists` with new rows of V and R for some ascending `items`, by folding-in.
+
+    `counts` are those items' numbers of users. `users` must hold everyone who has one of them, and
+    `limit` is their `row_limit`.
+    """
+    n_items, options, all_counts = len(lists.counts), lists.options, lists.counts.copy()
+    all_counts[items] = counts
+    matrix = _matrix(lists, all_counts, users, limit)
+    vectors, values = aligned_columns(lists.vectors), lists.eigenvalues
+    vectors[items] = matrix.project(items, Eigenpairs(lists.vectors, values))
+    n_neighbors = options.n_neighbors or 0  # a migrated model has none
+    rows = matrix.neighbors(items, n_neighbors, Eigenpairs(vectors, values))
+    own = CSR.join(n_items, [rows], [items])
+
+    # R is nearly symmetric, so the other items also get their side of each of these entries.
+    neighbors = _other_rows(lists.neighbors, items).merged(own.transposed(n_items).merged(own))
+    return replace(lists, vectors=vectors, neighbors=neighbors, counts=all_counts)
+
+
+def stale_items(lists: ListModel, counts: np.ndarray) -> np.ndarray:
+    """Mark the items whose rows were computed for numbers of users far from `counts`."""
+    is_stale: np.ndarray = np.abs(counts - lists.counts) > _STALE_GROWTH * lists.counts
+    return is_stale
+
+
+def refit_lists(model: Model, change: Change) -> Model:
+    """Return the model with its top-N model fitted anew, to the ratings after `change`."""
+    assert model.lists is not None
+    confidence = Confidence(model.events is not None, model.mean, model.scale)
+    lists = fit_lists(change.by_user, confidence, model.lists.options)
+    return model.with_side(0, replace(model.users, svd_vectors=None)).with_lists(lists)
+
+
+def update_lists(model: Model, change: Change) -> Model:
+    """Return the model with any top-N model brought up to date with `change`.
+
+    The rows of the items that forgotten users had could reveal those users' histories, so they are
+    computed again or, for established items, pruned.
+    """
+    if (lists := model.lists) is None:
+        return model
+    histories = change.by_user
+    if lists.confidence.now is not None and (period := period_of(histories)) is not None:
+        lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
+    counts = item_counts(histories, lists.confidence)
+    is_stale, limit = stale_items(lists, counts.users), row_limit(histories.counts)
+    is_rare = np.minimum(lists.counts, counts.users) < ESTABLISHED
+    if change.forgotten is not None:
+        exposed = change.per_item > 0
+        is_stale |= exposed
+        if len(items := np.flatnonzero(exposed & ~is_rare)):
+            lists = _prune_neighbors(lists, items, histories.with_any_of(items), limit)
+    if len(items := np.flatnonzero(is_stale & is_rare)):
+        lists = _fold_in_items(
+            lists, items, counts.users[items], histories.with_any_of(items), limit
+        )
+    lists = with_current_likes(lists, histories, counts)
+    return model.with_lists(lists.after_changes(change.size))
+
+
+def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
+    """Give the items that fold-in has just added their rows. `added` has the pairs that it used.
+
+    Without kept ratings, only `added` is known of their users, until the next update.
+    """
+    if (lists := model.lists) is None or not len(added.indices):
+        return model
+    n_items = model.shape[1]
+    of_new_items = added.where(lists.counts[added.indices] == 0)
+    if len(items := np.unique(of_new_items.indices).astype(np.int64)):
+        rated = added if model.users.rated is None else model.users.rated
+        pairs = rated.take(np.flatnonzero(of_new_items.counts))
+        partitions = partitions_for((len(pairs), n_items), len(pairs.indices))
+        users = UserMatrix.of(pairs, n_items, runner.local, partitions)
+        counts, likes = item_counts(users, lists.confidence), lists.likes.copy()
+        likes[items] = counts.likes[items]
+        refreshed = _fold_in_items(
+            lists, items, counts.users[items], users, row_limit(model.users.counts)
+        )
+        # Rows from partial histories keep their count of zero, so that an update makes them again.
+        lists = (
+            refreshed if model.users.rated is not None else replace(refreshed, counts=lists.counts)
+        )
+        return model.with_lists(replace(lists, likes=likes).after_changes(len(added.indices)))
+    return replace(model, lists=lists.after_changes(len(added.indices)))

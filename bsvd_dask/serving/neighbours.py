@@ -1,0 +1,134 @@
+"""The nearest neighbours of users and of items, by a shrunk cosine similarity.
+
+"rating" compares the factors. "blend" takes the mean of that cosine and one from the top-N model:
+between two users' projections x W, or for the items i and j::
+
+    (W_i . W_j + R_ij) / (length_i length_j),    length_i^2 = |W_i|^2 + max(R_i)
+
+W = V diag(e / e_last)^0.5, so that the numerator is about G_ij / e_last. R has no diagonal, and
+each row's largest entry stands in for it.
+"""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.errors import InputError
+from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.kernels.cpu.topk import TopK, row_norms
+from bsvd_dask.model.model import Model
+from bsvd_dask.scores.index import TopKIndex
+from bsvd_dask.serving.top_n import TopNQuery
+
+_SHRINKAGE = 20  # A neighbour with this many ratings counts as half as similar.
+_RATINGS_FOR_FEATURES = 10  # Having features counts as having so many more ratings.
+
+
+class _Vectors(NamedTuple):
+    """A vector for each user or item, `rows * column_weights`, and its length."""
+
+    rows: np.ndarray
+    column_weights: np.ndarray | None
+    lengths: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> np.ndarray:
+        taken: np.ndarray = self.rows[rows]
+        return taken if self.column_weights is None else taken * self.column_weights
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """All that it takes to compare a model's users, or its items. Workers get this alone."""
+
+    vectors: list[_Vectors]  # the factors, then the rows of W or x W; at least one of the two
+    links: CSR  # R, which belongs to the last of `vectors`, or a matrix without entries
+    shrinkage: np.ndarray  # what multiplies each row's cosine when it is the neighbour
+
+    def __sizeof__(self) -> int:  # Dask schedules by this size
+        return sum(each.rows.nbytes for each in self.vectors) + self.links.__sizeof__()
+
+    def __getstate__(self) -> dict[str, object]:
+        """Pickle the fields, and no index."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def unit_vectors(self, rows: np.ndarray | slice) -> tuple[list[np.ndarray], np.ndarray]:
+        """Return each kind of vector of `rows`, normalised, and the scales of the last kind.
+
+        The inner product over all kinds is the mean of their cosines. The scales are what each
+        row was multiplied by. The term R_ij needs the same scaling.
+        """
+        units = []
+        for each in self.vectors:
+            lengths = each.lengths[rows]
+            scales = len(self.vectors) ** -0.5 / np.where(lengths > 1e-15, lengths, np.inf)
+            units.append(each.take(rows) * scales[:, None])
+        return units, scales
+
+    @cached_property
+    def _index(self) -> TopKIndex:
+        units, scales = self.unit_vectors(slice(None))
+        for each in units:
+            each *= self.shrinkage[:, None]
+        index = TopKIndex.build(units, np.zeros_like(self.shrinkage), [1.0] * len(units))
+        return index.with_matrix(self.links, scales * self.shrinkage)
+
+    def nearest(self, rows: np.ndarray, query: TopNQuery) -> TopK:
+        """Return the nearest other rows to `rows`.
+
+        The score of a neighbour with n ratings is `cosine * n / (n + _SHRINKAGE)`.
+        """
+        index = self._index
+        if query.allowed is not None:
+            index = index.with_offsets(np.where(query.allowed, 0, -np.inf))
+        queries, scales = self.unit_vectors(rows)
+        # Each query's one-hot row serves twice: it selects the query's row of R, and it excludes
+        # the query from its own neighbours.
+        itself = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), scales)
+        return index.search(queries, itself, min(query.n, index.size), itself)
+
+
+def _list_vectors(lists: ListModel, rows: np.ndarray, links: CSR) -> _Vectors:
+    """Turn rows of V, or of x V, into those of W or x W, with the module's lengths."""
+    weights = np.sqrt(lists.eigenvalues / lists.last_eigenvalue)
+    largest, filled = np.zeros(len(rows), np.float32), links.counts > 0
+    largest[filled] = np.maximum.reduceat(links.data, links.indptr[:-1][filled])
+    return _Vectors(rows, weights, np.hypot(row_norms(rows * weights), np.sqrt(largest.clip(0))))
+
+
+def _user_projections(model: Model, rank: int) -> np.ndarray | None:
+    if model.users.svd_vectors is not None:
+        return model.users.svd_vectors[:, :rank]
+    rated = model.users.rated
+    return None if rated is None else model.profiles(np.arange(len(rated)), rated).projections
+
+
+def _build_similarity(model: Model, axis: int, by: str) -> Similarity:
+    side, vectors, links = model.sides[axis], [], CSR.empty(model.shape[axis])
+    if model.n_factors:
+        vectors.append(_Vectors(side.factors, None, row_norms(side.factors)))
+    if by == "blend" and (lists := model.scoring_lists) is not None:
+        rows = lists.vectors if axis else _user_projections(model, len(lists.eigenvalues))
+        links = lists.neighbors if axis else links
+        if rows is not None:
+            vectors.append(_list_vectors(lists, rows, links))
+    if not vectors and model.events is not None:
+        raise InputError(
+            "This model does not keep its events, so it cannot compare users. Fit it with "
+            "keep_ratings=True.",
+            "keep_ratings",
+        )
+    if not vectors:
+        raise InputError(
+            "This model has no factors to compare. Fit one with n_factors above 0.", "n_factors"
+        )
+    counts = side.counts + _RATINGS_FOR_FEATURES * side.in_catalogue
+    return Similarity(vectors, links, (counts / (counts + _SHRINKAGE)).astype(np.float32))
+
+
+def similarity(model: Model, axis: int, by: str) -> Similarity:
+    """Return what compares the users (axis 0) or the items, or raise if they have no vectors."""
+    cache = model.sides[axis].cache
+    return cache.get(("similarity", by), lambda: _build_similarity(model, axis, by))

@@ -1,0 +1,268 @@
+"""Top-N recommendation and k-nearest-neighbour search, from ids to a table of results.
+
+top_n.py computes the scores. This module cuts the work into batches, runs them on threads or a
+cluster, and collects or streams the results. A visitor whom the model has not seen is first folded
+in: their factors are solved from their ratings, with the items held fixed.
+"""
+
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from bsvd_dask.data.batches import Batches
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputWarning
+from bsvd_dask.io.cells import to_arrow, to_ratings
+from bsvd_dask.io.location import Location
+from bsvd_dask.io.write import writers
+from bsvd_dask.io.write.parquet_folder import part_path, replacing_folder
+from bsvd_dask.model.model import Model
+from bsvd_dask.serving import queries
+from bsvd_dask.serving.batches import (
+    ENTRIES_PER_RESULT,
+    Selection,
+    UserBatch,
+    map_users,
+    need_ratings,
+)
+from bsvd_dask.serving.diversity import pool_size
+from bsvd_dask.serving.listing import ListColumns, Listing, consume_concatenating, recommend_rows
+from bsvd_dask.serving.neighbours import Similarity, similarity
+from bsvd_dask.serving.search_device import search_device
+from bsvd_dask.serving.top_n import TopNQuery
+from bsvd_dask.updates.fold_in import with_visitor
+
+Result = TypeVar("Result")
+TableTransform: TypeAlias = Callable[[pa.Table], pa.Table]
+MakeLists: TypeAlias = Callable[..., ListColumns]  # takes a model, a batch, a query and any inputs
+
+logger = logging.getLogger("bsvd_dask")
+
+_SIDE_NAMES = "user", "item"
+
+
+def _list_batch(
+    batch: UserBatch, model: Model, make_lists: MakeLists, query: TopNQuery, *inputs: object
+) -> ListColumns:
+    return make_lists(model, batch, query, *inputs)
+
+
+def _write_batch(
+    batch: UserBatch,
+    model: Model,
+    folder: Location,
+    user_ids: pa.Array,
+    items: Selection | None,
+    finish: TableTransform,
+    make_lists: MakeLists,
+    query: TopNQuery,
+    *inputs: object,
+) -> None:
+    """Compute one batch's lists, and write them as one Parquet file in `folder`."""
+    columns = make_lists(model, batch, query, *inputs)
+    listing = Listing(columns, _SIDE_NAMES, Selection(user_ids, batch.rows), model.sides, items)
+    writers.write_table(finish(listing.to_arrow()), part_path(folder, batch.number))
+
+
+def _need_history(model: Model, history: Ratings | None, query: TopNQuery) -> None:
+    """Refuse lists that cannot be made without the users' ratings, or warn that they are weaker."""
+    if query.exclude_seen or model.events is not None:
+        need_ratings(model, history, for_exclude_seen=True)
+    elif history is None and model.users.rated is None and model.users.svd_vectors is None:
+        message = (
+            "This model does not keep its ratings, so these lists rest on predicted ratings and "
+            "popularity alone. For better ones, pass the ratings as history=."
+        )
+        warnings.warn(InputWarning(message, "history"), stacklevel=5)
+
+
+class Recommendations:
+    """A job that makes top-N lists for some users.
+
+    The constructor checks the arguments, which `Recommender.recommend` describes, and plans the
+    batches. `collect`, `write_folder` and `stream` each run the job, with a different destination.
+    """
+
+    make_lists: MakeLists = staticmethod(recommend_rows)
+    items: Selection | None = None  # see `Listing`
+    history: Ratings | None
+
+    def __init__(
+        self,
+        model: Model,
+        users: object,
+        query: TopNQuery,
+        history: Ratings | None,
+        runner: Runner,
+        device: str = "cpu",
+    ) -> None:
+        self.model = model
+        self._set_users(queries.select_ids(model.users, users, "users"), query, history)
+        n_users, n_items = len(self.selection), model.shape[1]
+        self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
+        device_name = search_device(device, self.runner, n_users * n_items)
+        self.query = query._replace(device_name=device_name)
+        n_seen = model.users.counts[self.selection.rows].sum()
+        entries = n_seen + ENTRIES_PER_RESULT * n_users * min(pool_size(query), n_items)
+        self.batches = Batches.of(n_users, entries, n_users * n_items, self.runner)
+
+    def _set_users(self, users: Selection, query: TopNQuery, history: Ratings | None) -> None:
+        self.selection, self.query = users, query
+        # The files that the job reads, which its output must not overwrite.
+        self.inputs = [] if history is None else list(history.origin.paths)
+        uses_history = query.exclude_seen or query.by == "blend"
+        self.history = history if uses_history and len(users) else None
+        if uses_history and (users.rows >= 0).any():
+            _need_history(self.model, history, query)
+
+    def _batch_inputs(self) -> Sequence[Sequence[Handle]]:
+        """Return, for each batch, the arguments of `make_lists` that follow the query."""
+        return [()] * self.batches.count
+
+    def _listing(self, columns: ListColumns) -> Listing:
+        return Listing(columns, _SIDE_NAMES, self.selection, self.model.sides, self.items)
+
+    def _results(
+        self,
+        task: Callable[..., Result],
+        extra_args: Callable[[int], Sequence[object]] = lambda number: (),
+    ) -> Iterator[Result]:
+        """Yield `task(batch, model, *extra_args(number), make_lists, query, *inputs)` by batch."""
+
+        def send_inputs() -> list[Sequence[Handle]]:
+            (query,) = self.runner.send([self.query])
+            numbered = enumerate(self._batch_inputs())
+            return [(*extra_args(n), self.make_lists, query, *inputs) for n, inputs in numbered]
+
+        users = self.model, self.selection, self.batches, self.history, self.runner
+        for n_done, result in enumerate(map_users(task, *users, send_inputs=send_inputs), 1):
+            yield result
+            logger.info("Listed batch %d of %d.", n_done, self.batches.count)
+
+    def collect(self) -> Listing:
+        """Compute all the lists, and return them in memory."""
+        model, rows = self.model, self.selection.rows
+        has_remote_inputs = self.items is not None and self.runner.remote
+        if self.batches.count == 1 and self.history is None and not has_remote_inputs:
+            (inputs,) = self._batch_inputs()  # one batch is not worth a task
+            columns = self.make_lists(model, UserBatch.of(model, rows), self.query, *inputs)
+        else:
+            columns = consume_concatenating(list(self._results(_list_batch)), self.batches.bounds)
+        return self._listing(columns)
+
+    def write_folder(self, path: Location, finish: TableTransform) -> None:
+        """Write a folder of Parquet files, one for each batch. `finish` transforms each table.
+
+        Each task writes its own file, so that no list passes through this process.
+        """
+        slices = self.batches.slices
+        with replacing_folder(path, self.runner) as folder:
+
+            def extra_args(number: int) -> Sequence[object]:
+                # Copy the slice, which would otherwise be pickled with its whole buffer.
+                user_ids = pa.concat_arrays([self.selection.ids[slices[number]]])
+                return folder, user_ids, self.items, finish
+
+            list(self._results(_write_batch, extra_args))
+
+    def stream(self, write: Callable[[pa.Table], object], finish: TableTransform) -> None:
+        """Pass each batch's table through `finish` to `write`, as soon as it is computed."""
+        if self.batches.count == 1:
+            write(finish(self.collect().to_arrow()))
+            return
+        for rows, columns in zip(self.batches.slices, self._results(_list_batch), strict=True):
+            columns.owner[:] += rows.start
+            write(finish(self._listing(columns).to_arrow()))
+
+
+def _visitor_ratings(model: Model, ratings: object) -> CSR:
+    """Convert {item: rating} to a matrix with one row. Unknown items and NaNs are left out.
+
+    For a model of events, the values are counts, and a plain list of items counts each mention.
+    """
+    if ratings is None:
+        ratings = {}
+    if model.events is not None and not isinstance(ratings, Mapping | pd.Series):
+        several = isinstance(ratings, Iterable) and not isinstance(ratings, str | bytes)
+        ratings = Counter(cast(Iterable[object], ratings) if several else [ratings])
+    if not isinstance(ratings, Mapping | pd.Series):
+        raise ValueError(
+            f"Give a visitor's ratings as {{item: rating}}, not as a {type(ratings).__name__}."
+        )
+    items, cells = zip(*ratings.items(), strict=True) if len(ratings) else ((), ())
+    rows = queries.locate(model.items, items, "items").rows
+    values = to_ratings(to_arrow(list(cells)), None, lambda n: f"The item {items[n]!r}")
+    if model.events is not None:
+        usable = np.flatnonzero((rows >= 0) & (values > 0))
+        entries = np.zeros(len(usable), np.uint32), rows[usable].astype(np.uint32), values[usable]
+        return CSR.from_coo((1, model.shape[1]), entries).sum_duplicates()
+    # Two keys, such as 5 and "5", may name one item. In reverse order, the later one is kept.
+    usable = np.flatnonzero((rows >= 0) & ~np.isnan(values))[::-1]
+    rows, kept = np.unique(rows[usable], return_index=True)
+    return CSR(np.array([0, len(rows)]), rows.astype(np.uint32), values[usable[kept]])
+
+
+def as_visitor(
+    model: Model, ratings: object, features: CSR | None = None
+) -> tuple[Model, UserBatch]:
+    """Fold in a visitor with the `ratings` {item: rating}. Return a model and a batch of one user.
+
+    The visitor is row 0 of that model. A visitor with no rating of a known item and no `features`
+    is an unknown user instead, at row -1 of the unchanged model.
+    """
+    rated = _visitor_ratings(model, ratings)
+    if len(rated.indices) or features is not None:
+        scorer, row = with_visitor(model, rated, features), 0
+    else:
+        scorer, row = model, -1
+    return scorer, UserBatch(0, np.array([row]), rated, CSR.empty(1))
+
+
+def recommend_for(
+    model: Model, ratings: object, query: TopNQuery, features: CSR | None = None
+) -> pd.DataFrame:
+    """Return the list for a visitor, as `as_visitor` takes one. Its `user` column is None."""
+    columns = recommend_rows(*as_visitor(model, ratings, features), query)
+    ids = {"user": np.full(len(columns.owner), None), "item": model.items.labels[columns.listed]}
+    return columns.to_frame(ids, model.items)
+
+
+def _neighbours_batch(rows: np.ndarray, alike: Similarity, query: TopNQuery) -> ListColumns:
+    return ListColumns.of(alike.nearest(rows, query))
+
+
+def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runner) -> Listing:
+    """Return the nearest neighbours of the users (axis 0) or items `ids`, or of all for None."""
+    alike = similarity(model, axis, query.by)
+    side, name = model.sides[axis], _SIDE_NAMES[axis]
+    selection = queries.select_ids(side, ids, f"{name}s")
+    if (selection.rows < 0).any():
+        first = selection.ids[int(np.argmax(selection.rows < 0))].as_py()
+        raise ValueError(
+            f"The model has not seen the {name} {first!r}. Check the id, or fold it in."
+        )
+    n_queries, n_candidates = len(selection), len(side.ids)
+    n_scores = n_queries * n_candidates
+    runner = runner.for_job(n_scores=n_scores)
+    entries = ENTRIES_PER_RESULT * n_queries * min(query.n, n_candidates)
+    batches = Batches.of(n_queries, entries, n_scores, runner)
+
+    def attempt() -> list[ListColumns]:
+        rows = runner.send(selection.rows[positions] for positions in batches.slices)
+        (sent,) = runner.send([alike], once=True)
+        (sent_query,) = runner.send([query])
+        graph = Graph()
+        tasks = graph.each(_neighbours_batch, [rows], sent, sent_query)
+        return runner.compute(graph, tasks)
+
+    columns = consume_concatenating(runner.retrying(attempt), batches.bounds)
+    return Listing(columns, (name, "neighbor"), selection, (side, side))

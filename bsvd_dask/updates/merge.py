@@ -1,0 +1,186 @@
+"""The first step of an update: lay the new ratings over the earlier ones, and see what changed."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from operator import getitem
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.batches import Batches
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.events import add_events
+from bsvd_dask.data.grouping import ratings_by_batch
+from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.user_matrix import UserMatrix
+from bsvd_dask.engine.graph import Graph
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.time_bias import no_times_error
+from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels.cpu.sorting import bincount
+from bsvd_dask.model.model import Model
+from bsvd_dask.serving.batches import check_history
+
+_REPEAT_SIZE = 0.05  # One more event of a known pair adds this to the drift. A new pair adds 1.
+
+
+class Change(NamedTuple):
+    """A change of a model's ratings, which its parts have yet to learn."""
+
+    by_user: UserMatrix  # all the ratings after it
+    reread: Callable[[Runner], UserMatrix]  # makes `by_user` again, for another runner
+    # For each row, the number of its ratings that are new, changed or gone since it was solved.
+    per_user: np.ndarray
+    per_item: np.ndarray
+    size: float  # what it adds to `Drift.changed`
+    forgotten: tuple[np.ndarray, np.ndarray] | None = None  # each side's rows, as numbered before
+
+
+class Merged(NamedTuple):
+    """The state of an update before anything is learnt."""
+
+    model: Model  # with the final counts, kept ratings, bounds and drift, and the old parts
+    change: Change
+    n_changed: int  # of the ratings that were passed, those that are new or may have changed
+
+
+class _Overlay(NamedTuple):
+    ratings: CSR  # the final ones
+    # For each new entry: 1 if its pair is new, otherwise how far the rating moved in deviations, up
+    # to 1. It is 0 for a rating that is sent again, or is older than the one that stands.
+    sizes: np.ndarray
+
+
+def _overlay_ratings(old: CSR, new: CSR, scale: float) -> _Overlay:
+    """Put `new` ratings over the `old` ones of the same users."""
+    positions, found = find_entries(old.indptr, old.indices, new.rows, new.indices)
+    positions = positions[found]
+    moves = np.abs(new.data[found].astype(np.float64) - old.data[positions]) / scale
+    if old.times is not None and new.times is not None:
+        moves[new.times[found] > old.times[positions]] = 1  # it is in another time bin, perhaps
+        moves[new.times[found] < old.times[positions]] = 0
+    sizes = np.ones(len(found))
+    sizes[found] = np.minimum(moves, 1)
+    return _Overlay(old.merged(new.where(sizes > 0)), sizes)
+
+
+def _overlay_events(old: CSR, new: CSR, now: float | None) -> _Overlay:
+    added = add_events(old, new, now)
+    return _Overlay(added.pairs, np.where(added.starts_pair, 1, _REPEAT_SIZE * added.counted))
+
+
+def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
+    """Return the function that puts new ratings over old ones, or adds new events to them."""
+    if model.events is None:
+        return partial(_overlay_ratings, scale=model.scale)
+    return partial(_overlay_events, now=model.now)
+
+
+def _overlay_history(
+    model: Model, new: CSR, history: Ratings, runner: Runner
+) -> tuple[UserMatrix, np.ndarray, int]:
+    """Put `new` over `history`, for a model that keeps no ratings.
+
+    Returns the final ratings by user, `_Overlay.sizes`, and the number of ids in `history` that the
+    model lacks. The rows of `history` are left out where the model had not learnt the user or the
+    item before this update, as for a forgotten one.
+    """
+    encoded, binning = history.encoded(runner), model.time_binning
+    if binning is not None and not encoded.timed:
+        raise no_times_error()
+    rows, n_unknown = [], 0
+    for side, ids in zip(model.sides, encoded.ids, strict=True):
+        found = side.ids.locate(ids.values)
+        n_unknown += int(np.count_nonzero(found < 0))
+        rows.append(np.where(side.counts[found] > 0, found, -1))
+    batches = Batches.for_ratings(len(new), len(encoded) + len(new.indices), runner)
+    old = ratings_by_batch(
+        encoded, rows, batches, runner, unit=model.time_unit, events=model.events is not None
+    )
+    graph = Graph()
+    overlays = graph.each(_overlay_for(model), [old.parts, runner.send(new.split(batches.bounds))])
+    tasks = graph.each(getitem, [overlays], 0) + graph.each(getitem, [overlays], 1)
+    results = runner.persist(graph, tasks)
+    by_user = UserMatrix(runner, results[: batches.count], batches.bounds, model.shape[1])
+    return by_user, np.concatenate(runner.gather(results[batches.count :])), n_unknown
+
+
+def _final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> UserMatrix:
+    """Return `history` with the `new` ratings over it, in the model's numbering."""
+    return _overlay_history(model, new, history, runner)[0]
+
+
+def _check_history(model: Model, user_counts: np.ndarray, n_unknown: int) -> None:
+    """Refuse a history that lacks ratings which the model has learnt."""
+    noun = "ratings" if model.events is None else "events"
+    advice = (
+        f". Pass all {noun} so far, those of earlier updates too. To remove a user or an item, "
+        "use forget."
+    )
+    counted = "ratings" if model.events is None else "items"  # a pair's events count once
+    check_history(model, np.arange(len(user_counts)), user_counts, counted, advice)
+    if n_unknown:
+        warnings.warn(
+            f"history has {n_unknown:,} users or items that the model has not learnt or has "
+            f"forgotten, and they are left out. To add them, pass their {noun} as new ones.",
+            stacklevel=2,
+        )
+
+
+def with_counts(model: Model, user_counts: np.ndarray, item_counts: np.ndarray) -> Model:
+    """Return the model with other numbers of ratings in its rows."""
+    return replace(
+        model,
+        users=replace(model.users.with_fitted_counts(), counts=user_counts),
+        items=replace(model.items.with_fitted_counts(), counts=item_counts),
+    )
+
+
+def _with_wider_bounds(model: Model, ratings: np.ndarray) -> Model:
+    """Let predictions reach any of the new `ratings` that is not an outlier."""
+    ends = np.append(ratings[ratings == model.rating_scale.winsorise(ratings)], model.bounds)
+    return replace(
+        model,
+        bounds=(float(ends.min()), float(ends.max())),
+        clip_bounds=model.clip_bounds or model.bounds,  # which go on saying what the fit saw
+    )
+
+
+def merge(model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Merged:
+    """Merge `new` into the model's kept ratings or, if it has none, into `history`.
+
+    The model already has a row for every id of `new`.
+    """
+    if (kept := model.users.rated) is not None:
+        rated, sizes = _overlay_for(model)(kept, new)
+        model = model.with_side(0, replace(model.users, rated=rated))
+        reread = partial(UserMatrix.of, rated, model.shape[1])
+        by_user = reread(runner)
+    else:
+        assert history is not None
+        reread = partial(_final_ratings, model, new, history)
+        by_user, sizes, n_unknown = _overlay_history(model, new, history, runner)
+        _check_history(model, by_user.counts, n_unknown)
+        # A rating that equals the one in `history` may still be news to the model, since a
+        # folder of daily files often holds today's already.
+        sizes[sizes == 0] = 1
+
+    changed, user_counts, item_counts = (
+        new.where(sizes > 0),
+        by_user.counts,
+        by_user.column_counts(),
+    )
+    # A row's count also differs after ratings that it never learnt, as those of folded-in ids.
+    per_user = np.maximum(changed.counts, np.abs(user_counts - model.users.counts))
+    per_item = np.maximum(
+        bincount(changed.indices, model.shape[1]), np.abs(item_counts - model.items.counts)
+    )
+    only_in_history = 0 if kept is not None else int(per_user.sum()) - len(changed.data)
+    drift = model.drift._replace(uncounted_items=0).plus(
+        float(sizes.sum()) + only_in_history, model.count_out_of_range(changed.data)
+    )
+    change = Change(by_user, reread, per_user, per_item, drift.changed - model.drift.changed)
+    model = with_counts(_with_wider_bounds(model, changed.data), user_counts, item_counts)
+    return Merged(replace(model, drift=drift), change, len(changed.data))
