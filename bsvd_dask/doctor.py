@@ -14,6 +14,7 @@ from bsvd_dask.data.ratings import as_ratings
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import GpuError
 from bsvd_dask.factors.methods.registry import make_solver
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.kernels.cpu.target import NO_FMA, has_fma
 from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
 from bsvd_dask.model.epochs import EpochReport
@@ -72,7 +73,7 @@ def _trial_fit(device: str, n_ratings: int, n_epochs: int, time_limit: float) ->
 def _self_test(device: str, size: int, seconds: float) -> _SelfTest:
     """Check a small fit against the known answer, then time a fit on `size` ratings."""
     try:
-        factors = _trial_fit(device, 2000, 2, np.inf).model.items.factors
+        factors = _trial_fit(device, 2000, 2, np.inf).model[Factors].items.factors
     except GpuError as error:
         return _SelfTest(False, f"FAILED: {error}")
     answer = hashlib.sha256(factors.tobytes()).hexdigest()[:16]

@@ -13,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 
 from bsvd_dask import BlockSVD, read_ratings
+from bsvd_dask.factors.part import Factors
 
 
 def test_the_fitted_arrays_give_the_predictions(fitted, train):
@@ -46,7 +47,7 @@ def test_the_baseline_is_as_good_as_biases_alone(fitted, train, held_out):
 def test_unknown_ids(fitted):
     user, item = fitted.user_ids_[3], fitted.item_ids_[4]
     pairs = [(user, "new"), ("new", item), (10**12, -1), (str(user), float(item))]
-    model = fitted._model
+    model = fitted._model[Factors]
     expected = model.mean + np.array(
         [model.users.baseline_bias[3], model.items.baseline_bias[4], 0]
     )

@@ -32,8 +32,8 @@ class UnknownIds(NamedTuple):
     """How the baseline predicts pairs with an unknown id."""
 
     biases: list[np.ndarray]  # of the users and of the items, in id order
-    only_users: bool  # see `Model.unknown_items_are_rare`
-    centred: bool  # see `Model.centred`
+    only_users: bool  # see `Factors.unknown_items_are_rare`
+    centred: bool  # see `Factors.centred`
 
 
 def _locations(side: SideLayout, training_codes: np.ndarray, bits: int) -> np.ndarray:

@@ -16,6 +16,8 @@ from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.recency import RECENT_SECONDS
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.item_item.part import ListModel, present_of
 from bsvd_dask.model.model import Model
 from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.serving.batches import model_rows
@@ -63,11 +65,11 @@ def popularity_baselines(
         parts = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events).parts
 
     now = max(runner.gather(runner.map(_latest_time, parts)))
-    if model.now is not None and now > model.now + SECONDS_A_DAY:
-        now = model.now  # the later times are outliers, or a part of `history` that was not learnt
+    if (present := present_of(model)) is not None and now > present + SECONDS_A_DAY:
+        now = present  # the later times are outliers, or a part of `history` that was not learnt
     likes, recent = runner.reduce(_count_likes, parts, threshold, now, n_items)
-    if model.events is not None and model.lists is not None:
-        likes = model.lists.likes
+    if Factors not in model:
+        likes = model[ListModel].likes
     if not recent.any():
         recent = model.items.recent_likes
     if recent is None:

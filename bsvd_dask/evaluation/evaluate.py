@@ -11,6 +11,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.evaluation.ranking import score_lists
 from bsvd_dask.evaluation.rating_errors import score_predictions
+from bsvd_dask.factors.part import Factors, lowest_liked
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import (
     ENTRIES_PER_RESULT,
@@ -37,7 +38,7 @@ class ListArguments(NamedTuple):
 def _list_query(model: Model, options: ListArguments) -> TopNQuery | None:
     """Check the options, and return which lists to make, if any."""
     checks.choice("exclude_seen", options.exclude_seen, (True, False))
-    if options.n is None and model.events is None:
+    if options.n is None and Factors in model:
         for name, default in ListArguments._field_defaults.items():
             if getattr(options, name) != default:
                 message = f"{name}= is for the metrics of lists. Also pass their length as n=."
@@ -53,7 +54,7 @@ def evaluate(
 ) -> Scores:
     """Score `model` on held-out `ratings`. `Recommender.evaluate` describes options and result."""
     query = _list_query(model, options)
-    threshold = model.mean if model.events is None else 0
+    threshold = lowest_liked(model)
     if options.liked is not None:
         threshold = checks.real("liked", options.liked)
     if query is not None:
@@ -63,7 +64,7 @@ def evaluate(
     def attempt() -> Scores:
         test = ratings.encoded(runner)
         user_rows, item_rows = rows = model_rows(test, model)
-        scores = {} if model.events else score_predictions(test, model, rows, runner)
+        scores = score_predictions(test, model, rows, runner) if Factors in model else {}
         scores["n_ratings"] = len(test)
         scores["unknown_users"] = int(np.count_nonzero(user_rows < 0))
         scores["unknown_items"] = int(np.count_nonzero(item_rows < 0))

@@ -16,7 +16,8 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.evaluation.baselines import Baselines, popularity_baselines
-from bsvd_dask.model.model import Model, take_or_zero
+from bsvd_dask.model.model import Model
+from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.serving.batches import BatchedPass, UserBatch
 from bsvd_dask.serving.listing import steered_lists
 from bsvd_dask.serving.top_n import TopNQuery

@@ -12,6 +12,7 @@ import numpy as np
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.model.model import Model
 from bsvd_dask.tuning.metrics import Scores
 
@@ -31,8 +32,8 @@ def prediction_errors(
     """Return the errors on one partition. `rows` has the model's row for each side's codes."""
     users, items = rows[0][part.users], rows[1][part.items]
     return PredictionErrors(
-        model=model.predict(users, items, model.seconds(part.times)) - part.ratings,
-        baseline=model.baseline(users, items) - part.ratings,
+        model=model[Factors].predict(users, items, model.seconds(part.times)) - part.ratings,
+        baseline=model[Factors].baseline(users, items) - part.ratings,
     )
 
 
@@ -44,7 +45,7 @@ def _error_sums(part: RatingColumns, model: Model, rows: list[np.ndarray]) -> di
         "squared": squared.sum(),
         "absolute": np.abs(errors.model).sum(),
         "baseline_squared": baseline_squared.sum(),
-        "mean_squared": np.square(part.ratings - np.float64(model.mean)).sum(),
+        "mean_squared": np.square(part.ratings - np.float64(model[Factors].mean)).sum(),
         # The second moments of the two squared errors.
         "model_model": np.einsum("n,n", squared, squared),
         "model_baseline": np.einsum("n,n", squared, baseline_squared),

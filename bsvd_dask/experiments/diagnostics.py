@@ -12,7 +12,9 @@ from bsvd_dask.blocks.slots import assign_slots, slot_bits
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.errors import InputError
 from bsvd_dask.evaluation.rating_errors import prediction_errors
-from bsvd_dask.model.model import Model, take_or_zero
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.model.model import Model
+from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.recommender import Recommender
 from bsvd_dask.serving.batches import model_rows, need_ratings
 
@@ -51,7 +53,9 @@ def _error_sums(part: RatingColumns, model: Model, rows: list[np.ndarray]) -> np
         for weights in (None, np.square(errors.model), np.square(errors.baseline)):
             sums.append(np.bincount(bins, weights, len(ACTIVITY_BIN_STARTS)))
     for error in (errors.model, errors.baseline):
-        residuals = (-error / model.scale).clip(RESIDUAL_BIN_EDGES[0], RESIDUAL_BIN_EDGES[-1])
+        residuals = (-error / model[Factors].scale).clip(
+            RESIDUAL_BIN_EDGES[0], RESIDUAL_BIN_EDGES[-1]
+        )
         counts, _ = np.histogram(residuals, RESIDUAL_BIN_EDGES)
         sums.append(counts)
     return np.concatenate(sums)
@@ -65,8 +69,8 @@ def _kept_partitions(model: Model) -> Iterator[RatingColumns]:
     first_users = np.unique(np.searchsorted(rated.indptr, first_entries))
     for first, matrix in zip(first_users, rated.split([*first_users, len(rated)]), strict=True):
         times = None
-        if model.time_binning is not None and matrix.times is not None:
-            times = matrix.times / model.time_binning.unit  # from seconds to a source's unit
+        if model.time_unit is not None and matrix.times is not None:
+            times = matrix.times / model.time_unit  # from seconds to a source's unit
         yield RatingColumns(matrix.rows + first, matrix.indices, matrix.data, times)
 
 
@@ -97,7 +101,7 @@ def _sum_over_partitions(
 
 def summarise_errors(estimator: Recommender, ratings: object) -> ErrorSummary:
     """Measure the errors on `ratings` or, for None, on the kept training ratings."""
-    if estimator._fitted().events is not None:
+    if Factors not in estimator._fitted():
         raise InputError("A model of events predicts no ratings, so it has no errors to plot.")
     sums = _sum_over_partitions(estimator, ratings, _error_sums)
     size = len(ErrorsByActivity._fields) * len(ACTIVITY_BIN_STARTS)

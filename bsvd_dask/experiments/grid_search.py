@@ -10,6 +10,8 @@ from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.experiments.folds import Fold, Parameters, score_parameters
 from bsvd_dask.factors.methods.hyperparameters import MAX_FACTORS
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
 from bsvd_dask.tuning.tuner import Tuner
 
@@ -25,10 +27,12 @@ def _grid(model: BlockSVD, fitted: Model) -> list[Parameters]:
     Points are sorted by the sum of their positions on the three axes. `fitted` is the model of the
     first trial, which shows what the defaults came to. A parameter that the user has set is fixed.
     """
-    lists = fitted.lists
+    lists = fitted.get(ListModel)
     factors, neighbors, half_lives = axes = [[getattr(model, name)] for name in _PARAMETERS]
     if model.n_factors is None:
-        size = len(lists.eigenvalues) if fitted.events and lists else fitted.n_factors
+        size = (
+            fitted[Factors].n_factors if Factors in fitted else len(fitted[ListModel].eigenvalues)
+        )
         factors += [min(max(int(size * m), 1), MAX_FACTORS) for m in _FACTOR_MULTIPLES]
     if model.n_neighbors is None and lists is not None:
         neighbors += _NEIGHBORS

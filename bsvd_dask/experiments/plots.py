@@ -18,6 +18,7 @@ from bsvd_dask.experiments.diagnostics import (
     block_sizes,
     summarise_errors,
 )
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.model.epochs import best_epoch
 from bsvd_dask.recommender import Recommender
 
@@ -62,7 +63,7 @@ def _subplots(*widths: int, sharey: bool = False) -> tuple[Figure, list[Axes]]:
 
 def learning_curves(model: Recommender) -> Figure:
     """Plot the training RMSE by epoch, and the validation RMSE if the fit had such ratings."""
-    if model._fitted().events is not None:
+    if Factors not in model._fitted():
         raise InputError("A model of events has no epochs to plot. Use evaluate or the report.")
     reports = model._epochs
     figure, (axes,) = _subplots(1)
@@ -117,7 +118,7 @@ def residuals(model: Recommender, ratings: object = None) -> Figure:
 
     Without `ratings`, the plot shows the kept training ratings, which flatter the model.
     """
-    edges = RESIDUAL_BIN_EDGES * model._fitted().scale
+    edges = RESIDUAL_BIN_EDGES * model._fitted()[Factors].scale
     errors = summarise_errors(model, ratings)
     n_ratings = errors.model_residuals.sum()
     model_shares = errors.model_residuals / n_ratings

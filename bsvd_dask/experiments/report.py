@@ -19,10 +19,12 @@ from bsvd_dask import __version__, checks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.experiments import plots
 from bsvd_dask.experiments.verdict import verdict
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.location import StorageOptions, locate
 from bsvd_dask.io.read.metadata import read_titles
 from bsvd_dask.io.write.atomic import replacing
 from bsvd_dask.io.write.writers import check_out
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender import Recommender
 from bsvd_dask.recommender.overview import overview
@@ -92,7 +94,7 @@ def _sample_users(
     by_activity = np.argsort(model.users.counts, kind="stable")
     rows = by_activity[np.unique((_SAMPLE_QUANTILES * len(by_activity)).astype(int))]
     labels = model.users.labels[rows]
-    reasons = exclude_seen and model.lists is not None
+    reasons = exclude_seen and model.can_blend
     lists = estimator.recommend(
         labels, _SAMPLE_LENGTH, exclude_seen=exclude_seen, history=history, reasons=reasons
     )
@@ -118,9 +120,9 @@ def _figures(
     has_training_data = train is not None or model.users.rated is not None
     if has_training_data:
         figures["spread"] = plots.head_and_tail(estimator, train, LIST_LENGTH)
-    if has_training_data and test is not None and model.lists is not None:
+    if has_training_data and test is not None and ListModel in model:
         figures["trade"] = plots.accuracy_and_coverage(estimator, test, train, LIST_LENGTH)
-    if model.events is not None:
+    if Factors not in model:
         return figures
     figures["learning"] = plots.learning_curves(estimator)
     if test is not None or has_training_data:
@@ -167,7 +169,7 @@ def write_report(
     check_out(path, [*inputs, titles], [".html", ".htm"])
     has_training_ratings = train is not None or fitted.users.rated is not None
 
-    events = fitted.events is not None
+    events = Factors not in fitted
     if events:
         need_ratings(fitted, train)
     figures = _figures(model, test, train)

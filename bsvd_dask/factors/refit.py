@@ -1,21 +1,15 @@
-"""The refit policy: which parts of a model a change leaves so stale that they are fitted anew.
-
-Each part has its own limits. A part is also fitted anew when one that it was learnt from is: the
-features after the top-N model, and everything after the factors.
-"""
-
-from typing import NamedTuple
+"""When the factors have become too stale to update, and the whole model is fitted anew."""
 
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.user_matrix import UserMatrix
-from bsvd_dask.item_item.update import ESTABLISHED, stale_items
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.kernels.cpu.sorting import bincount
+from bsvd_dask.model.change import Change
 from bsvd_dask.model.model import Model
-from bsvd_dask.updates.merge import Change
 
-# These limits of the factors are shares of all the ratings.
+# These limits are shares of all the ratings.
 _MAX_CHANGED = 0.1  # `max_changes` lowers it for a small model.
 _MAX_OUT_OF_RANGE = 0.0005  # This is half the tail that a fit may treat as outliers.
 _MAX_NEW_CATALOGUE = 0.0001
@@ -27,22 +21,6 @@ _MAX_CATALOGUE_GROWTH = 0.04
 # Below these sizes, a fit would find no structure in a new catalogue either.
 _MIN_CATALOGUE_RATINGS = 20
 _MIN_CATALOGUE_ITEM_RATINGS = 3
-
-# The top-N model is fitted anew once this share of all pairs has changed.
-_MAX_CHANGED_PAIRS = 0.04
-# It is also fitted anew once its stale established items exceed this number and this share of all.
-_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE = 10, 0.01
-
-# The feature maps are fitted anew once this share of a side's rated rows has other features.
-_MAX_CHANGED_FEATURES = 0.1
-
-
-class RefitPlan(NamedTuple):
-    """For each part of a model, why it must be fitted anew, or None if it can update itself."""
-
-    factors: str | None
-    lists: str | None
-    features: str | None
 
 
 def _items_of_detached_users(
@@ -96,12 +74,11 @@ def max_changes(n_ratings: int) -> float:
     return min(limit, max(limit * n_ratings / _LARGE, _FEW_CHANGES))
 
 
-def _factors_reason(model: Model, change: Change | None) -> str | None:
-    if change is None or model.events is not None:
-        return None
+def refit_reason(model: Model, change: Change) -> str | None:
+    """Say why the factors cannot learn `change` by an update, or return None if they can."""
     total, drift = int(model.users.counts.sum()), model.drift
     if drift.out_of_range > _MAX_OUT_OF_RANGE * total:
-        low, high = model.clip_bounds or model.bounds
+        low, high = model[Factors].clip_bounds or model[Factors].bounds
         return f"{drift.out_of_range:,} ratings lie outside the fitted range, {low:g} to {high:g}"
     if drift.changed > max_changes(total):
         return (
@@ -111,36 +88,3 @@ def _factors_reason(model: Model, change: Change | None) -> str | None:
     if size >= max(_MIN_CATALOGUE_RATINGS, _MAX_NEW_CATALOGUE * total):
         return f"{size:,} ratings are of a new catalogue that has little link to the rest"
     return None
-
-
-def _lists_reason(model: Model, change: Change | None) -> str | None:
-    if change is None or (lists := model.lists) is None:
-        return None
-    share = (lists.n_changes + change.size) / model.users.counts.sum()
-    if share > _MAX_CHANGED_PAIRS:
-        return f"the changes since the last fit amount to {share:.0%} of the pairs"
-    established = lists.counts >= ESTABLISHED
-    n_outgrown = np.count_nonzero(established & stale_items(lists, model.items.counts))
-    if n_outgrown > max(_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE * len(established)):
-        return f"{n_outgrown:,} established items have gained or lost a fifth of their users"
-    return None
-
-
-def _features_reason(model: Model) -> str | None:
-    for side in model.sides:
-        if side.features is None:
-            continue
-        if side.features.n_changes > _MAX_CHANGED_FEATURES * np.count_nonzero(side.counts):
-            return f"the features of {side.features.n_changes:,} rated ids have changed"
-    return None
-
-
-def plan_refit(model: Model, change: Change | None) -> RefitPlan:
-    """Decide which parts of `model` to fit anew. It has the counts and the drift after `change`.
-
-    `change` is None if no rating has changed, or if the ratings are not at hand.
-    """
-    factors = _factors_reason(model, change)
-    lists = factors or _lists_reason(model, change)
-    has_features = any(side.features is not None for side in model.sides)
-    return RefitPlan(factors, lists, (lists or _features_reason(model)) if has_features else None)

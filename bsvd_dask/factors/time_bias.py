@@ -1,5 +1,5 @@
 """Time-dependent biases in time bins, after Koren 2009, "Collaborative filtering with temporal
-dynamics". This module evaluates them; factors/methods/time_bias.py fits them.
+dynamics". This module evaluates them; methods/time_bias.py fits them.
 
 The training period is cut into up to 30 equal periods. An item has one bias for each period. A user
 has four nested biases: for the period (their drift), the day, the ten-minute session and the
@@ -110,3 +110,12 @@ class TimeBias:
             entries = np.where(use_after, after, before)
             total += bins.data[entries, level] * (use_after | use_before)
         return np.where(rows >= 0, total, 0)
+
+
+def subtract_time_bias(ratings: CSR, first_user: int, time_bias: TimeBias | None) -> CSR:
+    """Return `ratings` less any time bias. Their row n belongs to the user `first_user + n`."""
+    if time_bias is None:
+        return ratings
+    users, items = ratings.rows.astype(np.int64) + first_user, ratings.indices.astype(np.int64)
+    terms = time_bias.terms(0, users, ratings.times) + time_bias.terms(1, items, ratings.times)
+    return CSR(ratings.indptr, ratings.indices, (ratings.data - terms).astype(np.float32))

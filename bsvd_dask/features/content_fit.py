@@ -17,13 +17,14 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.factors.row_values import RowValues
 from bsvd_dask.features.content_scores import content_shares, nearest_by_content
 from bsvd_dask.features.regression import RegressionRows, fit_regression
 from bsvd_dask.features.side import FeatureWeights, SideFeatures
 from bsvd_dask.item_item.part import ListModel, z_scores
 from bsvd_dask.model.model import Model
-from bsvd_dask.serving.top_n import TopNQuery, best_items
+from bsvd_dask.model.question import Question
 from bsvd_dask.tuning.metrics import LIST_LENGTH, STANDARD_ERRORS, standard_error
 from bsvd_dask.tuning.tuner import Tuner
 
@@ -83,9 +84,8 @@ def learn_for_users(
 ) -> SideFeatures:
     """Regress the mean projection of the items in a user's history on the user's features."""
     model = sampler.model
-    assert model.lists is not None
     rows = rows.take(sampler.draw(model.users.counts[rows.positions], _REGRESSED_USERS))
-    profiles = model.lists.profiles(sampler.histories(rows.positions))
+    profiles = model[ListModel].profiles(sampler.histories(rows.positions))
     evidence = np.maximum(profiles.evidence, 1e-6)
     means = profiles.projections / evidence[:, None]
     return replace(features, lists=fit_regression(rows, means, evidence / (1 + evidence)).linear)
@@ -133,23 +133,24 @@ class _ColdStart(NamedTuple):
         the pairs that the user already has, and those that no exposure would lift.
         """
         model, lists, histories = self.model, self.lists, self.histories
-        query = TopNQuery(min(LIST_LENGTH, model.shape[1] // 4 + 1))
-        listed = best_items(model, self.users, histories, histories, query)
+        length = min(LIST_LENGTH, model.shape[1] // 4 + 1)
+        listed = model.score(Question(), self.users, histories).search(length, histories)
         last_place, rivals = listed.scores[:, -1], listed.rows[:, -1]
 
         popularity_weight = lists.coefficients(lists.profiles(histories)).popularity_weight
         unpopular = z_scores(np.append(lists.likes, 0), slice(-1))[-1]
-        unrated = RowValues.zeros(len(self.hidden), model.n_factors)
-        prior = self.features.with_prior(unrated, self.hidden, np.zeros(len(self.hidden)))
-        ratings = prior.bias + model.users.factors[self.users] @ prior.factors.T
         shortfalls = (last_place - popularity_weight * unpopular).astype(np.float32)[:, None]
-        shortfalls = shortfalls - lists.settings.rating_weight / model.scale * ratings
+        if (fitted := model.get(Factors)) is not None:
+            unrated = RowValues.zeros(len(self.hidden), fitted.n_factors)
+            prior = self.features.with_prior(unrated, self.hidden, np.zeros(len(self.hidden)))
+            ratings = prior.bias + fitted.users.factors[self.users] @ prior.factors.T
+            shortfalls = shortfalls - lists.settings.rating_weight / fitted.scale * ratings
 
         # The item in the last place may gain from its own features too.
         rival_shares = content_shares(self.features.matrix.take(rivals), model.items.counts[rivals])
         gains = scores * (1 - rival_shares)[:, None]
         can_rise = (gains > 0) & (rivals >= 0)[:, None] & ~self.marked(histories)
-        needed: np.ndarray = shortfalls[can_rise] / gains[can_rise]
+        needed: np.ndarray = np.broadcast_to(shortfalls, gains.shape)[can_rise] / gains[can_rise]
         return needed
 
 
@@ -216,8 +217,7 @@ def learn_for_items(
     sampler: UserSampler, features: SideFeatures, rows: RegressionRows
 ) -> SideFeatures:
     """Regress the rows of V on the items' features, and tune the weights of content scores."""
-    model, lists = sampler.model, sampler.model.lists
-    assert lists is not None
+    model, lists = sampler.model, sampler.model[ListModel]
     step = max(_HIDE_ONE_IN, len(rows.positions) // _MAX_SIMULATED_ITEMS + 1)
     hidden = np.arange(0, len(rows.positions), step)
     fit = fit_regression(rows, lists.vectors[rows.positions], np.ones(len(rows.positions)), hidden)

@@ -13,11 +13,14 @@ import pyarrow as pa
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.factors.row_values import RowValues
+from bsvd_dask.factors.part import Factors, with_stored_prior
+from bsvd_dask.factors.row_values import RidgePenalty, RowValues
 from bsvd_dask.features import content_fit
+from bsvd_dask.features.part import in_catalogue, side_features, with_side_features
 from bsvd_dask.features.regression import RegressionRows, fit_regression
 from bsvd_dask.features.side import FeatureWeights, LinearMap, PriorStrength, SideFeatures
 from bsvd_dask.features.space import FeatureSpace
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.model.reindex import add_ids, keep_rows
@@ -26,6 +29,8 @@ _PRIOR_RATINGS_RANGE = (1.0, 20.0)  # A prior counts as a number of ratings in t
 _MAX_COMPARED_ROWS, _RIDGE = 2**13, 1e-3  # These set the regression in `_row_like_unknown_id`.
 _MAX_FEATURES = 2**17  # At most this many features get regression coefficients.
 _MAX_ROWS = 2**18  # A regression learns from at most this many rows.
+# A model without factors has no use for the strengths of their priors, but its file holds them.
+_WEIGHTS_WITHOUT_FACTORS = FeatureWeights(RidgePenalty().bias_per_row, 1, 0)
 
 
 class Catalogue(NamedTuple):
@@ -36,13 +41,15 @@ class Catalogue(NamedTuple):
     matrix: CSR  # a row for each of `ids`
 
     @classmethod
-    def of(cls, side: Side, without: np.ndarray | None = None) -> "Catalogue | None":
+    def of(cls, model: Model, axis: int, without: np.ndarray | None = None) -> "Catalogue | None":
         """Return the features of a model's side, if it has any, apart from the rows `without`."""
-        if (features := side.features) is None:
+        if (features := side_features(model, axis)) is None:
             return None
-        rows = np.flatnonzero(side.in_catalogue)
+        rows = np.flatnonzero(in_catalogue(model, axis))
         rows = rows if without is None else np.setdiff1d(rows, without)
-        return cls(side.ids.values.take(rows), features.space, features.matrix.take(rows))
+        return cls(
+            model.sides[axis].ids.values.take(rows), features.space, features.matrix.take(rows)
+        )
 
     def matrix_for(self, side: Side) -> CSR:
         """Return the features of each of the side's ids. An id without any has an empty row."""
@@ -70,29 +77,29 @@ def _commonest_first(catalogue: Catalogue, side: Side) -> tuple[Catalogue, int]:
     return Catalogue(catalogue.ids, catalogue.space.take(order), matrix), n_regressed
 
 
-def _row_like_unknown_id(model: Model, axis: int) -> RowValues:
+def _row_like_unknown_id(fitted: Factors, axis: int) -> RowValues:
     """Return the factors and bias whose predictions best match those for an unknown id.
 
     The id is a user (axis 0) or an item. This is a ridge regression on a sample of the other side's
     rows, each weighted by its number of ratings.
     """
-    other = model.sides[1 - axis]
-    rows = np.arange(0, len(other.ids), len(other.ids) // _MAX_COMPARED_ROWS + 1)
+    other = fitted.sides[1 - axis]
+    rows = np.arange(0, len(other.counts), len(other.counts) // _MAX_COMPARED_ROWS + 1)
     unknown = np.full(len(rows), -1)
-    predicted = model.predict(rows, unknown) if axis else model.predict(unknown, rows)
+    predicted = fitted.predict(rows, unknown) if axis else fitted.predict(unknown, rows)
     # The row has to make up the difference between that and what a row of zeros gets.
-    of_zeros = model.offset + other.bias[rows] + model.time_terms(1 - axis, rows, None)
-    gaps = predicted - (of_zeros.clip(*model.bounds) if model.centred else of_zeros)
+    of_zeros = fitted.offset + other.bias[rows] + fitted.time_terms(1 - axis, rows, None)
+    gaps = predicted - (of_zeros.clip(*fitted.bounds) if fitted.centred else of_zeros)
     weights = other.counts[rows] / other.counts[rows].sum()
-    constant = np.full(len(rows), model.scale**0.5 * model.penalties[axis].has_bias)
+    constant = np.full(len(rows), fitted.scale**0.5 * fitted.penalties[axis].has_bias)
     design = np.column_stack([other.factors[rows], constant])
     gram = np.einsum("ij,ik->jk", design * weights[:, None], design)
-    gram += _RIDGE * model.scale * np.eye(len(gram))
+    gram += _RIDGE * fitted.scale * np.eye(len(gram))
     row = np.linalg.solve(gram, np.einsum("ij,i->j", design, weights * gaps))
     return RowValues(row[:-1], row[-1:] * constant[0], np.zeros(1))
 
 
-def _starting_row(model: Model, axis: int, explained: float) -> RowValues:
+def _starting_row(fitted: Factors, axis: int, explained: float) -> RowValues:
     """Return the prior mean of a row with average features: the intercept of the feature maps.
 
     It interpolates between two rows by `explained`, the share of the factors' variance that the
@@ -101,11 +108,11 @@ def _starting_row(model: Model, axis: int, explained: float) -> RowValues:
     includes a selection effect (people rate what suits them), which informative features would
     count a second time.
     """
-    side = model.sides[axis]
+    side = fitted.sides[axis]
     weights = side.counts / side.counts.sum()
     values = RowValues(side.factors, side.bias, side.baseline_bias)
     means = [np.einsum("i,i...->...", weights, each) for each in values]
-    pairs = zip(means, _row_like_unknown_id(model, axis), strict=True)
+    pairs = zip(means, _row_like_unknown_id(fitted, axis), strict=True)
     return RowValues(*(explained * mean + (1 - explained) * unknown for mean, unknown in pairs))
 
 
@@ -130,13 +137,13 @@ def _prior_map(
     return linear._replace(mean=mean.astype(np.float32))
 
 
-def _prior_weights(model: Model, axis: int) -> FeatureWeights:
+def _prior_weights(fitted: Factors, axis: int) -> FeatureWeights:
     """Return the strength of the priors on the side's biases and factors."""
-    bias_ratings = float(np.clip(model.penalties[axis].bias_per_row, *_PRIOR_RATINGS_RANGE))
-    if not model.n_factors:
+    bias_ratings = float(np.clip(fitted.penalties[axis].bias_per_row, *_PRIOR_RATINGS_RANGE))
+    if not fitted.n_factors:
         return FeatureWeights(bias_ratings, 1, 0)
     # Features predict the strong directions of the factors, so those count most.
-    prior = model.factor_prior or model.estimate_factor_prior()
+    prior = fitted.factor_prior or fitted.estimate_factor_prior()
     strengths = prior.mean_squares.prod(axis=0)
     precision = np.average(prior.mean_squares[1 - axis] / prior.penalties[axis], weights=strengths)
     ratings = float(np.clip(1 / precision, *_PRIOR_RATINGS_RANGE))
@@ -151,35 +158,34 @@ def _learn_prior(
 ) -> SideFeatures:
     """Return the side's features with the maps to its biases and factors."""
     side, empty = model.sides[axis], LinearMap.empty(len(catalogue.space.groups))
-    weights = _prior_weights(model, axis)
-    biases = factors = empty
-    if model.events is None:
-        both = np.column_stack([side.bias, side.baseline_bias])
+    biases, factors, weights = empty, empty, _WEIGHTS_WITHOUT_FACTORS
+    if (fitted := model.get(Factors)) is not None:
+        values, weights = fitted.sides[axis], _prior_weights(fitted, axis)
+        both = np.column_stack([values.bias, values.baseline_bias])
         biases = _prior_map(rows, side.counts, both, weights.bias_prior)
-        if model.n_factors:
-            factors = _prior_map(rows, side.counts, side.factors, weights.factor_prior)
-        start = _starting_row(model, axis, min(float(factors.explained.sum()), 1))
+        if fitted.n_factors:
+            factors = _prior_map(rows, side.counts, values.factors, weights.factor_prior)
+        start = _starting_row(fitted, axis, min(float(factors.explained.sum()), 1))
         biases.mean[:2] += np.append(start.bias, start.baseline_bias)
-        factors.mean[: model.n_factors] += start.factors
+        factors.mean[: fitted.n_factors] += start.factors
     matrix = catalogue.matrix_for(side)
     return SideFeatures(catalogue.space, matrix, biases, factors, empty, weights)
 
 
 def with_ids(model: Model, axis: int, ids: pa.Array) -> Model:
-    """Return the model with a row for each of `ids`. The side's values are new arrays."""
+    """Return the model with a row for each of `ids`."""
     side = model.sides[axis]
     spelled = side.ids.spelled(ids)
     if len(new := spelled.filter(side.ids.locate(spelled) < 0)):
         return add_ids(model, axis, new.unique())
-    return model.with_side(axis, side.with_copied_values())
+    return model
 
 
 def _attach(model: Model, axis: int, catalogue: Catalogue, features: SideFeatures) -> Model:
     """Add the catalogue's other ids to the model, and the prior to all its rows."""
-    model = with_ids(model, axis, catalogue.ids)
-    side = model.sides[axis]
-    features = replace(features, matrix=catalogue.matrix_for(side))
-    return model.with_side(axis, side.with_features_in_place(features, np.arange(len(side.ids))))
+    grown = with_ids(model, axis, catalogue.ids)
+    features = replace(features, matrix=catalogue.matrix_for(grown.sides[axis]))
+    return with_side_features(grown, axis, features, np.arange(grown.shape[axis]), model)
 
 
 def learn_features(
@@ -198,20 +204,20 @@ def learn_features(
         matrix = catalogue.matrix_for(side)
         rows = RegressionRows.of(matrix, catalogue.space, n_regressed, _MAX_ROWS)
         features = _learn_prior(model, axis, catalogue, rows)
-        if model.lists is not None:
+        if ListModel in model:
             learn_lists = content_fit.learn_for_items if axis else content_fit.learn_for_users
             features = learn_lists(content_fit.UserSampler(model, source, runner), features, rows)
         learnt.append((axis, catalogue, features))
     for axis, catalogue, features in learnt:
-        model = _attach(model.with_stored_prior(), axis, catalogue, features)
+        model = _attach(with_stored_prior(model), axis, catalogue, features)
     return model
 
 
 def without_features(model: Model) -> Model:
     """Undo `learn_features`: take away the prior, and the ids that have only features."""
     for axis in range(2):
-        if (side := model.sides[axis]).features is not None:
-            rated = np.flatnonzero(side.counts)
-            side = side.with_copied_values().with_features_in_place(None, rated)
-            model = keep_rows(model.with_side(axis, side), axis, side.counts > 0)
+        if side_features(model, axis) is not None:
+            counts = model.sides[axis].counts
+            model = with_side_features(model, axis, None, np.flatnonzero(counts), model)
+            model = keep_rows(model, axis, counts > 0)
     return model

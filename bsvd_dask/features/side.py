@@ -153,8 +153,6 @@ class SideFeatures:
         features = self.matrix.take(rows)
         factors = _Shrinkage.of(self.factors, self.weights.factor_prior, features, counts)
         scales, biases = _Shrinkage.of(self.biases, self.weights.bias_prior, features, counts)
-        if not biases.shape[1]:  # a model of events
-            biases = np.zeros((len(rows), 2), np.float32)
         return [
             factors,
             _Shrinkage(scales[:, 0], biases[:, 0]),

@@ -1,67 +1,86 @@
-"""The features' part of a model file. file_names.py has the names."""
+"""The features' share of a model file.
 
-from collections.abc import Iterator, Mapping
+Users' files depend on the stored names, so they never change. Rename a field on the left only.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.features.side import FeatureWeights, LinearMap, SideFeatures
 from bsvd_dask.features.space import FeatureGroup, FeatureSpace
-from bsvd_dask.io.archive import Archive, Json
+from bsvd_dask.io.archive import Archive
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.memory import LANES, padded_width
-from bsvd_dask.model import file_names as names
-from bsvd_dask.model.records import from_json, has_shape, to_json
+from bsvd_dask.model.file_names import SIDES
+from bsvd_dask.model.model import Model
+from bsvd_dask.model.part import Stored
+from bsvd_dask.model.records import from_json, has_shape, name_arrays, read_arrays, to_json
+
+# A side's numbers are in the object "user_features" or "item_features" of header.json, and the
+# names of its arrays start with "features_user_" or "features_item_".
+_KEY = "features"
+_FEATURES = {"n_changes": "changes"}
+_SPACE = {"id_column": "id_column", "unused_columns": "unused_columns"}
+_GROUPS_KEY = "groups"  # a list of objects with the keys below
+_GROUP = {
+    "columns": "columns",
+    "kind": "kind",
+    "separator": "separator",
+    "knots": "knots",
+    "means": "means",
+    "scales": "scales",
+    "width": "width",
+}
+_WEIGHTS = {
+    "bias_ratings": "bias_ratings",
+    "factor_ratings": "factor_ratings",
+    "factor_directions": "factor_directions",
+    "neighbors": "neighbors",
+    "history": "history",
+    "catalogue_sizes": "catalogue_sizes",
+    "exposures": "exposures",
+}
+_SPACE_ARRAYS = {"keys": "keys", "idf": "idf"}
+_MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
+_MAPS = {"biases": "biases", "factors": "factors", "lists": "lists"}  # each a _LINEAR_MAP
+_LINEAR_MAP = {"mean": "mean", "coefficients": "coefficients", "explained": "explained"}
 
 
-def features_header(features: SideFeatures) -> dict[str, Json]:
-    """Return the columns and the weights of one side, for header.json."""
-    header = to_json(features, names.FEATURES) | to_json(features.space, names.FEATURE_SPACE)
-    groups = [to_json(group, names.FEATURE_GROUP) for group in features.space.groups]
-    return header | to_json(features.weights, names.FEATURE_WEIGHTS) | {names.GROUPS_KEY: groups}
+def write_features(sides: Sequence[SideFeatures | None]) -> Stored:
+    """Return what the file holds of the users' and the items' features."""
+    header: dict[str, Any] = {}
+    arrays: dict[str, np.ndarray] = {}
+    for side, features in zip(SIDES, sides, strict=True):
+        if features is None:
+            continue
+        space, prefix = features.space, f"{_KEY}_{side}_"
+        own = to_json(features, _FEATURES) | to_json(space, _SPACE)
+        own |= to_json(features.weights, _WEIGHTS)
+        own[_GROUPS_KEY] = [to_json(group, _GROUP) for group in space.groups]
+        header[f"{side}_{_KEY}"] = own
+        named = to_json(space, _SPACE_ARRAYS) | to_json(features.matrix, _MATRIX)
+        arrays |= {prefix + stored: array for stored, array in named.items()}
+        for field, linear in features.maps.items():
+            arrays |= name_arrays(linear._asdict(), _LINEAR_MAP, f"{prefix}{_MAPS[field]}_")
+    return Stored(header, arrays)
 
 
-def features_arrays(features: SideFeatures, side: str) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield each array of the `side` "user" or "item", with its stored name."""
-    arrays = to_json(features.space, names.FEATURE_SPACE_ARRAYS)
-    arrays |= to_json(features.matrix, names.FEATURE_MATRIX)
-    for field, linear in features.maps.items():
-        for stored, array in to_json(linear, names.LINEAR_MAP).items():
-            arrays[f"{names.FEATURE_MAPS[field]}_{stored}"] = array
-    for stored, array in arrays.items():
-        yield f"{names.FEATURES_KEY}_{side}_{stored}", array
-
-
-def read_side_features(archive: Archive, side: str) -> SideFeatures | None:
-    """Return the features of the `side` "user" or "item", or None if the model has none."""
-    if not (header := archive.header.get(f"{side}_{names.FEATURES_KEY}")):
-        return None
-
-    def arrays(stored_names: Mapping[str, str], prefix: str = "") -> dict[str, Json]:
-        start = f"{names.FEATURES_KEY}_{side}_{prefix}"
-        return {field: archive.array(start + stored) for field, stored in stored_names.items()}
-
-    groups = [from_json(group, names.FEATURE_GROUP) for group in header[names.GROUPS_KEY]]
-    maps: dict[str, Json] = {
-        field: LinearMap(**arrays(names.LINEAR_MAP, f"{stored}_"))
-        for field, stored in names.FEATURE_MAPS.items()
-    }
-    return SideFeatures(
-        space=FeatureSpace(
-            groups=tuple(FeatureGroup(**group) for group in groups),
-            **from_json(header, names.FEATURE_SPACE),
-            **arrays(names.FEATURE_SPACE_ARRAYS),
-        ),
-        matrix=CSR(**arrays(names.FEATURE_MATRIX)),
-        weights=FeatureWeights(**from_json(header, names.FEATURE_WEIGHTS)),
-        **maps,
-        **from_json(header, names.FEATURES),
+def _validate(features: SideFeatures, model: Model, axis: int) -> None:
+    space, matrix, factors, lists = (
+        features.space,
+        features.matrix,
+        model.get(Factors),
+        model.get(ListModel),
     )
-
-
-def validate_features(features: SideFeatures, n_rows: int, n_factors: int, rank: int) -> None:
-    """Refuse arrays that do not fit together, since the kernels check no bounds."""
-    space, matrix = features.space, features.matrix
-    widths = {"biases": (0, LANES), "factors": (padded_width(n_factors),), "lists": (rank,)}
+    widths = {
+        "biases": (0, LANES),
+        "factors": (0 if factors is None else padded_width(factors.n_factors),),
+        "lists": (0 if lists is None else len(lists.eigenvalues),),
+    }
     maps_fit = all(
         len(linear.mean) in widths[field]
         and linear.coefficients.shape[1:] == linear.mean.shape
@@ -71,9 +90,33 @@ def validate_features(features: SideFeatures, n_rows: int, n_factors: int, rank:
     )
     if not (
         maps_fit
-        and has_shape(matrix, n_rows, ())
+        and has_shape(matrix, model.shape[axis], ())
         and space.keys.shape == space.idf.shape
         and (matrix.indices < len(space.keys)).all()
         and np.isin(space.group_of_feature, range(len(space.groups))).all()
     ):
         raise ValueError("the arrays of its features have the wrong shape")
+
+
+def read_side_features(archive: Archive, model: Model, axis: int) -> SideFeatures | None:
+    """Return the features of the users (axis 0) or the items, or None if the file has none."""
+    if not (header := archive.header.get(f"{SIDES[axis]}_{_KEY}")):
+        return None
+    prefix = f"{_KEY}_{SIDES[axis]}_"
+    maps: dict[str, Any] = {
+        field: LinearMap(**read_arrays(archive, _LINEAR_MAP, f"{prefix}{stored}_"))
+        for field, stored in _MAPS.items()
+    }
+    features = SideFeatures(
+        space=FeatureSpace(
+            groups=tuple(FeatureGroup(**from_json(group, _GROUP)) for group in header[_GROUPS_KEY]),
+            **from_json(header, _SPACE),
+            **read_arrays(archive, _SPACE_ARRAYS, prefix),
+        ),
+        matrix=CSR(**read_arrays(archive, _MATRIX, prefix)),
+        weights=FeatureWeights(**from_json(header, _WEIGHTS)),
+        **maps,
+        **from_json(header, _FEATURES),
+    )
+    _validate(features, model, axis)
+    return features

@@ -7,20 +7,23 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.part import with_stored_prior
 from bsvd_dask.features.fit import (
     Catalogue,
     learn_features,
     with_ids,
     without_features,
 )
+from bsvd_dask.features.part import side_features, with_side_features
+from bsvd_dask.features.side import SideFeatures
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model, Side
 
 
-def differing(side: Side, catalogue: Catalogue) -> np.ndarray:
-    """Mark the catalogue's ids that the side has, but with other features."""
-    assert side.features is not None
+def differing(side: Side, features: SideFeatures, catalogue: Catalogue) -> np.ndarray:
+    """Mark the catalogue's ids that the side has, but with other `features`."""
     rows = side.ids.locate(catalogue.ids)
-    old, new = side.features.matrix.take(rows), catalogue.matrix
+    old, new = features.matrix.take(rows), catalogue.matrix
     differs = old.counts != new.counts
     alike = np.flatnonzero(~differs)
     old, new = old.take(alike), new.take(alike)
@@ -34,10 +37,10 @@ def set_features(model: Model, axis: int, catalogue: Catalogue, chosen: np.ndarr
     if not chosen.any():
         return model
     ids = catalogue.ids.filter(chosen)
-    model = with_ids(model.with_stored_prior(), axis, ids)
-    side = model.sides[axis]
-    assert side.features is not None
-    rows, old = side.ids.locate(ids), side.features
+    grown = with_ids(with_stored_prior(model), axis, ids)
+    side, old = grown.sides[axis], side_features(grown, axis)
+    assert old is not None
+    rows = side.ids.locate(ids)
     others = np.arange(len(side.ids))
     others[rows] = -1
     parts = [old.matrix.take(others), catalogue.matrix.take(np.flatnonzero(chosen))]
@@ -47,7 +50,7 @@ def set_features(model: Model, axis: int, catalogue: Catalogue, chosen: np.ndarr
         matrix=CSR.join(len(others), parts, [slice(None), rows]),
         n_changes=old.n_changes + int(np.count_nonzero(side.counts[rows])),
     )
-    return model.with_side(axis, side.with_features_in_place(features, rows))
+    return with_side_features(grown, axis, features, rows, model)
 
 
 def refit_features(model: Model, history: Ratings | None, runner: Runner) -> Model:
@@ -56,7 +59,7 @@ def refit_features(model: Model, history: Ratings | None, runner: Runner) -> Mod
     The fit needs the users' histories. If a model with lists keeps no ratings and there is no
     `history`, it is returned as it is.
     """
-    if model.lists is not None and model.users.rated is None and history is None:
+    if ListModel in model and model.users.rated is None and history is None:
         return model
-    catalogues = Catalogue.of(model.users), Catalogue.of(model.items)
+    catalogues = Catalogue.of(model, 0), Catalogue.of(model, 1)
     return learn_features(without_features(model), catalogues, history, runner)

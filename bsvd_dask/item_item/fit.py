@@ -31,7 +31,8 @@ from bsvd_dask.item_item.histories import (
 from bsvd_dask.item_item.holdout import Holdout, draw_users, hold_out_at_random, hold_out_latest
 from bsvd_dask.item_item.matrix import NormalizedMatrix, row_limit
 from bsvd_dask.item_item.matrix_gpu import on_device
-from bsvd_dask.item_item.part import ListModel, ListOptions, Settings
+from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.settings import ListOptions, Settings
 from bsvd_dask.item_item.tuning import FULL_FALLBACK, MIN_USERS, tune_settings
 
 logger = logging.getLogger("bsvd_dask")

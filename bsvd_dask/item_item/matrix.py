@@ -19,7 +19,7 @@ from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
 from bsvd_dask.item_item.confidence import Confidence
-from bsvd_dask.item_item.part import Settings
+from bsvd_dask.item_item.settings import Settings
 from bsvd_dask.kernels.cpu import gram
 from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.cpu.rows import add_noise

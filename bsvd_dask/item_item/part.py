@@ -20,20 +20,30 @@ likes. `gain` and `popularity_weight` are the user's `Coefficients`, computed fr
 So nothing is stored for users, and S is a sum of one term for each item of the history.
 """
 
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.confidence import Confidence
+from bsvd_dask.item_item.older_files import StoredUsers
+from bsvd_dask.item_item.settings import ListOptions, Settings
+from bsvd_dask.item_item.storage import read_lists, write_lists
 from bsvd_dask.kernels.cpu.gram import sampled_product
 from bsvd_dask.kernels.cpu.sddmm import sampled_dots
 from bsvd_dask.kernels.cpu.sorting import take
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.cpu.topk import row_norms
 from bsvd_dask.kernels.memory import aligned_zeros
+from bsvd_dask.model.change import Addition, Change, Earlier
+from bsvd_dask.model.model import Model
+from bsvd_dask.model.part import Part, Stored, register
+from bsvd_dask.model.question import Question
+from bsvd_dask.model.rows import inverse_rows
 from bsvd_dask.scores.terms import Dense, Offsets, Projection, Sparse, Term
 
 _ALL = slice(None)
@@ -45,33 +55,6 @@ _EXPONENT_RANGE = 0.4
 # The option `popularity` of -1 removes this share of `Settings.cold_start`. It is below 1, so that
 # a user without a history still gets a meaningful order.
 _COLD_START_RANGE = 0.9
-
-
-class Settings(NamedTuple):
-    """The hyperparameters in the module's equations.
-
-    The first six can change without a new SVD, and item_item/tuning.py tunes them.
-    """
-
-    spectrum: float = 0.35  # the exponent of the eigenvalues in S
-    sparse: float = 1.0  # the weight of x R in S
-    popularity: float = 0.2  # the exponent of n_i in S
-    trend: float = 0.0  # the exponent of trend_i in S
-    trend_half_life: float | None = None  # in seconds: what counts as recent in `ListModel.trend`
-    fallback: float = 0.0  # from 0 to 1: how far every list leans towards the most liked items
-    user_power: float = 0.2  # the exponent of n_u in B
-    item_power: float = 0.3  # the exponent of n_i in B and x
-    cold_start: float = 0.8  # the `popularity_weight` of a user without a history
-    rating_weight: float = 0.7  # in the blend, of the predicted rating in standard deviations
-
-
-class ListOptions(NamedTuple):
-    """The options that the fit was given. They are kept so that an update can refit with them."""
-
-    rank: int = 128
-    n_neighbors: int | None = None  # None until a fit has chosen it
-    half_life: float | Literal["auto"] | None = "auto"  # in seconds. None ignores all times
-    seed: int = 0
 
 
 class Profiles(NamedTuple):
@@ -110,9 +93,25 @@ def rests_on_one_user(neighbors: CSR) -> np.ndarray:
     return marks.astype(bool)
 
 
+class AddsContent:
+    """A base class for the part that adds to the top-N model what the histories do not tell."""
+
+    def add_to_lists(self, lists: "ListModel", counts: np.ndarray) -> "ListModel":
+        """Return the model to score by. `counts` are the items' numbers of users."""
+        return lists
+
+    def add_to_profiles(self, profiles: Profiles, users: np.ndarray) -> Profiles:
+        """Return the `profiles` of the users at these rows, with what else is known of them."""
+        return profiles
+
+
+@register
 @dataclass(frozen=True)
-class ListModel:
+class ListModel(Part):
     """The fitted arrays, with a row for each item in the order of their ids. It is immutable."""
+
+    name = "lists"
+    order = 1
 
     vectors: np.ndarray  # V: float32 (n_items, rank), padded with zeros to whole SIMD vectors
     eigenvalues: np.ndarray  # e: float32 (rank,), descending; 0 for a column of zeros
@@ -124,13 +123,7 @@ class ListModel:
     settings: Settings
     options: ListOptions = ListOptions()  # noqa: RUF009
     n_changes: float = 0  # the pairs that were added, changed or removed since V was computed
-
-    def __sizeof__(self) -> int:
-        return self.vectors.nbytes + self.neighbors.__sizeof__() + 3 * self.counts.nbytes
-
-    def __getstate__(self) -> dict[str, object]:
-        """Pickle the fields, and no cache."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+    stored_users: StoredUsers | None = None  # from an older file, until the next fit
 
     # Other versions of this model
 
@@ -161,33 +154,7 @@ class ListModel:
         vars(changed).update(vars(self), n_changes=self.n_changes + n_changed)
         return changed
 
-    def renumbered(self, new_rows: np.ndarray, n_items: int) -> "ListModel":
-        """Move item i to `new_rows[i]` among `n_items`, or remove it if that is -1.
-
-        The other rows stand for items that nobody has yet.
-        """
-        stays, old_rows = new_rows >= 0, np.full(n_items, -1)
-        old_rows[new_rows[stays]] = np.flatnonzero(stays)
-        neighbors = self.neighbors.take(old_rows)
-        if not stays.all():
-            neighbors = neighbors.where(stays[neighbors.indices])
-        vectors = aligned_zeros(n_items, len(self.eigenvalues))
-        self.vectors.take(old_rows, axis=0, out=vectors, mode="clip")
-        vectors[old_rows < 0] = 0
-
-        def moved(values: np.ndarray, blank: float) -> np.ndarray:
-            return np.where(old_rows >= 0, values[old_rows], np.float32(blank))
-
-        return replace(
-            self,
-            vectors=vectors,
-            neighbors=neighbors.remap_columns(new_rows.clip(0)),
-            counts=moved(self.counts, 0),
-            likes=moved(self.likes, 0),
-            trend=moved(self.trend, 1),
-        )
-
-    def without_single_users(self) -> "ListModel":
+    def _without_single_users(self) -> Self:
         """Return this model without the entries that would disclose one user's items.
 
         Those are the neighbours that one user alone links, and the vector of an item that has one
@@ -341,6 +308,31 @@ class ListModel:
         weight = (1 - settings.fallback) * settings.cold_start + settings.fallback
         return (Offsets(self.popularity, weight, is_popularity=True),)
 
+    def for_scoring(self, model: Model, popularity: float = 0) -> "ListModel":
+        """Return this model with any content that `model` adds, and `steered` by `popularity`."""
+        lists, cache = self, model.items.cache
+        if (content := model.get(AddsContent)) is not None:
+            lists = cache.get("lists", partial(content.add_to_lists, self, model.items.counts))
+        if popularity:
+            return cache.variant(popularity).get("lists", partial(lists.steered, popularity))
+        return lists
+
+    def profiles_of(self, model: Model, users: np.ndarray, histories: CSR) -> Profiles:
+        """Return the profiles of the model's rows `users`, with any content that it adds."""
+        profiles, content = self.for_scoring(model).profiles(histories), model.get(AddsContent)
+        return profiles if content is None else content.add_to_profiles(profiles, users)
+
+    def terms(
+        self, model: Model, question: Question, users: np.ndarray, histories: CSR
+    ) -> Sequence[Term]:
+        lists = self.for_scoring(model, question.popularity)
+        if not question.known:
+            return lists.terms_without_history()
+        terms = lists.personal_terms(self.profiles_of(model, users, histories))
+        if self.stored_users is not None:
+            self.stored_users.take(users).overwrite(terms[0], terms[1], self.eigenvalues)
+        return terms
+
     # The tuner scores the same pairs under many settings. So it takes the products of
     # `personal_terms`, which few settings affect, apart from their weights.
 
@@ -365,3 +357,77 @@ class ListModel:
         scores *= np.repeat(gain, counts)
         scores += np.repeat(popularity_weight, counts) * self.popularity.take(items)
         return scores
+
+    # Changes. What learns is imported on first use, because a fitted model needs no Dask.
+
+    def renumbered(self, axis: int, old_rows: np.ndarray) -> Self:
+        if axis == 0:
+            stored = self.stored_users
+            return self if stored is None else replace(self, stored_users=stored.take(old_rows))
+        new_rows, neighbors = (
+            inverse_rows(old_rows, len(self.counts)),
+            self.neighbors.take(old_rows),
+        )
+        if not (stays := new_rows >= 0).all():
+            neighbors = neighbors.where(stays[neighbors.indices])
+        vectors = aligned_zeros(len(old_rows), len(self.eigenvalues))
+        self.vectors.take(old_rows, axis=0, out=vectors, mode="clip")
+        vectors[old_rows < 0] = 0
+
+        def moved(values: np.ndarray, blank: float) -> np.ndarray:
+            return np.where(old_rows >= 0, values[old_rows], np.float32(blank))
+
+        return replace(
+            self,
+            vectors=vectors,
+            neighbors=neighbors.remap_columns(new_rows.clip(0)),
+            counts=moved(self.counts, 0),
+            likes=moved(self.likes, 0),
+            trend=moved(self.trend, 1),
+        )
+
+    def refit_reason(self, model: Model, change: Change | None) -> str | None:
+        from bsvd_dask.item_item.update import refit_reason
+
+        return None if change is None else refit_reason(model, change)
+
+    def update(self, model: Model, change: Change) -> Model:
+        from bsvd_dask.item_item.update import update_lists
+
+        return model.with_part(update_lists(self, change))
+
+    def refit(self, model: Model, change: Change | None, earlier: Earlier) -> Model:
+        from bsvd_dask.item_item.fit import fit_lists
+
+        assert change is not None
+        confidence = self.confidence._replace(now=None, half_life=None)
+        return model.with_part(fit_lists(change.by_user, confidence, self.options))
+
+    def fold_in(self, model: Model, addition: Addition) -> Model:
+        from bsvd_dask.item_item.update import fold_into_lists
+
+        return fold_into_lists(model, addition.by_user, addition.runner)
+
+    def after_forgetting(self, model: Model, axis: int) -> Self:
+        # A pair of neighbours that only one user has in common can reveal that user's history.
+        # Without the ratings it is not known whose it is, so all such pairs go.
+        return self._without_single_users() if axis == 0 and model.users.rated is None else self
+
+    # The model file
+
+    def without_histories(self) -> Self:
+        return replace(self._without_single_users(), stored_users=None)
+
+    def stored(self) -> Stored:
+        return write_lists(self)
+
+    @classmethod
+    def read(cls, archive: Archive, model: Model) -> Self | None:
+        found = read_lists(archive, model)
+        return None if found is None else cls(**found)
+
+
+def present_of(model: Model) -> float | None:
+    """Return the time, in seconds, from which the age of the model's events is counted, if any."""
+    lists = model.get(ListModel)
+    return None if lists is None else lists.confidence.now

@@ -15,7 +15,8 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.item_item.holdout import Holdout
-from bsvd_dask.item_item.part import ListModel, Profiles, Settings
+from bsvd_dask.item_item.part import ListModel, Profiles
+from bsvd_dask.item_item.settings import Settings
 from bsvd_dask.scores.cache import Cache
 from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.scores.score import Score

@@ -7,7 +7,7 @@ Nothing is stored for users, since their lists are computed from their histories
   of its users (folding-in; Berry, Dumais and O'Brien 1995). An established item keeps its rows: R
   is a small difference of large numbers there, which is right only for the G that V came from.
 
-refit.py decides when that no longer suffices, and the whole top-N model is fitted anew.
+`refit_reason` decides when that no longer suffices, and the whole top-N model is fitted anew.
 """
 
 from dataclasses import replace
@@ -17,18 +17,21 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.item_item.confidence import Confidence
-from bsvd_dask.item_item.fit import fit_lists, with_current_likes
+from bsvd_dask.item_item.fit import with_current_likes
 from bsvd_dask.item_item.histories import item_counts, partitions_for, period_of
 from bsvd_dask.item_item.matrix import Eigenpairs, NormalizedMatrix, row_limit
 from bsvd_dask.item_item.part import ListModel, rests_on_one_user
 from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.memory import aligned_columns
+from bsvd_dask.model.change import Change
 from bsvd_dask.model.model import Model
-from bsvd_dask.updates.merge import Change
 
 _STALE_GROWTH = 0.2  # An item is stale once its number of users is off by more than this share.
-ESTABLISHED = 20  # An item with at least this many users is established.
+_ESTABLISHED = 20  # An item with at least this many users is established.
+# The top-N model is fitted anew once this share of all pairs has changed.
+_MAX_CHANGED_PAIRS = 0.04
+# It is also fitted anew once its stale established items exceed this number and this share of all.
+_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE = 10, 0.01
 
 
 def _matrix(
@@ -90,34 +93,37 @@ def _fold_in_items(
     return replace(lists, vectors=vectors, neighbors=neighbors, counts=all_counts)
 
 
-def stale_items(lists: ListModel, counts: np.ndarray) -> np.ndarray:
+def _stale_items(lists: ListModel, counts: np.ndarray) -> np.ndarray:
     """Mark the items whose rows were computed for numbers of users far from `counts`."""
     is_stale: np.ndarray = np.abs(counts - lists.counts) > _STALE_GROWTH * lists.counts
     return is_stale
 
 
-def refit_lists(model: Model, change: Change) -> Model:
-    """Return the model with its top-N model fitted anew, to the ratings after `change`."""
-    assert model.lists is not None
-    confidence = Confidence(model.events is not None, model.mean, model.scale)
-    lists = fit_lists(change.by_user, confidence, model.lists.options)
-    return model.with_side(0, replace(model.users, svd_vectors=None)).with_lists(lists)
+def refit_reason(model: Model, change: Change) -> str | None:
+    """Say why the top-N model cannot learn `change` by an update, or return None if it can."""
+    lists = model[ListModel]
+    share = (lists.n_changes + change.size) / model.users.counts.sum()
+    if share > _MAX_CHANGED_PAIRS:
+        return f"the changes since the last fit amount to {share:.0%} of the pairs"
+    established = lists.counts >= _ESTABLISHED
+    n_outgrown = np.count_nonzero(established & _stale_items(lists, model.items.counts))
+    if n_outgrown > max(_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE * len(established)):
+        return f"{n_outgrown:,} established items have gained or lost a fifth of their users"
+    return None
 
 
-def update_lists(model: Model, change: Change) -> Model:
-    """Return the model with any top-N model brought up to date with `change`.
+def update_lists(lists: ListModel, change: Change) -> ListModel:
+    """Return `lists` brought up to date with `change`.
 
     The rows of the items that forgotten users had could reveal those users' histories, so they are
     computed again or, for established items, pruned.
     """
-    if (lists := model.lists) is None:
-        return model
     histories = change.by_user
     if lists.confidence.now is not None and (period := period_of(histories)) is not None:
         lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
     counts = item_counts(histories, lists.confidence)
-    is_stale, limit = stale_items(lists, counts.users), row_limit(histories.counts)
-    is_rare = np.minimum(lists.counts, counts.users) < ESTABLISHED
+    is_stale, limit = _stale_items(lists, counts.users), row_limit(histories.counts)
+    is_rare = np.minimum(lists.counts, counts.users) < _ESTABLISHED
     if change.forgotten is not None:
         exposed = change.per_item > 0
         is_stale |= exposed
@@ -128,7 +134,7 @@ def update_lists(model: Model, change: Change) -> Model:
             lists, items, counts.users[items], histories.with_any_of(items), limit
         )
     lists = with_current_likes(lists, histories, counts)
-    return model.with_lists(lists.after_changes(change.size))
+    return lists.after_changes(change.size)
 
 
 def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
@@ -136,9 +142,7 @@ def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
 
     Without kept ratings, only `added` is known of their users, until the next update.
     """
-    if (lists := model.lists) is None or not len(added.indices):
-        return model
-    n_items = model.shape[1]
+    lists, n_items = model[ListModel], model.shape[1]
     of_new_items = added.where(lists.counts[added.indices] == 0)
     if len(items := np.unique(of_new_items.indices).astype(np.int64)):
         rated = added if model.users.rated is None else model.users.rated
@@ -154,5 +158,5 @@ def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
         lists = (
             refreshed if model.users.rated is not None else replace(refreshed, counts=lists.counts)
         )
-        return model.with_lists(replace(lists, likes=likes).after_changes(len(added.indices)))
-    return replace(model, lists=lists.after_changes(len(added.indices)))
+        return model.with_part(replace(lists, likes=likes).after_changes(len(added.indices)))
+    return model.with_part(lists.after_changes(len(added.indices)), same_items=True)

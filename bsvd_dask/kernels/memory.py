@@ -218,7 +218,7 @@ def new_stripe(n_rows: int, floats: int, like: np.ndarray | None = None) -> np.n
 
 
 class BaselineColumn(IntEnum):
-    """The columns of a stripe of the baseline (factors/methods/baseline.py), which is a float64 table.
+    """The columns of a stripe of the baseline (methods/baseline.py), which is a float64 table.
 
     A row is one cache line.
     """

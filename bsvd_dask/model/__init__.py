@@ -1,1 +1,1 @@
-"""A fitted model as plain NumPy arrays. Nothing here imports Dask or scikit-learn."""
+"""A model, what its parts must do, and its file. Nothing here imports Dask or scikit-learn."""

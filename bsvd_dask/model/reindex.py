@@ -9,19 +9,21 @@ import pyarrow.compute as pc
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.ids import TEXT, Ids, is_whole, join
 from bsvd_dask.model.model import Model
+from bsvd_dask.model.rows import inverse_rows
 
 
-def _reindex(model: Model, axis: int, ids: Ids, new_rows: np.ndarray) -> Model:
-    """Give one side these `ids`. Its old row r moves to `new_rows[r]`, or goes if that is -1.
+def renumber(model: Model, axis: int, ids: Ids, old_rows: np.ndarray) -> Model:
+    """Give one side these `ids`. Its row r is the one that was `old_rows[r]`, or new if that is -1.
 
-    Other rows are zeros. Every array of the side is a new one.
+    Every array of the side is a new one.
     """
-    side, stays = model.sides[axis].with_fitted_counts(), new_rows >= 0
-    old_rows = np.full(len(ids), -1)
-    old_rows[new_rows[stays]] = np.flatnonzero(stays)
-    model = model.with_side(axis, side.take(old_rows, ids))
+    n_old = model.shape[axis]
+    model = model.with_side(axis, model.sides[axis].with_fitted_counts().take(old_rows, ids))
+    model = replace(model, parts=tuple(part.renumbered(axis, old_rows) for part in model.parts))
     if axis == 0:
         return model
+    new_rows = inverse_rows(old_rows, n_old)
+    stays = new_rows >= 0
 
     def renumbered(pairs: CSR | None) -> CSR | None:
         if pairs is not None and not stays.all():
@@ -30,8 +32,7 @@ def _reindex(model: Model, axis: int, ids: Ids, new_rows: np.ndarray) -> Model:
 
     users = model.users
     users = replace(users, rated=renumbered(users.rated), withheld=renumbered(users.withheld))
-    lists = model.lists and model.lists.renumbered(new_rows, len(ids))
-    return replace(model, users=users, lists=lists)
+    return model.with_side(0, users)
 
 
 def _search_sorted(known: pa.Array, new: pa.Array) -> np.ndarray:
@@ -60,15 +61,15 @@ def add_ids(model: Model, axis: int, new: pa.Array) -> Model:
     old = model.sides[axis].ids
     if not _keeps_order(old, new):
         ids = Ids.sort(join(old.values, new), maybe_numbers=old.numeric)
-        return _reindex(model, axis, ids, ids.locate(old.values))
+        return renumber(model, axis, ids, inverse_rows(ids.locate(old.values), len(ids)))
     # A merge is far quicker than sorting all the ids again.
     new = new.cast(old.values.type).sort()
     is_new = np.zeros(len(old) + len(new), bool)
     is_new[_search_sorted(old.values, new) + np.arange(len(new))] = True
-    new_rows = np.flatnonzero(~is_new)
     order = np.empty(len(is_new), np.int64)
-    order[new_rows], order[is_new] = np.arange(len(old)), len(old) + np.arange(len(new))
-    return _reindex(model, axis, Ids(join(old.values, new).take(order), old.numeric), new_rows)
+    order[~is_new], order[is_new] = np.arange(len(old)), len(old) + np.arange(len(new))
+    ids = Ids(join(old.values, new).take(order), old.numeric)
+    return renumber(model, axis, ids, np.where(is_new, -1, order))
 
 
 def subset_ids(ids: Ids, keep: np.ndarray) -> tuple[Ids, np.ndarray]:
@@ -82,8 +83,5 @@ def keep_rows(model: Model, axis: int, keep: np.ndarray) -> Model:
     """Return the model with only those rows of one side that the mask `keep` marks."""
     if keep.all():
         return model
-    model = _reindex(model, axis, *subset_ids(model.sides[axis].ids, keep))
-    side = model.sides[axis]
-    return model.with_side(
-        axis, replace(side, features=side.features and side.features.without_unused())
-    )
+    ids, new_rows = subset_ids(model.sides[axis].ids, keep)
+    return renumber(model, axis, ids, inverse_rows(new_rows, len(ids)))

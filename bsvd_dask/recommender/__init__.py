@@ -62,6 +62,7 @@ from bsvd_dask.serving.queries import count_unknown, make_query, need_list_model
 from bsvd_dask.serving.recommend import Recommendations, recommend_for
 from bsvd_dask.serving.rerank import Reranking
 from bsvd_dask.training.checkpoint_files import delete_finished
+from bsvd_dask.training.other_parts import fit_other_parts
 from bsvd_dask.updates.update import Outcome
 from bsvd_dask.updates.withheld import withhold
 
@@ -165,7 +166,9 @@ class Recommender:
                 source, blocks, parameters, validation, callback, storage_options, resources
             )
         report = report or warn_of_input(source)  # a lazy source has been read only now
-        model = with_features(fit.model, catalogues, source, resources)
+        with resources.open() as runner:
+            model = fit_other_parts(fit.model, source, runner)
+        model = with_features(model, catalogues, source, resources)
         with self._write_lock():
             for name in ("unused_ratings_", "last_update_", "feature_names_in_"):
                 vars(self).pop(name, None)

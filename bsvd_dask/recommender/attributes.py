@@ -7,6 +7,7 @@ import pandas as pd
 
 from bsvd_dask.data.input_report import InputReport
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.model.epochs import EpochReport, best_epoch
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import RatingsLike
@@ -14,15 +15,16 @@ from bsvd_dask.recommender.arguments import RatingsLike
 
 def of_model(model: Model) -> dict[str, object]:
     """Return the attributes that show `model`."""
+    factors = Factors.shown_for(model)
     attributes: dict[str, object] = {
-        "global_mean_": model.offset,
+        "global_mean_": factors.offset,
         "method_": model.method,
         "keeps_ratings_": model.users.rated is not None,
     }
-    for name, side in zip(("user", "item"), model.sides, strict=True):
+    for name, side, values in zip(("user", "item"), model.sides, factors.sides, strict=True):
         attributes[f"{name}_ids_"] = side.labels
-        attributes[f"{name}_factors_"] = side.factors
-        attributes[f"{name}_bias_"] = side.bias
+        attributes[f"{name}_factors_"] = values.factors
+        attributes[f"{name}_bias_"] = values.bias
     return attributes
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.location import Location
 from bsvd_dask.io.write import writers
 from bsvd_dask.io.write.atomic import replacing
@@ -31,7 +32,7 @@ def export_model(
     is_npz = writers.suffix(out) == ".npz"
     if lists and not is_npz:
         raise InputError(f"lists=True writes an .npz file, and {out} is not one.", "lists")
-    if not lists and model.events is not None:
+    if not lists and Factors not in model:
         raise InputError(
             f"A model of events has no factors or biases to export. {_ASK_FOR_LISTS}", "lists"
         )

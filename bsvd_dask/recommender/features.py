@@ -13,12 +13,13 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.features.fit import Catalogue, Catalogues, learn_features
+from bsvd_dask.features.part import side_features
 from bsvd_dask.features.side import SideFeatures
 from bsvd_dask.features.update import differing, set_features
 from bsvd_dask.io.ids import TEXT, Ids
 from bsvd_dask.io.location import StorageOptions
 from bsvd_dask.io.read.metadata import FeatureTable, features_of_one, read_features
-from bsvd_dask.model.model import Model, Side
+from bsvd_dask.model.model import Model
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -122,15 +123,16 @@ def with_features(
         return learn_features(model, catalogues, ratings, runner)
 
 
-def _fitted_features(side: Side, role: str, option: str) -> SideFeatures:
+def _fitted_features(model: Model, axis: int, option: str) -> SideFeatures:
     """Return the side's features, or raise an error that says `option` needs them."""
-    if side.features is None:
+    role = _ROLES[axis]
+    if (features := side_features(model, axis)) is None:
         raise InputError(
             f"This model was fitted without {role}_features, so it cannot use {option}. Fit it "
             "with them.",
             f"{role}_features",
         )
-    return side.features
+    return features
 
 
 def _encode_as_fitted(features: SideFeatures, table: FeatureTable) -> Catalogue:
@@ -145,9 +147,9 @@ def add_features(model: Model, given: GivenFeatures, *, replacing: bool) -> Mode
         if source is None:
             continue
         side = model.sides[axis]
-        features = _fitted_features(side, role, "any now")
+        features = _fitted_features(model, axis, "any now")
         catalogue = _encode_as_fitted(features, read_features(source, role))
-        is_new, differs = side.ids.locate(catalogue.ids) < 0, differing(side, catalogue)
+        is_new, differs = side.ids.locate(catalogue.ids) < 0, differing(side, features, catalogue)
         if differs.any() and not replacing:
             _warn(
                 f"fold_in did not use the changed features of {np.count_nonzero(differs):,} known "
@@ -162,7 +164,7 @@ def visitor_features(model: Model, features: object) -> CSR | None:
     """Encode the argument `features` of `recommend_for`, as a matrix of one row."""
     if features is None:
         return None
-    fitted = _fitted_features(model.users, "user", "a visitor's features")
+    fitted = _fitted_features(model, 0, "a visitor's features")
     matrix = _encode_as_fitted(fitted, features_of_one(features)).matrix
     return matrix if len(matrix.indices) else None
 
@@ -170,8 +172,8 @@ def visitor_features(model: Model, features: object) -> CSR | None:
 def feature_report(model: Model) -> pd.DataFrame:
     """Return how each column was taken, and the share of variance that it explains."""
     rows = []
-    for side, role in zip(model.sides, _ROLES, strict=True):
-        if (features := side.features) is None:
+    for axis, role in enumerate(_ROLES):
+        if (features := side_features(model, axis)) is None:
             continue
         space = features.space
         sizes = np.bincount(space.group_of_feature, minlength=len(space.groups))

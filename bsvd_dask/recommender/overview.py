@@ -3,6 +3,8 @@
 import numpy as np
 
 from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
 
 
@@ -11,20 +13,20 @@ def overview(model: Model, n_epochs: int) -> dict[str, str]:
     n_pairs = f"{max(int(side.counts.sum()) for side in model.sides):,}"
     kept = "no" if model.users.rated is None else "yes"
     facts = {"Method": model.method, "Users": f"{model.shape[0]:,}", "Items": f"{model.shape[1]:,}"}
-    if model.events is not None and model.lists is not None:
-        half_life = model.lists.confidence.half_life
+    if (factors := model.get(Factors)) is None:
+        half_life = model[ListModel].confidence.half_life
         return facts | {
             "Pairs": n_pairs,
-            "Rank": str(np.count_nonzero(model.lists.eigenvalues)),
+            "Rank": str(np.count_nonzero(model[ListModel].eigenvalues)),
             "Half-life": "none" if half_life is None else f"{half_life / SECONDS_A_DAY:.3g} days",
             "Events kept": kept,
         }
     return facts | {
         "Ratings": n_pairs,
-        "Rating range": "{:.4g} to {:.4g}".format(*model.bounds),
-        "Mean rating": f"{model.mean:.4g}",
-        "Factors": str(model.users.factors.shape[1]),
+        "Rating range": "{:.4g} to {:.4g}".format(*factors.bounds),
+        "Mean rating": f"{factors.mean:.4g}",
+        "Factors": str(factors.n_factors),
         "Epochs": str(n_epochs),
-        "Lists rank by": "rating" if model.lists is None else "blend",
+        "Lists rank by": "blend" if model.can_blend else "rating",
         "Ratings kept": kept,
     }

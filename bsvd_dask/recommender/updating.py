@@ -13,7 +13,6 @@ from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError, NoRatingsError
 from bsvd_dask.features.fit import learn_features
-from bsvd_dask.item_item.update import fold_into_lists
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.recommender.arguments import (
@@ -68,8 +67,7 @@ def fold_in_batch(
     """Return `model` with the new ids of `batch`, and how many ratings were of no use."""
     if batch is None:
         return model, 0
-    model, added, unused = fold_in(model, batch.ids, batch.columns)
-    model = fold_into_lists(model, added, runner)
+    model, unused = fold_in(model, batch.ids, batch.columns, runner)
     if unused:
         warnings.warn(
             f"fold_in could not use {unused:,} of {batch.columns.size:,} ratings: their user and "

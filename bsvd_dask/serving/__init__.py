@@ -1,1 +1,1 @@
-"""Predictions, top-N lists, neighbours and metrics from a fitted model, on threads or a cluster."""
+"""Predictions, top-N lists, neighbours and exports of a model, on threads or a cluster."""

@@ -16,7 +16,9 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.model.model import Model, take_or_zero
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.model.model import Model
+from bsvd_dask.model.rows import take_or_zero
 
 Result = TypeVar("Result")
 
@@ -199,7 +201,7 @@ def need_ratings(model: Model, history: Ratings | None, *, for_exclude_seen: boo
         "This model does not keep its training ratings, so it does not know what each user has "
         "rated. Pass them as history=, or fit with keep_ratings=True."
     )
-    if for_exclude_seen and model.events is None:
+    if for_exclude_seen and Factors in model:
         message += " Or pass exclude_seen=False."
         raise InputError(message, "history", "keep_ratings", "exclude_seen")
     raise InputError(message, "history", "keep_ratings")

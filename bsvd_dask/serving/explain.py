@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.factors.part import lowest_liked
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import UserBatch
 from bsvd_dask.serving.top_n import TopNQuery
@@ -57,14 +58,13 @@ def main_reasons(
     Pair n is of the user at position `owners[n]` in the batch, and the item at row `items[n]`,
     which is -1 for an unknown item.
     """
-    assert model.lists is not None
     is_known, reasons = batch.rows >= 0, np.full(len(owners), -1)
     pairs = np.flatnonzero(is_known[owners] & (items >= 0))
     if not len(pairs):
         return reasons
     history = batch.history.take(np.flatnonzero(is_known))
     score = model.score(query.question(known=True), batch.rows[is_known], history)
-    liked = _numbered(history).where(model.lists.confidence.liked(history))
+    liked = _numbered(history).where(history.data >= np.float32(lowest_liked(model)))
     users = (is_known.cumsum() - 1)[owners[pairs]]  # their positions among the known ones
     n_terms = int(liked.counts[users].sum()) + len(pairs) * score.width
     for at in np.array_split(np.arange(len(pairs)), n_terms // _TERMS_AT_A_TIME + 1):

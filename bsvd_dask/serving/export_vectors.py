@@ -12,6 +12,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.question import Question
 from bsvd_dask.serving.batches import UserBatch, map_users, need_ratings
@@ -60,7 +61,7 @@ def list_arrays(
 ) -> dict[str, np.ndarray]:
     """Return the arrays, by name, for the default lists. `sides` holds "user", "item" or both."""
     by = make_query(model, 1, None).by
-    if by == "rating" and model.max_product is not None:
+    if by == "rating" and model[Factors].max_product is not None:
         raise InputError(
             "This model clips its products, so its scores are no inner products. To export lists, "
             "fit it with ranking=True.",

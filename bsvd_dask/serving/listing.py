@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.ids import is_whole
 from bsvd_dask.kernels.cpu.topk import TopK
 from bsvd_dask.model.model import Model, Side
@@ -60,10 +61,10 @@ def with_details(
     lists = lists._replace(known=(users >= 0) & (items >= 0))
     if query.reasons:
         lists = lists._replace(because=main_reasons(model, batch, query, lists.owner, items))
-    if model.events is not None:
+    if (factors := model.get(Factors)) is None:
         return lists
     seconds = None if query.seconds is None else np.full(len(users), query.seconds)
-    return lists._replace(predicted_rating=model.predict(users, items, seconds))
+    return lists._replace(predicted_rating=factors.predict(users, items, seconds))
 
 
 def steered_lists(

@@ -17,6 +17,8 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.errors import InputError
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.features.part import in_catalogue
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.cpu.topk import TopK, row_norms
 from bsvd_dask.model.model import Model
@@ -98,23 +100,26 @@ def _list_vectors(lists: ListModel, rows: np.ndarray, links: CSR) -> _Vectors:
     return _Vectors(rows, weights, np.hypot(row_norms(rows * weights), np.sqrt(largest.clip(0))))
 
 
-def _user_projections(model: Model, rank: int) -> np.ndarray | None:
-    if model.users.svd_vectors is not None:
-        return model.users.svd_vectors[:, :rank]
-    rated = model.users.rated
-    return None if rated is None else model.profiles(np.arange(len(rated)), rated).projections
+def _user_projections(model: Model, lists: ListModel) -> np.ndarray | None:
+    if lists.stored_users is not None:
+        return lists.stored_users.projections
+    if (rated := model.users.rated) is None:
+        return None
+    return lists.profiles_of(model, np.arange(len(rated)), rated).projections
 
 
 def _build_similarity(model: Model, axis: int, by: str) -> Similarity:
-    side, vectors, links = model.sides[axis], [], CSR.empty(model.shape[axis])
-    if model.n_factors:
-        vectors.append(_Vectors(side.factors, None, row_norms(side.factors)))
-    if by == "blend" and (lists := model.scoring_lists) is not None:
-        rows = lists.vectors if axis else _user_projections(model, len(lists.eigenvalues))
+    vectors, links, factors = [], CSR.empty(model.shape[axis]), model.get(Factors)
+    if factors is not None and factors.n_factors:
+        own = factors.sides[axis].factors
+        vectors.append(_Vectors(own, None, row_norms(own)))
+    if by == "blend" and ListModel in model:
+        lists = model[ListModel].for_scoring(model)
+        rows = lists.vectors if axis else _user_projections(model, model[ListModel])
         links = lists.neighbors if axis else links
         if rows is not None:
             vectors.append(_list_vectors(lists, rows, links))
-    if not vectors and model.events is not None:
+    if not vectors and factors is None:
         raise InputError(
             "This model does not keep its events, so it cannot compare users. Fit it with "
             "keep_ratings=True.",
@@ -124,7 +129,7 @@ def _build_similarity(model: Model, axis: int, by: str) -> Similarity:
         raise InputError(
             "This model has no factors to compare. Fit one with n_factors above 0.", "n_factors"
         )
-    counts = side.counts + _RATINGS_FOR_FEATURES * side.in_catalogue
+    counts = model.sides[axis].counts + _RATINGS_FOR_FEATURES * in_catalogue(model, axis)
     return Similarity(vectors, links, (counts / (counts + _SHRINKAGE)).astype(np.float32))
 
 

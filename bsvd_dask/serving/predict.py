@@ -1,4 +1,4 @@
-"""Rating prediction for (user, item) pairs from any source. `Model.predict` has the equation.
+"""Rating prediction for (user, item) pairs from any source. `Factors.predict` has the equation.
 
 A model of events gives its list scores instead.
 
@@ -24,6 +24,7 @@ from bsvd_dask.data.encoding import read_chunks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.io import times
 from bsvd_dask.io.chunk import Chunk, Reader, Source
 from bsvd_dask.io.ids import FEW, Column, Ids, join
@@ -45,7 +46,7 @@ _PAIRS_AT_A_TIME = 2**16  # bounds the users whose profiles are in memory
 def pair_options(model: Model, **reading: Any) -> Options:
     """Return the options to read pairs with: no ratings, and times only if `model` uses them."""
     return Options(
-        **reading, pairs=True, timed=model.time_binning is not None, remembered=model.reading
+        **reading, pairs=True, timed=time_binning(model) is not None, remembered=model.reading
     )
 
 
@@ -95,14 +96,14 @@ def _list_scores(model: Model, users: np.ndarray, items: np.ndarray) -> np.ndarr
 def _predict_rows(
     model: Model, users: np.ndarray, items: np.ndarray, seconds: np.ndarray | None = None
 ) -> np.ndarray:
-    if model.events is None:
-        return model.predict(users, items, seconds)
+    if (factors := model.get(Factors)) is not None:
+        return factors.predict(users, items, seconds)
     return _list_scores(model, users, items)
 
 
 def _for_workers(model: Model) -> Model:
     """Return the part of the model that predictions need."""
-    return model.without_ratings if model.events is None else model
+    return model.without_ratings if Factors in model else model
 
 
 def _predict_chunk(chunk: Chunk, model: Model, unknown: str) -> Predicted:

@@ -17,6 +17,7 @@ from bsvd_dask import checks
 from bsvd_dask.data.encoded import MAX_IDS
 from bsvd_dask.data.time_units import parse_time, to_seconds, unclear_time
 from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.chunk import to_column
 from bsvd_dask.io.ids import FEW, TEXT, Column, is_plain, join
@@ -141,15 +142,15 @@ def _time_in_seconds(model: Model, at: object) -> float | None:
     """Convert the option `at`, which is a date, its text or a number, to seconds."""
     if at is None:
         return None
-    if model.time_binning is None:
+    if (binning := time_binning(model)) is None:
         raise InputError(
             'at= needs a model that varies with time. Fit with method="temporal".', "at", "method"
         )
     parsed = parse_time(at)
-    seconds = to_seconds(parsed, model.time_binning.unit)
+    seconds = to_seconds(parsed, binning.unit)
     # A number such as 2024 or 20241231 is meant as a date, but as seconds it would be in 1970.
     is_number = parsed.dtype.kind != "M"
-    if is_number and 0 < seconds[0] < _EARLY_1973 < model.time_binning.start:
+    if is_number and 0 < seconds[0] < _EARLY_1973 < binning.start:
         raise unclear_time(at)
     return float(seconds[0])
 
@@ -171,19 +172,18 @@ def make_query(
     `Recommender.recommend` describes the other options.
     """
     checks.choice("by", by, (None, "blend", "rating"))
-    can_blend = model.lists is not None
-    if by == "blend" and not can_blend:
+    if by == "blend" and not model.can_blend:
         raise InputError(
             'This model has no vectors for by="blend". Fit it with ranking=True, or use "rating".',
             "by",
             "ranking",
         )
-    if by == "rating" and model.events is not None:
+    if by == "rating" and Factors not in model:
         raise InputError("A model of events predicts no ratings. Leave by= out.", "by")
     name = "items" if axis else "users"
     return TopNQuery(
         n=checks.whole("n", n, 1, MAX_IDS),
-        by=by or ("blend" if can_blend else "rating"),
+        by=by or ("blend" if model.can_blend else "rating"),
         popular_if_unknown=by != "rating",
         allowed=_allowed_mask(model.sides[axis], only, excluded, min_ratings, name),
         seconds=_time_in_seconds(model, at),
@@ -216,7 +216,7 @@ def with_steering(
         need_list_model(query, "popularity=", "popularity")
     if query.reasons:
         need_list_model(query, "reasons=True", "reasons")
-    if query.diversity and query.by == "rating" and not model.n_factors:
+    if query.diversity and query.by == "rating" and not model[Factors].n_factors:
         raise InputError(
             "diversity= compares the items' factors, and this model has none. Fit one with "
             "n_factors above 0.",

@@ -21,10 +21,12 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputWarning
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.cells import to_arrow, to_ratings
 from bsvd_dask.io.location import Location
 from bsvd_dask.io.write import writers
 from bsvd_dask.io.write.parquet_folder import part_path, replacing_folder
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving import queries
 from bsvd_dask.serving.batches import (
@@ -39,7 +41,7 @@ from bsvd_dask.serving.listing import ListColumns, Listing, consume_concatenatin
 from bsvd_dask.serving.neighbours import Similarity, similarity
 from bsvd_dask.serving.search_device import search_device
 from bsvd_dask.serving.top_n import TopNQuery
-from bsvd_dask.updates.fold_in import with_visitor
+from bsvd_dask.serving.visitor import with_visitor
 
 Result = TypeVar("Result")
 TableTransform: TypeAlias = Callable[[pa.Table], pa.Table]
@@ -75,9 +77,10 @@ def _write_batch(
 
 def _need_history(model: Model, history: Ratings | None, query: TopNQuery) -> None:
     """Refuse lists that cannot be made without the users' ratings, or warn that they are weaker."""
-    if query.exclude_seen or model.events is not None:
+    lists = model.get(ListModel)
+    if query.exclude_seen or Factors not in model:
         need_ratings(model, history, for_exclude_seen=True)
-    elif history is None and model.users.rated is None and model.users.svd_vectors is None:
+    elif history is None and model.users.rated is None and not (lists and lists.stored_users):
         message = (
             "This model does not keep its ratings, so these lists rest on predicted ratings and "
             "popularity alone. For better ones, pass the ratings as history=."

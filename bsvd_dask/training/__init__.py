@@ -1,1 +1,1 @@
-"""A fit from start to end: set-up, the epoch loop, checkpoints, and incremental updates."""
+"""A fit from start to end: the choice of a device, set-up, the epoch loop and checkpoints."""

@@ -1,7 +1,6 @@
 """The end of a fit: from stripes in slot order and training units to a `Model` in rating units."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,8 @@ from bsvd_dask.blocks.slots import Rows
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.methods.solver import Solver
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.factors.side import FactorSide
 from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.dispatch import scatter_scaled
 from bsvd_dask.kernels.threads import parallel_map, row_slices
@@ -72,8 +73,8 @@ def _place(
 
 def _gather_side(
     runner: Runner, solver: Solver, preliminaries: Preliminaries, stripes: list[Handle], axis: int
-) -> Side:
-    """Return the users (axis 0) or the items as a `Side`, in id order and in rating units.
+) -> FactorSide:
+    """Return the users (axis 0) or the items as a `FactorSide`, in id order and in rating units.
 
     A single stripe is converted where it is. Several are fetched one at a time, so that this
     process holds the factors only once.
@@ -86,14 +87,9 @@ def _gather_side(
         out = len(side.ids)
         for stripe, rows in zip(stripes, side.stripes, strict=True):
             out = runner.local.call(_place, out, *runner.gather([stripe]), rows, *settings)
-    return Side(
-        side.ids,
-        out.factors,
-        out.bias,
-        preliminaries.baseline.biases[axis],
-        out.counts,
-        recent_likes=preliminaries.layout.recent_likes if axis else None,
-        solver_arrays=out.solver_arrays,
+    baseline_bias = preliminaries.baseline.biases[axis]
+    return FactorSide(
+        out.factors, out.bias, baseline_bias, out.counts, solver_arrays=out.solver_arrays
     )
 
 
@@ -111,10 +107,9 @@ def assemble(
     )
     error = (train_rmse / units.scale) ** 2
     max_product = solver.clip_bounds(units).max_product
-    model = Model(
-        users=replace(users, rated=preliminaries.kept_ratings),
-        items=items,
-        method=solver.name,
+    factors = Factors(
+        users,
+        items,
         offset=units.centre + values.shift * units.scale,
         mean=units.mean,
         scale=deviation,
@@ -131,5 +126,12 @@ def assemble(
         baseline_for_unknown=True,
         unknown_items_are_rare=preliminaries.unknown_items_are_rare,
     )
-    time_bias = preliminaries.time_bias
-    return model if time_bias is None else model.with_time_bias(time_bias)
+    if preliminaries.time_bias is not None:
+        factors = factors.with_time_bias(preliminaries.time_bias)
+    layout = preliminaries.layout
+    return Model(
+        Side(layout.sides[0].ids, users.counts, rated=preliminaries.kept_ratings),
+        Side(layout.sides[1].ids, items.counts, recent_likes=layout.recent_likes),
+        solver.name,
+        parts=(factors,),
+    )

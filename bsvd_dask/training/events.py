@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
@@ -15,11 +13,10 @@ from bsvd_dask.engine.graph import unchanged
 from bsvd_dask.engine.runner import FitSize, Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.factors.methods.registry import IMPLICIT
-from bsvd_dask.io.ids import Ids
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.fit import fit_lists
 from bsvd_dask.item_item.histories import partitions_for
-from bsvd_dask.item_item.part import ListOptions
+from bsvd_dask.item_item.settings import ListOptions
 from bsvd_dask.model.model import EventLog, Model, Side
 from bsvd_dask.training.device_choice import DeviceChoice, Workload
 from bsvd_dask.training.job import keeps_ratings
@@ -51,11 +48,6 @@ def _time_unit(events: EncodedRatings, options: ListOptions, runner: Runner) -> 
     return None
 
 
-def _side_without_factors(ids: Ids, counts: np.ndarray) -> Side:
-    bias, baseline_bias = np.zeros((2, len(ids)), np.float32)
-    return Side(ids, np.empty((len(ids), 0), np.float32), bias, baseline_bias, counts)
-
-
 def train_on_events(
     events: Ratings,
     options: ListOptions,
@@ -79,19 +71,9 @@ def train_on_events(
             on_device.call(unchanged, None)  # any task makes the GPU take its self-test
         lists = fit_lists(histories, confidence, options, on_device.device_name)
 
-        users = _side_without_factors(user_ids, histories.counts)
+        users = Side(user_ids, histories.counts)
         if keeps_ratings(keep_ratings, events, histories.n_entries, runner):
             users = replace(users, rated=histories.gather())
-        return Model(
-            users,
-            _side_without_factors(item_ids, item_counts),
-            method=IMPLICIT,
-            offset=0.0,
-            mean=0.0,
-            scale=1.0,
-            bounds=(0.0, 0.0),
-            lists=lists,
-            events=EventLog(unit),
-        )
+        return Model(users, Side(item_ids, item_counts), IMPLICIT, (lists,), EventLog(unit))
 
     return device.run(attempt, runner, Workload(has_lists=True), partial(check_gpu, None, 0, True))

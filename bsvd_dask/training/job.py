@@ -8,7 +8,7 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.methods.solver import Solver
 from bsvd_dask.io.location import Location
-from bsvd_dask.item_item.part import ListOptions
+from bsvd_dask.item_item.settings import ListOptions
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.training.device_choice import DeviceChoice
 

@@ -4,7 +4,6 @@ It runs in the user's process and asks the solver for one epoch at a time.
 """
 
 import time
-from dataclasses import replace
 from typing import NamedTuple
 
 from bsvd_dask.engine.gpu import DeviceRunner
@@ -123,5 +122,5 @@ class Fit:
         model = assemble(runner.for_training(), solver, preliminaries, values, kept.train_rmse)
         del values
         if finish_lists is not None:
-            model = replace(model, lists=finish_lists())
+            model = model.with_part(finish_lists())
         return FitResult(model, reports)

@@ -17,6 +17,7 @@ from bsvd_dask.engine.gpu import DeviceRunner, Gpus
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import GpuError
 from bsvd_dask.factors.methods.solver import Solver
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.kernels.cpu import gram
 from bsvd_dask.kernels.devices import free_gpu_memory
 from bsvd_dask.kernels.hashing import random_bits
@@ -44,7 +45,7 @@ def _fitted_bits(method: type[Solver], n_factors: int, gpus: Gpus | None) -> Ite
     assert model.users.rated is not None
     yield repr([(report.train_rmse, report.validation_rmse) for report in reports]).encode()
     yield from (array.tobytes() for array in model.users.rated.triple)
-    for side in model.users, model.items:
+    for side in model[Factors].sides:
         arrays = side.factors, side.bias, side.baseline_bias, *side.solver_arrays.values()
         yield from (array.tobytes() for array in arrays)
 

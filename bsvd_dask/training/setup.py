@@ -24,12 +24,12 @@ from bsvd_dask.engine.graph import Graph, Handle, unchanged
 from bsvd_dask.engine.runner import FitSize, Runner
 from bsvd_dask.factors.methods.baseline import Baseline, fit_baseline
 from bsvd_dask.factors.methods.solver import Solver
+from bsvd_dask.factors.row_values import RatingScale
 from bsvd_dask.factors.time_bias import TimeBias
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.fit import fit_lists
 from bsvd_dask.item_item.histories import partitions_for
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.model.model import RatingScale
 from bsvd_dask.training.checkpoint import Fingerprint, fingerprint
 from bsvd_dask.training.job import Job, keeps_ratings
 

@@ -1,24 +1,22 @@
 """Fold-in: rows for users and items that training did not see, with all other rows held fixed."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.events import add_events
 from bsvd_dask.data.merged_csr import LazilyMergedCSR
-from bsvd_dask.factors.methods.registry import solver_of
-from bsvd_dask.factors.methods.time_trees import TimeTrees
-from bsvd_dask.factors.time_bias import TimeBias
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.part import Factors, with_stored_prior
 from bsvd_dask.io.ids import Ids
+from bsvd_dask.item_item.part import present_of
 from bsvd_dask.kernels.cpu.sorting import bincount
-from bsvd_dask.model.model import Model, take_or_zero
+from bsvd_dask.model.change import Addition
+from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import add_ids
-
-_VISITOR = Ids(pa.array([0]), True)
+from bsvd_dask.model.rows import take_or_zero
 
 
 def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, CSR]:
@@ -28,7 +26,7 @@ def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> t
     x items matrix in its numbering. A side that gains a row has new arrays. Repeated events of one
     pair stay separate entries of the matrix.
     """
-    model, columns = model.with_stored_prior(), []
+    model, columns = with_stored_prior(model), []
     for axis, given in enumerate(ids):
         known, codes = model.sides[axis].ids, ratings.codes(axis)
         spelled = known.spelled(given.values)
@@ -43,58 +41,6 @@ def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> t
         columns.append(np.full(ratings.size, np.nan) if seconds is None else seconds)
     matrix = CSR.from_coo(model.shape, tuple(columns))
     return model, matrix if model.events else matrix.distinct()
-
-
-def subtract_time_bias(ratings: CSR, first_user: int, time_bias: TimeBias | None) -> CSR:
-    """Return `ratings` less any time bias. Their row n belongs to the user `first_user + n`."""
-    if time_bias is None:
-        return ratings
-    users, items = ratings.rows.astype(np.int64) + first_user, ratings.indices.astype(np.int64)
-    terms = time_bias.terms(0, users, ratings.times) + time_bias.terms(1, items, ratings.times)
-    return CSR(ratings.indptr, ratings.indices, (ratings.data - terms).astype(np.float32))
-
-
-def _with_time_bins(model: Model, users: np.ndarray, ratings: CSR) -> Model:
-    """Fit time-dependent biases for new `users`, from `ratings` with a row for each."""
-    if (time_bias := model.time_bias) is None:
-        return model
-    items = ((time_bias.item_periods + model.items.baseline_bias[:, None]) / model.scale).ravel()
-    trees = TimeTrees.of(ratings, time_bias.binning, model.rating_scale)
-    found = trees.user_bins(items, time_bias.binning.user_penalties, model.scale)
-    time_bins = CSR.join(model.shape[0], [time_bias.user_bins, found], [slice(None), users])
-    return model.with_side(0, replace(model.users, time_bins=time_bins))
-
-
-def _solve_in_place(model: Model, axis: int, rows: np.ndarray, ratings: CSR) -> None:
-    """Fit new `rows` of one side to `ratings`, which has a row for each.
-
-    No other model may share the side's arrays.
-    """
-    side = model.sides[axis]
-    if model.events is not None:  # it has no factors or biases
-        side.counts[rows] = ratings.counts
-        return
-    others, columns = np.unique(ratings.indices, return_inverse=True)
-    ratings = CSR(ratings.indptr, columns.astype(np.uint32), ratings.data)
-    solver = solver_of(model).row_solver(model, axis, others, folding_in=True)
-    values = solver.solve(ratings, side.read_values(rows), np.ones(len(rows)))
-    side.counts[rows] = ratings.counts
-    side.write_values(rows, values)
-
-
-def with_visitor(model: Model, ratings: CSR, features: CSR | None = None) -> Model:
-    """Return a model with the same items, whose only user is a folded-in visitor.
-
-    `ratings` and `features` are the visitor's, as matrices of one row.
-    """
-    model, row = model.with_stored_prior(), np.array([0])
-    visitor = model.users.take(np.array([-1]), _VISITOR)
-    if visitor.features is not None and features is not None:
-        visitor = visitor.with_features_in_place(replace(visitor.features, matrix=features), row)
-    model = model.with_side(0, visitor)
-    if len(ratings.indices):
-        _solve_in_place(model, 0, row, subtract_time_bias(ratings, 0, model.time_bias))
-    return model
 
 
 def _usable(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> np.ndarray:
@@ -114,39 +60,35 @@ def _usable(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> np.nd
     return usable
 
 
-class FoldedIn(NamedTuple):
-    """The result of `fold_in`."""
+def _with_counts(model: Model, axis: int, rows: np.ndarray, counts: np.ndarray) -> Model:
+    """Return the model with `counts[rows]` as the counts of some `rows` of one side."""
+    if not len(rows):
+        return model
+    side = model.sides[axis]
+    changed = side.counts.copy()
+    changed[rows] = counts[rows]
+    return model.with_side(axis, replace(side, counts=changed))
 
-    model: Model  # its top-N model has yet to learn the new items
-    added: CSR  # the pairs that were used
-    n_unused: int
 
-
-def fold_in(before: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> FoldedIn:
-    """Give the model rows for the new ids of `ratings`."""
+def fold_in(
+    before: Model, ids: tuple[Ids, Ids], ratings: RatingColumns, runner: Runner
+) -> tuple[Model, int]:
+    """Return the model with rows for the new ids of `ratings`, and how many were of no use."""
     usable = _usable(before, ids, ratings)
     if not usable.any():
-        return FoldedIn(before, CSR.empty(before.shape[0]), ratings.size)
+        return before, ratings.size
     model, by_user = add_new_ids(before, ids, ratings.take(usable))
     if model.events is not None:
-        by_user = add_events(CSR.empty(len(by_user)), by_user, model.now).pairs
-    new_users = np.flatnonzero((model.users.counts == 0) & (by_user.counts > 0))
-    new_items = np.unique(by_user.indices[model.items.counts[by_user.indices] == 0]).astype(int)
-    for axis, rows in enumerate((new_users, new_items)):
-        if len(rows) and model.sides[axis].ids is before.sides[axis].ids:  # they had features
-            model = model.with_side(axis, model.sides[axis].with_copied_values())
-    model = _with_time_bins(model, new_users, by_user.take(new_users))
-    residuals = subtract_time_bias(by_user, 0, model.time_bias)
-    if len(new_users):
-        _solve_in_place(model, 0, new_users, residuals.take(new_users))
-    if len(new_items):
-        _solve_in_place(model, 1, new_items, residuals.transposed(model.shape[1]).take(new_items))
-        model = model.with_side(1, replace(model.items))  # drops what was cached from the zeros
-        if len(new_users):  # again, now that the new items that they rated have values
-            _solve_in_place(model, 0, new_users, residuals.take(new_users))
-
-    rated = model.users.rated
-    users = replace(model.users, rated=None if rated is None else LazilyMergedCSR(rated, by_user))
-    drift = model.drift.plus(len(by_user.data), model.count_out_of_range(by_user.data))
-    n_unused = int(np.count_nonzero(~usable))
-    return FoldedIn(replace(model, users=users, drift=drift), by_user, n_unused)
+        by_user = add_events(CSR.empty(len(by_user)), by_user, present_of(model)).pairs
+    users = np.flatnonzero((model.users.counts == 0) & (by_user.counts > 0))
+    items = np.unique(by_user.indices[model.items.counts[by_user.indices] == 0]).astype(int)
+    model = _with_counts(model, 0, users, by_user.counts)
+    model = _with_counts(model, 1, items, bincount(by_user.indices, model.shape[1]))
+    if (rated := model.users.rated) is not None:
+        model = model.with_side(0, replace(model.users, rated=LazilyMergedCSR(rated, by_user)))
+    out_of_range = model[Factors].count_out_of_range(by_user.data) if Factors in model else 0
+    model = replace(model, drift=model.drift.plus(len(by_user.data), out_of_range))
+    addition = Addition(before, by_user, (users, items), runner)
+    for part in model.parts:
+        model = part.fold_in(model, addition)
+    return model, int(np.count_nonzero(~usable))

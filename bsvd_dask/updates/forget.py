@@ -10,9 +10,12 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
+from bsvd_dask.factors.part import with_stored_prior
+from bsvd_dask.features.part import in_catalogue
+from bsvd_dask.model.change import Change
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import keep_rows
-from bsvd_dask.updates.merge import Change, with_counts
+from bsvd_dask.updates.merge import with_counts
 from bsvd_dask.updates.update import Outcome, UpdateReport, learn
 
 # The model without some rows, the change that its other rows must learn, and the ratings removed.
@@ -23,7 +26,11 @@ def _keep(model: Model, users: np.ndarray, items: np.ndarray) -> Model:
     """Return the model with only the rows that two masks mark."""
     if not (model.users.counts[users].any() and model.items.counts[items].any()):
         raise InputError("That would forget every rating. Delete the model instead.")
-    return keep_rows(keep_rows(model, 0, users), 1, items)
+    model = keep_rows(keep_rows(model, 0, users), 1, items)
+    for axis, kept in enumerate((users, items)):
+        for part in () if kept.all() else model.parts:
+            model = model.with_part(part.after_forgetting(model, axis))
+    return model
 
 
 def _remove_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) -> _Removal:
@@ -32,12 +39,7 @@ def _remove_rows(before: Model, keep_users: np.ndarray, keep_items: np.ndarray) 
     n_removed = int(before.users.counts[~keep_users].sum() + before.items.counts[~keep_items].sum())
     drift = before.drift.plus(n_removed)
     drift = drift._replace(uncounted_items=drift.uncounted_items + int((~keep_items).sum()))
-    model = replace(_keep(before, keep_users, keep_items), drift=drift)
-    if not keep_users.all() and model.lists is not None:
-        # A pair of neighbours that only one user has in common can reveal that user's history.
-        # Without the ratings it is not known whose it is, so all such pairs go.
-        model = model.with_lists(model.lists.without_single_users())
-    return model, None, n_removed
+    return replace(_keep(before, keep_users, keep_items), drift=drift), None, n_removed
 
 
 def _remove_ratings(
@@ -48,10 +50,10 @@ def _remove_ratings(
     remaining = rated.where(np.repeat(keep_users, rated.counts) & keep_items[rated.indices])
     # A row stays if it still has ratings, or has features. If no rating is left at all, no user
     # stays, and `_keep` refuses.
-    keep_users &= before.users.in_catalogue & bool(len(remaining.indices))
-    keep_items &= before.items.in_catalogue
+    keep_users &= in_catalogue(before, 0) & bool(len(remaining.indices))
+    keep_items &= in_catalogue(before, 1)
     keep_items[remaining.indices] = True
-    model = before.with_stored_prior().with_side(0, replace(before.users, rated=remaining))
+    model = with_stored_prior(before).with_side(0, replace(before.users, rated=remaining))
     model = _keep(model, keep_users | (remaining.counts > 0), keep_items)
 
     assert model.users.rated is not None
@@ -62,7 +64,7 @@ def _remove_ratings(
     n_removed = len(rated.indices) - len(remaining.indices)
     model = replace(with_counts(model, *counts), drift=model.drift.plus(n_removed))
     size = model.drift.changed - before.drift.changed
-    return model, Change(by_user, reread, per_user, per_item, size, forgotten), n_removed
+    return model, Change(before, by_user, reread, per_user, per_item, size, forgotten), n_removed
 
 
 def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) -> Outcome:
@@ -72,11 +74,11 @@ def forget(before: Model, users: np.ndarray, items: np.ndarray, runner: Runner) 
     with neither ratings nor features goes too, as it would in a new fit.
     """
     if not len(users) and not len(items):
-        return learn(before, before, None, UpdateReport(), None, runner)
+        return learn(before, None, UpdateReport(), None, runner)
     keep_users, keep_items = (np.ones(n, bool) for n in before.shape)
     keep_users[users], keep_items[items] = False, False
     if (rated := before.users.rated) is None:
         model, change, n_removed = _remove_rows(before, keep_users, keep_items)
     else:
         model, change, n_removed = _remove_ratings(before, rated, keep_users, keep_items, runner)
-    return learn(model, before, change, UpdateReport(n_removed, n_removed), None, runner)
+    return learn(model, change, UpdateReport(n_removed, n_removed), None, runner)

@@ -17,25 +17,16 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.factors.time_bias import no_times_error
+from bsvd_dask.item_item.part import present_of
 from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.cpu.sorting import bincount
+from bsvd_dask.model.change import Change
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import check_history
 
 _REPEAT_SIZE = 0.05  # One more event of a known pair adds this to the drift. A new pair adds 1.
-
-
-class Change(NamedTuple):
-    """A change of a model's ratings, which its parts have yet to learn."""
-
-    by_user: UserMatrix  # all the ratings after it
-    reread: Callable[[Runner], UserMatrix]  # makes `by_user` again, for another runner
-    # For each row, the number of its ratings that are new, changed or gone since it was solved.
-    per_user: np.ndarray
-    per_item: np.ndarray
-    size: float  # what it adds to `Drift.changed`
-    forgotten: tuple[np.ndarray, np.ndarray] | None = None  # each side's rows, as numbered before
 
 
 class Merged(NamedTuple):
@@ -74,8 +65,8 @@ def _overlay_events(old: CSR, new: CSR, now: float | None) -> _Overlay:
 def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
     """Return the function that puts new ratings over old ones, or adds new events to them."""
     if model.events is None:
-        return partial(_overlay_ratings, scale=model.scale)
-    return partial(_overlay_events, now=model.now)
+        return partial(_overlay_ratings, scale=model[Factors].scale)
+    return partial(_overlay_events, now=present_of(model))
 
 
 def _overlay_history(
@@ -87,7 +78,7 @@ def _overlay_history(
     model lacks. The rows of `history` are left out where the model had not learnt the user or the
     item before this update, as for a forgotten one.
     """
-    encoded, binning = history.encoded(runner), model.time_binning
+    encoded, binning = history.encoded(runner), time_binning(model)
     if binning is not None and not encoded.timed:
         raise no_times_error()
     rows, n_unknown = [], 0
@@ -138,20 +129,10 @@ def with_counts(model: Model, user_counts: np.ndarray, item_counts: np.ndarray) 
     )
 
 
-def _with_wider_bounds(model: Model, ratings: np.ndarray) -> Model:
-    """Let predictions reach any of the new `ratings` that is not an outlier."""
-    ends = np.append(ratings[ratings == model.rating_scale.winsorise(ratings)], model.bounds)
-    return replace(
-        model,
-        bounds=(float(ends.min()), float(ends.max())),
-        clip_bounds=model.clip_bounds or model.bounds,  # which go on saying what the fit saw
-    )
-
-
-def merge(model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Merged:
+def merge(before: Model, model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Merged:
     """Merge `new` into the model's kept ratings or, if it has none, into `history`.
 
-    The model already has a row for every id of `new`.
+    `model` is `before` with a row for every id of `new`.
     """
     if (kept := model.users.rated) is not None:
         rated, sizes = _overlay_for(model)(kept, new)
@@ -178,9 +159,11 @@ def merge(model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Me
         bincount(changed.indices, model.shape[1]), np.abs(item_counts - model.items.counts)
     )
     only_in_history = 0 if kept is not None else int(per_user.sum()) - len(changed.data)
-    drift = model.drift._replace(uncounted_items=0).plus(
-        float(sizes.sum()) + only_in_history, model.count_out_of_range(changed.data)
-    )
-    change = Change(by_user, reread, per_user, per_item, drift.changed - model.drift.changed)
-    model = with_counts(_with_wider_bounds(model, changed.data), user_counts, item_counts)
+    drift = model.drift._replace(uncounted_items=0).plus(float(sizes.sum()) + only_in_history)
+    if (factors := model.get(Factors)) is not None:
+        drift = drift.plus(0, factors.count_out_of_range(changed.data))
+        model = model.with_part(factors.with_wider_bounds(changed.data))
+    size = drift.changed - model.drift.changed
+    change = Change(before, by_user, reread, per_user, per_item, size)
+    model = with_counts(model, user_counts, item_counts)
     return Merged(replace(model, drift=drift), change, len(changed.data))

@@ -34,7 +34,7 @@ def _encode(model: Model, by_user: UserMatrix) -> EncodedRatings:
     counts = by_user.counts
     user_ids, user_codes = subset_ids(model.users.ids, counts > 0)
     item_ids, item_codes = subset_ids(model.items.ids, by_user.column_counts() > 0)
-    unit = None if model.time_binning is None else model.time_binning.unit
+    unit = model.time_unit
     sizes = [int(counts[batch].sum()) for batch in slices]
     filled = np.flatnonzero(sizes)
     inputs = [

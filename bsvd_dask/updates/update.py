@@ -4,8 +4,7 @@ The result depends on the final ratings, and not on how they arrived:
 
 1. The new ratings are laid over the earlier ones (merge.py).
 2. The refit policy says which parts of the model have become too stale to update (refit.py).
-3. The factors (factors/update.py), the top-N model (item_item/update.py) and the features
-   (features/update.py) each learn the change, or are fitted anew.
+3. Each part learns the change, or is fitted anew. New factors take a new fit of the whole model.
 """
 
 from dataclasses import replace
@@ -14,16 +13,15 @@ from typing import NamedTuple
 from bsvd_dask.data.events import batch_digest
 from bsvd_dask.data.ratings import CollectedRatings, Ratings
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.factors.refit import plan_refit
+from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.factors.time_bias import no_times_error
-from bsvd_dask.factors.update import update_factors
 from bsvd_dask.features.fit import Catalogue, Catalogues
-from bsvd_dask.features.update import refit_features
-from bsvd_dask.item_item.update import refit_lists, update_lists
+from bsvd_dask.model.change import Change, Earlier
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import need_ratings
 from bsvd_dask.updates.fold_in import add_new_ids
-from bsvd_dask.updates.merge import Change, merge
+from bsvd_dask.updates.merge import merge
+from bsvd_dask.updates.refit import plan_refit
 from bsvd_dask.updates.refit_ratings import ratings_for_refit
 
 _MAX_DIGESTS = 1000
@@ -59,7 +57,6 @@ class Outcome(NamedTuple):
 
 def learn(
     model: Model,
-    before: Model,
     change: Change | None,
     report: UpdateReport,
     history: Ratings | None,
@@ -68,24 +65,23 @@ def learn(
     """Ask the refit policy, and then update each part of `model` or fit it anew.
 
     `model` already has the counts and the drift after `change`, which is None if there are no
-    ratings to learn from. `before` is the model before it, whose arrays stay as they are. `history`
-    has the earlier ratings of a model that keeps none.
+    ratings to learn from. `history` has the earlier ratings of a model that keeps none.
     """
-    plan = plan_refit(model, change)
+    reasons = plan_refit(model, change)
+    report = report._replace(refit_reason=reasons.get(model.parts[0].name))
     if change is not None:
-        if plan.factors:
+        if reason := reasons.get(Factors.name):
             # The fit reads the ratings itself, so that it can do so again after losing a worker.
             ratings = ratings_for_refit(model, change.reread, history)
-            users, items = map(Catalogue.of, before.sides, change.forgotten or (None, None))
-            refit = Refit(plan.factors, ratings, (users, items))
-            return Outcome(refit, report._replace(refit_reason=plan.factors))
-        if model.events is not None:  # its lists are all that it has
-            report = report._replace(refit_reason=plan.lists)
-        model = update_factors(model, before, change)
+            forgotten = enumerate(change.forgotten or (None, None))
+            users, items = (Catalogue.of(change.before, axis, rows) for axis, rows in forgotten)
+            return Outcome(Refit(reason, ratings, (users, items)), report)
         model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
-        model = refit_lists(model, change) if plan.lists else update_lists(model, change)
-    if plan.features:
-        model = refit_features(model, history, runner)
+    for kind in [type(part) for part in model.parts]:
+        if kind.name in reasons:
+            model = model[kind].refit(model, change, Earlier(history, runner))
+        elif change is not None:
+            model = model[kind].update(model, change)
     return Outcome(model, report)
 
 
@@ -100,22 +96,22 @@ def update(
     history = history if before.users.rated is None else None
     runner = runner.for_job(history)
     if ratings is None:
-        return learn(before, before, None, UpdateReport(), history, runner)
+        return learn(before, None, UpdateReport(), history, runner)
     need_ratings(before, history)
-    if before.time_binning is not None and ratings.columns.times is None:
+    if time_binning(before) is not None and ratings.columns.times is None:
         raise no_times_error()
     log, report = before.events, UpdateReport(ratings.columns.size)
     if log is not None:  # events add up, so a batch that is sent again must be recognised
         if (digest := batch_digest(ratings.ids, ratings.columns)) in log.digests:
-            return learn(before, before, None, report, history, runner)
+            return learn(before, None, report, history, runner)
         log = log._replace(digests=(*log.digests, digest)[-_MAX_DIGESTS:])
 
     def attempt() -> Outcome:
         grown, new = add_new_ids(before, ratings.ids, ratings.columns)
-        model, change, n_changed = merge(grown, new, history, runner)
+        model, change, n_changed = merge(before, grown, new, history, runner)
         if not n_changed:
-            return learn(before, before, None, report, history, runner)
+            return learn(before, None, report, history, runner)
         changed = report._replace(changed_ratings=n_changed)
-        return learn(replace(model, events=log), before, change, changed, history, runner)
+        return learn(replace(model, events=log), change, changed, history, runner)
 
     return runner.retrying(attempt)

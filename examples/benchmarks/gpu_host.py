@@ -15,6 +15,7 @@ import numpy as np
 from common import header, row, synthetic
 
 from bsvd_dask import BlockSVD, datasets
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.kernels.transfer import map_arrays
 from bsvd_dask.training import self_test
 
@@ -55,7 +56,7 @@ def measure(ratings):
     began = time.process_time()
     model = BlockSVD(device="cuda", ranking=False, verbose=False).fit(ratings)._model
     host_seconds = time.process_time() - began - gpu.seconds
-    arrays = [array for side in (model.users, model.items) for array in (side.factors, side.bias)]
+    arrays = [array for side in model[Factors].sides for array in (side.factors, side.bias)]
     arrays += model.users.rated.triple if model.users.rated else ()
     up = f"{gpu.uploaded / 1e6:,.0f} ({ratings.memory_usage(index=False).sum() / 1e6:,.0f})"
     down = f"{gpu.downloaded / 1e6:,.0f} ({sum(array.nbytes for array in arrays) / 1e6:,.0f})"

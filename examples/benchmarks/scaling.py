@@ -13,6 +13,7 @@ from common import header, in_child, ratios, resident, row, synthetic, timed
 from distributed import Client, LocalCluster
 
 from bsvd_dask import BlockSVD, datasets
+from bsvd_dask.item_item.part import ListModel
 
 
 def measure(name, threads):
@@ -25,7 +26,7 @@ def measure(name, threads):
     before = resident("VmRSS")
     seconds, _ = timed(model.fit, ratings)
     vectors = model.user_factors_.nbytes + model.item_factors_.nbytes
-    vectors += model._model.lists.__sizeof__()
+    vectors += model._model[ListModel].__sizeof__()
     extra = resident("VmHWM") - before - vectors
     return f"{extra / len(ratings):.1f}", f"{seconds:.1f}", f"{seconds / len(ratings) * 1e9:.0f}"
 

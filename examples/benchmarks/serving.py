@@ -22,7 +22,9 @@ from sklearn.preprocessing import normalize
 
 from bsvd_dask import Recommender, datasets
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.ids import Ids
+from bsvd_dask.item_item.part import ListModel
 
 sys.path.append(str(Path(__file__).parents[1]))  # for vector_index.py
 
@@ -138,14 +140,16 @@ def export(data):
 def save_large_model(path, user_copies, item_copies):
     """Save a model of 1 GB, made of copies of a small one's users and items."""
     small = Recommender().fit(datasets.make_ratings(2000, 1000, 100_000))
-    model, sides = small._model, []
-    for side, copies in zip(model.sides, (user_copies, item_copies), strict=True):
-        rows = np.tile(np.arange(len(side.ids)), copies)
-        sides.append(side.take(rows, Ids(pa.array(np.arange(len(rows))), True)))
+    model, factors, lists = small._model, small._model[Factors], small._model[ListModel]
+    for axis, copies in enumerate((user_copies, item_copies)):
+        rows = np.tile(np.arange(model.shape[axis]), copies)
+        ids = Ids(pa.array(np.arange(len(rows))), True)
+        model = model.with_side(axis, model.sides[axis].take(rows, ids))
+        factors = factors.renumbered(axis, rows)
     names = "vectors", "counts", "likes", "trend"
-    arrays = {name: getattr(model.lists, name)[rows] for name in names}
-    lists = replace(model.lists, neighbors=CSR.stack(*[model.lists.neighbors] * copies), **arrays)
-    small._set_model(replace(model, users=sides[0], items=sides[1], lists=lists)).save(path)
+    arrays = {name: getattr(lists, name)[rows] for name in names}
+    lists = replace(lists, neighbors=CSR.stack(*[lists.neighbors] * copies), **arrays)
+    small._set_model(replace(model, parts=(factors, lists))).save(path)
 
 
 def serve(path, warm_up, mapped, barrier, results):

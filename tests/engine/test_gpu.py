@@ -36,6 +36,7 @@ from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.gpu import Gpus
 from bsvd_dask.factors.methods.hyperparameters import MAX_FACTORS
 from bsvd_dask.factors.methods.registry import SOLVERS
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.kernels import devices
 from bsvd_dask.kernels.memory import TiledBlock
 from bsvd_dask.kernels.transfer import DeviceArray
@@ -66,8 +67,10 @@ def assert_same_set_up(ratings, **options):
     assert gpu.input_report_ == cpu.input_report_
     for one, other in zip(*((m._model.users, m._model.items) for m in (gpu, cpu)), strict=True):
         assert one.ids.values == other.ids.values
-        for name in "counts", "baseline_bias", "recent_likes":
+        for name in "counts", "recent_likes":
             np.testing.assert_array_equal(getattr(one, name), getattr(other, name))
+    for one, other in zip(*(m._model[Factors].sides for m in (gpu, cpu)), strict=True):
+        np.testing.assert_array_equal(one.baseline_bias, other.baseline_bias)
     for kept in zip(gpu._model.users.rated.triple, cpu._model.users.rated.triple, strict=True):
         np.testing.assert_array_equal(*kept)
 
@@ -170,7 +173,7 @@ def test_the_input_goes_up_once_and_the_model_comes_down_once(
     ratings = make_ratings(700, 300, 30_000)
     options = {"method": method, "ranking": False, "keep_ratings": keep_ratings, "device": "cuda"}
     model = BlockSVD(64, n_epochs=3, learning_rate=1e-5, **options).fit(ratings)._model
-    sides = model.users, model.items
+    sides = model[Factors].sides
     arrays = [a for side in sides for a in (side.factors, side.bias, *side.solver_arrays.values())]
     arrays += model.users.rated.triple if keep_ratings else ()
     little = 64 * sum(model.shape)  # ids, slots, counts and the baseline, and some sums

@@ -7,6 +7,7 @@ from helpers import assert_same_bits, with_times
 
 from bsvd_dask import BlockSVD, to_blocks
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.kernels.cpu.nested_ridge import EVIDENCE_SCALE, evidence, solve_tree
 
 
@@ -23,7 +24,7 @@ def temporal(timed):
 
 def test_the_first_step_of_the_weights_is_the_documented_one():
     ratings = make_ratings(40, 25, 400)
-    model = BlockSVD(5, method="compound", n_epochs=1, n_blocks=2).fit(ratings)._model
+    model = BlockSVD(5, method="compound", n_epochs=1, n_blocks=2).fit(ratings)._model[Factors]
     rated = ratings.pivot(index="user", columns="item").notna().to_numpy()
     units, ridge = np.r_[[model.scale**0.5] * 5, model.scale], np.r_[[11] * 5, 14]
     for own, other, marks in ((*model.sides, rated), (*model.sides[::-1], rated.T)):
@@ -92,7 +93,9 @@ def test_lists_at_a_time_agree_with_predictions(timed, temporal):
     user, at = (int(timed[0][name].iloc[0]) for name in ("user", "timestamp"))
     lists = temporal.recommend(user, 1000, by="rating", at=at, exclude_seen=False)
     predictions = temporal.predict(lists[["user", "item"]].assign(timestamp=at))
-    np.testing.assert_allclose(lists.score.clip(*temporal._model.bounds), predictions, rtol=1e-5)
+    np.testing.assert_allclose(
+        lists.score.clip(*temporal._model[Factors].bounds), predictions, rtol=1e-5
+    )
     moment = pd.Timestamp(at, unit="s")
     for same in (moment, moment.isoformat(), moment.to_pydatetime(), moment.to_numpy(), str(at)):
         assert temporal.recommend(user, 1000, by="rating", at=same, exclude_seen=False).equals(

@@ -16,6 +16,7 @@ from bsvd_dask.blocks.slots import slot_bits
 from bsvd_dask.blocks.tiles import Tiling
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.runner import Threads
+from bsvd_dask.factors.part import Factors
 
 METHODS = ["biased", "compound", "temporal"]
 
@@ -100,7 +101,9 @@ def test_thinned_real_sets(real_split, name, per_user):
 @pytest.mark.parametrize(("n_users", "n"), [(10_000, 40_000), (1000, 40_000)])
 def test_the_penalties_are_the_ratios_of_noise_to_bias_variance(n_users, n):
     train, _ = planted(n_users, 3000, n, user_bias=0.5, item_bias=1)
-    assert fit(train, n_factors=0)._model.baseline_penalties == pytest.approx((4, 1), rel=0.25)
+    assert fit(train, n_factors=0)._model[Factors].baseline_penalties == pytest.approx(
+        (4, 1), rel=0.25
+    )
 
 
 def test_fold_in_shrinks_a_new_user_as_training_did(tmp_path):
@@ -110,19 +113,19 @@ def test_fold_in_shrinks_a_new_user_as_training_did(tmp_path):
         fit(planted(400, 100, 20_000, user_bias=user_bias)[0]).save(tmp_path / "m")
         model = load(tmp_path / "m").fold_in(lucky)
         assert model.predict(pair)[0] == pytest.approx(expected, abs=0.1)
-        users = model._model.users
-        baseline = model._model.mean + users.baseline_bias[users.labels == -1]
+        factors = model._model[Factors]
+        baseline = factors.mean + factors.users.baseline_bias[model.user_ids_ == -1]
         assert baseline == pytest.approx(expected, abs=0.1)
 
 
 def test_a_given_regularization_is_used_as_it_is():
     train, _ = planted(200, 200, 30_000)
-    learnt = fit(train)._model.penalties[0]
+    learnt = fit(train)._model[Factors].penalties[0]
     assert learnt.per_rating > 0.1
     assert learnt.bias_per_row > 100
-    given = fit(train, regularization=0.05)._model.penalties[0]
+    given = fit(train, regularization=0.05)._model[Factors].penalties[0]
     assert (given.per_rating, given.bias_per_row) == pytest.approx((0.05, 0.05 * 150))
-    mixed = fit(train, regularization={"user_bias": 0.05})._model.penalties
+    mixed = fit(train, regularization={"user_bias": 0.05})._model[Factors].penalties
     assert mixed[0].bias_per_row == pytest.approx(0.05 * 150)
     assert mixed[0].per_rating > 0.1
     assert mixed[1].bias_per_row > 100
@@ -190,11 +193,11 @@ def interrupt(model, ratings, epoch):
 def test_a_fit_resumes_around_the_calibration(epoch, tmp_path):
     train, _ = planted(120, 120, 12_000, product=0.2)
     expected = BlockSVD().fit(train)
-    assert expected._model.penalties[0].per_rating > 0.04
+    assert expected._model[Factors].penalties[0].per_rating > 0.04
     interrupt(BlockSVD(checkpoint_dir=tmp_path), train, epoch)
     resumed = BlockSVD(checkpoint_dir=tmp_path, n_blocks=4).fit(train)
     assert_same_bits(resumed, expected)
-    assert resumed._model.penalties == expected._model.penalties
+    assert resumed._model[Factors].penalties == expected._model[Factors].penalties
 
 
 def test_a_released_checkpoint_can_be_interrupted_again(tmp_path):
@@ -210,7 +213,7 @@ def test_a_released_checkpoint_can_be_interrupted_again(tmp_path):
 
 
 def test_strong_factors_keep_about_the_default_regularization():
-    penalty = fit(make_ratings(2000, 800, 150_000))._model.penalties[0]
+    penalty = fit(make_ratings(2000, 800, 150_000))._model[Factors].penalties[0]
     assert penalty.per_rating == pytest.approx(0.027, rel=0.21)
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, read_ratings, to_blocks
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.factors.part import Factors
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_the_calibration_on_the_probe(large, two_workers):
             {"n_blocks": 4, "client": two_workers},
         )
     )
-    assert serial._model.penalties[0].per_rating != 0.027
+    assert serial._model[Factors].penalties[0].per_rating != 0.027
     for other in others:
         assert_same_bits(other, serial)
 

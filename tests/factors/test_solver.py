@@ -10,6 +10,7 @@ from bsvd_dask.blocks.grid import build_grid
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.factors.methods.registry import SOLVERS
+from bsvd_dask.factors.part import Factors
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_a_toy_method_goes_through_fit_save_load_fold_in_and_update(toy, train, 
 
     model = load(tmp_path / "m")
     assert_same_bits(model, toy)
-    saved = model._model.items.solver_arrays["counts_at_fit"]
+    saved = model._model[Factors].items.solver_arrays["counts_at_fit"]
     assert saved.tolist() == first.groupby("item").size().tolist()
     assert_damped_item_means(model.fold_in(train[is_new]), pd.concat([first, train[is_new]]))
     assert_damped_item_means(model.update(later), train)

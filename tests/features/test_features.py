@@ -15,6 +15,7 @@ from scipy import sparse
 from bsvd_dask import BlockSVD
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.features.encoding import encode, fit_encoders
 from bsvd_dask.features.regression import NormalEquations
 from bsvd_dask.io.read.metadata import read_features
@@ -380,7 +381,7 @@ def test_fold_in_takes_features_and_ratings_together_and_changes_no_rated_row(ra
     earlier_model, factors = rated._fitted(), rated.item_factors_.copy()
     new = pd.DataFrame({"user": [0, 1], "item": [200, 303], "rating": [5.0, 2.5]})
     rated.fold_in(new[:1])
-    np.testing.assert_array_equal(earlier_model.items.factors, factors)
+    np.testing.assert_array_equal(earlier_model[Factors].items.factors, factors)
     rated.fold_in(new[1:], item_features={303: {"genre": GENRES[3]}})
     assert rated.unused_ratings_ == 0
     assert cold_error(rated, [200, 303]) < 0.45

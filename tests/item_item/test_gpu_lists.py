@@ -14,12 +14,13 @@ from helpers import (
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.item_item import matrix_gpu as list_matrix_gpu
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.serving import search_device
 from bsvd_dask.training import setup
 
 
 def assert_same_list_models(gpu, cpu):
-    on_gpu, on_cpu = gpu._fitted().lists, cpu._fitted().lists
+    on_gpu, on_cpu = gpu._fitted()[ListModel], cpu._fitted()[ListModel]
     assert on_gpu.settings == on_cpu.settings
     np.testing.assert_array_equal(on_gpu.neighbors.indices, on_cpu.neighbors.indices)
     np.testing.assert_allclose(on_gpu.eigenvalues, on_cpu.eigenvalues, rtol=1e-3)
@@ -44,7 +45,7 @@ def test_equal_cooccurrences_are_chosen_as_on_the_cpu(emulator, order):
     events = read_ratings(make_ratings(12, 300, 420), rating=False)
     gpu, cpu = (BlockSVD(n_neighbors=5, device=name).fit(events) for name in ("cuda", "cpu"))
     assert emulator.launches["cooccurrences"] > 1
-    on_gpu, on_cpu = gpu._fitted().lists.neighbors, cpu._fitted().lists.neighbors
+    on_gpu, on_cpu = gpu._fitted()[ListModel].neighbors, cpu._fitted()[ListModel].neighbors
     np.testing.assert_array_equal(on_gpu.indices, on_cpu.indices)
     np.testing.assert_array_equal(on_gpu.data.view("u4") & 1, on_cpu.data.view("u4") & 1)
     # Scores tie too, and rounding orders those items.
@@ -122,7 +123,7 @@ def test_the_lists_are_fitted_while_the_epochs_run(emulator, monkeypatch):
 
     monkeypatch.setattr(setup, "fit_lists", wait_for_an_epoch)
     model = BlockSVD(16, n_epochs=2, device="cuda")
-    assert model.fit(SMALL, callback=lambda _: first_epoch.set())._fitted().lists is not None
+    assert model.fit(SMALL, callback=lambda _: first_epoch.set())._fitted()[ListModel] is not None
 
     with pytest.raises(ZeroDivisionError):
         model.fit(SMALL, callback=lambda _: 1 / 0)

@@ -17,11 +17,12 @@ from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.blas import single_threaded_blas
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.item_item import fit as list_fit
 from bsvd_dask.item_item import histories
 from bsvd_dask.item_item import matrix as list_matrix
 from bsvd_dask.item_item import tuning as list_tuning
-from bsvd_dask.item_item.part import rests_on_one_user
+from bsvd_dask.item_item.part import ListModel, rests_on_one_user
 from bsvd_dask.kernels.cpu import gram, topk
 
 
@@ -75,7 +76,7 @@ def test_sampled_rows_are_uniform_and_skip_zeros():
 
 
 def test_the_fitted_parts_are_those_of_the_gram_matrix(model, stars):
-    lists, matrix = model._model.lists, stars.pivot(index="user", columns="item").to_numpy()
+    lists, matrix = model._model[ListModel], stars.pivot(index="user", columns="item").to_numpy()
     z = (matrix - stars.rating.mean()) / stars.rating.std(ddof=0)
     a = np.nan_to_num((0.7 + 0.3 * z).clip(0.001, 1.1))
     b = a / (a > 0).sum(1, keepdims=True) ** 0.2 / (a > 0).sum(0) ** 0.3
@@ -96,9 +97,9 @@ def test_the_fitted_parts_are_those_of_the_gram_matrix(model, stars):
 @pytest.mark.parametrize("fallback", [0, 0.25])
 def test_lists_equal_the_documented_formula(model, stars, fallback, monkeypatch):
     monkeypatch.setattr(topk, "_MAX_OWN_OFFSETS", 2**12)  # several small batches
-    lists = model._model.lists
+    lists = model._model[ListModel]
     s = lists.settings._replace(fallback=fallback)
-    model = copy.copy(model)._set_model(model._model.with_lists(replace(lists, settings=s)))
+    model = copy.copy(model)._set_model(model._model.with_part(replace(lists, settings=s)))
     matrix = stars.pivot(index="user", columns="item").to_numpy()
     z = (matrix - stars.rating.mean()) / (scale := stars.rating.std(ddof=0))
     a = np.nan_to_num(np.minimum(0.7 + 0.3 * z, 1.1) + 0.3 * np.minimum(z + 1.5, 0))
@@ -143,7 +144,7 @@ def test_without_structure_the_lists_fall_back_to_the_most_liked():
     ratings = make_ratings(3000, 300, 12_000)  # who rates what depends on popularity alone
     model = BlockSVD(0).fit(ratings[3000:])
     scores = model.evaluate(ratings[:3000], n=10)
-    assert model._model.lists.settings.fallback >= 0.5
+    assert model._model[ListModel].settings.fallback >= 0.5
     assert scores["ndcg"] > 0.97 * scores["baseline_ndcg"]
 
 
@@ -188,14 +189,20 @@ def test_a_file_without_ratings_holds_nothing_that_rests_on_one_user(stars, tmp_
     secret = pd.DataFrame({"user": 0, "item": [900, 901], "rating": 5})
     ratings = pd.concat([stars, secret])
     model = BlockSVD(4).fit(ratings).mark_seen(stars[:9].assign(item=7))
-    assert rests_on_one_user(model._model.lists.neighbors).any()
+    assert rests_on_one_user(model._model[ListModel].neighbors).any()
     model.save(tmp_path / "m.bsvd", keep_ratings=False)
     loaded = load(tmp_path / "m.bsvd")
-    lists, seen = loaded._model.lists, dense(model._model.users.rated, 202) != 0
+    lists, seen = loaded._model[ListModel], dense(model._model.users.rated, 202) != 0
     support = seen.T.astype(int) @ seen
     assert (support[dense(lists.neighbors, 202) != 0] > 1).all()
     assert not lists.vectors[-2:].any()
-    assert set(loaded._model.users.arrays) == {"factors", "bias", "baseline_bias", "counts"}
+    assert set(loaded._model.users.arrays) == {"counts"}
+    assert set(loaded._model[Factors].users.arrays) == {
+        "factors",
+        "bias",
+        "baseline_bias",
+        "counts",
+    }
 
     personal = loaded.recommend(history=ratings)
     assert (personal.user % 5 == personal.item % 5).mean() > 0.9
@@ -207,8 +214,8 @@ def test_forgetting_a_user_removes_the_neighbors_that_they_made(stars):
     links = [(900, 0, 5), (900, 301, 5), (1, 301, 5), (901, 300, 5), (901, 2, 5), (900, 300, 5)]
     ratings = pd.concat([stars, pd.DataFrame(links, columns=stars.columns)])
     model = BlockSVD(0).fit(ratings)
-    assert dense(model._model.lists.neighbors, 202)[200, 201] != 0
-    neighbors = dense(model.forget(900)._model.lists.neighbors, 202)
+    assert dense(model._model[ListModel].neighbors, 202)[200, 201] != 0
+    neighbors = dense(model.forget(900)._model[ListModel].neighbors, 202)
     seen = dense(model._model.users.rated, 202) != 0
     assert (seen.T @ seen)[neighbors != 0].all()
     assert neighbors[200, 2] != 0
@@ -216,16 +223,16 @@ def test_forgetting_a_user_removes_the_neighbors_that_they_made(stars):
 
 def test_forgetting_a_user_leaves_the_other_neighbors_of_established_items_alone(model):
     before, seen = (
-        dense(model._model.lists.neighbors, 200),
+        dense(model._model[ListModel].neighbors, 200),
         dense(model._model.users.rated, 200) != 0,
     )
     established = seen.sum(0) > 21
-    lists = copy.copy(model).forget(0)._model.lists
+    lists = copy.copy(model).forget(0)._model[ListModel]
     after, support = dense(lists.neighbors, 200), seen[1:].T.astype(int) @ seen[1:]
     block = np.ix_(established, established)
     assert ((before != 0) & (support == 0))[block].any()
     np.testing.assert_allclose(after[block], np.where(support, before, 0)[block], 1e-6)
-    shared = dense(lists.without_single_users().neighbors, 200) != 0
+    shared = dense(lists.without_histories().neighbors, 200) != 0
     assert (support[shared] > 1).all()
 
 
@@ -260,7 +267,7 @@ def test_pairs_that_train_held_out_are_not_listed_but_still_count_as_hits(bsvd, 
 
 
 def test_similar_items_equal_the_documented_cosine(model):
-    lists, q, counts = model._model.lists, model.item_factors_, model._model.items.counts
+    lists, q, counts = model._model[ListModel], model.item_factors_, model._model.items.counts
     v, r = lists.vectors.astype("f8"), dense(lists.neighbors, 200)
     v *= np.sqrt(lists.eigenvalues / lists.last_eigenvalue)
     lengths = np.sqrt((v**2).sum(1) + r.max(1).clip(0))

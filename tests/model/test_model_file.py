@@ -145,5 +145,8 @@ def test_saving_again_keeps_permissions_and_links(saved, fitted):
 
 
 def test_a_model_needs_neither_dask_nor_scikit_learn():
-    code = "import sys, bsvd_dask.model.storage; print({'dask', 'sklearn'} & set(sys.modules))"
-    assert run_python(code).strip() == "set()"
+    code = (
+        "import sys, bsvd_dask.features.part; from bsvd_dask.model.storage import load_model; "
+        "load_model(sys.argv[1]); print({'dask', 'sklearn'} & set(sys.modules))"
+    )
+    assert run_python(code, FORMATS / "model-2.bsvd").strip() == "set()"

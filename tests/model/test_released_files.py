@@ -6,6 +6,7 @@ and in expected.json the answers that 0.2.0 gave. formats/0.3.0 holds the same f
 
 import json
 import shutil
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,10 @@ FOLDER = FORMATS / "0.2.0"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text(encoding="utf-8"))
 PAIRS = pd.DataFrame(EXPECTED["pairs"], columns=["user", "item", "timestamp"])
 RATINGS = pd.read_csv(FOLDER / "ratings.csv")
+
+
+def members(path):
+    return zipfile.ZipFile(path).namelist()
 
 
 def assert_answers_as_released(model, name, *, exact_blend=True):
@@ -42,17 +47,17 @@ def test_a_model_gives_the_released_answers_also_when_saved_again(name, tmp_path
     model.save(tmp_path / "again.bsvd")
     again = load(tmp_path / "again.bsvd")
     # The users' ranking vectors give their ratings away, so only a file with ratings keeps them.
-    assert again.keeps_ratings_ or again._model.users.svd_vectors is None
+    assert again.keeps_ratings_ or "user_picks.npy" not in members(tmp_path / "again.bsvd")
     assert_answers_as_released(again, name, exact_blend=again.keeps_ratings_)
 
 
-def test_an_update_replaces_the_released_ranking_vectors():
+def test_an_update_replaces_the_released_ranking_vectors(tmp_path):
     model = load(FOLDER / "biased-with-ratings.bsvd")
     model.fold_in([(user, "new", 5) for user in model.user_ids_[:9]])
     assert "new" in model.recommend(n=1000).item.tolist()
-    updated = model.update([(model.user_ids_[9], "new", 4)])._model
-    assert updated.users.svd_vectors is None
-    assert len(updated.lists.neighbors.indices)
+    model.update([(model.user_ids_[9], "new", 4)]).save(tmp_path / "m")
+    assert "user_picks.npy" not in members(tmp_path / "m")
+    assert len(np.load(tmp_path / "m")["lists_neighbors_indices"])
 
 
 # The RMSE on RATINGS of the model that 0.2.0 made of each of its checkpoints.

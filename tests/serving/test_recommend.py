@@ -16,6 +16,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import runner
 from bsvd_dask.factors.methods.registry import SOLVERS
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.scores.index import TopKIndex
 
 COLUMNS = ["user", "item", "rank", "score", "predicted_rating", "known"]
@@ -83,7 +84,9 @@ def test_every_method_recommends(method, train):
     assert list(lists) == COLUMNS
     assert lists.merge(train).empty  # also of what a method holds out by itself
     np.testing.assert_allclose(lists.predicted_rating, model.predict(lists[["user", "item"]]))
-    np.testing.assert_allclose(lists.score.clip(*model._model.bounds), lists.predicted_rating, 1e-5)
+    np.testing.assert_allclose(
+        lists.score.clip(*model._model[Factors].bounds), lists.predicted_rating, 1e-5
+    )
     assert (lists.groupby("user").score.diff().dropna() <= 0).all()
     assert model.recommend().equals(lists) == (not SOLVERS[method].defaults.ranking)
     assert len(model.recommend_for({model.item_ids_[0]: 5})) == 10

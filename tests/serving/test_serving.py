@@ -26,7 +26,9 @@ from bsvd_dask import BlockSVD, load
 from bsvd_dask.data import batches
 from bsvd_dask.datasets import make_events, make_ratings
 from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.archive import is_mapped
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.serving.rerank import best_first
 
@@ -156,7 +158,7 @@ def test_an_explanation_sums_to_the_score(kind, popularity):
 
 def test_the_rest_of_a_score_is_only_popularity():
     model = model_of("events")
-    assert len(model._model.lists.neighbors.data)
+    assert len(model._model[ListModel].neighbors.data)
     popular = model.recommend_for(n=1000).set_index("item").score
     items = model.recommend(5, 20).item
     rests = np.array([model.explain(5, item, None).contribution.iloc[-1] for item in items])
@@ -338,7 +340,9 @@ def test_a_mapped_model_answers_alike_without_an_index(kind, tmp_path, monkeypat
     model = model_of(kind)
     model.save(tmp_path / "m")
     mapped = load(tmp_path / "m", mmap=True)
-    assert all(map(is_mapped, [mapped.user_factors_, mapped.item_bias_]))
+    arrays = [mapped._model[ListModel].vectors] if kind in WITH_LISTS else []
+    arrays += [mapped.user_factors_, mapped.item_bias_] if Factors in mapped._model else []
+    assert all(map(is_mapped, arrays))
     assert mapped._model.users.rated.indices.ctypes.data % 64 == 0
     users, visitor = [*model.user_ids_[:10], "stranger"], {model.item_ids_[3]: 4}
     choices = [{}, {"n": 1000}, {"items": model.item_ids_[::9]}, {"diversity": 0.5}]

@@ -15,6 +15,7 @@ from bsvd_dask import BlockSVD, load
 from bsvd_dask.data import batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.factors.methods.registry import SOLVERS
+from bsvd_dask.factors.part import Factors
 
 
 def kept(model):
@@ -41,12 +42,12 @@ def test_the_kept_ratings_are_the_latest_of_each_pair(old, new):
 
 def test_a_folded_user_is_the_ridge_solution(fitted, train):
     own, model = train[train.user == 3].assign(user=-1), copy.copy(fitted)
-    items, scale = pd.Index(model.item_ids_).get_indexer(own.item), model._model.scale
+    items, scale = pd.Index(model.item_ids_).get_indexer(own.item), model._model[Factors].scale
     features = np.c_[model.item_factors_[items] / scale**0.5, np.ones(len(own))]
     targets = (own.rating - model.global_mean_ - model.item_bias_[items]) / scale
-    prior = model._model.factor_prior
+    prior = model._model[Factors].factor_prior
     on_factors = prior.basis.T * (1.5 * prior.penalties[0]) @ prior.basis
-    penalty = block_diag(on_factors, model._model.penalties[0].bias_per_row)
+    penalty = block_diag(on_factors, model._model[Factors].penalties[0].bias_per_row)
     solution = np.linalg.solve(features.T @ features + penalty, features.T @ targets)
     model.fold_in(own)
     found = np.r_[model.user_factors_[0] / scale**0.5, model.user_bias_[0] / scale]
@@ -187,8 +188,8 @@ def test_other_ratings_fold_in_about_as_well_as_they_train(ratings, kind):
 
 def test_a_failed_call_leaves_the_model_as_it_was(fitted, held_out, monkeypatch):
     model, before = copy.deepcopy(fitted), fitted.recommend()
-    monkeypatch.setattr("bsvd_dask.recommender.updating.fold_into_lists", None)
-    monkeypatch.setattr("bsvd_dask.updates.update.update_lists", None)
+    monkeypatch.setattr("bsvd_dask.item_item.update.fold_into_lists", None)
+    monkeypatch.setattr("bsvd_dask.item_item.update.update_lists", None)
     monkeypatch.setattr("bsvd_dask.training.setup.fit_lists", None)
     for call in (model.fold_in, model.update):
         with pytest.raises(TypeError):

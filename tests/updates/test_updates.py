@@ -14,6 +14,7 @@ from helpers import FORMATS, assert_same_bits, for_method, triples
 
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.factors.part import Factors
 
 PAIR = ["user", "item"]
 
@@ -82,7 +83,7 @@ def test_a_solved_row_is_the_variational_solution(fitted, train):
     """The item is solved after the user, so the model's final users are those that it saw."""
     new = train[train.item == train.item.value_counts().index[100]]
     model = copy.copy(fitted).update(new[:1].assign(rating=0.5))
-    own, inner = latest(new, new[:1].assign(rating=0.5)), model._model
+    own, inner = latest(new, new[:1].assign(rating=0.5)), model._model[Factors]
     prior, scale = inner.factor_prior, inner.scale
     users = pd.Index(model.user_ids_).get_indexer(own.user)
     features = np.c_[model.user_factors_[users] / scale**0.5, np.ones(len(own))]
@@ -258,7 +259,7 @@ def test_a_model_of_format_1_updates():
         [(user, item) for user, count in counts for item in model.item_ids_[:count]], columns=PAIR
     )
     history["rating"] = model.predict(history)
-    new = history[:2].assign(rating=model._model.bounds[0])
+    new = history[:2].assign(rating=model._model[Factors].bounds[0])
     before = rmse(model, new)
     assert not model.update(new, history=history).last_update_.refitted
     assert rmse(model, new) < 0.9 * before

@@ -25,12 +25,13 @@ from bsvd_dask.factors.methods.calibration import calibration_slope
 from bsvd_dask.factors.methods.hyperparameters import MAX_SCHEDULED_RATE, Hyperparameters, PerGroup
 from bsvd_dask.factors.methods.sgd import SGD, Subset
 from bsvd_dask.factors.methods.solver import EpochResult
+from bsvd_dask.factors.row_values import RidgePenalty
+from bsvd_dask.factors.side import FactorSide
 from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.dispatch import add_noise, multiply
 from bsvd_dask.kernels.hashing import Stream
 from bsvd_dask.kernels.memory import ClipBounds, StepSettings
 from bsvd_dask.kernels.threads import in_slices
-from bsvd_dask.model.model import RidgePenalty, Side
 
 _MAX_ERROR = 4  # in standard deviations
 _NOISY_ERROR = 0.3  # the mean squared error from which data gets the full regularization
@@ -209,7 +210,9 @@ class Biased(SGD):
 
     # After the last epoch
 
-    def ridge_penalty(self, side: Side, axis: int, scale: float, error: float) -> RidgePenalty:
+    def ridge_penalty(
+        self, side: FactorSide, axis: int, scale: float, error: float
+    ) -> RidgePenalty:
         per_rating = self.factor_regularization(axis, error)
         return RidgePenalty(
             per_row=max(per_rating * self.prior_count, _MIN_PENALTY),

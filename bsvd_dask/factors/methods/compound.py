@@ -24,8 +24,9 @@ from bsvd_dask.factors.methods.biased import Biased
 from bsvd_dask.factors.methods.hyperparameters import Hyperparameters, PerGroup
 from bsvd_dask.factors.methods.implicit_prior import PriorRegression
 from bsvd_dask.factors.methods.prior_weights import saved_prior_weights
+from bsvd_dask.factors.row_values import RidgePenalty
+from bsvd_dask.factors.side import FactorSide
 from bsvd_dask.kernels.memory import RowField, RowLayout
-from bsvd_dask.model.model import RidgePenalty, Side
 
 
 def _take_steps(
@@ -114,6 +115,8 @@ class Compound(Biased):
     def saved_arrays(self, stripe: np.ndarray, axis: int, scale: float) -> dict[str, np.ndarray]:
         return saved_prior_weights(stripe, axis, self.row_layout, self.settings.n_factors, scale)
 
-    def ridge_penalty(self, side: Side, axis: int, scale: float, error: float) -> RidgePenalty:
+    def ridge_penalty(
+        self, side: FactorSide, axis: int, scale: float, error: float
+    ) -> RidgePenalty:
         penalty = super().ridge_penalty(side, axis, scale, error)
         return penalty._replace(count_exponent=implicit_prior.COUNT_EXPONENT, converged=True)

@@ -16,7 +16,7 @@ One step of steepest descent, with a Jacobi preconditioner and an exact line sea
     t = sum(G D) / (ridge sum(D^2) + sum(c (A D)^2))  a product, and `curvature`
     W += t D,  Z += t A D                             `take_step`
 
-The caller (factors/methods/compound.py) does the two sparse products, with the 0/1 matrix B of who rated
+The caller (compound.py) does the two sparse products, with the 0/1 matrix B of who rated
 what. The functions here work on one stripe, and apply A's row scale n^(-9/16).
 
 Their work matrices have shape (n_rows, width + LANES). The first `width` columns belong to the

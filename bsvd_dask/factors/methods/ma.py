@@ -19,11 +19,12 @@ from bsvd_dask.factors.methods.hyperparameters import Hyperparameters, PerGroup
 from bsvd_dask.factors.methods.prior_weights import saved_prior_weights
 from bsvd_dask.factors.methods.sgd import RawSGD
 from bsvd_dask.factors.methods.solver import EpochResult, Solver
+from bsvd_dask.factors.row_values import RidgePenalty
+from bsvd_dask.factors.side import FactorSide
 from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.dispatch import add, apply_gradient, divide, subtract
 from bsvd_dask.kernels.memory import ClipBounds, RowField, RowLayout, StepSettings
 from bsvd_dask.kernels.threads import in_slices, parallel_copy
-from bsvd_dask.model.model import RidgePenalty, Side
 
 _USELESS_ERROR = 2  # as a multiple of the mean squared error of predicting the mean
 
@@ -58,7 +59,9 @@ class Averages(Solver):
     def fit_shift(self, blocks: Sweeper, stripes: Stripes) -> float:
         return blocks.layout.distribution.mean
 
-    def ridge_penalty(self, side: Side, axis: int, scale: float, error: float) -> RidgePenalty:
+    def ridge_penalty(
+        self, side: FactorSide, axis: int, scale: float, error: float
+    ) -> RidgePenalty:
         return RidgePenalty(bias_per_row=0)
 
 

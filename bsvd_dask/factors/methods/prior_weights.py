@@ -6,7 +6,7 @@ from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.dispatch import multiply
 from bsvd_dask.kernels.memory import RowField, RowLayout
 
-PRIOR_WEIGHTS = "weights"  # the name in `Side.solver_arrays`, and so in users' files
+PRIOR_WEIGHTS = "weights"  # the name in `FactorSide.solver_arrays`, and so in users' files
 
 
 def saved_prior_weights(

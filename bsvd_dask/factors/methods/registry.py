@@ -7,7 +7,7 @@ from bsvd_dask import checks
 from bsvd_dask.errors import InputError
 from bsvd_dask.factors.methods import bhavana, biased, compound, ma, temporal
 from bsvd_dask.factors.methods.solver import Solver
-from bsvd_dask.model.model import Model
+from bsvd_dask.factors.part import Factors
 
 SolverClass = TypeVar("SolverClass", bound=type[Solver])
 
@@ -44,12 +44,12 @@ def make_solver(parameters: Mapping[str, object]) -> Solver:
     return solver.configure(parameters)
 
 
-def solver_of(model: Model) -> Solver:
-    """Return the method that fitted `model`, with its default settings, for fold-in and update."""
-    if model.method not in SOLVERS:
+def solver_of(method: str, fitted: Factors) -> Solver:
+    """Return the `method` of some factors, with its default settings, for fold-in and update."""
+    if method not in SOLVERS:
         raise InputError(
-            f"This model was fitted with the method {model.method!r}, which is not registered. "
+            f"This model was fitted with the method {method!r}, which is not registered. "
             "Import the module that registers it."
         )
-    solver = SOLVERS[model.method].configure({})
-    return solver.with_learnt(solver.learnt._replace(bias_penalties=model.baseline_penalties))
+    solver = SOLVERS[method].configure({})
+    return solver.with_learnt(solver.learnt._replace(bias_penalties=fitted.baseline_penalties))

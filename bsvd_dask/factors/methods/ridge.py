@@ -3,11 +3,11 @@
 That is a half-step of alternating least squares (Zhou and others 2008). The penalty on the factors
 depends on how the model was trained:
 
-- If training converged, it is training's own penalty, `Model.penalties`. That one is also used to
+- If training converged, it is training's own penalty, `Factors.penalties`. That one is also used to
   fold into a model that is not centred, whose factors must also carry a new row's mean rating.
-- Otherwise it comes from `Model.factor_prior`. An update adds the posterior variance of each rated
-  row of the other side, as variational Bayes does (Lim and Teh 2007). Without that term, users and
-  items would fit each other's noise a little more with every update.
+- Otherwise it comes from `Factors.factor_prior`. An update adds the posterior variance of each
+  rated row of the other side, as variational Bayes does (Lim and Teh 2007). Without that term,
+  users and items would fit each other's noise a little more with every update.
 """
 
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.factors.methods.prior_weights import PRIOR_WEIGHTS
-from bsvd_dask.factors.row_values import RowValues
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.factors.row_values import RatingScale, RidgePenalty, RowValues
 from bsvd_dask.kernels.cpu import cg
 from bsvd_dask.kernels.cpu.csr import residual_row_sums
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.memory import LANES, aligned_zeros, padded_width
-from bsvd_dask.model.model import Model, RatingScale, RidgePenalty
 
 _MAX_STEPS = 30  # of conjugate gradients, for a row whose ratings are all new
 _TYPICAL_SQUARE = 0.03  # of a factor, for the preconditioner of a model without a `FactorPrior`
@@ -52,9 +52,9 @@ def _padded(matrix: np.ndarray, width: int) -> np.ndarray:
     return table
 
 
-def _penalty(model: Model, axis: int, width: int, folding_in: bool) -> cg.Penalty:
+def _penalty(fitted: Factors, axis: int, width: int, folding_in: bool) -> cg.Penalty:
     """Return the penalty on the rows of the side `axis`, as the kernel takes it."""
-    k, trained, prior = model.n_factors, model.penalties[axis], model.factor_prior
+    k, trained, prior = fitted.n_factors, fitted.penalties[axis], fitted.factor_prior
     per_row, curvature = aligned_zeros(2, width + LANES)
     per_rating = aligned_zeros(len(_GROUP_COUNTS), width + LANES)
     per_row[width], per_rating[:, width] = trained.bias_per_row, trained.bias_per_rating
@@ -62,7 +62,7 @@ def _penalty(model: Model, axis: int, width: int, folding_in: bool) -> cg.Penalt
     if trained.has_bias:
         curvature[width] = 1
 
-    if prior is None or (folding_in and not model.centred):
+    if prior is None or (folding_in and not fitted.centred):
         share = _FOLD_IN_TRAINING_PENALTY if folding_in and trained.converged else 1
         per_row[:k], per_rating[:, :k] = trained.per_row * share, trained.per_rating * share
         curvature[:k] = _TYPICAL_SQUARE
@@ -91,10 +91,10 @@ class RidgeRegression:
 
     @classmethod
     def of(
-        cls, model: Model, axis: int, others: np.ndarray | slice, *, folding_in: bool
+        cls, fitted: Factors, axis: int, others: np.ndarray | slice, *, folding_in: bool
     ) -> "RidgeRegression":
         """Set up the regressions of the side `axis`. See `Solver.row_solver`."""
-        other, k = model.sides[1 - axis], model.n_factors
+        other, k = fitted.sides[1 - axis], fitted.n_factors
         width = padded_width(max(k, 1))
         weights = other.solver_arrays.get(PRIOR_WEIGHTS)
         return cls(
@@ -104,14 +104,14 @@ class RidgeRegression:
                 _count_groups(other.counts[others]),
             ),
             fixed_baseline_bias=other.baseline_bias[others],
-            baseline_penalty=model.baseline_penalties[axis],
+            baseline_penalty=fitted.baseline_penalties[axis],
             prior_weights=None
             if weights is None
             else _padded(weights[others], padded_width(k + 1)),
-            penalty=_penalty(model, axis, width, folding_in),
-            trained=model.penalties[axis],
-            offset=model.offset,
-            rating_scale=model.rating_scale,
+            penalty=_penalty(fitted, axis, width, folding_in),
+            trained=fitted.penalties[axis],
+            offset=fitted.offset,
+            rating_scale=fitted.rating_scale,
         )
 
     def __sizeof__(self) -> int:  # Dask schedules by this size

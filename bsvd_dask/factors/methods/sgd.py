@@ -16,12 +16,13 @@ from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.data.distribution import RatingDistribution
 from bsvd_dask.factors.methods.hyperparameters import EarlyStopping
 from bsvd_dask.factors.methods.solver import EpochResult, Solver
+from bsvd_dask.factors.row_values import RidgePenalty
+from bsvd_dask.factors.side import FactorSide
 from bsvd_dask.kernels.dispatch import add_noise, set_steps, sgd_block
 from bsvd_dask.kernels.fixed_point import FIXED_POINT_ONE
 from bsvd_dask.kernels.hashing import Stream
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout, StepSettings, TiledBlock
 from bsvd_dask.kernels.threads import in_slices
-from bsvd_dask.model.model import RidgePenalty, Side
 
 _INITIAL_NOISE = 0.01
 _MIN_FOLD_IN_PENALTY = 2  # the papers' own penalties would let one rating set a new row freely
@@ -143,7 +144,9 @@ class RawSGD(SGD):
         """Split a side's regularization into a part paid once per row and one paid per rating."""
         return 0, self.settings.regularization.factors(axis)
 
-    def ridge_penalty(self, side: Side, axis: int, scale: float, error: float) -> RidgePenalty:
+    def ridge_penalty(
+        self, side: FactorSide, axis: int, scale: float, error: float
+    ) -> RidgePenalty:
         per_row, per_rating = self.factor_penalty(axis)
         return RidgePenalty(
             per_row=_MIN_FOLD_IN_PENALTY + per_row / scale,

@@ -26,13 +26,14 @@ from bsvd_dask.factors.methods.hyperparameters import (
     LearntRegularization,
 )
 from bsvd_dask.factors.methods.ridge import RidgeRegression
-from bsvd_dask.factors.row_values import RowValues
+from bsvd_dask.factors.part import Factors
+from bsvd_dask.factors.row_values import RatingScale, RidgePenalty, RowValues
+from bsvd_dask.factors.side import FactorSide
 from bsvd_dask.factors.time_bias import TimeBias
 from bsvd_dask.kernels import memory
 from bsvd_dask.kernels.dispatch import divide
 from bsvd_dask.kernels.memory import ClipBounds, RowLayout
 from bsvd_dask.kernels.threads import in_slices
-from bsvd_dask.model.model import Model, RatingScale, RidgePenalty, Side
 
 
 class EpochResult(NamedTuple):
@@ -67,7 +68,7 @@ class Solver(Protocol):
     defaults: ClassVar[Hyperparameters]
     early_stopping: ClassVar[EarlyStopping] = EarlyStopping()
     min_factors: ClassVar[int] = 0
-    centred: ClassVar[bool] = True  # see `Model.centred`
+    centred: ClassVar[bool] = True  # see `Factors.centred`
     needs_times: ClassVar[bool] = False  # whether the blocks must carry the ratings' times
     runs_on_gpu: ClassVar[bool] = False  # whether its tasks also work on CuPy's arrays
 
@@ -210,12 +211,15 @@ class Solver(Protocol):
     def saved_arrays(self, stripe: np.ndarray, axis: int, scale: float) -> dict[str, np.ndarray]:
         """Return what the model must keep of a stripe beside its factors and biases.
 
-        Each array has a row for each real row of the stripe. They become `Side.solver_arrays`, and
-        their names go into the model file. `scale` is the rating units in one training unit.
+        Each array has a row for each real row of the stripe. They become the side's
+        `solver_arrays`, and their names go into the model file. `scale` is the rating units in one
+        training unit.
         """
         return {}
 
-    def ridge_penalty(self, side: Side, axis: int, scale: float, error: float) -> RidgePenalty:
+    def ridge_penalty(
+        self, side: FactorSide, axis: int, scale: float, error: float
+    ) -> RidgePenalty:
         """Return the penalty with which the default `row_solver` should fit rows of this `side`.
 
         `scale` is the ratings' standard deviation, and `error` the kept epoch's mean squared error.
@@ -225,11 +229,11 @@ class Solver(Protocol):
     # Fold-in and update
 
     def row_solver(
-        self, model: Model, axis: int, others: np.ndarray | slice, *, folding_in: bool
+        self, fitted: Factors, axis: int, others: np.ndarray | slice, *, folding_in: bool
     ) -> RowSolver:
         """Return what fits rows of the side `axis` of a fitted model.
 
         In the ratings that it is given, column j stands for the other side's row `others[j]`.
         With `folding_in` the rows are new, and the other side has not seen their ratings.
         """
-        return RidgeRegression.of(model, axis, others, folding_in=folding_in)
+        return RidgeRegression.of(fitted, axis, others, folding_in=folding_in)

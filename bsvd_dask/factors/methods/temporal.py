@@ -10,8 +10,8 @@ from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.factors.methods import time_bias
 from bsvd_dask.factors.methods.compound import Compound
 from bsvd_dask.factors.methods.hyperparameters import PerGroup
+from bsvd_dask.factors.row_values import RatingScale
 from bsvd_dask.factors.time_bias import TimeBias
-from bsvd_dask.model.model import RatingScale
 
 
 class Temporal(Compound):

@@ -17,9 +17,9 @@ from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.factors.methods.time_penalties import PenaltySearch
 from bsvd_dask.factors.methods.time_trees import TimeTrees
+from bsvd_dask.factors.row_values import RatingScale
 from bsvd_dask.factors.time_bias import MINUTES_A_DAY, TimeBias, TimeBinning, no_times_error
 from bsvd_dask.kernels.cpu.nested_ridge import EVIDENCE_SCALE, LevelPenalties, solve_tree
-from bsvd_dask.model.model import RatingScale
 
 _USER_PENALTIES = 40, 50, 18, 25  # of the period, day, session and minute
 _ITEM_PENALTY = 80  # of the period

@@ -12,12 +12,12 @@ from itertools import pairwise
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.factors.row_values import RatingScale
 from bsvd_dask.factors.time_bias import TimeBinning
 from bsvd_dask.kernels.cpu.csr import residual_row_sums
 from bsvd_dask.kernels.cpu.nested_ridge import LevelPenalties, solve_tree, to_children
 from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.kernels.memory import indptr_from_counts
-from bsvd_dask.model.model import RatingScale
 
 
 @dataclass(frozen=True)

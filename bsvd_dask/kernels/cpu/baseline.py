@@ -1,4 +1,4 @@
-"""The sums behind one turn of the bias-only baseline (factors/methods/baseline.py), on the CPU.
+"""The sums behind one turn of the bias-only baseline (methods/baseline.py), on the CPU.
 
 A stripe here is a table with the columns of `memory.BaselineColumn`.
 """
@@ -74,7 +74,7 @@ def _leave_one_out_sums(table: np.ndarray, unit: float, sums: np.ndarray) -> Non
 
 
 def leave_one_out_sums(table: np.ndarray, n_ranks: int, unit: float) -> np.ndarray:
-    """Sum each row's terms of factors/methods/leave_one_out.py over the rows with the same COUNT_RANK.
+    """Sum each row's terms of methods/leave_one_out.py over the rows with the same COUNT_RANK.
 
     Returns (n_ranks, 4), for y^2, y m, m^2 and the squared training errors. Each term is
     multiplied by `unit` and rounded.

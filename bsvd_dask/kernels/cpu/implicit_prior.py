@@ -1,6 +1,6 @@
 """The dense parts of one step of the implicit-feedback prior, on the CPU.
 
-factors/methods/implicit_prior.py has the mathematics, and defines the work matrices. `rows` are rows of a
+methods/implicit_prior.py has the mathematics, and defines the work matrices. `rows` are rows of a
 stripe, and each other array with as many rows belongs to the same users or items.
 """
 

@@ -1,4 +1,4 @@
-"""The sums behind one turn of the bias-only baseline (factors/methods/baseline.py), on a GPU."""
+"""The sums behind one turn of the bias-only baseline (methods/baseline.py), on a GPU."""
 
 import cupy
 import numpy as np
@@ -20,7 +20,7 @@ def add_residual_sums(
 
 
 def leave_one_out_sums(table: cupy.ndarray, n_ranks: int, unit: float) -> cupy.ndarray:
-    """Sum each row's terms of factors/methods/leave_one_out.py over the rows with the same COUNT_RANK."""
+    """Sum each row's terms of methods/leave_one_out.py over the rows with the same COUNT_RANK."""
     sums = cupy.zeros((n_ranks, 4), np.float64)
     arguments = table, len(table), float(unit), sums
     kernel(source.BASELINE, "leave_one_out_sums").for_each(len(table), *arguments)

@@ -1,0 +1,17 @@
+"""Rows of users and items. A row is a position among the sorted ids, and -1 is an unknown id."""
+
+import numpy as np
+
+
+def take_or_zero(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return `values[rows]`, with zeros for row -1."""
+    taken = values.take(rows, axis=0)
+    taken[rows < 0] = 0
+    return taken
+
+
+def inverse_rows(rows: np.ndarray, size: int) -> np.ndarray:
+    """Return the position in `rows` of each of the rows 0 to `size` - 1, or -1 if it is absent."""
+    inverse, present = np.full(size, -1), np.flatnonzero(rows >= 0)
+    inverse[rows[present]] = present
+    return inverse
