@@ -3,13 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-install test-gpu lint bench
+.PHONY: demo test test-quick test-install test-gpu lint bench
 
 demo: .venv/base
 	@$(BIN)/bsvd demo $(if $(DATA),"$$DATA")
 
 test: .venv/dev
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+# Leaves out the files on clusters, GPUs, S3, the papers' methods, real data and the docs.
+SLOW := engine/* *gpu* *cuda* *s3* *stores* *paper* test_accuracy* test_deploy* test_examples*
+test-quick: .venv/dev
+	$(BIN)/python -m pytest --numprocesses 2 $(SLOW:%="--ignore-glob=tests/%") $(ARGS)
 
 test-install: .venv/dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/install.sh $(ARGS)
