@@ -281,27 +281,29 @@ class Threads(Runner):
 
     def __init__(self, n_jobs: int | None = None) -> None:
         self.n_jobs = n_jobs or CPU_COUNT
-        self._teams = {self.n_jobs: Team(self.n_jobs)}  # by size
-        self._background = ThreadPoolExecutor(1, "bsvd-background")  # starts no thread until used
+        # These are made on first use, because a request for one list needs neither.
+        self._teams: dict[int, Team] = {}  # by size
+        self._background: ThreadPoolExecutor | None = None
         self._is_stopping = False
 
     @property
     def local(self) -> "Threads":  # type: ignore[override]
         return self
 
+    def _team(self, size: int) -> Team:
+        return self._teams.get(size) or self._teams.setdefault(size, Team(size))
+
     def _pool(self, n_tasks: int) -> ThreadPoolExecutor:
         """Return a thread pool for a graph of `n_tasks`."""
         # Each running task needs scratch memory, so only a share of them run at once.
         size = min(self.n_jobs, max(power_of_two(n_tasks / 4), _MOST_LOCAL_STRIPES))
-        if size not in self._teams:
-            self._teams[size] = Team(size)
-        return self._teams[size].pool
+        return self._team(size).pool
 
     def persist(self, graph: Graph, wanted: Sequence[Handle]) -> list[Handle]:
         if self._is_stopping:
             raise CancelledError
         if graph.wide:
-            with nullcontext() if graph.needs_gpu else self._teams[self.n_jobs].working():
+            with nullcontext() if graph.needs_gpu else self._team(self.n_jobs).working():
                 return _run_in_order(graph, wanted)
         if len(graph.calls) == 1:  # a lone task should not wait for a thread
             return _run_in_order(graph, wanted)
@@ -349,17 +351,18 @@ class Threads(Runner):
 
     def in_background(self, function: Callable[[], Result]) -> Future[Result]:
         """Start a function that runs graphs here. Closing stops it before its next graph."""
+        self._background = self._background or ThreadPoolExecutor(1, "bsvd-background")
         return self._background.submit(function)
 
     def stop_background(self) -> None:
         """Stop any function of `in_background` before its next graph, and wait for that."""
-        self._is_stopping = True
-        self._background.shutdown()
-        self._background = ThreadPoolExecutor(1, "bsvd-background")
-        self._is_stopping = False
+        if self._background is not None:
+            self._is_stopping = True
+            self._background.shutdown()
+            self._background, self._is_stopping = None, False
 
     def close(self) -> None:
         self.stop_background()
-        teams, self._teams = self._teams, {self.n_jobs: Team(self.n_jobs)}  # it can be used again
+        teams, self._teams = self._teams, {}  # it can be used again
         for team in teams.values():
             team.pool.shutdown(cancel_futures=True)
