@@ -1,5 +1,8 @@
 """The exceptions and warnings of this package."""
 
+import inspect
+import warnings
+
 
 class InputError(ValueError):
     """Something that the user passed cannot be used. The message gives the cause and the cure.
@@ -69,3 +72,11 @@ class ConflictError(InputError):
 
 class MissingFileError(FileNotFoundError, ValueError):
     """A path leads to nothing."""
+
+
+def warn(warning: Warning | str) -> None:
+    """Issue `warning` as coming from the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)

@@ -40,6 +40,6 @@ def run(args: argparse.Namespace) -> None:
     for part, out in zip(parts, (args.train, args.test), strict=True):
         writers.write_table(part.to_arrow(), out)
     if report := parts[0].report:
-        report.warn(stacklevel=1)
+        report.warn()
     sizes = {"train_ratings": len(parts[0]), "test_ratings": len(parts[1])}
     show(sizes, args.json, events=parts[0].events)

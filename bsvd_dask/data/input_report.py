@@ -5,7 +5,6 @@ all show this one. Counts and extremes are exact. The shape of the distribution 
 sample, so that the report costs almost nothing.
 """
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.distribution import value_range
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import Advice, InputWarning
+from bsvd_dask.errors import Advice, InputWarning, warn
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.ids import TEXT, Ids
 from bsvd_dask.io.roles import COUNT_NAMES, Finding, name_key
@@ -79,10 +78,10 @@ class InputReport:
         """The text of each finding."""
         return [Advice(finding.message, *finding.options) for finding in self.findings]
 
-    def warn(self, stacklevel: int) -> None:
-        """Issue each finding as an `InputWarning`. `stacklevel` counts from the caller."""
+    def warn(self) -> None:
+        """Issue each finding as an `InputWarning`."""
         for advice in self.advice:
-            warnings.warn(InputWarning(advice), stacklevel=stacklevel + 1)
+            warn(InputWarning(advice))
 
     def to_dict(self) -> dict[str, object]:
         """Return the report in types that JSON can hold, with the findings as `warnings`."""

@@ -9,7 +9,6 @@ scikit-learn's encoders learn the knots, means and weights, which are kept as pl
 this module only where there are features to encode, since scikit-learn is slow to import.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.preprocessing import StandardScaler
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.features import space as kinds
 from bsvd_dask.features.columns import (
     MAX_LEVELS,
@@ -261,7 +260,7 @@ def _warn_of_unread_numbers(space: FeatureSpace, table: FeatureTable) -> None:
                     f"{table.name} has {n_unread:,} cells in {group.label!r} that are not numbers, "
                     "as the model's are. They count as gaps."
                 )
-                warnings.warn(InputWarning(message), stacklevel=2)
+                warn(InputWarning(message))
 
 
 def encode(space: FeatureSpace, table: FeatureTable) -> EncodedFeatures:

@@ -18,7 +18,7 @@ from bsvd_dask.features.side import SideFeatures
 from bsvd_dask.features.storage import read_side_features, write_features
 from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.part import AddsContent, ListModel, Profiles
-from bsvd_dask.model.change import Change, Earlier
+from bsvd_dask.model.change import Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Part, Stored, register
 from bsvd_dask.model.question import Question
@@ -82,11 +82,11 @@ class Features(Part, HasRowPriors, AddsContent):
                 return f"the features of {features.n_changes:,} rated ids have changed"
         return None
 
-    def refit(self, model: Model, change: Change | None, earlier: Earlier) -> Model:
+    def refit(self, model: Model, change: Change | None, history: History) -> Model:
         # What learns is imported on first use, because a fitted model needs no Dask.
         from bsvd_dask.features.update import refit_features
 
-        return refit_features(model, earlier.history, earlier.runner)
+        return refit_features(model, history.ratings, history.runner)
 
     # The model file
 

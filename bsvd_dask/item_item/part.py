@@ -39,7 +39,7 @@ from bsvd_dask.kernels.cpu.sorting import take
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.cpu.topk import row_norms
 from bsvd_dask.kernels.memory import aligned_zeros
-from bsvd_dask.model.change import Addition, Change, Earlier
+from bsvd_dask.model.change import Addition, Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Part, Stored, register
 from bsvd_dask.model.question import Question
@@ -396,7 +396,7 @@ class ListModel(Part):
 
         return model.with_part(update_lists(self, change))
 
-    def refit(self, model: Model, change: Change | None, earlier: Earlier) -> Model:
+    def refit(self, model: Model, change: Change | None, history: History) -> Model:
         from bsvd_dask.item_item.fit import fit_lists
 
         assert change is not None

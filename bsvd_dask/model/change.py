@@ -27,10 +27,10 @@ class Change(NamedTuple):
     forgotten: tuple[np.ndarray, np.ndarray] | None = None  # each side's rows in `before`
 
 
-class Earlier(NamedTuple):
-    """How to reach the earlier ratings of a model that keeps none."""
+class History(NamedTuple):
+    """How to reach the ratings of a model that keeps none. They include the latest change."""
 
-    history: "Ratings | None"  # None if the model keeps them, or the caller did not pass them
+    ratings: "Ratings | None"  # None if the model keeps them, or the caller did not pass them
     runner: "Runner"
 
 

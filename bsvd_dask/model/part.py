@@ -20,7 +20,7 @@ from bsvd_dask.scores.terms import Term
 
 if TYPE_CHECKING:
     from bsvd_dask.data.user_matrix import UserMatrix
-    from bsvd_dask.model.change import Addition, Change, Earlier
+    from bsvd_dask.model.change import Addition, Change, History
     from bsvd_dask.model.model import Model
 
 
@@ -103,7 +103,7 @@ class Part(ABC):
         """Return `model` once this part has learnt a change for which it needs no refit."""
         return model
 
-    def refit(self, model: "Model", change: "Change | None", earlier: "Earlier") -> "Model":
+    def refit(self, model: "Model", change: "Change | None", history: "History") -> "Model":
         """Return `model` with this part fitted anew. Without a `change`, it stays as it is."""
         if change is None:
             return model

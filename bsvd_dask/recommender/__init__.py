@@ -207,7 +207,7 @@ class Recommender:
         with self._write_lock(), self._runner() as runner:
             model = add_features(self._fitted(), features, replacing=False)
             model, unused = updating.fold_in_batch(model, self._read_batch(X, runner), runner)
-            updating.warn_if_ids_became_text(self._fitted(), model, stacklevel=2)
+            updating.warn_if_ids_became_text(self._fitted(), model)
             self.unused_ratings_ = unused
             return self._set_model(model)
 
@@ -751,7 +751,7 @@ class Recommender:
     def _apply(self, before: Model, outcome: Outcome) -> Self:
         """Swap in the model that an update or a removal leads to."""
         model, epochs = updating.complete(before, outcome.result, self._refit, self._resources())
-        updating.warn_if_ids_became_text(self._fitted(), model, stacklevel=3)
+        updating.warn_if_ids_became_text(self._fitted(), model)
         self._set_model(model, epochs)
         self.last_update_ = report = outcome.report
         logger.info("Updated the model: %d pairs changed.", report.changed_ratings)

@@ -105,5 +105,5 @@ def warn_of_input(ratings: Ratings, *, batch: bool = False) -> InputReport | Non
     """
     if (report := ratings.report) is not None:
         report = report.for_batch() if batch else report
-        report.warn(stacklevel=5 if batch else 3)  # a batch is read two calls below the method
+        report.warn()
     return report

@@ -1,12 +1,10 @@
 """Writing a model's arrays for other tools."""
 
-import warnings
-
 import numpy as np
 
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
-from bsvd_dask.errors import InputError
+from bsvd_dask.errors import InputError, warn
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.location import Location
 from bsvd_dask.io.write import writers
@@ -46,6 +44,6 @@ def export_model(
         with resources.open() as runner:
             arrays |= list_arrays(model, sides, history, runner)
         if "user" in sides:
-            warnings.warn(f"{out}: {PRIVACY_NOTICE}", stacklevel=3)
+            warn(f"{out}: {PRIVACY_NOTICE}")
     with replacing(out) as stream:
         np.savez(stream, **arrays)

@@ -1,7 +1,6 @@
 """The arguments `item_features` and `user_features`, and the table `feature_report_`."""
 
 import logging
-import warnings
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow as pa
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
-from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.features.fit import Catalogue, Catalogues, learn_features
 from bsvd_dask.features.part import side_features
 from bsvd_dask.features.side import SideFeatures
@@ -37,7 +36,7 @@ class GivenFeatures(NamedTuple):
 
 
 def _warn(message: str, role: str) -> None:
-    warnings.warn(InputWarning(message, f"{role}_features"), stacklevel=5)
+    warn(InputWarning(message, f"{role}_features"))
 
 
 def _fit_and_encode(table: FeatureTable, role: str) -> Catalogue:

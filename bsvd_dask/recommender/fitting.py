@@ -1,6 +1,5 @@
 """Fitting a model from scratch. `parameters` are always the estimator's, by name."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from bsvd_dask.blocks.grid import check_stripes
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
-from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.factors.methods.registry import make_solver
 from bsvd_dask.io.location import Location, StorageOptions, locate
 from bsvd_dask.item_item.fit import list_options
@@ -72,7 +71,7 @@ def fit_events(
     options, device = list_options(parameters, events=True), DeviceChoice(parameters["device"])
     if unused := unused_parameters(parameters) + ["validation"] * (validation is not None):
         message = f"A fit of events has no epochs, so it does not use {', '.join(unused)}."
-        warnings.warn(InputWarning(message, *unused), stacklevel=3)
+        warn(InputWarning(message, *unused))
     with resources.open() as runner:
         model = train_on_events(events, options, parameters["keep_ratings"], device, runner)
     return Fit(model, device.kind)

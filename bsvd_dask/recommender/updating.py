@@ -1,7 +1,6 @@
 """Changing a fitted model: the steps of `fold_in`, `update` and `forget`."""
 
 import logging
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from bsvd_dask.data.input_report import InputReport
 from bsvd_dask.data.ratings import CollectedRatings, Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import InputError, NoRatingsError
+from bsvd_dask.errors import InputError, NoRatingsError, warn
 from bsvd_dask.features.fit import learn_features
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model, Side
@@ -69,10 +68,9 @@ def fold_in_batch(
         return model, 0
     model, unused = fold_in(model, batch.ids, batch.columns, runner)
     if unused:
-        warnings.warn(
+        warn(
             f"fold_in could not use {unused:,} of {batch.columns.size:,} ratings: their user and "
-            "item are both known, or have no link to a known id. Pass them to update.",
-            stacklevel=3,
+            "item are both known, or have no link to a known id. Pass them to update."
         )
     return model, unused
 
@@ -96,10 +94,9 @@ def _rows_to_forget(side: Side, ids: IdsLike | None, name: str) -> np.ndarray:
         return np.empty(0, np.int64)
     rows = locate(side, ids, name)[1]
     if n_unknown := np.count_nonzero(rows < 0):
-        warnings.warn(
+        warn(
             f"{n_unknown:,} of the {name} to forget are not in the model. Check their spelling, "
-            "unless they were forgotten before.",
-            stacklevel=4,
+            "unless they were forgotten before."
         )
     return rows[rows >= 0]
 
@@ -130,9 +127,9 @@ def complete(
     return replace(carry_withheld(before, model), reading=before.reading), epochs
 
 
-def warn_if_ids_became_text(old: Model, new: Model, stacklevel: int) -> None:
-    """Warn if a new id has turned integer ids into text. `stacklevel` counts from the caller."""
+def warn_if_ids_became_text(old: Model, new: Model) -> None:
+    """Warn if a new id has turned integer ids into text."""
     for name, before, after in zip(("user", "item"), old.sides, new.sides, strict=True):
         if before.ids.numeric and not after.ids.numeric:
             message = f"A new {name} id is text, so all {name} ids now are."
-            warnings.warn(message, stacklevel=stacklevel + 1)
+            warn(message)

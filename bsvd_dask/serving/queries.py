@@ -4,7 +4,6 @@ Ids become rows of the model, filters become a boolean mask, and a time becomes 
 function takes `name`, it is the parameter that an error message should blame.
 """
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, cast
 
@@ -16,7 +15,7 @@ from pandas.api.types import is_list_like
 from bsvd_dask import checks
 from bsvd_dask.data.encoded import MAX_IDS
 from bsvd_dask.data.time_units import parse_time, to_seconds, unclear_time
-from bsvd_dask.errors import InputError, InputWarning
+from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.chunk import to_column
@@ -119,7 +118,7 @@ def _filter_rows(side: Side, given: object, name: str) -> np.ndarray:
             f"The model has not seen {len(missing):,} of the ids in {name}, such as "
             f"{missing[0].as_py()!r}. They are never listed."
         )
-        warnings.warn(InputWarning(message, name), stacklevel=5)
+        warn(InputWarning(message, name))
     return rows
 
 

@@ -6,7 +6,6 @@ in: their factors are solved from their ratings, with the items held fixed.
 """
 
 import logging
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias, TypeVar, cast
@@ -20,7 +19,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import InputWarning
+from bsvd_dask.errors import InputWarning, warn
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.cells import to_arrow, to_ratings
 from bsvd_dask.io.location import Location
@@ -85,7 +84,7 @@ def _need_history(model: Model, history: Ratings | None, query: TopNQuery) -> No
             "This model does not keep its ratings, so these lists rest on predicted ratings and "
             "popularity alone. For better ones, pass the ratings as history=."
         )
-        warnings.warn(InputWarning(message, "history"), stacklevel=5)
+        warn(InputWarning(message, "history"))
 
 
 class Recommendations:

@@ -4,7 +4,6 @@ The pairs are grouped by user, into the batches that `Recommendations` runs. A b
 are a CSR matrix whose columns are positions in the `Selection` of all candidate items.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import InputWarning, NoRatingsError
+from bsvd_dask.errors import InputWarning, NoRatingsError, warn
 from bsvd_dask.io.chunk import Chunk, Source
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.cpu.sorting import take
@@ -174,7 +173,7 @@ class Reranking(Recommendations):
                 f"The model has not seen {n_unknown:,} of the {len(items):,} candidate items. "
                 "They are scored as items that nobody has, and their rows have known = false."
             )
-            warnings.warn(InputWarning(message), stacklevel=4)
+            warn(InputWarning(message))
         if not len(pairs):
             self._one_batch = CSR.empty(0)
         n_seen = self.model.users.counts[self.selection.rows].sum()

@@ -5,14 +5,13 @@ item's, which can only rule GPUs out.
 """
 
 import logging
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from bsvd_dask.engine.gpu import DeviceRunner, Gpus
 from bsvd_dask.engine.runner import FitSize, Result, Runner
-from bsvd_dask.errors import GpuError, InputError
+from bsvd_dask.errors import GpuError, InputError, warn
 from bsvd_dask.kernels.cpu.target import NO_FMA, has_fma
 from bsvd_dask.kernels.devices import (
     CPU_SCALING,
@@ -140,7 +139,7 @@ class DeviceChoice:
             except GpuError as error:
                 if self.wanted == "cuda":
                     raise
-                warnings.warn(f"{error} This fit goes on on the CPU.", RuntimeWarning, stacklevel=6)
+                warn(RuntimeWarning(f"{error} This fit goes on on the CPU."))
             self.wanted = "cpu"
             host.local.stop_background()
             host.restrict_to_gpus(None)
@@ -149,7 +148,7 @@ class DeviceChoice:
         self._refuse_missing_gpu(host)
         if self.wanted != "cuda" and not all(host.everywhere(has_fma)):
             whose = "A worker's CPU" if host.remote else "This CPU"
-            warnings.warn(f"{whose} {NO_FMA}", RuntimeWarning, stacklevel=2)
+            warn(RuntimeWarning(f"{whose} {NO_FMA}"))
         try:
             result = run_on_any_device()
         finally:

@@ -1,6 +1,5 @@
 """The first step of an update: lay the new ratings over the earlier ones, and see what changed."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import warn
 from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.factors.time_bias import no_times_error
 from bsvd_dask.item_item.part import present_of
@@ -113,10 +113,9 @@ def _check_history(model: Model, user_counts: np.ndarray, n_unknown: int) -> Non
     counted = "ratings" if model.events is None else "items"  # a pair's events count once
     check_history(model, np.arange(len(user_counts)), user_counts, counted, advice)
     if n_unknown:
-        warnings.warn(
+        warn(
             f"history has {n_unknown:,} users or items that the model has not learnt or has "
-            f"forgotten, and they are left out. To add them, pass their {noun} as new ones.",
-            stacklevel=2,
+            f"forgotten, and they are left out. To add them, pass their {noun} as new ones."
         )
 
 

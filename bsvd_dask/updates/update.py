@@ -16,7 +16,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.factors.time_bias import no_times_error
 from bsvd_dask.features.fit import Catalogue, Catalogues
-from bsvd_dask.model.change import Change, Earlier
+from bsvd_dask.model.change import Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import need_ratings
 from bsvd_dask.updates.fold_in import add_new_ids
@@ -70,16 +70,17 @@ def learn(
     reasons = plan_refit(model, change)
     report = report._replace(refit_reason=reasons.get(model.parts[0].name))
     if change is not None:
+        # A fit reads the ratings itself, so that it can do so again after losing a worker.
+        ratings = ratings_for_refit(model, change.reread, history)
+        history = None if history is None else ratings
         if reason := reasons.get(Factors.name):
-            # The fit reads the ratings itself, so that it can do so again after losing a worker.
-            ratings = ratings_for_refit(model, change.reread, history)
             forgotten = enumerate(change.forgotten or (None, None))
             users, items = (Catalogue.of(change.before, axis, rows) for axis, rows in forgotten)
             return Outcome(Refit(reason, ratings, (users, items)), report)
         model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
     for kind in [type(part) for part in model.parts]:
         if kind.name in reasons:
-            model = model[kind].refit(model, change, Earlier(history, runner))
+            model = model[kind].refit(model, change, History(history, runner))
         elif change is not None:
             model = model[kind].update(model, change)
     return Outcome(model, report)

@@ -404,6 +404,16 @@ def test_features_are_learnt_anew_once_many_have_changed(model):
     assert model.feature_report_.n_features.iloc[-1] == len(GENRES)
 
 
+def test_a_refit_learns_the_features_from_the_new_events_too_if_none_are_kept():
+    data = EVENTS.sample(frac=1, random_state=0)
+    new, earlier = data[:1500], data[1500:]
+    kept = fit(earlier).update(new)
+    model = fit(earlier, keep_ratings=False).update(new, history=earlier)
+    assert model.last_update_.refitted
+    lists = model.recommend(history=data)
+    np.testing.assert_allclose(lists.score, kept.recommend().score, rtol=1e-4)
+
+
 @pytest.mark.parametrize("keep_ratings", [True, False])
 @pytest.mark.parametrize("n_new", [10, 1500])
 def test_features_survive_an_update_and_a_refit(kind, n_new, keep_ratings):
