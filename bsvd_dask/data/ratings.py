@@ -143,19 +143,19 @@ class Ratings:
             ratings = self._read(runner.host)
         return consume_moving_to(ratings, runner)
 
-    def _compute(self, runner: Runner, job: Callable[[EncodedRatings, Runner], Result]) -> Result:
+    def run_pass(self, runner: Runner, job: Callable[[EncodedRatings, Runner], Result]) -> Result:
         """Run `job` on the encoded ratings, where they are, and again if a worker is lost."""
         runner = runner.for_job(self)
         return runner.retrying(lambda: job(self.encoded(runner), runner))
 
     def collect(self, runner: Runner) -> CollectedRatings:
         """Bring the ids and all the ratings into this process."""
-        return self._compute(runner, _collect)
+        return self.run_pass(runner, _collect)
 
     def __len__(self) -> int:
         if self._length is None:
             with self._resources.open() as runner:
-                self._length = self._compute(runner, lambda encoded, _: len(encoded))
+                self._length = self.run_pass(runner, lambda encoded, _: len(encoded))
         return self._length
 
     def __repr__(self) -> str:
@@ -190,7 +190,7 @@ class Ratings:
     def describe(self) -> dict[str, Any]:
         """What was read and as what, how ratings and activity are spread, and what looks wrong."""
         with self._resources.open() as runner:
-            return self._compute(runner, self._summarise)
+            return self.run_pass(runner, self._summarise)
 
     def _summarise(self, encoded: EncodedRatings, runner: Runner) -> dict[str, object]:
         assert self.report is not None  # reading `encoded` has made it

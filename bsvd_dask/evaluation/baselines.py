@@ -20,7 +20,6 @@ from bsvd_dask.factors.part import Factors
 from bsvd_dask.item_item.part import ListModel, present_of
 from bsvd_dask.model.model import Model
 from bsvd_dask.scores.index import TopKIndex
-from bsvd_dask.serving.batches import model_rows
 
 
 class Baselines(NamedTuple):
@@ -61,7 +60,7 @@ def popularity_baselines(
         assert history is not None
         batches = Batches.of(n_users, len(history), 0, runner)
         unit = model.events and model.events.time_unit
-        rows, events = model_rows(history, model), model.events is not None
+        rows, events = model.rows_of(history.ids), model.events is not None
         parts = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events).parts
 
     now = max(runner.gather(runner.map(_latest_time, parts)))

@@ -17,7 +17,6 @@ from bsvd_dask.serving.batches import (
     ENTRIES_PER_RESULT,
     BatchedPass,
     Selection,
-    model_rows,
     need_ratings,
 )
 from bsvd_dask.serving.queries import make_query, with_steering
@@ -63,7 +62,7 @@ def evaluate(
 
     def attempt() -> Scores:
         test = ratings.encoded(runner)
-        user_rows, item_rows = rows = model_rows(test, model)
+        user_rows, item_rows = rows = model.rows_of(test.ids)
         scores = score_predictions(test, model, rows, runner) if Factors in model else {}
         scores["n_ratings"] = len(test)
         scores["unknown_users"] = int(np.count_nonzero(user_rows < 0))

@@ -75,7 +75,7 @@ def score_predictions(
     """Return RMSE, MAE, the baselines' RMSE and standard errors on `test`, by name.
 
     If `test` has unknown ids, there is also an RMSE for each of `_GROUPS`. `rows` is the result of
-    `model_rows`.
+    `Model.rows_of`.
     """
     (sent_model,) = runner.send([model.without_ratings], once=True)
     (sent_rows,) = runner.send([rows])

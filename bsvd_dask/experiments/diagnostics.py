@@ -10,13 +10,15 @@ import numpy as np
 
 from bsvd_dask.blocks.slots import assign_slots, slot_bits
 from bsvd_dask.data.columns import RatingColumns
+from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.evaluation.rating_errors import prediction_errors
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.recommender import Recommender
-from bsvd_dask.serving.batches import model_rows, need_ratings
+from bsvd_dask.serving.batches import need_ratings
 
 # A user's or an item's activity is its number of training ratings. The last bin has no upper end.
 ACTIVITY_BIN_STARTS = np.array([0, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000])
@@ -86,17 +88,15 @@ def _sum_over_partitions(
         need_ratings(model, None)
         rows = [np.arange(size) for size in model.shape]
         return np.asarray(sum(function(p, model, rows, *args) for p in _kept_partitions(model)))
+
+    def add_up(encoded: EncodedRatings, runner: Runner) -> np.ndarray:
+        (sent_model,) = runner.send([model.without_ratings], once=True)
+        sent_args = runner.send([model.rows_of(encoded.ids), *args])
+        return runner.reduce(function, encoded.parts, sent_model, *sent_args)
+
     ratings = estimator.read_ratings(source)
-    with estimator._runner() as opened:
-        runner = opened.for_job(ratings)
-
-        def attempt() -> np.ndarray:
-            encoded = ratings.encoded(runner)
-            (sent_model,) = runner.send([model.without_ratings], once=True)
-            sent_args = runner.send([model_rows(encoded, model), *args])
-            return runner.reduce(function, encoded.parts, sent_model, *sent_args)
-
-        return runner.retrying(attempt)
+    with estimator._runner() as runner:
+        return ratings.run_pass(runner, add_up)
 
 
 def summarise_errors(estimator: Recommender, ratings: object) -> ErrorSummary:

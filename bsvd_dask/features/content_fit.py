@@ -14,6 +14,7 @@ import numpy as np
 
 from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
@@ -61,14 +62,12 @@ class UserSampler(NamedTuple):
             return model.users.rated.take(users)
         if source is None or not len(users):
             return CSR.empty(len(users))
-        runner, events = self.runner.for_job(source), model.events
-        positions = np.full(model.shape[0] + 1, -1)
+        events, positions = model.events, np.full(model.shape[0] + 1, -1)
         positions[users] = np.arange(len(users))
 
-        def attempt() -> CSR:
-            encoded = source.encoded(runner)
-            user_ids, item_ids = (ids.values for ids in encoded.ids)
-            wanted = [positions[model.users.ids.locate(user_ids)], model.items.ids.locate(item_ids)]
+        def read(encoded: EncodedRatings, runner: Runner) -> CSR:
+            user_rows, item_rows = model.rows_of(encoded.ids)
+            wanted = [positions[user_rows], item_rows]
             unit, batches = events and events.time_unit, Batches(len(users), 1)
             parts = ratings_by_batch(
                 encoded, wanted, batches, runner, unit=unit, events=bool(events)
@@ -76,7 +75,7 @@ class UserSampler(NamedTuple):
             histories: CSR = runner.gather(parts)[0]
             return histories
 
-        return runner.retrying(attempt)
+        return source.run_pass(self.runner, read)
 
 
 def learn_for_users(

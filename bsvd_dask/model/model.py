@@ -105,6 +105,10 @@ class Model:
     def shape(self) -> tuple[int, int]:
         return len(self.users.ids), len(self.items.ids)
 
+    def rows_of(self, ids: tuple[Ids, Ids]) -> list[np.ndarray]:
+        """Return the rows of some users, and those of some items. An unknown id gets -1."""
+        return [side.ids.locate(own.values) for side, own in zip(self.sides, ids, strict=True)]
+
     def with_side(self, axis: int, side: Side) -> "Model":
         """Return this model with other users (axis 0) or items (axis 1)."""
         return replace(self, items=side) if axis else replace(self, users=side)

@@ -25,12 +25,6 @@ Result = TypeVar("Result")
 ENTRIES_PER_RESULT = 8  # A row of a table of top-N lists takes the memory of this many ratings.
 
 
-def model_rows(ratings: EncodedRatings, model: Model) -> list[np.ndarray]:
-    """Return the model's row for each user code, and for each item code. An unknown id gets -1."""
-    sides = zip(model.sides, ratings.ids, strict=True)
-    return [side.ids.locate(ids.values) for side, ids in sides]
-
-
 @dataclass(frozen=True)
 class Selection:
     """The distinct users, or items, that a call asks about."""

@@ -15,8 +15,7 @@ def _by_user(model: Model, ratings: Ratings, runner: Runner) -> UserMatrix:
     if model.users.rated is not None:
         return UserMatrix.of(model.users.rated, model.shape[1], runner)
     encoded = ratings.encoded(runner)
-    sides = zip(model.sides, encoded.ids, strict=True)
-    rows = [side.ids.locate(ids.values) for side, ids in sides]
+    rows = model.rows_of(encoded.ids)
     batches = Batches.for_ratings(model.shape[0], len(encoded), runner)
     events = model.events is not None
     return ratings_by_batch(encoded, rows, batches, runner, unit=model.time_unit, events=events)

@@ -49,8 +49,8 @@ def _usable(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> np.nd
     A rating is linked if its user or its item occurs in a rating that has a known id. An id that is
     known only by its features counts both as known and as new.
     """
-    users = model.users.ids.locate(ids[0].values)[ratings.users]
-    items = model.items.ids.locate(ids[1].values)[ratings.items]
+    user_rows, item_rows = model.rows_of(ids)
+    users, items = user_rows[ratings.users], item_rows[ratings.items]
     has_known = (users >= 0) | (items >= 0)
     rated_user = take_or_zero(model.users.counts, users) > 0
     rated_item = take_or_zero(model.items.counts, items) > 0

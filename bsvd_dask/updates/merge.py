@@ -82,8 +82,7 @@ def _overlay_history(
     if binning is not None and not encoded.timed:
         raise no_times_error()
     rows, n_unknown = [], 0
-    for side, ids in zip(model.sides, encoded.ids, strict=True):
-        found = side.ids.locate(ids.values)
+    for side, found in zip(model.sides, model.rows_of(encoded.ids), strict=True):
         n_unknown += int(np.count_nonzero(found < 0))
         rows.append(np.where(side.counts[found] > 0, found, -1))
     batches = Batches.for_ratings(len(new), len(encoded) + len(new.indices), runner)
