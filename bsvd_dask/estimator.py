@@ -42,7 +42,7 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     tol
         Stop once an epoch improves the RMSE (of `validation` if given, else of training) by less.
     ranking
-        Also fit the top-N model, for blended recommendations. On, except for the papers' methods.
+        Also fit the list model, for blended recommendations. On, except for the papers' methods.
     n_neighbors
         Entries per item in the sparse part of list scores. None is 128, or up to 384 for small
         sets of events. With 0, a score is one inner product.

@@ -28,7 +28,7 @@ def assert_same_bits(one, other):
 
 
 def assert_same_lists(one, other):
-    """The top-N model agrees to rounding, which may swap items whose scores are as close."""
+    """The list model agrees to rounding, which may swap items whose scores are as close."""
     assert one.user.tolist() == other.user.tolist()
     assert (one.item.to_numpy() == other.item.to_numpy()).mean() > 0.99
     np.testing.assert_allclose(one.score, other.score, rtol=1e-3, atol=1e-3)

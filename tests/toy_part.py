@@ -30,7 +30,7 @@ class OwnKind(Part):
         rarity = (1 / np.maximum(counts, 1)).astype(np.float32)
         return cls(np.eye(16, dtype=np.float32)[counts % 16], rarity)
 
-    def terms(self, model, question, users, histories):
+    def terms(self, model, spec, users, histories):
         n_items = len(self.rarity)
         weights = np.full(len(histories.indices), self.weight, np.float32)
         queries = np.zeros((len(users), 16), np.float32)

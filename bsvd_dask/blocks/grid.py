@@ -15,7 +15,7 @@ from bsvd_dask.blocks.slots import Rows, SideLayout, locations, slot_bits
 from bsvd_dask.data.distribution import RatingDistribution, measure_distribution
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.data.recency import count_recent_likes
+from bsvd_dask.data.recent_likes import count_recent_likes
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets

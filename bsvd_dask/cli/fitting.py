@@ -31,8 +31,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add("--regularization", type=float, metavar="WEIGHT", help="larger fits more cautiously")
     add("--momentum", type=float, help="for svdbatch")
     add("--tol", type=float, help="stop once an epoch improves the RMSE by less")
-    add("--ranking", action=switch, help="fit the top-N model for blended recommendations")
-    add("--neighbors", type=int, metavar="N", help="per item, in the top-N model")
+    add("--ranking", action=switch, help="fit the list model for blended recommendations")
+    add("--neighbors", type=int, metavar="N", help="per item, in the list model")
     about = "after which an event counts half: auto (the default), a number, or none"
     add("--half-life", type=_half_life, default="auto", metavar="DAYS", help=about)
     add("--keep-ratings", action=switch, help="keep the ratings in the model; default: up to 50M")

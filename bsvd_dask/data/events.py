@@ -56,6 +56,13 @@ def batch_digest(ids: tuple[Ids, Ids], events: RatingColumns) -> str:
     return f"{int(hashes.sum()):016x}"
 
 
+def holds_events(old: CSR, new: CSR) -> bool:
+    """Return whether `old` has every pair of the `new` events, with at least their count."""
+    new = new.sum_duplicates()
+    positions, found = find_entries(old.indptr, old.indices, new.rows, new.indices)
+    return bool(found.all() and (old.data[positions] >= new.data).all())
+
+
 class AddedEvents(NamedTuple):
     """The result of `add_events`. Each mask has a value for each new event."""
 

@@ -13,7 +13,7 @@ from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.grouping import ratings_by_batch
-from bsvd_dask.data.recency import RECENT_SECONDS
+from bsvd_dask.data.recent_likes import RECENT_SECONDS
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors

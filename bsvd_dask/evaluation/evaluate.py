@@ -19,7 +19,7 @@ from bsvd_dask.serving.batches import (
     Selection,
     need_ratings,
 )
-from bsvd_dask.serving.queries import make_query, with_steering
+from bsvd_dask.serving.queries import make_query, with_list_options
 from bsvd_dask.serving.top_n import TopNQuery
 from bsvd_dask.tuning.metrics import LIST_LENGTH, Scores
 
@@ -44,7 +44,7 @@ def _list_query(model: Model, options: ListArguments) -> TopNQuery | None:
                 raise InputError(message, name, "n")
         return None
     query = make_query(model, LIST_LENGTH if options.n is None else options.n, None)
-    query = with_steering(model, query, options.popularity, options.diversity)
+    query = with_list_options(model, query, options.popularity, options.diversity)
     return query._replace(exclude_seen=options.exclude_seen)
 
 

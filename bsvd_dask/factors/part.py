@@ -25,12 +25,12 @@ from bsvd_dask.kernels.cpu.topk import row_norms
 from bsvd_dask.model.change import Addition, Change
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Part, Stored, register
-from bsvd_dask.model.question import Question
 from bsvd_dask.model.rows import take_or_zero
+from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.terms import Dense, Offsets, Term
 
 FIXED_BASELINE_PENALTY = 4  # Models from before the baseline chose its own penalty have this one.
-# Without a top-N model, an unknown user gets popularity and item bias, both with this weight.
+# Without a list model, an unknown user gets popularity and item bias, both with this weight.
 _WEIGHT_WITHOUT_LISTS = 1.25
 _SAMPLED_USERS = 1000  # The norm of a typical query is estimated from so many users.
 
@@ -213,29 +213,29 @@ class Factors(Part):
         return constant + take_or_zero(self.users.bias, users) + self.time_terms(0, users, times)
 
     def terms(
-        self, model: Model, question: Question, users: np.ndarray, histories: CSR
+        self, model: Model, spec: ScoreSpec, users: np.ndarray, histories: CSR
     ) -> Sequence[Term]:
         of_baseline, cache = (
-            not question.known and self.uses_baseline_for_unknown,
+            not spec.known and self.uses_baseline_for_unknown,
             model.items.cache,
         )
-        compute = partial(self._item_biases, of_baseline, question.seconds)
-        bias = cache.get(("bias", of_baseline), compute) if question.seconds is None else compute()
-        if question.by == "rating":
+        compute = partial(self._item_biases, of_baseline, spec.seconds)
+        bias = cache.get(("bias", of_baseline), compute) if spec.seconds is None else compute()
+        if spec.by == "rating":
             weight, max_product = 1.0, np.inf if self.max_product is None else self.max_product
-            offsets = Offsets(bias, constants=self._constants(users, of_baseline, question.seconds))
+            offsets = Offsets(bias, constants=self._constants(users, of_baseline, spec.seconds))
         else:
             lists = model.get(ListModel)
             weight = _WEIGHT_WITHOUT_LISTS if lists is None else lists.settings.rating_weight
             weight, max_product = weight / self.scale, np.inf
             offsets = Offsets(bias, weight)
-        if question.known:
+        if spec.known:
             queries, norm = (
                 self.users.factors[users] * np.float32(weight),
                 self._typical_norm * weight,
             )
             return offsets, Dense(queries, self.items.factors, None, norm, max_product=max_product)
-        if question.by == "rating" or ListModel in model:
+        if spec.by == "rating" or ListModel in model:
             return (offsets,)
         counts = self.items.counts
         popularity = cache.get("popularity", lambda: z_scores(counts, counts > 0))
@@ -274,7 +274,7 @@ class Factors(Part):
         return write_factors(self)
 
     @classmethod
-    def stored_in_its_place(cls, model: Model) -> Stored:
+    def placeholder(cls, model: Model) -> Stored:
         return write_factors(cls.shown_for(model))
 
     @classmethod

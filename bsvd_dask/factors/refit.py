@@ -41,7 +41,7 @@ def _new_catalogue_size(model: Model, by_user: UserMatrix) -> int:
     """Count the ratings of any new catalogue: a nearly disconnected part of the user-item graph.
 
     It consists of new or fast-growing items, rated by new or fast-growing users who rate little
-    else. Such a group needs directions of its own in the factors and in the top-N model, and only a
+    else. Such a group needs directions of its own in the factors and in the list model, and only a
     fit finds those. So it is judged by its own growth, however small a share of all ratings that
     is.
     """

@@ -25,7 +25,7 @@ from bsvd_dask.features.regression import RegressionRows, fit_regression
 from bsvd_dask.features.side import FeatureWeights, SideFeatures
 from bsvd_dask.item_item.part import ListModel, z_scores
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.question import Question
+from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.tuning.metrics import LIST_LENGTH, STANDARD_ERRORS, standard_error
 from bsvd_dask.tuning.tuner import Tuner
 
@@ -133,7 +133,7 @@ class _ColdStart(NamedTuple):
         """
         model, lists, histories = self.model, self.lists, self.histories
         length = min(LIST_LENGTH, model.shape[1] // 4 + 1)
-        listed = model.score(Question(), self.users, histories).search(length, histories)
+        listed = model.score(ScoreSpec(), self.users, histories).search(length, histories)
         last_place, rivals = listed.scores[:, -1], listed.rows[:, -1]
 
         popularity_weight = lists.coefficients(lists.profiles(histories)).popularity_weight

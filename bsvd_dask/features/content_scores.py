@@ -1,4 +1,4 @@
-"""The top-N model with features: content-based scores for what has few interactions or none.
+"""The list model with features: content-based scores for what has few interactions or none.
 
 An item's features give it a predicted row of V, and its nearest neighbours by tf-idf cosine, C.
 In the terms of item_item/part.py, the item i with n_i users gets::

@@ -1,7 +1,7 @@
 """The part that comes from features of users and items.
 
 It has no terms of its own. It is a prior on the factors and biases (side.py), and it adds to the
-vectors and neighbours of the top-N model (content_scores.py).
+vectors and neighbours of the list model (content_scores.py).
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from bsvd_dask.item_item.part import AddsContent, ListModel, Profiles
 from bsvd_dask.model.change import Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Part, Stored, register
-from bsvd_dask.model.question import Question
+from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.terms import Term
 
 # The feature maps are fitted anew once this share of a side's rated rows has other features.
@@ -53,7 +53,7 @@ class Features(Part, HasRowPriors, AddsContent):
     # Scores
 
     def terms(
-        self, model: Model, question: Question, users: np.ndarray, histories: CSR
+        self, model: Model, spec: ScoreSpec, users: np.ndarray, histories: CSR
     ) -> Sequence[Term]:
         return ()
 

@@ -1,1 +1,1 @@
-"""The top-N model: the part that is a low-rank plus a sparse item-item matrix."""
+"""The list model: the part that is a low-rank plus a sparse item-item matrix."""

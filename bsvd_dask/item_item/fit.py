@@ -1,4 +1,4 @@
-"""Fitting the top-N model of item_item/part.py. It has no epochs and no learning rate.
+"""Fitting the list model of item_item/part.py. It has no epochs and no learning rate.
 
 1. Hold out some pairs of a sample of users (holdout.py).
 2. Compute V and R from the other pairs (matrix.py).
@@ -53,7 +53,7 @@ _HISTORY_HALF_LIVES = (1 / 2, 1 / 6, 1 / 18, 1 / 54, 1 / 162)
 
 
 def list_options(parameters: Mapping[str, object], *, events: bool) -> ListOptions:
-    """Check `BlockSVD`'s parameters for the top-N model. For events, `n_factors` is its rank."""
+    """Check `BlockSVD`'s parameters for the list model. For events, `n_factors` is its rank."""
     options = ListOptions(seed=checks.seed(parameters["random_state"]))
     if events and (rank := parameters["n_factors"]) is not None:
         options = options._replace(rank=checks.whole("n_factors", rank, 1, _MAX_RANK))
@@ -151,7 +151,7 @@ def _thin_holdout(holdout: Holdout, histories: UserMatrix, options: ListOptions)
 def fit_lists(
     histories: UserMatrix, confidence: Confidence, options: ListOptions, device_name: str = "cpu"
 ) -> ListModel:
-    """Fit and tune the top-N model. The times of `confidence` are filled in here."""
+    """Fit and tune the list model. The times of `confidence` are filled in here."""
     settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
     if options.n_neighbors is None:
         options = options._replace(n_neighbors=_default_neighbors(histories, confidence))

@@ -1,4 +1,4 @@
-"""All users' histories as the top-N model takes them: their partitions, and statistics of items."""
+"""All users' histories as the list model takes them: their partitions, and statistics of items."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

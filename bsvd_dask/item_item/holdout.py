@@ -1,4 +1,4 @@
-"""The small validation sample on which the top-N model tunes itself."""
+"""The small validation sample on which the list model tunes itself."""
 
 from typing import NamedTuple
 

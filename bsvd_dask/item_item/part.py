@@ -1,4 +1,4 @@
-"""The top-N model: a truncated SVD of the item-item matrix, plus a sparse correction.
+"""The list model: a truncated SVD of the item-item matrix, plus a sparse correction.
 
 The dense part is PureSVD (Cremonesi, Koren and Turrin 2010) with degree normalization. The sparse
 part is an item-neighbourhood model of what the SVD misses. With A the users x items matrix of
@@ -42,8 +42,8 @@ from bsvd_dask.kernels.memory import aligned_zeros
 from bsvd_dask.model.change import Addition, Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Part, Stored, register
-from bsvd_dask.model.question import Question
 from bsvd_dask.model.rows import inverse_rows
+from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.terms import Dense, Offsets, Projection, Sparse, Term
 
 _ALL = slice(None)
@@ -94,7 +94,7 @@ def rests_on_one_user(neighbors: CSR) -> np.ndarray:
 
 
 class AddsContent:
-    """A base class for the part that adds to the top-N model what the histories do not tell."""
+    """A base class for the part that adds to the list model what the histories do not tell."""
 
     def add_to_lists(self, lists: "ListModel", counts: np.ndarray) -> "ListModel":
         """Return the model to score by. `counts` are the items' numbers of users."""
@@ -108,7 +108,10 @@ class AddsContent:
 @register
 @dataclass(frozen=True)
 class ListModel(Part):
-    """The fitted arrays, with a row for each item in the order of their ids. It is immutable."""
+    """The fitted arrays, with a row for each item in the order of their ids. It is immutable.
+
+    `fit_lists` in fit.py makes one.
+    """
 
     name = "lists"
     order = 1
@@ -283,7 +286,10 @@ class ListModel(Part):
         return Coefficients(personal * gain, personal * cold_start + settings.fallback)
 
     def personal_terms(self, profiles: Profiles) -> tuple[Dense, Dense, Sparse]:
-        """Return the score of the module's equations: its dense part, popularity, and x R."""
+        """Return the score of the module's equations: its dense term, popularity, and x R.
+
+        `combine` gives the tuner the same sum, so change the two together.
+        """
         gain, popularity_weight = self.coefficients(profiles)
         x, settings, scales = profiles.weights, self.settings, self.output_scales
         queries = profiles.projections * self.spectrum * gain[:, None]
@@ -323,25 +329,26 @@ class ListModel(Part):
         return profiles if content is None else content.add_to_profiles(profiles, users)
 
     def terms(
-        self, model: Model, question: Question, users: np.ndarray, histories: CSR
+        self, model: Model, spec: ScoreSpec, users: np.ndarray, histories: CSR
     ) -> Sequence[Term]:
-        lists = self.for_scoring(model, question.popularity)
-        if not question.known:
+        lists = self.for_scoring(model, spec.popularity)
+        if not spec.known:
             return lists.terms_without_history()
         terms = lists.personal_terms(self.profiles_of(model, users, histories))
         if self.stored_users is not None:
-            self.stored_users.take(users).overwrite(terms[0], terms[1], self.eigenvalues)
+            dense, popularity, _ = terms
+            self.stored_users.take(users).overwrite(dense, popularity, self.eigenvalues)
         return terms
 
     # The tuner scores the same pairs under many settings. So it takes the products of
     # `personal_terms`, which few settings affect, apart from their weights.
 
-    def dense_terms(self, profiles: Profiles, pairs: CSR) -> np.ndarray:
+    def dense_products(self, profiles: Profiles, pairs: CSR) -> np.ndarray:
         """Return the dense part of S, without `output_scales`, at the entries of `pairs`."""
         queries = profiles.projections * self.spectrum
         return sampled_dots(pairs.indptr, pairs.indices, queries, self.vectors)
 
-    def sparse_terms(self, profiles: Profiles, pairs: CSR) -> np.ndarray:
+    def sparse_products(self, profiles: Profiles, pairs: CSR) -> np.ndarray:
         """Return x R at the entries of `pairs`."""
         left, right = profiles.weights.triple, self.neighbors.triple
         return sampled_product(left, right, pairs.indptr, pairs.indices)
@@ -349,7 +356,7 @@ class ListModel(Part):
     def combine(
         self, profiles: Profiles, pairs: CSR, dense: np.ndarray, sparse: np.ndarray
     ) -> np.ndarray:
-        """Return the scores of `pairs`, from their `dense_terms` and `sparse_terms`."""
+        """Return the scores of `pairs`, from their `dense_products` and `sparse_products`."""
         gain, popularity_weight = self.coefficients(profiles)
         items, counts = pairs.indices.astype(np.intp), pairs.counts
         scores: np.ndarray = dense + self.settings.sparse * sparse

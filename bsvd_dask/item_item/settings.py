@@ -1,4 +1,4 @@
-"""The hyperparameters of the top-N model, and the options of its fit."""
+"""The hyperparameters of the list model, and the options of its fit."""
 
 from typing import Literal, NamedTuple
 
@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 class Settings(NamedTuple):
     """The hyperparameters in the equations of part.py.
 
-    The first six can change without a new SVD, and item_item/tuning.py tunes them.
+    Those that `Point` in tuning.py names can change without a new SVD, and are tuned. A new field
+    also needs a name in storage.py, which must go on reading files that lack it.
     """
 
     spectrum: float = 0.35  # the exponent of the eigenvalues in S

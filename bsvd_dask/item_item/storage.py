@@ -1,4 +1,4 @@
-"""The top-N model's share of a model file.
+"""The list model's share of a model file.
 
 Users' files depend on the stored names, so they never change. Rename a field on the left only.
 """
@@ -61,7 +61,7 @@ _NEIGHBORS = {
     "data": "lists_neighbors_data",
 }
 
-# Version 2 had these in place of the top-N model. Its users' rows are saved again as they were.
+# Version 2 had these in place of the list model. Its users' rows are saved again as they were.
 _VERSION_2_EIGENVALUES = "strengths"
 _USER_ROWS, _ITEM_ROWS = VERSION_2_ARRAYS = "user_picks", "item_picks"
 

@@ -1,4 +1,4 @@
-"""Choosing the top-N model's `Settings` by coordinate ascent on the NDCG of held-out pairs.
+"""Choosing the list model's `Settings` by coordinate ascent on the NDCG of held-out pairs.
 
 The settings act only on scores, so one fit serves every trial. One search finds each user's
 candidates, and a trial only ranks those anew. The sample is small, so a trial is judged by a lower
@@ -64,16 +64,8 @@ class Point(NamedTuple):
     @classmethod
     def of(cls, lists: ListModel) -> "Point":
         """Return the point at which a model stands."""
-        settings = lists.settings
-        return cls(
-            settings.spectrum,
-            settings.sparse,
-            settings.popularity,
-            settings.trend,
-            settings.trend_half_life,
-            settings.fallback,
-            lists.confidence.half_life,
-        )
+        values = lists.settings._asdict() | {"half_life": lists.confidence.half_life}
+        return cls._make(values[name] for name in cls._fields)
 
     def changed(self, name: str, value: float | None) -> "Point":
         """Return this point, moved along one axis."""
@@ -105,7 +97,7 @@ def _find_candidates(lists: ListModel, history: CSR, runner: Runner) -> np.ndarr
     return candidates
 
 
-class _Judge:
+class _Evaluator:
     """Measures trials on held-out pairs that are all liked.
 
     It computes each term of a score only once.
@@ -143,10 +135,13 @@ class _Judge:
         if trial.half_life not in self._by_half_life:
             confidence = lists.confidence._replace(half_life=trial.half_life)
             profiles = lists.profiles(self.history, confidence)
-            self._by_half_life[trial.half_life] = profiles, lists.sparse_terms(profiles, self.pairs)
+            self._by_half_life[trial.half_life] = (
+                profiles,
+                lists.sparse_products(profiles, self.pairs),
+            )
         profiles, sparse = self._by_half_life[trial.half_life]
         if (key := (trial.half_life, trial.spectrum)) not in self._dense:
-            self._dense[key] = lists.dense_terms(profiles, self.pairs)
+            self._dense[key] = lists.dense_products(profiles, self.pairs)
         scores = lists.combine(profiles, self.pairs, self._dense[key], sparse)
         return np.add(scores.reshape(self.gaps.shape), self.gaps)
 
@@ -181,7 +176,10 @@ class _Judge:
 
 
 def _ascend(
-    judge: _Judge, start: Point, grid: Mapping[str, Sequence[float | None]], coverage_price: float
+    evaluator: _Evaluator,
+    start: Point,
+    grid: Mapping[str, Sequence[float | None]],
+    coverage_price: float,
 ) -> Point:
     """Return the best trial that coordinate ascent over `grid` reaches from `start`.
 
@@ -191,26 +189,30 @@ def _ascend(
     tuner = Tuner[Point]()
 
     def score(trial: Point) -> float:
-        gain = judge.gain_lower_bound(trial, start)
+        gain = evaluator.gain_lower_bound(trial, start)
         # Coverage can only lower a score, so it is measured only for a trial that could win.
         if coverage_price and tuner.trials and gain > tuner.best.score:
-            gain += coverage_price * min(np.log(judge.coverage(trial) / judge.coverage(start)), 0)
+            gain += coverage_price * min(
+                np.log(evaluator.coverage(trial) / evaluator.coverage(start)), 0
+            )
         return gain
 
     best = tuner.run([start], score).settings  # The other trials reuse its terms.
     for _ in range(_ROUNDS):
         before = best
         for name, values in grid.items():
-            at = values.index(getattr(best, name))
+            at = values.index(getattr(best, name))  # Each default must lie on its grid.
             trials = [best.changed(name, v) for v in values[max(at - _STEPS, 0) : at + _STEPS + 1]]
-            judge.measure_all(trials)
+            evaluator.measure_all(trials)
             best = tuner.run(trials, score).settings
         if best == before:
             break
     return best
 
 
-def _choose(judge: _Judge, start: Point, grid: Mapping[str, Sequence[float | None]]) -> Point:
+def _choose(
+    evaluator: _Evaluator, start: Point, grid: Mapping[str, Sequence[float | None]]
+) -> Point:
     """Return the trial to use, with a guard against doing worse than the most popular items.
 
     For ratings, a search that also values coverage comes first. Its result stands if it is
@@ -221,16 +223,16 @@ def _choose(judge: _Judge, start: Point, grid: Mapping[str, Sequence[float | Non
     """
 
     def gain_over_popular(trial: Point) -> float:
-        return judge.gain_lower_bound(trial, trial._replace(fallback=FULL_FALLBACK))
+        return evaluator.gain_lower_bound(trial, trial._replace(fallback=FULL_FALLBACK))
 
-    if not judge.lists.confidence.events:
-        varied = _ascend(judge, start, grid, _COVERAGE_PRICE)
+    if not evaluator.lists.confidence.events:
+        varied = _ascend(evaluator, start, grid, _COVERAGE_PRICE)
         if gain_over_popular(varied) > -_TOLERATED_LOSS:
             return varied
-    best = _ascend(judge, start, grid, 0)
+    best = _ascend(evaluator, start, grid, 0)
     mixtures = [best._replace(fallback=fallback) for fallback in _FALLBACKS]
     safest = Tuner[Point]().run(mixtures, gain_over_popular).settings
-    if gain_over_popular(best) > 0 and judge.gain_lower_bound(safest, best) <= 0:
+    if gain_over_popular(best) > 0 and evaluator.gain_lower_bound(safest, best) <= 0:
         return best
     return safest
 
@@ -257,4 +259,4 @@ def tune_settings(
         grid = {"trend": _TRENDS, "trend_half_life": [*trends], "half_life": half_lives} | grid
         confidence = lists.confidence._replace(now=holdout.cut)
         lists = replace(lists, trend=trends[start.trend_half_life], confidence=confidence)
-    return _choose(_Judge(lists, holdout, trends, runner), start, grid)
+    return _choose(_Evaluator(lists, holdout, trends, runner), start, grid)

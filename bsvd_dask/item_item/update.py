@@ -1,4 +1,4 @@
-"""Keeping the top-N model up to date between fits.
+"""Keeping the list model up to date between fits.
 
 Nothing is stored for users, since their lists are computed from their histories. For items:
 
@@ -7,7 +7,7 @@ Nothing is stored for users, since their lists are computed from their histories
   of its users (folding-in; Berry, Dumais and O'Brien 1995). An established item keeps its rows: R
   is a small difference of large numbers there, which is right only for the G that V came from.
 
-`refit_reason` decides when that no longer suffices, and the whole top-N model is fitted anew.
+`refit_reason` decides when that no longer suffices, and the whole list model is fitted anew.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ from bsvd_dask.model.model import Model
 
 _STALE_GROWTH = 0.2  # An item is stale once its number of users is off by more than this share.
 _ESTABLISHED = 20  # An item with at least this many users is established.
-# The top-N model is fitted anew once this share of all pairs has changed.
+# The list model is fitted anew once this share of all pairs has changed.
 _MAX_CHANGED_PAIRS = 0.04
 # It is also fitted anew once its stale established items exceed this number and this share of all.
 _MAX_OUTGROWN, _MAX_OUTGROWN_SHARE = 10, 0.01
@@ -100,7 +100,7 @@ def _stale_items(lists: ListModel, counts: np.ndarray) -> np.ndarray:
 
 
 def refit_reason(model: Model, change: Change) -> str | None:
-    """Say why the top-N model cannot learn `change` by an update, or return None if it can."""
+    """Say why the list model cannot learn `change` by an update, or return None if it can."""
     lists = model[ListModel]
     share = (lists.n_changes + change.size) / model.users.counts.sum()
     if share > _MAX_CHANGED_PAIRS:

@@ -16,8 +16,8 @@ from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.part import Part
-from bsvd_dask.model.question import Question
 from bsvd_dask.model.rows import take_or_zero
+from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.cache import Cache
 from bsvd_dask.scores.score import Score
 
@@ -33,7 +33,7 @@ class Side:
     fitted_counts: np.ndarray | None = None  # `counts` at the last fit; None until they change
     rated: CSR | None = None  # users only: the training ratings, if the model keeps them
     withheld: CSR | None = None  # users only: pairs that were not learnt, but count as seen
-    recent_likes: np.ndarray | None = None  # items only, until an update: see data/recency.py
+    recent_likes: np.ndarray | None = None  # items only, until an update: see data/recent_likes.py
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -88,7 +88,8 @@ class Model:
     users: Side
     items: Side
     method: str  # the name of the method that fitted it
-    parts: tuple[Part, ...] = ()  # by their `order`. The model rests on the first
+    # By their `order`. The first is `Factors` or, for events, `ListModel`.
+    parts: tuple[Part, ...] = ()
     events: EventLog | None = None  # set if its input is read as events, which add up
     reading: Reading | None = None  # how the training source was read, if that is known
     drift: Drift = field(default_factory=Drift)
@@ -155,19 +156,19 @@ class Model:
         """Whether lists can go by more than the predicted rating."""
         return any(part.ranks for part in self.parts)
 
-    def score(self, question: Question, users: np.ndarray, histories: CSR) -> Score:
+    def score(self, spec: ScoreSpec, users: np.ndarray, histories: CSR) -> Score:
         """Return the score of the users at the rows `users`. `histories` has a row for each.
 
         It has the terms of all parts or, for `by="rating"`, of the first alone.
         """
-        parts = self.parts if question.by == "blend" else self.parts[:1]
-        terms = [term for part in parts for term in part.terms(self, question, users, histories)]
-        cache = self.items.cache.variant(question.popularity)
+        parts = self.parts if spec.by == "blend" else self.parts[:1]
+        terms = [term for part in parts for term in part.terms(self, spec, users, histories)]
+        cache = self.items.cache.variant(spec.popularity)
         return Score(
             terms,
             (len(users), self.shape[1]),
-            cache.get((question.by, question.known), Cache),
-            offsets_vary=question.seconds is not None,
+            cache.get((spec.by, spec.known), Cache),
+            offsets_vary=spec.seconds is not None,
         )
 
     # Ratings and their times

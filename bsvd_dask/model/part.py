@@ -14,8 +14,8 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import Archive, Json
 from bsvd_dask.model import file_names as names
-from bsvd_dask.model.question import Question
 from bsvd_dask.model.rows import take_or_zero
+from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.terms import Term
 
 if TYPE_CHECKING:
@@ -37,13 +37,15 @@ class Part(ABC):
 
     Subclass it as a frozen dataclass, set `name`, write `fit` and `terms`, and pass the class to
     `register`. Every other member has a default. By those, the fields are arrays or JSON values,
-    and the part is fitted anew whenever a rating changes.
+    and the part is fitted anew whenever a rating changes. If its arrays can reveal one user's
+    ratings, also write `after_forgetting` and `without_histories`.
     """
 
     name: ClassVar[str]
     # For users and for items, the fields that are arrays with a row for each.
     row_arrays: ClassVar[tuple[tuple[str, ...], tuple[str, ...]]] = (), ()
-    order: ClassVar[int] = 100  # A part comes after those that it is learnt from.
+    # A part comes after those that it is learnt from. The package's own have 0 to 2.
+    order: ClassVar[int] = 100
     learnt_from: ClassVar[tuple[str, ...]] = ()  # It is fitted anew when one of these parts is.
     ranks: ClassVar[bool] = True  # whether its terms are reason enough to rank by the blend
 
@@ -60,7 +62,8 @@ class Part(ABC):
         """Return this part for a model that has just been fitted, or None if it gets none.
 
         Calling `ratings` gives all the model's ratings or events, in its numbering. The package's
-        own parts keep this default, since they are made in the course of the fit.
+        own parts keep this default, since they are made in the course of the fit. This is called
+        for every fit, and gets none of the estimator's parameters.
         """
         return None
 
@@ -68,11 +71,15 @@ class Part(ABC):
 
     @abstractmethod
     def terms(
-        self, model: "Model", question: Question, users: np.ndarray, histories: CSR
+        self, model: "Model", spec: ScoreSpec, users: np.ndarray, histories: CSR
     ) -> Sequence[Term]:
         """Return what this part adds to the scores of the rows `users`, who have `histories`.
 
+        A row of `histories` is in the order of the items, and has times only for kept or given
+        events. The list model's terms have a root mean square of about 1 over the items.
+
         The items' side of each term must not depend on the users, because it is indexed only once.
+        Give unknown users (see `ScoreSpec.known`) only `Offsets`.
         """
 
     @property
@@ -133,10 +140,11 @@ class Part(ABC):
         key, values = names.PART_PREFIX + self.name, self.__getstate__()
         arrays = {name: v for name, v in values.items() if isinstance(v, np.ndarray)}
         others = {name: v for name, v in values.items() if name not in arrays}
+        others |= {name: v.item() for name, v in others.items() if isinstance(v, np.generic)}
         return Stored({key: others}, {f"{key}.{name}": array for name, array in arrays.items()})
 
     @classmethod
-    def stored_in_its_place(cls, model: "Model") -> Stored:
+    def placeholder(cls, model: "Model") -> Stored:
         """Return what the format requires of a `model` that lacks this part."""
         return Stored({}, {})
 

@@ -52,7 +52,7 @@ def save_model(path: Target, saved: SavedModel) -> str:
         header[f"{prefix}_{names.NUMERIC_IDS}"] = side.ids.numeric
         arrays |= name_arrays(_id_arrays(side.ids), names.IDS, f"{prefix}_")
         arrays |= name_arrays(side.arrays, names.SIDE, f"{prefix}_")
-    in_place = [kind.stored_in_its_place(model) for kind in PARTS.values() if kind not in model]
+    in_place = [kind.placeholder(model) for kind in PARTS.values() if kind not in model]
     for stored in [part.stored() for part in model.parts] + in_place:
         header |= stored.header
         arrays |= stored.arrays
@@ -125,5 +125,5 @@ def load_model(path: Target, *, mapped: bool = False) -> SavedModel:
                 if (part := kind.read(archive, model)) is not None:
                     model = model.with_part(part)
             if not model.parts:
-                raise ValueError("it has neither factors nor lists")
+                raise ValueError("it has nothing that was learnt")
             return SavedModel(model, parameters, read_epochs(archive))

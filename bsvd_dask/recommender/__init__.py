@@ -58,11 +58,11 @@ from bsvd_dask.recommender.features import (
 from bsvd_dask.recommender.tables import Titles, deliver_lists, deliver_neighbors, open_destination
 from bsvd_dask.serving.predict import pair_options, predict, predict_source
 from bsvd_dask.serving.predict_stream import PairCounts, write_predictions
-from bsvd_dask.serving.queries import count_unknown, make_query, need_list_model, with_steering
+from bsvd_dask.serving.queries import count_unknown, make_query, require_blend, with_list_options
 from bsvd_dask.serving.recommend import Recommendations, recommend_for
 from bsvd_dask.serving.rerank import Reranking
 from bsvd_dask.training.checkpoint_files import delete_finished
-from bsvd_dask.training.other_parts import fit_other_parts
+from bsvd_dask.training.registered_parts import fit_registered_parts
 from bsvd_dask.updates.update import Outcome
 from bsvd_dask.updates.withheld import withhold
 
@@ -158,7 +158,7 @@ class Recommender:
         source = training_data(self.method, X, y)
         catalogues = read_for_fit(GivenFeatures(user_features, item_features), storage_options)
         report = warn_of_input(source)
-        if source.events:
+        if source.events:  # It has no rating column, or the method is "implicit".
             fit = fitting.fit_events(source, parameters, validation, resources)
         else:
             blocks = X if isinstance(X, Blocks) and y is None else None
@@ -167,7 +167,7 @@ class Recommender:
             )
         report = report or warn_of_input(source)  # a lazy source has been read only now
         with resources.open() as runner:
-            model = fit_other_parts(fit.model, source, runner)
+            model = fit_registered_parts(fit.model, source, runner)
         model = with_features(model, catalogues, source, resources)
         with self._write_lock():
             for name in ("unused_ratings_", "last_update_", "feature_names_in_"):
@@ -225,7 +225,8 @@ class Recommender:
         fall behind a new fit, the model is fitted from scratch on all ratings, with the parameters
         of its last fit. `last_update_` says which happened, and why.
 
-        Events add to their pairs' counts. The same batch, passed again, changes nothing.
+        Events add to their pairs' counts. A batch that `update` has learnt changes nothing if it is
+        passed again.
 
         Parameters
         ----------
@@ -422,8 +423,9 @@ class Recommender:
         """
         model = self._fitted()
         query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
-        query = with_steering(model, query, popularity, diversity, reasons)
-        query = query._replace(exclude_seen=exclude_seen)
+        query = with_list_options(
+            model, query, popularity, diversity, reasons=reasons, exclude_seen=exclude_seen
+        )
         titled = Titles.read(titles, model.items.ids, "item")
         with self._runner() as runner:
             earlier = optional_ratings(history, model)
@@ -455,8 +457,9 @@ class Recommender:
         """
         model = self._fitted()
         query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
-        query = with_steering(model, query, popularity, diversity, reasons)
-        query = query._replace(exclude_seen=exclude_seen)
+        query = with_list_options(
+            model, query, popularity, diversity, reasons=reasons, exclude_seen=exclude_seen
+        )
         titled = Titles.read(titles, model.items.ids, "item")
         encoded = visitor_features(model, features)
         return titled.add_to_frame(recommend_for(model, ratings, query, encoded))
@@ -486,8 +489,9 @@ class Recommender:
         """
         model = self._fitted()
         query = make_query(model, MAX_IDS if n is None else n, by, at=at)
-        query = with_steering(model, query, popularity, reasons=reasons)
-        query = query._replace(exclude_seen=exclude_seen)
+        query = with_list_options(
+            model, query, popularity, reasons=reasons, exclude_seen=exclude_seen
+        )
         titled = Titles.read(titles, model.items.ids, "item")
         with self._runner() as runner:
             source = open_source(as_table(X), pair_options(model))
@@ -519,8 +523,8 @@ class Recommender:
             As for `recommend`.
         """
         model = self._fitted()
-        query = with_steering(model, make_query(model, 1, None, at=at), popularity)
-        need_list_model(query, "An explanation")
+        query = with_list_options(model, make_query(model, 1, None, at=at), popularity)
+        require_blend(query, "An explanation")
         limit = None if n is None else checks.whole("n", n, 1)
         row, titled = item_row(model, item), Titles.read(titles, model.items.ids, "item")
         table = explanation(model, user, row, query, limit, history, self._resources())
@@ -750,7 +754,9 @@ class Recommender:
 
     def _apply(self, before: Model, outcome: Outcome) -> Self:
         """Swap in the model that an update or a removal leads to."""
-        model, epochs = updating.complete(before, outcome.result, self._refit, self._resources())
+        model, epochs = updating.run_full_refit(
+            before, outcome.result, self._refit, self._resources()
+        )
         updating.warn_if_ids_became_text(self._fitted(), model)
         self._set_model(model, epochs)
         self.last_update_ = report = outcome.report

@@ -24,7 +24,7 @@ from bsvd_dask.training.progress import Progress
 from bsvd_dask.training.train import train
 
 
-class Fit(NamedTuple):
+class Fitted(NamedTuple):
     """A fitted model, and how the fit went."""
 
     model: Model
@@ -66,7 +66,7 @@ def fit_events(
     parameters: Mapping[str, Any],
     validation: RatingsLike | None,
     resources: Resources,
-) -> Fit:
+) -> Fitted:
     """Fit a model of `events`, and warn of the options that only a fit of ratings uses."""
     options, device = list_options(parameters, events=True), DeviceChoice(parameters["device"])
     if unused := unused_parameters(parameters) + ["validation"] * (validation is not None):
@@ -74,7 +74,7 @@ def fit_events(
         warn(InputWarning(message, *unused))
     with resources.open() as runner:
         model = train_on_events(events, options, parameters["keep_ratings"], device, runner)
-    return Fit(model, device.kind)
+    return Fitted(model, device.kind)
 
 
 def fit_ratings(
@@ -85,7 +85,7 @@ def fit_ratings(
     callback: Callable[[EpochReport], object] | None,
     storage_options: StorageOptions | None,
     resources: Resources,
-) -> Fit:
+) -> Fitted:
     """Fit a model of `ratings`, from their `blocks` if the caller has made them already."""
     checkpoint_dir = None
     if (folder := parameters["checkpoint_dir"]) is not None:
@@ -121,4 +121,4 @@ def fit_ratings(
     )
     with progress, resources.open() as runner:
         model, epochs = train(job, runner)
-    return Fit(model, device.kind, epochs, checkpoint_dir)
+    return Fitted(model, device.kind, epochs, checkpoint_dir)

@@ -25,7 +25,7 @@ from bsvd_dask.recommender.features import FeaturesLike, GivenFeatures
 from bsvd_dask.serving.queries import locate
 from bsvd_dask.updates.fold_in import fold_in
 from bsvd_dask.updates.forget import forget
-from bsvd_dask.updates.update import Outcome, Refit, update
+from bsvd_dask.updates.update import FullRefit, Outcome, update
 from bsvd_dask.updates.withheld import carry_withheld
 
 logger = logging.getLogger("bsvd_dask")
@@ -111,14 +111,14 @@ def forget_ids(
         return forget(model, user_rows, item_rows, runner)
 
 
-def complete(
+def run_full_refit(
     before: Model,
-    result: Model | Refit,
+    result: Model | FullRefit,
     refit: Callable[[Ratings], tuple[Model, tuple[EpochReport, ...]]],
     resources: Resources,
 ) -> tuple[Model, tuple[EpochReport, ...] | None]:
     """Return the model that follows `before`, and its epochs if `refit` had to fit it again."""
-    if not isinstance(result, Refit):
+    if not isinstance(result, FullRefit):
         return result, None
     logger.info("Fitting from scratch, because %s.", result.reason)
     model, epochs = refit(result.ratings)

@@ -46,6 +46,8 @@ class Score:
         self._sparse = [term for term in terms if isinstance(term, Sparse)]
         self._offsets = [term for term in terms if isinstance(term, Offsets)]
         self.max_product = float(min(term.max_product for term in self._dense))
+        if self.max_product < np.inf and len(self._dense) > 1:
+            raise ValueError("A term with max_product must be the only dense one of its score.")
 
     # The terms of each kind, added up
 

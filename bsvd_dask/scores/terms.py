@@ -16,13 +16,17 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.cpu.sddmm import sampled_dots
+from bsvd_dask.kernels.memory import LANES, aligned_columns
 
 
 class Projection(NamedTuple):
-    """How dense queries follow from histories: `(weights @ vectors) * spectrum`."""
+    """How dense queries follow from histories: `(weights @ vectors) * spectrum`.
+
+    An explanation shows a dense term without one only in its remainder.
+    """
 
     weights: np.ndarray  # one for each entry of the histories
-    vectors: np.ndarray  # (n_items, k), where k is a whole number of SIMD vectors
+    vectors: np.ndarray  # (n_items, k)
     spectrum: np.ndarray  # (k,)
 
 
@@ -51,6 +55,8 @@ class Dense(NamedTuple):
         targets = self.vectors[items] * spectrum
         if self.scales is not None:
             targets *= self.scales[items, None]
+        if targets.shape[1] % LANES:  # The kernel takes whole SIMD vectors.
+            targets, sources = aligned_columns(targets), aligned_columns(sources)
         links = sampled_dots(entries.indptr, entries.indices, targets, sources)
         links *= weights.take(entries.data)
         return links

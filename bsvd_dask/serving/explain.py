@@ -1,7 +1,8 @@
 """Explanations: the share of a list score that comes from each item of the user's history.
 
 The personal terms of a score are linear in the history, so each of its items adds an exact amount.
-The rest of the score is popularity, the user's features and, in a blend, the predicted rating.
+The rest of the score is popularity, the user's features, the predicted rating in a blend, and any
+other dense term that has no `Projection`.
 """
 
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class Explanation(NamedTuple):
 def explain(model: Model, user: UserBatch, item: int, query: TopNQuery) -> Explanation:
     """Take apart the score of the item at row `item`, for a batch of one user."""
     pair = CSR(np.array([0, 1]), np.array([item], np.uint32), np.ones(1, np.float32))
-    score = model.score(query.question(known=bool(user.rows[0] >= 0)), user.rows, user.history)
+    score = model.score(query.spec(known=bool(user.rows[0] >= 0)), user.rows, user.history)
     entries = _numbered(user.history)
     contributions = score.contributions(entries, np.array([item])).astype(np.float64)
     order, rest = np.argsort(-contributions, kind="stable"), score.at(pair)[0] - contributions.sum()
@@ -63,7 +64,7 @@ def main_reasons(
     if not len(pairs):
         return reasons
     history = batch.history.take(np.flatnonzero(is_known))
-    score = model.score(query.question(known=True), batch.rows[is_known], history)
+    score = model.score(query.spec(known=True), batch.rows[is_known], history)
     liked = _numbered(history).where(history.data >= np.float32(lowest_liked(model)))
     users = (is_known.cumsum() - 1)[owners[pairs]]  # their positions among the known ones
     n_terms = int(liked.counts[users].sum()) + len(pairs) * score.width

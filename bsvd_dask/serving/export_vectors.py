@@ -14,7 +14,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.question import Question
+from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.serving.batches import UserBatch, map_users, need_ratings
 from bsvd_dask.serving.queries import make_query, select_ids
 
@@ -27,14 +27,14 @@ PRIVACY_NOTICE = (
 def _item_arrays(model: Model, by: str) -> dict[str, np.ndarray]:
     no_users, no_histories = np.empty(0, np.int64), CSR.empty(0)
     return {
-        "item_vectors": model.score(Question(by), no_users, no_histories).item_vectors(),
-        "unknown_user_scores": model.score(Question(known=False), no_users, no_histories).offsets,
+        "item_vectors": model.score(ScoreSpec(by), no_users, no_histories).item_vectors(),
+        "unknown_user_scores": model.score(ScoreSpec(known=False), no_users, no_histories).offsets,
     }
 
 
 def _batch_arrays(batch: UserBatch, model: Model, by: str) -> tuple[np.ndarray, CSR]:
     """Return some users' vectors and their seen items."""
-    return model.score(Question(by), batch.rows, batch.history).user_vectors(), batch.seen()
+    return model.score(ScoreSpec(by), batch.rows, batch.history).user_vectors(), batch.seen()
 
 
 def _user_arrays(

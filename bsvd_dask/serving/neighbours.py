@@ -1,6 +1,6 @@
 """The nearest neighbours of users and of items, by a shrunk cosine similarity.
 
-"rating" compares the factors. "blend" takes the mean of that cosine and one from the top-N model:
+"rating" compares the factors. "blend" takes the mean of that cosine and one from the list model:
 between two users' projections x W, or for the items i and j::
 
     (W_i . W_j + R_ij) / (length_i length_j),    length_i^2 = |W_i|^2 + max(R_i)

@@ -173,7 +173,7 @@ def make_query(
     checks.choice("by", by, (None, "blend", "rating"))
     if by == "blend" and not model.can_blend:
         raise InputError(
-            'This model has no vectors for by="blend". Fit it with ranking=True, or use "rating".',
+            'This model has no list model for by="blend". Fit it with ranking=True, or use "rating".',
             "by",
             "ranking",
         )
@@ -189,11 +189,11 @@ def make_query(
     )
 
 
-def need_list_model(query: TopNQuery, purpose: str, *options: str) -> None:
+def require_blend(query: TopNQuery, purpose: str, *options: str) -> None:
     """Refuse a query that ranks by predicted ratings alone. `purpose` is the message's subject."""
     if query.by != "blend":
         raise InputError(
-            f"{purpose} needs the top-N model, but these lists go by predicted ratings alone. "
+            f"{purpose} needs the list model, but these lists go by predicted ratings alone. "
             'Leave by="rating" out, and fit with ranking=True.',
             *options,
             "by",
@@ -201,20 +201,27 @@ def need_list_model(query: TopNQuery, purpose: str, *options: str) -> None:
         )
 
 
-def with_steering(
-    model: Model, query: TopNQuery, popularity: object, diversity: object = 0, reasons: bool = False
+def with_list_options(
+    model: Model,
+    query: TopNQuery,
+    popularity: object,
+    diversity: object = 0,
+    *,
+    reasons: bool = False,
+    exclude_seen: bool = True,
 ) -> TopNQuery:
-    """Check the options `popularity`, `diversity` and `reasons`, and add them to `query`."""
+    """Check these options of `Recommender.recommend`, and add them to `query`."""
     query = query._replace(
+        exclude_seen=exclude_seen,
         popularity=0.0 if popularity is None else checks.between("popularity", popularity, -1, 1),
         diversity=checks.between("diversity", diversity, 0, 1),
         reasons=reasons,
     )
     checks.choice("reasons", reasons, (True, False))
     if query.popularity:
-        need_list_model(query, "popularity=", "popularity")
+        require_blend(query, "popularity=", "popularity")
     if query.reasons:
-        need_list_model(query, "reasons=True", "reasons")
+        require_blend(query, "reasons=True", "reasons")
     if query.diversity and query.by == "rating" and not model[Factors].n_factors:
         raise InputError(
             "diversity= compares the items' factors, and this model has none. Fit one with "

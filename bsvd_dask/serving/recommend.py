@@ -1,6 +1,6 @@
 """Top-N recommendation and k-nearest-neighbour search, from ids to a table of results.
 
-top_n.py computes the scores. This module cuts the work into batches, runs them on threads or a
+top_n.py finds the best items. This module cuts the work into batches, runs them on threads or a
 cluster, and collects or streams the results. A visitor whom the model has not seen is first folded
 in: their factors are solved from their ratings, with the items held fixed.
 """

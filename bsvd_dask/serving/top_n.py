@@ -9,7 +9,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.kernels.cpu.topk import TopK
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.question import Question
+from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.score import Score
 
 _FEW_USERS = 16  # For up to this many, a memory-mapped model is searched without an index.
@@ -24,15 +24,15 @@ class TopNQuery(NamedTuple):
     allowed: np.ndarray | None = None  # a mask of the rows that may be listed
     seconds: float | None = None  # the time for which to score, if biases vary with time
     exclude_seen: bool = True
-    popularity: float = 0.0  # see `Question`
+    popularity: float = 0.0  # see `ScoreSpec`
     diversity: float = 0.0  # see diversity.py
     reasons: bool = False  # whether to name the main reason for each listed item
     device_name: str = "cpu"  # see search_device.py
 
-    def question(self, *, known: bool) -> Question:
+    def spec(self, *, known: bool) -> ScoreSpec:
         """Return which score the known users get, or the unknown ones."""
         by = self.by if known else "blend" if self.popular_if_unknown else "rating"
-        return Question(by, known, self.seconds, self.popularity)
+        return ScoreSpec(by, known, self.seconds, self.popularity)
 
 
 def _scores(
@@ -42,7 +42,7 @@ def _scores(
     for known in (True, False):
         if len(at := np.flatnonzero((rows >= 0) == known)):
             own = history if len(at) == len(rows) else history.take(at)
-            yield at, model.score(query.question(known=known), rows[at], own)
+            yield at, model.score(query.spec(known=known), rows[at], own)
 
 
 def best_items(

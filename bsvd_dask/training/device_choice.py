@@ -27,7 +27,7 @@ logger = logging.getLogger("bsvd_dask")
 
 # A model of a fit's time, in seconds. The CPU's figures are rounded from measurements on one core.
 _CPU_SET_UP = 5e-8  # for each rating
-_CPU_LISTS = 2e-7  # to fit the top-N model, for each rating
+_CPU_LISTS = 2e-7  # to fit the list model, for each rating
 _CPU_UPDATE = 1.2e-8  # for one SGD update, at 64 factors
 # The GPU's were measured on an H100 (docs/results.md).
 _GPU_SET_UP = 3e-9  # for each rating

@@ -1,4 +1,4 @@
-"""The method "implicit": a model of events, which is the top-N model alone."""
+"""The method "implicit": a model of events, which is the list model alone."""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -57,7 +57,7 @@ def _trains_rightly(method: type[Solver], n_factors: int, device_name: str) -> b
 
 
 def _finds_neighbours_rightly() -> bool:
-    """Compare the largest co-occurrences, on which the top-N model rests."""
+    """Compare the largest co-occurrences, on which the list model rests."""
     users, items, values = random_rows(_N_RATINGS // 4, [_N_USERS, _N_ITEMS, 997]).T
     entries = users.astype(np.uint32), items.astype(np.uint32), np.sqrt(values + 1, dtype="f4")
     matrix = CSR.from_coo((_N_USERS, _N_ITEMS), entries).distinct()
@@ -66,7 +66,7 @@ def _finds_neighbours_rightly() -> bool:
     gram.keep_largest_cooccurrences(by_item, np.arange(_N_ITEMS), matrix.triple, _N_ITEMS, expected)
     cuda_gram = import_module("bsvd_dask.kernels.cuda.gram")
     factors = cuda_gram.upload([matrix.triple], _N_ITEMS, 1)
-    if factors is None:  # then the CPU computes the fit's own top-N model too
+    if factors is None:  # then the CPU computes the fit's own list model too
         return True
     found = cuda_gram.largest_cooccurrences(factors, _N_NEIGHBORS)
     return np.array_equal(np.sort(found), np.sort(expected))

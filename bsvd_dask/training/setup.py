@@ -53,7 +53,7 @@ class Setup(NamedTuple):
     validation: Sweeper | None
     preliminaries: Preliminaries
     fingerprint: Fingerprint  # empty unless the fit has a `checkpoint_dir`
-    finish_lists: Callable[[], ListModel] | None  # gives the top-N model, if the job wants one
+    finish_lists: Callable[[], ListModel] | None  # gives the list model, if the job wants one
 
 
 def _hold_out(job: Job, runner: Runner) -> tuple[Ratings | Blocks, Ratings | None]:
@@ -88,9 +88,9 @@ def _groups_by_user(job: Job, n_ratings: int, runner: Runner) -> bool:
 def _from_user_rows(
     job: Job, solver: Solver, grid: Grid, runner: Runner, device_name: str, overlap: bool
 ) -> _FromUserRows:
-    """Group the ratings by user, and make the kept ratings, the time bias and the top-N model.
+    """Group the ratings by user, and make the kept ratings, the time bias and the list model.
 
-    Each is None unless the job asks for it. With `overlap`, the top-N model is fitted in the
+    Each is None unless the job asks for it. With `overlap`, the list model is fitted in the
     background, during the epochs.
     """
     n_ratings, ranking = grid.layout.n_ratings, solver.settings.ranking
@@ -221,7 +221,7 @@ def set_up(job: Job, runner: DeviceRunner) -> Setup:
         # The baseline sees the ratings as they are, and the epochs see them less the time bias.
         baseline = fit_baseline(consume(replace(grid, blocks=list(grid.blocks))))
         solver = solver.with_learnt(baseline.learnt)
-    # A GPU with a single block has room for the top-N model beside it.
+    # A GPU with a single block has room for the list model beside it.
     overlap = runner.uses_gpu and layout.n_stripes == 1 and not runner.remote
     kept, time_bias, finish_lists = _from_user_rows(
         job, solver, grid, blocking, runner.device_name, overlap

@@ -10,7 +10,7 @@ import numpy as np
 
 from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.events import add_events
+from bsvd_dask.data.events import add_events, holds_events
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.user_matrix import UserMatrix
@@ -89,8 +89,12 @@ def _overlay_history(
     old = ratings_by_batch(
         encoded, rows, batches, runner, unit=model.time_unit, events=model.events is not None
     )
-    graph = Graph()
-    overlays = graph.each(_overlay_for(model), [old.parts, runner.send(new.split(batches.bounds))])
+    new_parts, graph = runner.send(new.split(batches.bounds)), Graph()
+    # Without times, no single event can be told from a repeat of it. A whole batch can.
+    is_untimed = model.events is not None and new.times is None
+    if is_untimed and all(old.compute(holds_events, each=new_parts)):
+        return old, np.zeros(len(new.indices)), n_unknown
+    overlays = graph.each(_overlay_for(model), [old.parts, new_parts])
     tasks = graph.each(getitem, [overlays], 0) + graph.each(getitem, [overlays], 1)
     results = runner.persist(graph, tasks)
     by_user = UserMatrix(runner, results[: batches.count], batches.bounds, model.shape[1])

@@ -1,6 +1,6 @@
 """Incremental training: new and changed ratings go into a fitted model.
 
-The result depends on the final ratings, and not on how they arrived:
+It takes three steps:
 
 1. The new ratings are laid over the earlier ones (merge.py).
 2. The refit policy says which parts of the model have become too stale to update (refit.py).
@@ -40,7 +40,7 @@ class UpdateReport(NamedTuple):
         return self.refit_reason is not None
 
 
-class Refit(NamedTuple):
+class FullRefit(NamedTuple):
     """The decision to fit the whole model from scratch."""
 
     reason: str
@@ -51,7 +51,7 @@ class Refit(NamedTuple):
 class Outcome(NamedTuple):
     """The changed model or the need for a refit, and the report either way."""
 
-    result: Model | Refit
+    result: Model | FullRefit
     report: UpdateReport
 
 
@@ -76,7 +76,7 @@ def learn(
         if reason := reasons.get(Factors.name):
             forgotten = enumerate(change.forgotten or (None, None))
             users, items = (Catalogue.of(change.before, axis, rows) for axis, rows in forgotten)
-            return Outcome(Refit(reason, ratings, (users, items)), report)
+            return Outcome(FullRefit(reason, ratings, (users, items)), report)
         model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
     for kind in [type(part) for part in model.parts]:
         if kind.name in reasons:

@@ -1,4 +1,4 @@
-"""The top-N model and its search on a GPU."""
+"""The list model and its search on a GPU."""
 
 import threading
 from importlib import import_module

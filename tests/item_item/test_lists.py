@@ -1,4 +1,4 @@
-"""The top-N model: its parts against dense NumPy, and what its lists promise."""
+"""The list model: its parts against dense NumPy, and what its lists promise."""
 
 import copy
 from dataclasses import replace
@@ -149,7 +149,7 @@ def test_without_structure_the_lists_fall_back_to_the_most_liked():
 
 
 def test_tuning_moves_only_for_a_sure_gain():
-    class Judge(list_tuning._Judge):
+    class Judge(list_tuning._Evaluator):
         def __init__(self, slope):
             self.slope, self._ndcg, self.runner = slope, {}, Threads(1)
 

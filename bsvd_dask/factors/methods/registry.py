@@ -11,7 +11,7 @@ from bsvd_dask.factors.part import Factors
 
 SolverClass = TypeVar("SolverClass", bound=type[Solver])
 
-# Two values of `method` name no solver. A model of events is the top-N model alone.
+# Two values of `method` name no solver. A model of events is the list model alone.
 AUTO, IMPLICIT = "auto", "implicit"
 
 SOLVERS: dict[str, type[Solver]] = {}

@@ -1,4 +1,4 @@
-"""The last step of a fit: the parts that are registered from outside the package."""
+"""Fitting the registered parts that have a `fit` of their own. Only features are learnt later."""
 
 from functools import cache
 
@@ -21,7 +21,7 @@ def _by_user(model: Model, ratings: Ratings, runner: Runner) -> UserMatrix:
     return ratings_by_batch(encoded, rows, batches, runner, unit=model.time_unit, events=events)
 
 
-def fit_other_parts(model: Model, ratings: Ratings, runner: Runner) -> Model:
+def fit_registered_parts(model: Model, ratings: Ratings, runner: Runner) -> Model:
     """Return `model`, which has just been fitted to `ratings`, with what each `Part.fit` gives."""
 
     def attempt() -> Model:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Question(NamedTuple):
+class ScoreSpec(NamedTuple):
     """Which score some users are to get.
 
     With `by="rating"` it is the predicted rating. With "blend" it is the list score, to which every
