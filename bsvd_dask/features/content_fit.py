@@ -21,7 +21,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.factors.row_values import RowValues
 from bsvd_dask.features.content_scores import content_shares, nearest_by_content
-from bsvd_dask.features.regression import RegressionRows, fit_regression
+from bsvd_dask.features.regression import RegressionRows, fit_regression, sample_rows
 from bsvd_dask.features.side import FeatureWeights, SideFeatures
 from bsvd_dask.item_item.part import ListModel, z_scores
 from bsvd_dask.model.model import Model
@@ -48,12 +48,12 @@ class UserSampler(NamedTuple):
     runner: Runner
 
     def draw(self, counts: np.ndarray, most: int) -> np.ndarray:
-        """Return the positions of a systematic sample of users, who have `counts` pairs each.
+        """Return the positions of a random sample of users, who have `counts` pairs each.
 
         It has at most `most` users, and no more than about `_MAX_SAMPLED_PAIRS` pairs.
         """
         step = int(max(len(counts) / most, counts.sum() / _MAX_SAMPLED_PAIRS)) + 1
-        return np.arange(0, len(counts), step)
+        return sample_rows(len(counts), step)
 
     def histories(self, users: np.ndarray) -> CSR:
         """Return a row of ratings or events for each of the rows `users`."""
@@ -218,7 +218,7 @@ def learn_for_items(
     """Regress the rows of V on the items' features, and tune the weights of content scores."""
     model, lists = sampler.model, sampler.model[ListModel]
     step = max(_HIDE_ONE_IN, len(rows.positions) // _MAX_SIMULATED_ITEMS + 1)
-    hidden = np.arange(0, len(rows.positions), step)
+    hidden = sample_rows(len(rows.positions), step)
     fit = fit_regression(rows, lists.vectors[rows.positions], np.ones(len(rows.positions)), hidden)
     weights = features.weights._replace(
         history=float(lists.input_scales.mean()), exposures=_EXPOSURE_RANGE[:1]

@@ -18,6 +18,7 @@ from bsvd_dask.features.side import LinearMap
 from bsvd_dask.features.space import FeatureSpace
 from bsvd_dask.kernels.cpu.gram import gram_product
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
+from bsvd_dask.kernels.hashing import Stream, random_bits
 from bsvd_dask.kernels.memory import LANES, aligned_zeros, padded_width
 
 _FOLDS, _ROUNDS = 4, 4
@@ -32,6 +33,19 @@ _NO_ROWS = np.empty(0, np.int64)
 _SWEEPS = 50  # of the coordinate descent for the slopes
 
 
+def _shuffled(n_rows: int) -> np.ndarray:
+    """Return a fixed pseudo-random permutation of `n_rows` rows."""
+    return np.argsort(random_bits(np.arange(n_rows), 0, Stream.FEATURES))
+
+
+def sample_rows(n_rows: int, one_in: int) -> np.ndarray:
+    """Return the ascending positions of a random sample of one in `one_in` rows.
+
+    A fixed stride would miss whole categories if they cycle with the ids, as sizes of a shoe do.
+    """
+    return np.arange(n_rows) if one_in == 1 else np.sort(_shuffled(n_rows)[::one_in])
+
+
 class RegressionRows(NamedTuple):
     """The rows from which a regression learns."""
 
@@ -44,7 +58,7 @@ class RegressionRows(NamedTuple):
     def of(cls, matrix: CSR, space: FeatureSpace, n_features: int, most: int) -> "RegressionRows":
         """Take up to `most` of the rows that have features, and the first `n_features` columns."""
         positions = np.flatnonzero(matrix.counts)
-        positions = positions[:: len(positions) // most + 1]
+        positions = positions[sample_rows(len(positions), len(positions) // most + 1)]
         rows = matrix.take(positions)
         groups = space.group_of_feature[:n_features]
         return cls(positions, rows.where(rows.indices < n_features), groups, len(space.groups))
@@ -170,10 +184,10 @@ def _cross_validate(
     # Only the features that these rows have take part.
     used, columns = np.unique(features.indices, return_inverse=True)
     features, groups = CSR(features.indptr, columns.astype(np.uint32), features.data), groups[used]
-    rows = np.arange(len(features))
-    folds = [np.flatnonzero(rows % _FOLDS == fold) for fold in range(_FOLDS)]
+    fold_of_row = _shuffled(len(features)) % _FOLDS
+    folds = [np.flatnonzero(fold_of_row == fold) for fold in range(_FOLDS)]
     equations = [
-        NormalEquations.of(features, len(used), targets, weights * (rows % _FOLDS != fold))
+        NormalEquations.of(features, len(used), targets, weights * (fold_of_row != fold))
         for fold in range(_FOLDS)
     ]
     held_out = [
@@ -213,7 +227,7 @@ def fit_regression(
         return Regression(linear, linear.predict(unseen))
 
     excess = max(len(features) / _MAX_VALIDATED_ROWS, len(features.data) / _MAX_VALIDATED_ENTRIES)
-    sample = np.arange(0, len(features), int(excess) + 1)
+    sample = sample_rows(len(features), int(excess) + 1)
     penalties, found = _cross_validate(rows.take(sample), _sketch(table[sample]), weights[sample])
     is_useful = found.t_statistics > _MIN_T_STATISTIC
     if not is_useful.any():

@@ -24,6 +24,7 @@ class Stream(IntEnum):
     SVD = 5
     ROW_SAMPLE = 16
     HOLDOUT = 17  # the users, and then their pairs
+    FEATURES = 19
 
 
 def mix(keys: np.ndarray) -> np.ndarray:

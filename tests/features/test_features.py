@@ -404,6 +404,19 @@ def test_features_are_learnt_anew_once_many_have_changed(model):
     assert model.feature_report_.n_features.iloc[-1] == len(GENRES)
 
 
+@pytest.mark.parametrize("n_kinds", [4, 8, 20])
+def test_categories_that_cycle_with_the_ids_are_learnt(n_kinds):
+    rng, n_rated = np.random.default_rng(0), 50 * n_kinds
+    users = rng.integers(2000, size=30_000)
+    kinds = np.where(rng.random(len(users)) < 0.8, users, rng.integers(n_kinds, size=len(users)))
+    items = rng.integers(50, size=len(users)) * n_kinds + kinds % n_kinds
+    ids = np.arange(n_rated + n_kinds)
+    catalogue = pd.DataFrame({"item": ids, "kind": [f"kind {n % n_kinds}" for n in ids]})
+    model = BlockSVD().fit(pd.DataFrame({"user": users, "item": items}), item_features=catalogue)
+    best = model.recommend(range(100), 1, items=ids[n_rated:])
+    assert np.mean(best.item % n_kinds == best.user % n_kinds) > 0.9
+
+
 def test_a_refit_learns_the_features_from_the_new_events_too_if_none_are_kept():
     data = EVENTS.sample(frac=1, random_state=0)
     new, earlier = data[:1500], data[1500:]
