@@ -116,7 +116,7 @@ def _filter_rows(side: Side, given: object, name: str) -> np.ndarray:
         missing = ids.take(unknown).unique()
         message = (
             f"The model has not seen {len(missing):,} of the ids in {name}, such as "
-            f"{missing[0].as_py()!r}. They are never listed."
+            f"{missing[0].as_py()!r}. Each value counts as one id, and unknown ones are skipped."
         )
         warn(InputWarning(message, name))
     return rows
@@ -173,7 +173,7 @@ def make_query(
     checks.choice("by", by, (None, "blend", "rating"))
     if by == "blend" and not model.can_blend:
         raise InputError(
-            'This model has no list model for by="blend". Fit it with ranking=True, or use "rating".',
+            'by="blend" needs the list model. Fit with ranking=True, or use by="rating".',
             "by",
             "ranking",
         )

@@ -77,6 +77,12 @@ class DeviceChoice:
         self.kind = "cpu"  # what has been chosen: "cuda", or else "cpu"
         self._gpus: Gpus | None = None  # once they have been started
         self._cpu_threads = 1
+        self._has_chosen = False
+
+    def _set_kind(self, kind: str) -> None:
+        if kind != self.kind or not self._has_chosen:
+            logger.info("Training on %s.", kind)
+        self.kind, self._has_chosen = kind, True
 
     def keep_to_cpu(self, what: str) -> None:
         """Rule out GPUs because `what` cannot use them. If they were demanded, raise."""
@@ -100,12 +106,12 @@ class DeviceChoice:
             name, free = "cuda" if host.remote else current_gpu(), host.everywhere(free_gpu_memory)
             self._gpus = Gpus(name, max(len(free), 1), min(free, default=0), check)
         if self._gpus is not None and is_wanted(self._gpus):
-            self.kind = "cuda"
+            self._set_kind("cuda")
             return self._gpus
         self._refuse_missing_gpu(host)
         if self._gpus is not None:
             self.wanted = "cpu"  # a fit that starts again need not try the GPUs again
-        self.kind = "cpu"
+        self._set_kind("cpu")
         host.restrict_to_gpus(None)
         return None
 
@@ -156,5 +162,4 @@ class DeviceChoice:
                 release_gpu_memory()
         if self._gpus is not None and host.remote:  # after a failure, workers may not answer
             host.everywhere(release_gpu_memory)
-        logger.info("Trained on %s.", self.kind)
         return result

@@ -3,6 +3,7 @@
 It runs in the user's process and asks the solver for one epoch at a time.
 """
 
+import logging
 import time
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from bsvd_dask.training.snapshot import (
 from bsvd_dask.training.state import LearntValues, State
 
 _DIVERGED_ERROR = 25  # as a multiple of the mean squared error of predicting the mean
+
+logger = logging.getLogger("bsvd_dask")
 
 
 class FitResult(NamedTuple):
@@ -72,7 +75,9 @@ class Fit:
     def _load_or_initialise(self, setup: Setup) -> State:
         layout, baseline = setup.preliminaries.layout, setup.preliminaries.baseline
         if self.snapshot is not None and (found := find_snapshot(self.snapshot, setup.fingerprint)):
-            return read_snapshot(found, layout, setup.training.runner, setup.fingerprint)
+            state = read_snapshot(found, layout, setup.training.runner, setup.fingerprint)
+            logger.info("Resuming after epoch %d.", len(state.reports))
+            return state
         stripes = self.solver.initial_stripes(setup.training, baseline, self.job.seed)
         return State(stripes, baseline.learnt)
 

@@ -272,3 +272,13 @@ def test_split_and_inspect_keep_every_event_of_a_file_with_counts(bsvd):
     assert summary["ratings"] == len(events)
     n_pairs = len(events.drop_duplicates())
     assert summary["density"] == n_pairs / (summary["users"] * summary["items"])
+
+
+@pytest.mark.parametrize("holds_batch", [False, True])
+def test_events_without_times_count_once_whether_or_not_the_history_has_them(holds_batch):
+    events = pd.concat([PAIRS, PAIRS[::3]]).sample(frac=1, random_state=0)
+    new, earlier = events[:1500], events[1500:]
+    model = BlockSVD(16, keep_ratings=False).fit(earlier)
+    model.update(new, history=events if holds_batch else earlier)
+    expected = BlockSVD(16).fit(events).recommend()
+    np.testing.assert_allclose(model.recommend(history=events).score, expected.score, rtol=1e-4)

@@ -46,7 +46,7 @@ def toy_scores(source):
     """What the part's docstring says that it adds, for each user and item."""
     has = pd.crosstab(source.user, source.item).clip(upper=1)
     counts = has.sum().to_numpy()
-    same_kind = (counts[:, None] - counts) % 16 == 0
+    same_kind = (counts[:, None] - counts) % 10 == 0
     return WEIGHT * (has.to_numpy() @ same_kind + has + 1 / counts)
 
 
@@ -129,7 +129,7 @@ def test_an_explanation_has_its_contributions(model, plain, source):
     )
     counts = source.groupby("item").size()
     for own in source.item[source.user == user]:
-        expected = WEIGHT * (int((counts[own] - counts[item]) % 16 == 0) + (own == item))
+        expected = WEIGHT * (int((counts[own] - counts[item]) % 10 == 0) + (own == item))
         assert one[own] - other[own] == pytest.approx(expected, abs=1e-5)
     assert one.sum() == pytest.approx(all_scores(model).loc[user, item], abs=1e-5)
 
