@@ -95,5 +95,6 @@ def score_held_out(
         return {}
     history = None if model.keeps_ratings_ else ratings
     scores = model.evaluate(test, history=history)
-    model.mark_seen(test)
+    if model.keeps_ratings_:  # a file without the training pairs gets no test pairs either
+        model.mark_seen(test)
     return scores

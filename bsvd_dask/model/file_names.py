@@ -42,8 +42,11 @@ SIDE = {
     "fitted_counts": "fitted_counts",
     "recent_likes": "recent_likes",
     "rated": "rated",
-    "withheld": "withheld",
 }
+# The pairs of `mark_seen`. Their ids are stored as a side's, after this prefix.
+MARKS_PREFIX = "marks_"
+MARKS = {"pairs": "marks"}
+MARKS_BY_ROW = {"pairs": "user_withheld"}  # in files of 0.3.0, in the model's rows and columns
 # A field that is a CSR matrix is stored as these arrays, after its own name and an underscore.
 CSR_ARRAYS = {"indptr": "edges", "indices": "others", "data": "values", "times": "times"}
 

@@ -15,6 +15,7 @@ from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
 from bsvd_dask.model.drift import Drift
+from bsvd_dask.model.marks import Marks
 from bsvd_dask.model.part import Part
 from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.model.score_spec import ScoreSpec
@@ -32,7 +33,6 @@ class Side:
     counts: np.ndarray  # the number of training ratings
     fitted_counts: np.ndarray | None = None  # `counts` at the last fit; None until they change
     rated: CSR | None = None  # users only: the training ratings, if the model keeps them
-    withheld: CSR | None = None  # users only: pairs that were not learnt, but count as seen
     recent_likes: np.ndarray | None = None  # items only, until an update: see data/recent_likes.py
 
     @cached_property
@@ -93,6 +93,7 @@ class Model:
     events: EventLog | None = None  # set if its input is read as events, which add up
     reading: Reading | None = None  # how the training source was read, if that is known
     drift: Drift = field(default_factory=Drift)
+    marks: Marks | None = None  # the pairs of `mark_seen`
 
     def __sizeof__(self) -> int:
         return sum(each.__sizeof__() for each in (*self.sides, *self.parts))
@@ -113,6 +114,17 @@ class Model:
     def with_side(self, axis: int, side: Side) -> "Model":
         """Return this model with other users (axis 0) or items (axis 1)."""
         return replace(self, items=side) if axis else replace(self, users=side)
+
+    def with_marks(self, added: Marks | None) -> "Model":
+        """Return this model with more pairs that count as seen."""
+        if added is not None and self.marks is not None:
+            added = self.marks.merged(added, (self.users.ids, self.items.ids))
+        return replace(self, marks=added or self.marks)
+
+    @cached_property
+    def known_marks(self) -> Marks | None:
+        """The marks of the items that the model has, with their rows as columns."""
+        return self.marks and self.marks.among(self.items.ids)
 
     # Parts
 
@@ -175,8 +187,8 @@ class Model:
 
     @cached_property
     def without_ratings(self) -> "Model":
-        """This model without its training ratings, as workers get it."""
-        return replace(self, users=replace(self.users, rated=None, withheld=None))
+        """This model without its training ratings and marks, as workers get it."""
+        return replace(self, users=replace(self.users, rated=None), marks=None)
 
     def without_histories(self) -> "Model":
         """Return this model without its ratings, and without the arrays that would reveal them."""

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.ids import TEXT, Ids, is_whole, join
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import inverse_rows
@@ -22,17 +21,12 @@ def renumber(model: Model, axis: int, ids: Ids, old_rows: np.ndarray) -> Model:
     model = replace(model, parts=tuple(part.renumbered(axis, old_rows) for part in model.parts))
     if axis == 0:
         return model
-    new_rows = inverse_rows(old_rows, n_old)
-    stays = new_rows >= 0
-
-    def renumbered(pairs: CSR | None) -> CSR | None:
-        if pairs is not None and not stays.all():
-            pairs = pairs.where(stays[pairs.indices])
-        return None if pairs is None else pairs.remap_columns(new_rows.clip(0))
-
-    users = model.users
-    users = replace(users, rated=renumbered(users.rated), withheld=renumbered(users.withheld))
-    return model.with_side(0, users)
+    if (rated := model.users.rated) is not None:
+        new_rows = inverse_rows(old_rows, n_old)
+        if not (stays := new_rows >= 0).all():
+            rated = rated.where(stays[rated.indices])
+        rated = rated.remap_columns(new_rows.clip(0))
+    return model.with_side(0, replace(model.users, rated=rated))
 
 
 def _search_sorted(known: pa.Array, new: pa.Array) -> np.ndarray:

@@ -13,6 +13,7 @@ from bsvd_dask.io.options import Reading
 from bsvd_dask.model import file_names as names
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.model.marks import Marks
 from bsvd_dask.model.model import EventLog, Model, Side
 from bsvd_dask.model.part import PARTS, registered_parts
 from bsvd_dask.model.records import from_json, has_shape, name_arrays, read_arrays, to_json
@@ -52,6 +53,10 @@ def save_model(path: Target, saved: SavedModel) -> str:
         header[f"{prefix}_{names.NUMERIC_IDS}"] = side.ids.numeric
         arrays |= name_arrays(_id_arrays(side.ids), names.IDS, f"{prefix}_")
         arrays |= name_arrays(side.arrays, names.SIDE, f"{prefix}_")
+    if (marks := model.marks) is not None:
+        arrays |= name_arrays({"pairs": marks.pairs}, names.MARKS)
+        for prefix, ids in zip(names.SIDES, marks.ids, strict=True):
+            arrays |= name_arrays(_id_arrays(ids), names.IDS, f"{names.MARKS_PREFIX}{prefix}_")
     in_place = [kind.placeholder(model) for kind in PARTS.values() if kind not in model]
     for stored in [part.stored() for part in model.parts] + in_place:
         header |= stored.header
@@ -65,7 +70,7 @@ def save_model(path: Target, saved: SavedModel) -> str:
 
 def _read_ids(archive: Archive, prefix: str) -> Ids:
     arrays = read_arrays(archive, names.IDS, f"{prefix}_")
-    numeric = archive.header[f"{prefix}_{names.NUMERIC_IDS}"]
+    numeric = archive.header[f"{prefix.removeprefix(names.MARKS_PREFIX)}_{names.NUMERIC_IDS}"]
     if "integers" in arrays:
         return Ids(pa.array(arrays["integers"], pa.int64()), numeric)
     buffers = [None, pa.py_buffer(arrays["offsets"]), pa.py_buffer(arrays["text"])]
@@ -84,10 +89,23 @@ def _read_sides(archive: Archive) -> tuple[Side, Side]:
         for name, array in side.arrays.items():
             if not has_shape(array, len(side.ids), ()):
                 raise ValueError(f"the {prefix}s' {name} have the wrong shape")
-    for pairs in (users.rated, users.withheld):
-        if pairs is not None and pairs.indices.max(initial=0) >= len(items.ids):
-            raise ValueError("a rating is of an item that it lacks")
+    if users.rated is not None and users.rated.indices.max(initial=0) >= len(items.ids):
+        raise ValueError("a rating is of an item that it lacks")
     return users, items
+
+
+def _read_marks(archive: Archive, model: Model) -> Marks | None:
+    if has_own_ids := read_arrays(archive, names.MARKS):
+        users, items = (_read_ids(archive, names.MARKS_PREFIX + side) for side in names.SIDES)
+    else:
+        users, items = model.users.ids, model.items.ids
+    if (pairs := (has_own_ids or read_arrays(archive, names.MARKS_BY_ROW)).get("pairs")) is None:
+        return None
+    if not has_shape(pairs, len(users), ()) or pairs.indices.max(initial=0) >= len(items):
+        raise ValueError("a mark is of an id that it lacks")
+    if has_own_ids:
+        return Marks(users, items, pairs)
+    return Marks.of((users, items), pairs.rows, pairs.indices)
 
 
 def read_epochs(archive: Archive) -> tuple[EpochReport, ...]:
@@ -121,6 +139,7 @@ def load_model(path: Target, *, mapped: bool = False) -> SavedModel:
                 reading=reading and Reading(**from_json(reading, names.READING)),
                 drift=Drift(**from_json(drift, names.DRIFT)) if drift else Drift(),
             )
+            model = model.with_marks(_read_marks(archive, model))
             for kind in registered_parts():
                 if (part := kind.read(archive, model)) is not None:
                     model = model.with_part(part)

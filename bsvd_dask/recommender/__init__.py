@@ -31,6 +31,7 @@ from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
 from bsvd_dask.io.read.sources import open_source
 from bsvd_dask.io.write.atomic import check_writable, locked
 from bsvd_dask.model.epochs import EpochReport
+from bsvd_dask.model.marks import Marks
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender import attributes, files, fitting, updating
 from bsvd_dask.recommender.arguments import (
@@ -64,7 +65,6 @@ from bsvd_dask.serving.rerank import Reranking
 from bsvd_dask.training.checkpoint_files import delete_finished
 from bsvd_dask.training.registered_parts import fit_registered_parts
 from bsvd_dask.updates.update import Outcome
-from bsvd_dask.updates.withheld import withhold
 
 if TYPE_CHECKING:
     from dask.dataframe import Series as DaskSeries
@@ -256,20 +256,18 @@ class Recommender:
             raise InputError("Say what to forget: pass users=, items= or both.", "users", "items")
         with self._write_lock():
             model = self._fitted()
-            return self._apply(model, updating.forget_ids(model, users, items, self._resources()))
+            return self._apply(*updating.forget_ids(model, users, items, self._resources()))
 
     def mark_seen(self, X: RatingsLike) -> Self:
         """Leave the pairs of `X` out of the lists of `recommend`, without learning from them.
 
-        This is for a held-out test set: `evaluate` still counts its pairs as hits. A model that
-        keeps no ratings stays as it is, since `history=` says what its users have seen.
+        This is for a held-out test set: `evaluate` still counts its pairs as hits. The model need
+        not know the ids yet. A mark holds until `forget` removes its user or its item.
         """
         with self._write_lock(), self._runner() as runner:
             model = self._fitted()
-            if model.users.rated is None:
-                return self
             ids, pairs = ratings_of(X, model=model).collect(runner)
-            return self._set_model(withhold(model, ids, pairs.users, pairs.items))
+            return self._set_model(model.with_marks(Marks.of(ids, pairs.users, pairs.items)))
 
     # Predicting and measuring
 

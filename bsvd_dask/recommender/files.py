@@ -39,8 +39,10 @@ def to_save(
         raise InputError(
             "This model has no ratings to save. Fit it with keep_ratings=True.", "keep_ratings"
         )
-    if keep_ratings not in (None, True) or model.users.rated is None:
+    if keep_ratings not in (None, True):
         model = model.without_histories()
+    elif model.users.rated is None:
+        model = model.without_histories().with_marks(model.marks)
     saved = {name: value for name, value in parameters.items() if name not in _NOT_SAVED}
     saved["half_life"] = in_days(saved["half_life"])
     return SavedModel(model, json.loads(json.dumps(saved, default=_as_json)), epochs)

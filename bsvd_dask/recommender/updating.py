@@ -13,7 +13,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError, NoRatingsError, warn
 from bsvd_dask.features.fit import learn_features
 from bsvd_dask.model.epochs import EpochReport
-from bsvd_dask.model.model import Model, Side
+from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import (
     IdsLike,
     RatingsLike,
@@ -26,7 +26,6 @@ from bsvd_dask.serving.queries import locate
 from bsvd_dask.updates.fold_in import fold_in
 from bsvd_dask.updates.forget import forget
 from bsvd_dask.updates.update import FullRefit, Outcome, update
-from bsvd_dask.updates.withheld import carry_withheld
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -88,27 +87,32 @@ def learn_batch(
     return update(model, batch, optional_ratings(history, model) if needs_history else None, runner)
 
 
-def _rows_to_forget(side: Side, ids: IdsLike | None, name: str) -> np.ndarray:
-    """Return the rows of those `ids` that the model has, and warn of the others."""
+def _take_out(model: Model, axis: int, ids: IdsLike | None) -> tuple[Model, np.ndarray]:
+    """Return the model without the marks of `ids`, and their rows. Warn of ids with neither."""
     if ids is None:
-        return np.empty(0, np.int64)
-    rows = locate(side, ids, name)[1]
-    if n_unknown := np.count_nonzero(rows < 0):
+        return model, np.empty(0, np.int64)
+    name = ("users", "items")[axis]
+    given, rows = locate(model.sides[axis], ids, name)
+    unknown = rows < 0
+    if model.marks is not None:
+        unknown &= model.marks.ids[axis].locate(given) < 0
+        model = replace(model, marks=model.marks.without(axis, given))
+    if n_unknown := np.count_nonzero(unknown):
         warn(
             f"{n_unknown:,} of the {name} to forget are not in the model. Check their spelling, "
             "unless they were forgotten before."
         )
-    return rows[rows >= 0]
+    return model, rows[rows >= 0]
 
 
 def forget_ids(
     model: Model, users: IdsLike | None, items: IdsLike | None, resources: Resources
-) -> Outcome:
-    """Remove `users` and `items` from `model`."""
-    user_rows = _rows_to_forget(model.users, users, "users")
-    item_rows = _rows_to_forget(model.items, items, "items")
+) -> tuple[Model, Outcome]:
+    """Return `model` without the marks of `users` and `items`, and what removing them leads to."""
+    model, user_rows = _take_out(model, 0, users)
+    model, item_rows = _take_out(model, 1, items)
     with resources.open() as runner:
-        return forget(model, user_rows, item_rows, runner)
+        return model, forget(model, user_rows, item_rows, runner)
 
 
 def run_full_refit(
@@ -124,7 +128,7 @@ def run_full_refit(
     model, epochs = refit(result.ratings)
     with resources.open() as runner:
         model = learn_features(model, result.catalogues, result.ratings, runner)
-    return replace(carry_withheld(before, model), reading=before.reading), epochs
+    return replace(model, marks=before.marks, reading=before.reading), epochs
 
 
 def warn_if_ids_became_text(old: Model, new: Model) -> None:

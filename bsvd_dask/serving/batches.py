@@ -35,6 +35,10 @@ class Selection:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def cut(self, positions: slice) -> "Selection":
+        """Return the ids at some consecutive positions."""
+        return Selection(self.ids[positions], self.rows[positions])
+
 
 def _rows_of(matrix: CSR | None, rows: np.ndarray) -> CSR:
     return CSR.empty(len(rows)) if matrix is None else matrix.take(rows)
@@ -51,19 +55,20 @@ class UserBatch(NamedTuple):
     number: int  # of the batch
     rows: np.ndarray  # each user's row in the model, or -1
     history: CSR  # their ratings or events, from which their lists are computed
-    withheld: CSR  # items that they have seen, but that the model was not trained on
+    marked: CSR  # items that they have seen, but that the model was not trained on
 
     @classmethod
-    def of(cls, model: Model, rows: np.ndarray, number: int = 0) -> "UserBatch":
-        """Return what the model keeps of the users at `rows`."""
-        history = _rows_of(model.users.rated, rows)
+    def of(cls, model: Model, users: Selection, number: int = 0) -> "UserBatch":
+        """Return what the model keeps of some users."""
+        history, marks = _rows_of(model.users.rated, users.rows), model.known_marks
         if model.events is None:
             history = without_times(history)
-        return cls(number, rows, history, _rows_of(model.users.withheld, rows))
+        marked = CSR.empty(len(users)) if marks is None else marks.of_users(users.ids)
+        return cls(number, users.rows, history, marked)
 
     def seen(self) -> CSR:
         """Return all the items that each user is known to have."""
-        return without_times(self.history).merged(self.withheld)
+        return without_times(self.history).merged(self.marked)
 
 
 def check_history(
@@ -133,13 +138,13 @@ class BatchedPass:
         self, task: Callable[..., Result], args: Callable[[int], Sequence[Handle]], start: int = 0
     ) -> Iterator[Result]:
         """Yield `task(batch, model, *args(batch.number))` for each `UserBatch` from `start` on."""
-        runner, slices, rows = self.runner, self.batches.slices, self.selection.rows
+        runner, slices, users = self.runner, self.batches.slices, self.selection
         histories = self._history_by_batch()
         (model,) = runner.send([self.model.without_ratings], once=True)
         at_once = TASKS_PER_THREAD * runner.threads()
         for first in range(start, len(slices), at_once):
             numbers = range(first, min(first + at_once, len(slices)))
-            sent = runner.send(UserBatch.of(self.model, rows[slices[n]], n) for n in numbers)
+            sent = runner.send(UserBatch.of(self.model, users.cut(slices[n]), n) for n in numbers)
             graph = Graph()
             tasks = [
                 graph.add(_run_batch, task, batch, histories[n], model, *args(n), placement=n)
@@ -210,6 +215,6 @@ def one_user(model: Model, user: Selection, history: Ratings | None, runner: Run
     if user.rows[0] >= 0:
         need_ratings(model, history)
     if history is None or user.rows[0] < 0:
-        return UserBatch.of(model, user.rows)
+        return UserBatch.of(model, user)
     runner = runner.for_job(history)
     return next(map_users(_batch_itself, model, user, Batches(1, 1), history, runner))

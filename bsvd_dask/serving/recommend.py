@@ -152,11 +152,11 @@ class Recommendations:
 
     def collect(self) -> Listing:
         """Compute all the lists, and return them in memory."""
-        model, rows = self.model, self.selection.rows
+        model, users = self.model, self.selection
         has_remote_inputs = self.items is not None and self.runner.remote
         if self.batches.count == 1 and self.history is None and not has_remote_inputs:
             (inputs,) = self._batch_inputs()  # one batch is not worth a task
-            columns = self.make_lists(model, UserBatch.of(model, rows), self.query, *inputs)
+            columns = self.make_lists(model, UserBatch.of(model, users), self.query, *inputs)
         else:
             columns = consume_concatenating(list(self._results(_list_batch)), self.batches.bounds)
         return self._listing(columns)

@@ -65,12 +65,24 @@ def best_first(counts: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 def rerank_rows(
-    model: Model, batch: UserBatch, query: TopNQuery, candidates: CSR, item_rows: np.ndarray
+    model: Model,
+    batch: UserBatch,
+    query: TopNQuery,
+    candidates: CSR,
+    item_rows: np.ndarray,
+    marks: tuple[CSR, np.ndarray] | None = None,
 ) -> ListColumns:
-    """Return the lists of a batch of users. Column c of `candidates` is the item `item_rows[c]`."""
+    """Return the lists of a batch of users. Column c of `candidates` is the item `item_rows[c]`.
+
+    `batch` has no column for a marked item that the model lacks. Where that matters, `marks` has
+    all of the users' marks, and each candidate's column among them or -1.
+    """
     columns = np.where(item_rows >= 0, item_rows, model.shape[1]).astype(np.uint32)
     if query.exclude_seen:
         seen = batch.seen().contains(candidates.rows, take(columns, candidates.indices))
+        if marks is not None:
+            marked, own = marks[0], marks[1][candidates.indices]
+            seen |= (own >= 0) & marked.contains(candidates.rows, own.clip(0).astype(np.uint32))
         candidates = candidates.where(~seen)
     pairs = CSR(candidates.indptr, take(columns, candidates.indices), candidates.data)
     scores = score_pairs(model, batch.rows, batch.history, pairs, query)
@@ -198,4 +210,8 @@ class Reranking(Recommendations):
         pairs = self._read() if pairs is None else pairs
         candidates = ratings_by_batch(pairs, self._positions, self.batches, self.runner).parts
         (item_rows,) = self.runner.send([self.items.rows])
-        return [(matrix, item_rows) for matrix in candidates]
+        if (marks := self.model.marks) is None or self.items.rows.min() >= 0:
+            return [(matrix, item_rows) for matrix in candidates]
+        columns, users = marks.items.locate(self.items.ids), self.selection.ids
+        sent = self.runner.send((marks.of_users(users[s]), columns) for s in self.batches.slices)
+        return [(matrix, item_rows, own) for matrix, own in zip(candidates, sent, strict=True)]

@@ -197,6 +197,7 @@ def test_a_file_without_ratings_holds_nothing_that_rests_on_one_user(stars, tmp_
     assert (support[dense(lists.neighbors, 202) != 0] > 1).all()
     assert not lists.vectors[-2:].any()
     assert set(loaded._model.users.arrays) == {"counts"}
+    assert loaded._model.marks is None
     assert set(loaded._model[Factors].users.arrays) == {
         "factors",
         "bias",
