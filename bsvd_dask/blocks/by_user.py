@@ -4,7 +4,7 @@ import numpy as np
 
 from bsvd_dask.blocks.grid import Grid
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.time_units import largest_number, to_seconds, unit_for
+from bsvd_dask.data.time_units import count_magnitudes, to_seconds, unit_for
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
@@ -15,7 +15,7 @@ def grid_time_unit(grid: Grid, runner: Runner) -> float:
     """Return the seconds per unit of the grid's timestamps, or 1 if it has no times."""
     if grid.times is None:
         return 1
-    return unit_for(runner.reduce(largest_number, grid.times, merge=lambda *found: max(found)))
+    return unit_for(runner.reduce(count_magnitudes, grid.times))
 
 
 def _stripe_to_csr(

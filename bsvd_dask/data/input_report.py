@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.distribution import value_range
 from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.period import count_odd_times, odd_times_message
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import Advice, InputWarning, warn
 from bsvd_dask.io.chunk import Source
@@ -27,8 +28,9 @@ _LIGHT_TAIL = 4  # a tail that ends within this many standard deviations of the 
 # What R, pandas, databases and spreadsheets leave where a number should be, and digits of
 # other scripts.
 _PLACEHOLDER = r"(?i)^(n/?a|<na>|nan|null|none|\\n|-?inf|\?|-|#n/a|#[a-z/0]+[!?]|\p{Nd}+)$"
-# These findings are faults in a training set, but ordinary in one day's batch.
-_ONLY_IN_TRAINING_SETS = ("one rating each", "constant", "counts")
+# These findings are faults in a training set, but ordinary in one day's batch. An update judges
+# its times by the model's period.
+_ONLY_IN_TRAINING_SETS = ("one rating each", "constant", "counts", "odd times")
 _ONLY_IN_RATINGS = ("constant", "counts", "repeats", "sentinel")
 
 
@@ -212,6 +214,8 @@ def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterat
             'method="implicit" gives better lists.',
             ("method",),
         )
+    if n_odd := count_odd_times(ratings, runner):
+        yield Finding("odd times", odd_times_message(n_odd, len(ratings)))
     step = len(ratings) // _SAMPLE_SIZE + 1
     yield from _rating_findings(runner.reduce(_sample, ratings.parts, step, merge=_merge))
 

@@ -16,7 +16,7 @@ from bsvd_dask import checks
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, drop_unused_ids
 from bsvd_dask.data.repeats import consume_dropping_repeats
-from bsvd_dask.data.time_units import largest_number, parse_time, to_seconds, unit_for
+from bsvd_dask.data.time_units import count_magnitudes, parse_time, to_seconds, unit_for
 from bsvd_dask.engine.graph import Handle
 from bsvd_dask.engine.order_statistics import order_statistics, sortable
 from bsvd_dask.engine.runner import Runner
@@ -106,14 +106,14 @@ def _test_masks_overall(ratings: EncodedRatings, split: Split, runner: Runner) -
     return runner.map(_in_range, keys, *key_range)
 
 
-def _largest_time(part: RatingColumns) -> float:
+def _magnitudes(part: RatingColumns) -> np.ndarray:
     assert part.times is not None
-    return largest_number(part.times)
+    return count_magnitudes(part.times)
 
 
 def time_unit(ratings: EncodedRatings, runner: Runner) -> float:
     """Return the seconds in 1 of the numeric times of `ratings`, which must have times."""
-    return unit_for(runner.reduce(_largest_time, ratings.parts, merge=lambda *each: max(each)))
+    return unit_for(runner.reduce(_magnitudes, ratings.parts))
 
 
 def _is_from(part: RatingColumns, start: float, unit: float) -> np.ndarray:

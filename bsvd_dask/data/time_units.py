@@ -11,18 +11,28 @@ from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.times import alone, to_times
 
 SECONDS_A_DAY = 86400
+_MAX_DAYS = 10**5
 
 
-def largest_number(times: np.ndarray) -> float:
-    """Return the greatest magnitude among some times, for `unit_for`."""
+def count_magnitudes(times: np.ndarray) -> np.ndarray:
+    """Return how many times are small enough to count days, and how many are not.
+
+    The results for several partitions add up. Zero and -1 stand for no time in any unit.
+    """
     if times.dtype.kind == "M":
-        return 1e9  # if training had dates, a number in a later query counts seconds
-    return float(np.abs(times, dtype=np.float64).max(initial=0, where=np.isfinite(times)))
+        return np.array([0, 1])  # if training had dates, a number in a later query counts seconds
+    sizes = np.abs(times)
+    n_small = np.count_nonzero((times > 0) & (sizes < _MAX_DAYS))
+    return np.array([n_small, np.count_nonzero((sizes >= _MAX_DAYS) & (sizes < np.inf))])
 
 
-def unit_for(largest: float) -> float:
-    """Return the seconds in 1 of numeric times up to `largest`: small ones count days."""
-    return SECONDS_A_DAY if largest < 1e5 else 1
+def unit_for(magnitudes: np.ndarray) -> float:
+    """Return the seconds in 1 of numeric times, given their `count_magnitudes`.
+
+    They count days if nine in ten are small, so that a few stray ones do not decide.
+    """
+    n_small, n_large = magnitudes
+    return SECONDS_A_DAY if n_small >= 9 * n_large else 1
 
 
 def to_seconds(times: np.ndarray, unit: float) -> np.ndarray:

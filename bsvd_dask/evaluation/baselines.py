@@ -13,8 +13,10 @@ from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.grouping import ratings_by_batch
+from bsvd_dask.data.period import period_of, time_range
 from bsvd_dask.data.recent_likes import RECENT_SECONDS
 from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.item_item.part import ListModel, present_of
@@ -27,11 +29,6 @@ class Baselines(NamedTuple):
 
     most_liked: TopKIndex
     recent: TopKIndex | None  # None if the times of the training data are not known
-
-
-def _latest_time(pairs: CSR) -> float:
-    times = np.empty(0) if pairs.times is None else pairs.times
-    return float(times.max(initial=-np.inf, where=np.isfinite(times)))
 
 
 def _count_likes(pairs: CSR, threshold: float, now: float, n_items: int) -> np.ndarray:
@@ -55,18 +52,19 @@ def popularity_baselines(
     """
     n_users, n_items = model.shape
     if model.users.rated is not None:
-        runner, parts = runner.local, [model.users.rated]
+        pairs = UserMatrix(runner.local, [model.users.rated], [0, n_users], n_items)
     else:
         assert history is not None
         batches = Batches.of(n_users, len(history), 0, runner)
         unit = model.events and model.events.time_unit
         rows, events = model.rows_of(history.ids), model.events is not None
-        parts = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events).parts
+        pairs = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events)
 
-    now = max(runner.gather(runner.map(_latest_time, parts)))
+    period = period_of(pairs)
+    now = -np.inf if period is None else time_range(pairs, period.lowest, period.horizon)[1]
     if (present := present_of(model)) is not None and now > present + SECONDS_A_DAY:
-        now = present  # the later times are outliers, or a part of `history` that was not learnt
-    likes, recent = runner.reduce(_count_likes, parts, threshold, now, n_items)
+        now = present  # the later times are few, or a part of `history` that was not learnt
+    likes, recent = pairs.reduce(_count_likes, threshold, now, n_items)
     if Factors not in model:
         likes = model[ListModel].likes
     if not recent.any():

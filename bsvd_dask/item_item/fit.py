@@ -16,6 +16,7 @@ import numpy as np
 
 from bsvd_dask import checks
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.period import Period, period_of
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.allocator import trim_after
@@ -26,7 +27,6 @@ from bsvd_dask.item_item.histories import (
     count_items,
     item_counts,
     item_trends,
-    period_of,
 )
 from bsvd_dask.item_item.holdout import Holdout, draw_users, hold_out_at_random, hold_out_latest
 from bsvd_dask.item_item.matrix import NormalizedMatrix, row_limit
@@ -124,14 +124,16 @@ def _default_neighbors(histories: UserMatrix, confidence: Confidence) -> int:
     return min(max(affordable, _FEWEST_NEIGHBORS), _MOST_NEIGHBORS)
 
 
-def _hold_out(histories: UserMatrix, counts: ItemCounts, seed: int, *, by_time: bool) -> Holdout:
-    """Return the sample to tune on: with `by_time` the latest pairs, and otherwise random ones.
+def _hold_out(
+    histories: UserMatrix, counts: ItemCounts, seed: int, period: Period | None
+) -> Holdout:
+    """Return the sample to tune on: with a `period` the latest pairs, and otherwise random ones.
 
     It is also random if too few users have pairs on both sides of the cut in time.
     """
-    if by_time:
+    if period is not None:
         users = draw_users(histories.counts, seed, by_time=True)
-        holdout = hold_out_latest(users, histories.take(users))
+        holdout = hold_out_latest(users, histories.take(users), period.horizon)
         if len(holdout.users) >= MIN_USERS:
             return holdout
     users = draw_users(histories.counts, seed, by_time=False)
@@ -158,7 +160,8 @@ def fit_lists(
     trim_after(histories.n_entries)
     counts = item_counts(histories, confidence)
     period = period_of(histories) if confidence.events and options.half_life is not None else None
-    holdout = _hold_out(histories, counts, options.seed, by_time=period is not None)
+    period = period if period is not None and period.length else None
+    holdout = _hold_out(histories, counts, options.seed, period)
     holdout = _thin_holdout(holdout, histories, options)
 
     trends: dict[float | None, np.ndarray] = {}
@@ -194,12 +197,14 @@ def fit_lists(
             # Nothing beat the most liked items, and predicted ratings would only add noise to them.
             settings = settings._replace(fallback=1.0, rating_weight=0.0)
     lists = replace(lists, confidence=confidence, settings=settings)
-    return with_current_likes(lists, histories, counts)
+    return with_current_likes(lists, histories, counts, period)
 
 
-def with_current_likes(lists: ListModel, histories: UserMatrix, counts: ItemCounts) -> ListModel:
-    """Return `lists` with the likes and the trends of `histories`, which has `counts`."""
-    now, half_life, trend = lists.confidence.now, lists.settings.trend_half_life, lists.trend
-    if now is not None and half_life is not None:
-        (trend,) = item_trends(histories, now, [half_life])
+def with_current_likes(
+    lists: ListModel, histories: UserMatrix, counts: ItemCounts, period: Period | None
+) -> ListModel:
+    """Return `lists` with the likes and trends of `histories`, of these `counts` and `period`."""
+    half_life, trend = lists.settings.trend_half_life, lists.trend
+    if period is not None and half_life is not None:
+        (trend,) = item_trends(histories, period.end, [half_life], before=period.horizon)
     return replace(lists, likes=counts.likes, trend=trend)

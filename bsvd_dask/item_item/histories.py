@@ -16,7 +16,6 @@ _PARTITION_ENTRIES = 2**21
 # A partition's tasks return a row for every item, so it has at least this many entries for each.
 _MIN_ENTRIES_PER_ITEM = 32
 _MAX_PARTITIONS = 2**10
-_SAMPLED_TIMES = 2**17
 _TREND_PRIOR = 3  # Each item counts as having this many more users, with no trend.
 
 
@@ -31,13 +30,6 @@ class ItemCounts(NamedTuple):
 
     users: np.ndarray
     likes: np.ndarray  # the users who like it
-
-
-class Period(NamedTuple):
-    """The time that some events span, in seconds."""
-
-    end: float
-    length: float
 
 
 def count_items(pairs: CSR, n_items: int, confidence: Confidence) -> np.ndarray:
@@ -61,32 +53,14 @@ def _decayed_counts(
     return np.stack([np.bincount(items, minlength=n_items), *decayed])
 
 
-def _sample_times(part: CSR, step: int) -> np.ndarray:
-    times = np.empty(0) if part.times is None else part.times[::step]
-    return times[np.isfinite(times)]
-
-
 def item_counts(histories: UserMatrix, confidence: Confidence) -> ItemCounts:
     """Count each item's users and likes."""
     counts = histories.reduce(count_items, histories.n_items, confidence)
     return ItemCounts(*counts.astype(np.float32))
 
 
-def period_of(histories: UserMatrix) -> Period | None:
-    """Return the time that the pairs span, or None if they have no times or nearly all one.
-
-    It goes by quantiles, so that a few wrong dates do not stretch it.
-    """
-    step = histories.n_entries // _SAMPLED_TIMES + 1
-    times = np.concatenate(histories.compute(_sample_times, step))
-    if not len(times):
-        return None
-    start, end = np.quantile(times, [0.02, 0.999], method="nearest").tolist()
-    return Period(end, end - start) if end > start else None
-
-
 def item_trends(
-    histories: UserMatrix, now: float, half_lives: Sequence[float], before: float = np.inf
+    histories: UserMatrix, now: float, half_lives: Sequence[float], before: float
 ) -> np.ndarray:
     """Return `ListModel.trend` for each half-life, as (half-lives, items).
 

@@ -72,8 +72,13 @@ def hold_out_at_random(users: np.ndarray, rows: CSR, item_counts: np.ndarray, se
     return _split(users, rows, is_held, weights, _MOST_DRAWN)
 
 
-def hold_out_latest(users: np.ndarray, rows: CSR) -> Holdout:
-    """Hold out the latest tenth of the `rows` of `users`, by one cut in time for all of them."""
+def hold_out_latest(users: np.ndarray, rows: CSR, horizon: float) -> Holdout:
+    """Hold out the latest tenth of the `rows` of `users`, by one cut in time for all of them.
+
+    Pairs that are dated after `horizon` go into neither part.
+    """
+    assert rows.times is not None
+    rows = rows.where(~(rows.times > horizon))
     assert rows.times is not None
     known_times = rows.times[np.isfinite(rows.times)]
     cut = float(np.quantile(known_times, 1 - _LATEST_SHARE)) if len(known_times) else np.inf

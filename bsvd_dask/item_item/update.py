@@ -15,10 +15,11 @@ from dataclasses import replace
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.period import period_of
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.item_item.fit import with_current_likes
-from bsvd_dask.item_item.histories import item_counts, partitions_for, period_of
+from bsvd_dask.item_item.histories import item_counts, partitions_for
 from bsvd_dask.item_item.matrix import Eigenpairs, NormalizedMatrix, row_limit
 from bsvd_dask.item_item.part import ListModel, rests_on_one_user
 from bsvd_dask.kernels.cpu.csr import find_entries
@@ -119,7 +120,8 @@ def update_lists(lists: ListModel, change: Change) -> ListModel:
     computed again or, for established items, pruned.
     """
     histories = change.by_user
-    if lists.confidence.now is not None and (period := period_of(histories)) is not None:
+    period = None if lists.confidence.now is None else period_of(histories)
+    if period is not None:
         lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
     counts = item_counts(histories, lists.confidence)
     is_stale, limit = _stale_items(lists, counts.users), row_limit(histories.counts)
@@ -133,7 +135,7 @@ def update_lists(lists: ListModel, change: Change) -> ListModel:
         lists = _fold_in_items(
             lists, items, counts.users[items], histories.with_any_of(items), limit
         )
-    lists = with_current_likes(lists, histories, counts)
+    lists = with_current_likes(lists, histories, counts, period)
     return lists.after_changes(change.size)
 
 

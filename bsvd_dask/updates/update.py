@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bsvd_dask.data.events import batch_digest
+from bsvd_dask.data.period import warn_of_odd_times
 from bsvd_dask.data.ratings import CollectedRatings, Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors, time_binning
@@ -112,6 +113,7 @@ def update(
         model, change, n_changed = merge(before, grown, new, history, runner)
         if not n_changed:
             return learn(before, None, report, history, runner)
+        warn_of_odd_times(new, change.by_user)
         changed = report._replace(changed_ratings=n_changed)
         return learn(replace(model, events=log), change, changed, history, runner)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.distribution import union_of_ranges
+from bsvd_dask.data.period import period_of, time_range
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Handle
@@ -41,15 +41,10 @@ class _ItemFit(NamedTuple):
     counts: np.ndarray  # (items * periods,): the ratings in each bin
 
 
-def _time_range(by_user: CSR) -> tuple[float, float]:
-    times = np.empty(0) if by_user.times is None else by_user.times
-    return np.fmin.reduce(times, initial=np.inf), np.fmax.reduce(times, initial=-np.inf)
-
-
 def _choose_binning(ratings: UserMatrix, unit: float) -> TimeBinning:
-    first, last = map(float, ratings.reduce(_time_range, merge=union_of_ranges))
-    if first > last:
+    if (period := period_of(ratings)) is None:
         raise no_times_error()
+    first, last = time_range(ratings, period.lowest, period.highest)
     if last - first > _MAX_SPAN:
         raise ValueError(
             "The times span over 4,000 years. Write them all in one unit, and leave the cell "
