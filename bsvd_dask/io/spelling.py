@@ -5,6 +5,7 @@ its batch: one empty cell turns pandas' 2 into 2.0. Two steps remove such differ
 `as_ids` turns values of any type into int64 or text, and `canonical` normalises the text.
 """
 
+import unicodedata
 from decimal import Decimal
 
 import pyarrow as pa
@@ -54,8 +55,12 @@ def match_key(text: pa.Array) -> pa.Array:
     that they still join with the user's own tables.
     """
     text = canonical(pc.utf8_trim_whitespace(text))
-    all_ascii = pc.all(pc.string_is_ascii(text), min_count=0).as_py()
-    return text if all_ascii else pc.utf8_normalize(text, "NFC")
+    beyond_ascii = pc.invert(pc.string_is_ascii(text)).fill_null(False)
+    if not pc.any(beyond_ascii).as_py():
+        return text
+    # Before pyarrow 26, Arrow's own `utf8_normalize` decomposes even when asked for NFC.
+    composed = [unicodedata.normalize("NFC", one) for one in text.filter(beyond_ascii).to_pylist()]
+    return pc.replace_with_mask(text, beyond_ascii, pa.array(composed, text.type))
 
 
 def as_text(value: object) -> str:
