@@ -3,12 +3,15 @@
 import os
 import posixpath
 import re
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.local import LocalFileSystem
 
 from bsvd_dask.errors import InputError
 
@@ -20,6 +23,11 @@ def display_name(path: PathLike) -> str:
     """A path for messages. A URL loses its password, and its query, which may be a signature."""
     name = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", os.fspath(path))
     return re.sub(r"(https?://[^?]*)\?.*", r"\1", name)
+
+
+def is_local(fs: fsspec.AbstractFileSystem) -> bool:
+    """Return whether the paths of `fs` are the operating system's own."""
+    return isinstance(fs, LocalFileSystem)  # `fs.local_file` also holds for a cache of remote files
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Location:
     @property
     def is_local(self) -> bool:
         """Whether this is on a disk that the operating system has mounted."""
-        return "file" in self.fs.protocol
+        return is_local(self.fs)
 
     @property
     def url(self) -> str:
@@ -71,14 +79,36 @@ class Location:
             return False
         return True
 
-    def make_folder(self) -> None:
-        """Create this folder and its parents, on a file system that has folders.
+    @property
+    def _has_folders(self) -> bool:
+        """False in an object store, whose paths start with a bucket instead of a slash."""
+        return self.is_local or self.path.startswith("/")
 
-        An object store has none, and its paths start with a bucket instead of a slash. There,
-        `makedirs` would create a bucket whose name was mistyped.
-        """
-        if self.is_local or self.path.startswith("/"):
+    def make_folder(self) -> None:
+        """Create this folder and its parents, but never a bucket, whose name may be mistyped."""
+        if self._has_folders:
             self.fs.makedirs(self.path, exist_ok=True)
+
+    def move_to(self, other: "Location") -> None:
+        """Give this file another name on the same file system."""
+        if type(self.fs).mv is not fsspec.AbstractFileSystem.mv:  # it can rename
+            self.fs.mv(self.path, other.path)
+        else:  # the general `mv` takes `[`, `*` and `?` in a name for a pattern
+            self.fs.cp_file(self.path, other.path)
+            self.fs.rm_file(self.path)
+
+    def delete(self) -> None:
+        """Delete this file, or this folder of files. Unlike `fs.rm`, this expands no pattern."""
+        self.fs.invalidate_cache()
+        if self.is_local and Path(self.path).is_dir():
+            shutil.rmtree(self.path)
+        elif self.fs.isdir(self.path):
+            for path in self.fs.find(self.path):
+                self.fs.rm_file(path)
+            if self._has_folders:
+                self.fs.rmdir(self.path)
+        else:
+            self.fs.rm_file(self.path)
 
 
 Target: TypeAlias = PathLike | Location
@@ -100,6 +130,9 @@ def locate(target: Target, storage_options: StorageOptions | None = None) -> Loc
         fs, path = fsspec.url_to_fs(name, **options)
     except ImportError as error:
         raise InputError(f"{display_name(name)} cannot be opened: {error}") from error
+    # A cached copy would hide that the file was replaced, by this process or by another writer.
+    while isinstance(fs, CachingFileSystem):
+        fs = fs.fs
     fs.invalidate_cache()  # fsspec reuses file systems, with the listings that they remember
     location = Location(fs, path.rstrip("/") or path, name)
     return (

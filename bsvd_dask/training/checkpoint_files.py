@@ -39,12 +39,13 @@ def snapshot_path(checkpoint_dir: Location | None, needed: bool) -> Iterator[Loc
         snapshot = checkpoint_dir / _UNFINISHED
         with atomic.explaining_unwritable(checkpoint_dir, "checkpoint_dir"):
             checkpoint_dir.make_folder()
-        atomic.check_writable(snapshot, "checkpoint_dir")
+        for file in (snapshot, finished_beside(snapshot)):
+            atomic.check_writable(file, "checkpoint_dir")
         yield snapshot
         with atomic.locked(snapshot):  # this also clears away what a killed fit was writing
             if snapshot.exists():
                 atomic.discard(finished_beside(snapshot))
-                snapshot.fs.mv(snapshot.path, finished_beside(snapshot).path)
+                snapshot.move_to(finished_beside(snapshot))
 
 
 def delete_finished(checkpoint_dir: Location) -> None:

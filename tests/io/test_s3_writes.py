@@ -5,13 +5,14 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 from helpers import assert_same_bits
 from s3fs import S3File
 
-from bsvd_dask import BlockSVD, load, write_report
+from bsvd_dask import BlockSVD, load, read_ratings, write_report
 from bsvd_dask.data import batches
 from bsvd_dask.engine import runner
 from bsvd_dask.errors import ConflictError
@@ -166,3 +167,60 @@ def test_the_command_takes_fsspecs_environment(bucket, train, fitted, tmp_path):
     subprocess.run(command, env=os.environ | {"FSSPEC_S3": json.dumps(bucket.options)}, check=True)
     assert keys(bucket) == ["m"]
     assert_same_bits(load(f"{bucket.url}/m", storage_options=bucket.options), fitted)
+
+
+def test_an_upload_whose_reply_is_lost_has_succeeded(bucket, fitted, monkeypatch):
+    def sent_twice(file, real=S3File.commit):
+        buffer = file.buffer
+        real(file)
+        file.buffer = buffer
+        try:
+            real(file)
+        except OSError as refusal:
+            refusals.append(refusal)
+            raise
+
+    url, reach, refusals = f"{bucket.url}/m", {"storage_options": bucket.options}, []
+    fitted.save(url, **reach)
+    model = load(url, **reach)
+    monkeypatch.setattr(S3File, "commit", sent_twice)
+    for user in (9001, 9002):
+        model.update([(user, 1, 4.0)]).save(url, **reach)
+    assert load(url, **reach).user_ids_[-2:].tolist() == [9001, 9002]
+    large = locate(url, bucket.options | {"default_block_size": 5 * 2**20})
+    with atomic.replacing(replace(large, precondition=lambda: None)) as stream:
+        stream.write(bytes(6 * 2**20))  # in parts
+    assert bucket.system.size(url) == 6 * 2**20
+    assert len(refusals) >= 2
+
+
+@pytest.mark.parametrize("protocol", ["s3", "memory"])
+@pytest.mark.parametrize("name", ["run[1]", "run*", "run?"])
+def test_a_name_is_never_a_pattern(s3, train, protocol, name):
+    top = locate(s3.url.replace("s3", protocol, 1))
+    top.fs.pipe_file(f"{top.path}/run1/finished.bsvd", b"another fit's")
+    folder = f"{top}/{name}"
+    model = BlockSVD(2, n_epochs=1, checkpoint_dir=folder).fit(train)
+    model.save(f"{folder}/{name}")
+    model.recommend(n=1, out=f"{folder}/lists")
+    assert_same_bits(load(f"{folder}/{name}"), model)
+    top.fs.invalidate_cache()
+    assert {path.removeprefix(f"{top.path}/") for path in top.fs.find(top.path)} == {
+        "run1/finished.bsvd",
+        f"{name}/{name}",
+        f"{name}/lists/bsvd-part-00000.parquet",
+    }
+
+
+@pytest.mark.parametrize("cache", ["filecache", "simplecache", "blockcache"])
+def test_a_cached_url_is_remote_and_never_stale(s3, train, fitted, cache):
+    url = f"{cache}::{s3.url}/m"
+    fitted.save(url)
+    stale = load(url)
+    load(url).update([(9001, 1, 4.0)]).save(url)
+    assert load(url).user_ids_[-1] == 9001
+    with pytest.raises(ConflictError):
+        stale.save(url)
+    assert keys(s3) == ["m"]
+    s3.system.pipe_file(f"{s3.url}/r.csv", train.to_csv(index=False).encode())
+    assert len(read_ratings(f"{cache}::{s3.url}/r.csv").to_pandas()) == len(train)

@@ -24,7 +24,7 @@ from bsvd_dask import BlockSVD, load
 from bsvd_dask.data import batches
 from bsvd_dask.errors import ConflictError
 from bsvd_dask.io import location
-from bsvd_dask.io.write import atomic, parquet_folder
+from bsvd_dask.io.write import atomic, locks, parquet_folder
 from bsvd_dask.serving import predict_stream
 from bsvd_dask.signals import Terminated, exit_on_termination
 
@@ -342,3 +342,35 @@ def test_predictions_are_streamed_with_one_type_of_id(fitted, train, tmp_path, m
     table = pd.concat(piece.to_pandas() for piece in pieces)
     assert table.user.tolist() == pairs.user.tolist()
     assert table.prediction.tolist() == fitted.predict(pairs).tolist()
+
+
+@pytest.fixture(params=["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
+def no_locks(request, monkeypatch):
+    def flock(*_):
+        raise OSError(getattr(errno, request.param), request.param)
+
+    monkeypatch.setattr("fcntl.flock", flock)
+
+
+def test_editors_take_turns_on_a_disk_without_locks(no_locks, saved):
+    test_editors_take_turns(saved)
+
+
+def test_the_wait_for_a_killed_writers_marker_ends(no_locks, train, tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "_QUIET_WAIT", 0.05)
+    monkeypatch.setattr(locks, "_MARKER_WAIT", 0.05)
+    (marker := tmp_path / ".checkpoint.bsvd.lock").write_text("4321\nanother-machine\n")
+    model = BlockSVD(2, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match=f"still locked.*delete {marker}"):
+        model.fit(train, callback=pytest.fail)
+    marker.unlink()
+    model.fit(train)
+    assert names(tmp_path) == ["finished.bsvd"]
+
+
+def test_another_users_file_in_a_sticky_folder_is_refused_first(bsvd, tmp_path, monkeypatch):
+    tmp_path.chmod(0o1777)
+    bsvd("train r.csv --out m.bsvd --epochs 1")
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    monkeypatch.setattr(BlockSVD, "fit", pytest.fail)
+    assert "belongs to another user" in bsvd("train r.csv --out m.bsvd", 2).err

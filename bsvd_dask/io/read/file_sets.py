@@ -8,7 +8,7 @@ from functools import partial
 
 from bsvd_dask.errors import InputError, NoRatingsError
 from bsvd_dask.io.chunk import Chunk, OpenFile, Reader, Source
-from bsvd_dask.io.location import PathLike, display_name
+from bsvd_dask.io.location import PathLike, display_name, is_local
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.read import text
 from bsvd_dask.io.read.files import File, list_files
@@ -105,6 +105,6 @@ def open_files(paths: Sequence[PathLike], options: Options) -> Source:
     source = open_listed(files, name, options)
     large = sum(file.size for file in files) >= LAZY_BYTES
     system = files[0].system
-    one_local_file = len(paths) == 1 and "file" in system.protocol and system.isfile(name)
+    one_local_file = len(paths) == 1 and is_local(system) and system.isfile(name)
     given = tuple(os.fspath(path) for path in paths)
     return replace(source, lazy=large or not one_local_file, small=not large, paths=given)

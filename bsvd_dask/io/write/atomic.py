@@ -4,11 +4,11 @@ The content goes to a temporary name beside the target, which is then renamed ov
 temporary file, because an upload is atomic by itself.
 """
 
-import logging
 import os
 import posixpath
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,11 +18,10 @@ from typing import IO
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.location import Location, Target, locate
+from bsvd_dask.io.write import locks
 from bsvd_dask.signals import exit_on_termination
 
-logger = logging.getLogger("bsvd_dask")
-
-_QUIET_WAIT = 5  # seconds for which a lock is awaited without a message
+_UPLOAD_ID = "bsvd-upload"  # the key in an S3 object's metadata
 
 
 def _hidden_prefix(target: Location) -> str:
@@ -41,12 +40,7 @@ def temporary_beside(target: Location) -> Location:
 def discard(location: Location) -> None:
     """Delete a temporary file or folder if that is possible, and raise no error if it is not."""
     with suppress(Exception):  # each remote file system has exceptions of its own
-        if not location.is_local:
-            location.fs.rm(location.path, recursive=True)
-        elif Path(location.path).is_dir():
-            shutil.rmtree(location.path)
-        else:
-            Path(location.path).unlink()
+        location.delete()
 
 
 def _discard_leftovers(target: Location) -> None:
@@ -61,26 +55,18 @@ def _discard_leftovers(target: Location) -> None:
 def locked(target: Location) -> Iterator[None]:
     """Keep other writers of a local `target` waiting. The thread that holds it may enter again.
 
-    The lock is the operating system's, so it ends with a process that is killed. Remote file
-    systems have no locks. There, `Location.precondition` detects a second writer.
+    Remote file systems have no locks. There, `Location.precondition` detects a second writer.
     """
     with exit_on_termination():
         if not target.is_local:
             yield
             return
-        import filelock
-
-        path = target.sibling(f"{_hidden_prefix(target)}lock").path
-        lock = filelock.FileLock(path, mode=0o666, is_singleton=True)  # any user may wait for it
+        lock = locks.lock_at(target.sibling(f"{_hidden_prefix(target)}lock").path)
         if lock.is_locked:  # by this thread
             yield
             return
         try:
-            try:
-                lock.acquire(timeout=_QUIET_WAIT)
-            except filelock.Timeout:
-                logger.warning("Waiting for another process to finish writing %s.", target)
-                lock.acquire()
+            locks.acquire(lock, str(target))
             _discard_leftovers(target)
             yield
         except BaseException:
@@ -93,9 +79,7 @@ def locked(target: Location) -> Iterator[None]:
             raise
         finally:
             if lock.is_locked:
-                with suppress(OSError):  # a waiter notices this, and locks a new file
-                    Path(path).unlink()
-                lock.release()
+                locks.release(lock)
 
 
 @contextmanager
@@ -118,6 +102,16 @@ def explaining_unwritable(target: Location, *options: str) -> Iterator[None]:
         ) from error
 
 
+def is_protected(target: Location) -> bool:
+    """Return whether `target` is another user's in a sticky folder, such as /tmp."""
+    if not target.is_local or not target.exists():
+        return False
+    path = Path(target.path)
+    folder = path.parent.stat()
+    may_rename = 0, folder.st_uid, path.stat().st_uid
+    return bool(folder.st_mode & stat.S_ISVTX) and os.geteuid() not in may_rename
+
+
 def check_writable(path: Target, *options: str) -> None:
     """Refuse a path that `replacing` could not write, before any work is spent on its content."""
     target = locate(path)
@@ -127,11 +121,18 @@ def check_writable(path: Target, *options: str) -> None:
             raise InputError(f"{target} is a folder. Give the name of a file.")
         if target.is_local and target.exists() and not fs.isfile(target.path):
             raise InputError(f"{target} is not a regular file. Give the name of one.")
+        if is_protected(target):
+            raise InputError(
+                f"{target} belongs to another user, and its folder lets only the owner replace "
+                "it. Choose another name or folder."
+            )
         probe = temporary_beside(target)
         try:
             fs.pipe_file(probe.path, b"")
         finally:
             discard(probe)
+        with locked(target):  # a lock that cannot be had must show now, too
+            pass
 
 
 def copy_owner_and_mode(old: str, new: str) -> None:
@@ -189,7 +190,7 @@ def publishing(
 
 def _rename(temporary: Location, target: Location, durable: bool) -> None:
     if not target.is_local:
-        target.fs.mv(temporary.path, target.path)
+        temporary.move_to(target)
         return
     Path(temporary.path).replace(target.path)
     if durable:
@@ -215,13 +216,22 @@ def _create(temporary: Location, target: Location, durable: bool) -> Iterator[IO
             os.fsync(stream.fileno())
 
 
+def _is_upload(target: Location, upload_id: str) -> bool:
+    """Return whether the S3 object `target` is known to be the upload with this id."""
+    with suppress(Exception):
+        return bool(target.fs.metadata(target.path).get(_UPLOAD_ID) == upload_id)
+    return False
+
+
 @contextmanager
 def _replacing_on_s3(target: Location) -> Iterator[IO[bytes]]:
     # With If-Match, S3 itself refuses the upload if the object changes after the precondition.
     condition = {}
     if target.precondition is not None and target.exists():
         condition["IfMatch"] = target.fs.info(target.path)["ETag"]
-    stream = target.fs.open(target.path, "wb", **condition)
+    upload_id = uuid.uuid4().hex
+    metadata = target.fs.s3_additional_kwargs.get("Metadata", {}) | {_UPLOAD_ID: upload_id}
+    stream = target.fs.open(target.path, "wb", Metadata=metadata, **condition)
     try:
         yield stream
         _check_precondition(target)
@@ -230,6 +240,10 @@ def _replacing_on_s3(target: Location) -> Iterator[IO[bytes]]:
         stream.closed = True  # or else garbage collection would finish the upload
         with suppress(Exception):
             stream.discard()
+        # If the reply to an upload is lost, the client repeats the request, and S3 refuses that.
+        if isinstance(error, Exception) and _is_upload(target, upload_id):
+            target.fs.invalidate_cache()
+            return
         if isinstance(error, OSError):
             _check_precondition(target)  # its message is better than that of a refused If-Match
         raise

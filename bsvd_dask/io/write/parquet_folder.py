@@ -95,8 +95,9 @@ def _publish_as_one_file(new: Location, out: Location) -> None:
                 write(pyarrow.parquet.ParquetFile(stream).read())
         # A folder from another system or version may have more parts. They go first, so that old
         # and new rows are never mixed.
-        if surplus := [old.path for old in _parts(out) if old.path != joined.path]:
-            out.fs.rm(surplus)
+        for old in _parts(out):
+            if old.path != joined.path:
+                old.delete()
 
 
 def _publish(new: Location, out: Location) -> None:
@@ -114,6 +115,8 @@ def replacing_folder(out: Location, runner: Runner) -> Iterator[Location]:
     with atomic.explaining_unwritable(out):
         _check_replaceable(out)
         out.sibling("").make_folder()
+        if atomic.is_protected(out):  # it cannot be exchanged, so the parts will be joined in it
+            atomic.check_writable(part_path(out, 0))
     new = atomic.temporary_beside(out)
     if not posixpath.dirname(out.path):  # the top of a bucket has nothing beside it
         new = atomic.temporary_beside(part_path(out, 0))
