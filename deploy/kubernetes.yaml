@@ -112,6 +112,20 @@ spec:
         runAsUser: 1000
         fsGroup: 1000
         seccompProfile: { type: RuntimeDefault }
+      # By default, Kubernetes does not apply fsGroup to a ReadWriteMany volume, which then belongs
+      # to root. Where pods may not start as root, delete this and give the volume to user 1000.
+      initContainers:
+        - name: own-data
+          image: bsvd-dask
+          imagePullPolicy: IfNotPresent
+          command: [sh, -c, "chown 1000:1000 /data || echo The storage must let user 1000 write."]
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL], add: [CHOWN] }
+          volumeMounts:
+            - { name: data, mountPath: /data }
       containers:
         - name: client
           image: bsvd-dask

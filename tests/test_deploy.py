@@ -93,6 +93,18 @@ def test_a_cluster_gives_the_bits_of_a_local_fit(site, train, fitted, tls):
     assert_same_bits(load(site.folder / "m"), BlockSVD().fit(part, validation=validation))
 
 
+def test_the_kubernetes_volume_is_given_to_the_pods_user():
+    documents = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
+    client = next(each for each in documents if each["metadata"]["name"] == "bsvd-client")
+    pod = client["spec"]["template"]["spec"]
+    (first,) = pod["initContainers"]
+    user, rights = pod["securityContext"]["runAsUser"], first["securityContext"]
+    assert first["command"][-1].startswith(f"chown {user}:{user} /data ")
+    assert first["volumeMounts"][0] in pod["containers"][0]["volumeMounts"]
+    assert (rights["runAsUser"], rights["runAsNonRoot"]) == (0, False)
+    assert rights["capabilities"]["add"] == ["CHOWN"]
+
+
 def test_the_commands_of_the_kubernetes_manifest_use_tls(site, fitted):
     """Each container's command runs here, with the image's paths and addresses mapped to ours."""
     documents = list(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text()))
