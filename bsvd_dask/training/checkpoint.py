@@ -76,22 +76,25 @@ def fingerprint(job: Job, training: Sweeper, validation: Sweeper | None) -> Fing
     }
 
 
-def _as_in_version_1(fingerprint: Fingerprint) -> Fingerprint:
-    """Return the part of a fingerprint that does not depend on the defaults of a release.
+def _comparable(fingerprint: Fingerprint, version: int) -> Fingerprint:
+    """Return the part of a fingerprint that is computed today as it was in that format `version`.
 
-    Those decide the rates and penalties, the time biases that are subtracted from the training
-    ratings, and the baseline that is subtracted from some validation ratings.
+    Since version 1, the default rates and penalties have changed, and so has the baseline that is
+    subtracted from some validation ratings. Since version 2, so have the time biases, which are
+    subtracted from all ratings.
     """
-    ratings, settings = fingerprint["ratings"] or "", fingerprint["settings"] or ""
-    return {
-        "ratings": ratings.partition(" ")[2] if "'temporal'" in settings else ratings,
-        VALIDATION: fingerprint[VALIDATION] and "some",
-        "settings": re.sub(r"Groups\(.*?\)", "", settings),
-    }
+    found, settings = dict(fingerprint), fingerprint["settings"] or ""
+    other_time_bias = version < 3 and "'temporal'" in settings
+    if other_time_bias:
+        found["ratings"] = (found["ratings"] or "").partition(" ")[2]
+    if other_time_bias or version == 1:
+        found[VALIDATION] = found[VALIDATION] and "some"
+    if version == 1:
+        found["settings"] = re.sub(r"Groups\(.*?\)", "", settings)
+    return found
 
 
 def differences(saved: Fingerprint, version: int, current: Fingerprint) -> list[str]:
     """Return what keeps the `current` fit from resuming a checkpoint of this format `version`."""
-    if version == 1:
-        saved, current = _as_in_version_1(saved), _as_in_version_1(current)
+    saved, current = _comparable(saved, version), _comparable(current, version)
     return [key for key in current if saved.get(key) != current[key]]

@@ -27,7 +27,7 @@ from bsvd_dask.training.checkpoint import VALIDATION, Fingerprint, differences
 from bsvd_dask.training.checkpoint_files import finished_beside
 from bsvd_dask.training.state import LearntValues, State
 
-_KIND, _VERSION = "checkpoint", 2
+_KIND, _VERSION = "checkpoint", 3
 _REGULARIZATION = {
     "bias_penalties": "bias_penalties",
     "baseline_error": "baseline_error",
@@ -106,7 +106,7 @@ def find_snapshot(path: Location, fingerprint: Fingerprint) -> Location | None:
         return path
     # Another fit's finished checkpoint is no obstacle, even if it is damaged.
     with suppress(ValueError), open_archive(finished_beside(path), _KIND, _VERSION) as archive:
-        if archive.header["version"] == _VERSION and archive.header["fit"] == fingerprint:
+        if archive.header["version"] > 1 and archive.header["fit"] == fingerprint:
             return finished_beside(path)
     return None
 

@@ -80,9 +80,22 @@ def test_weak_ratings_do_as_well_as_the_mean_and_tuned_biases(kind, method):
     assert -fit(train, method=method).score(test) <= 1.005 * trivial_rmse(train, test)
 
 
-def test_strong_biases_of_rows_with_few_ratings_are_fitted_in_full():
-    train, test = planted(4000, 600, 16_000, user_bias=3, item_bias=3)
-    assert -fit(train).score(test) <= 1.005 * trivial_rmse(train, test)
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("shape", "bias"),
+    [((4000, 600, 16_000), 3), ((5000, 5000, 30_000), 2), ((3000, 3000, 20_000), 5)],
+)
+def test_strong_biases_of_rows_with_few_ratings_are_fitted_in_full(shape, bias, method):
+    train, test = planted(*shape, user_bias=bias, item_bias=bias)
+    assert -fit(train, method=method).score(test) <= 1.005 * trivial_rmse(train, test)
+
+
+@pytest.mark.filterwarnings("ignore:Every item has only one row")
+@pytest.mark.parametrize("per_item", [1, 2, 5])
+def test_time_biases_do_no_harm_where_items_have_few_ratings(real_split, per_item):
+    train, test = real_split("ml-100k")
+    train = train.groupby("item").head(per_item)
+    assert -fit(train, method="temporal").score(test) <= 1.005 * trivial_rmse(train, test)
 
 
 def test_tripadvisor(real_split):

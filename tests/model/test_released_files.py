@@ -92,3 +92,13 @@ def test_a_checkpoint_of_format_2_resumes_with_its_learnt_regularization(tmp_pat
     model.fit(RATINGS, callback=lambda report: epochs.append(report.epoch))
     assert epochs == [10, 11, 12]
     np.testing.assert_allclose(model.predict(PAIRS), EXPECTED_3["checkpoints"]["biased"], rtol=1e-6)
+
+
+def test_a_temporal_checkpoint_of_format_2_resumes_though_its_time_biases_differ(tmp_path):
+    shutil.copy(FOLDER_3 / "checkpoint-temporal.bsvd", tmp_path / "checkpoint.bsvd")
+    model, epochs = BlockSVD(4, method="temporal", n_epochs=12, checkpoint_dir=tmp_path), []
+    with pytest.raises(ValueError, match="other ratings"):
+        model.fit(RATINGS[1:])
+    model.fit(RATINGS, callback=lambda report: epochs.append(report.epoch))
+    assert epochs[0] == 5
+    assert -model.score(RATINGS) == pytest.approx(0.7306, abs=0.001)  # as 0.3.0 finished it

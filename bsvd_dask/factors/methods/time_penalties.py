@@ -12,6 +12,17 @@ from bsvd_dask.kernels.cpu.nested_ridge import LevelPenalties, deviances, eviden
 _HEAVIER_MARGIN = -0.0002  # where the ratings cannot tell, time should have no effect
 
 
+def _at_equal_static_variance(penalties: LevelPenalties) -> LevelPenalties:
+    """Return `penalties` with the static one relative to the noise that the time levels leave.
+
+    A penalty is the noise's variance over a bias's. The static one comes from the baseline, to
+    which time biases are part of the noise. Left as it is, it would give each candidate another
+    static variance, and on sparse ratings a time level would win just by changing that.
+    """
+    static, *levels = penalties
+    return static / (1 + sum(1 / penalty for penalty in levels)), *levels
+
+
 class PenaltySearch(NamedTuple):
     """Candidate penalties. The first is the default."""
 
@@ -42,9 +53,15 @@ class PenaltySearch(NamedTuple):
 
         The results for separate groups of users or items can be added up.
         """
-        return np.array([evidence(leaves, indptrs, each) for each in self.candidates])
+        comparable = map(_at_equal_static_variance, self.candidates)
+        return np.array([evidence(leaves, indptrs, each) for each in comparable])
 
     def best(self, terms: np.ndarray, sum_of_squares: float, count: float) -> LevelPenalties:
-        """Return the most likely candidate. The arguments are those of `deviances`."""
-        costs = deviances(terms, sum_of_squares, count) + self.margins
+        """Return the most likely candidate. The arguments are those of `deviances`.
+
+        A lighter one also pays for the parameter that it fits, as in the Bayesian information
+        criterion. Among few ratings, one of them would otherwise win by chance.
+        """
+        margins, n = np.array(self.margins), max(count, 1)
+        costs = deviances(terms, sum_of_squares, count) + margins + (margins > 0) * np.log(n) / n
         return self.candidates[int(np.argmin(costs))]
