@@ -136,6 +136,26 @@ def test_whole_numbers_in_other_formats(read):
         assert triples(read(text.getvalue())) == [("0", "120", 1), ("196", "7", 3.5)]
 
 
+def test_unusual_names_above_text_ids_are_no_pair(read, tmp_path):
+    rows = "u1,B00X\nu2,B00Y\n"
+    events = read("who,what\n" + rows, rating=False)
+    assert events.to_pandas().user.tolist() == ["u1", "u2"]
+    model = BlockSVD(2, ranking=False).fit([("u1", "B00X", 1), ("u2", "B00Y", 5)])
+    assert len(model.predict(tmp_path / "r.csv")) == 2
+    assert len(read("guest,B00X\n" + rows)) == len(read("ann,heat\nbob,se7en\nu2,up\n")) == 3
+
+
+@pytest.mark.parametrize("key", ["rating", "timestamp"])
+def test_a_key_that_json_lines_gain_on_the_way_is_not_lost(read, key):
+    rows = [{"user": n % 70, "item": n // 70} for n in range(3000)]
+    rows[2500:] = [row | {key: 1 + n % 5} for n, row in enumerate(rows[2500:])]
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    with pytest.raises(ValueError, match=f"Pass {key}='{key}'"):
+        read(text, "r.jsonl")
+    assert read(text, "r.jsonl", **{key: key}).to_pandas()[key].count() == 500
+    assert len(read(text, "r.jsonl", **{key: False})) == 3000
+
+
 def test_a_header_written_as_a_comment(read):
     assert triples(read("# made today\n# item user rating\n1 2 3\n")) == [("2", "1", 3)]
 

@@ -31,6 +31,7 @@ SEPARATORS = {
 }
 _HEAD_LINES = 1024
 _WORD = re.compile(r"[^\W\d_]+")
+_DIGIT = re.compile(r"\d")
 
 Row = list[str]
 
@@ -161,10 +162,16 @@ def _numeric_column(rows: Sequence[Row], n: int) -> list[float] | None:
 
 
 def _is_header(row: Row, below: Sequence[Row]) -> bool:
-    """Whether a row has no number, and has a word above a column of numbers."""
+    """Whether a row has no number, and has a word above a column of numbers.
+
+    So is a row with no digit, if every cell below it has one, as the ids u1 and B00X do.
+    """
+    is_words = all(cell.lower() not in NULL_WORDS and not _DIGIT.search(cell) for cell in row)
+    if is_words and below and all(_DIGIT.search(cell) for cells in below for cell in cells if cell):
+        return True
     return not any(map(is_number, row)) and any(
         cell.lower() not in NULL_WORDS
-        and (n > 1 or not re.search(r"\d", cell))  # B00X above 1234 is an id, not a name
+        and (n > 1 or not _DIGIT.search(cell))  # B00X above 1234 is an id, not a name
         and _numeric_column(below, n)
         for n, cell in enumerate(row)
     )

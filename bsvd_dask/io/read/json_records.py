@@ -17,7 +17,7 @@ from bsvd_dask.io.chunk import Chunk, OpenFile, make_chunk
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.read.frames import pick_columns, to_table
 from bsvd_dask.io.read.text import Block, TextFile
-from bsvd_dask.io.roles import Schema, find_roles
+from bsvd_dask.io.roles import USUAL_NAMES, Schema, find_roles, name_key
 
 Record = dict[str, object]
 _SAMPLE_LINES = 2000
@@ -52,13 +52,18 @@ class JsonLines:
     """An object on each line.
 
     Arrow parses the blocks whose types are those of the first lines. Python's `json` parses any
-    other, and knows line numbers.
+    other, and knows line numbers. A log may gain a key on the way, so each block's last line is
+    checked for a rating or a time that the first lines lack.
     """
 
     def __init__(self, text: TextFile, options: Options) -> None:
         self.text, self.options = text, options
         head = b"".join(line.data for line in text.head(_SAMPLE_LINES))
         examples = _examples(self._parse_with_python(Block(text.start, head)).values())
+        named = {name_key(key) for key in options.columns.values() if isinstance(key, str)}
+        if not named <= set(map(name_key, examples)):
+            examples = _examples([examples, *map(self._last_record, text.blocks())])
+        self.known_keys = set(examples)
         self.roles = find_roles(Schema(text.name, len(examples), list(examples)), options)
         keys = self.roles.labels
         self.types = pa.schema({k: _arrow_type(role, examples[k]) for role, k in keys.items()})
@@ -84,6 +89,22 @@ class JsonLines:
             records[n] = record
         return records
 
+    def _last_record(self, block: Block) -> Record:
+        start = block.data.rstrip().rfind(b"\n") + 1
+        last = Block(block.offset + start, block.data[start:])
+        return _examples(self._parse_with_python(last).values())
+
+    def _refuse_late_keys(self, block: Block) -> None:
+        wanted = {*self.options.required_roles, *["timestamp"] * self.options.reads_times}
+        for role in sorted(wanted - self.roles.labels.keys()):
+            for key in self._last_record(block):
+                if key not in self.known_keys and name_key(key) in USUAL_NAMES[role]:
+                    raise InputError(
+                        f"{self.text.name} has the key {key!r} only in its later lines. Pass "
+                        f"{role}={key!r} to read it, or {role}=False to leave it out.",
+                        role,
+                    )
+
     def _parse_with_arrow(self, data: bytes) -> pa.Table:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
@@ -94,6 +115,7 @@ class JsonLines:
         return table
 
     def _to_chunk(self, block: Block) -> Chunk:
+        self._refuse_late_keys(block)
         keys = self.roles.labels
         with suppress(ValueError):
             table = self._parse_with_arrow(block.data)
