@@ -1,10 +1,16 @@
 """Write ratings or events as a training file and a test file."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.files import check_distinct, read_data
 from bsvd_dask.cli.output import show
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from bsvd_dask import Ratings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +34,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_reading(parser)
 
 
+def _as_table(part: "Ratings", args: argparse.Namespace) -> "pa.Table":
+    """Return a part as a table that reads the same with the source's column options, or none."""
+    import pyarrow as pa
+
+    from bsvd_dask.io.options import ROLES
+    from bsvd_dask.io.roles import EVENT_COUNT
+
+    table = part.to_arrow()
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    chosen = {role: getattr(args, f"{role}_column") for role in columns}
+    if part.events and any(choice is not None for choice in chosen.values()):
+        columns.setdefault("rating", pa.repeat(1, len(table)))
+    # A column that was chosen by its position stays there.
+    placed = {choice: role for role, choice in chosen.items() if isinstance(choice, int)}
+    others = (role for role in ROLES if role in columns and role not in placed.values())
+    width = max(len(columns), max(placed, default=0) + 1)
+    order = [placed.get(n) or next(others, f"unused_{n}") for n in range(width)]
+    names = [EVENT_COUNT if part.events and name == "rating" else name for name in order]
+    return pa.table([columns.get(name, pa.nulls(len(table), pa.int8())) for name in order], names)
+
+
 def run(args: argparse.Namespace) -> None:
     from bsvd_dask.io.write import writers
 
@@ -38,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
         args.test_size, by=args.by, per_user=args.per_user, random_state=args.seed, at=args.at
     )
     for part, out in zip(parts, (args.train, args.test), strict=True):
-        writers.write_table(part.to_arrow(), out)
+        writers.write_table(_as_table(part, args), out)
     if report := parts[0].report:
         report.warn()
     sizes = {"train_ratings": len(parts[0]), "test_ratings": len(parts[1])}

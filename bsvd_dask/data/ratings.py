@@ -24,6 +24,7 @@ from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import ROLES, Options
 from bsvd_dask.io.read.sources import open_source
+from bsvd_dask.io.roles import EVENT_COUNT
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -313,7 +314,8 @@ def as_ratings(
     def read_rows(runner: Runner) -> EncodedRatings:
         return encode_source(opened, runner, stored_ids)
 
-    if opened.reading.events:
+    is_counted = opened.roles.get("rating") == EVENT_COUNT and not (options and options.rating)
+    if opened.reading.events or is_counted:
         return _events(opened, read_rows, Resources(), report)
 
     def read(runner: Runner) -> EncodedRatings:

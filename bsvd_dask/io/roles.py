@@ -34,7 +34,8 @@ USUAL_NAMES = {
         *("ratedat", "createdat", "ratingdate", "reviewdate", "ratingtimestamp"),
     },
 }
-COUNT_NAMES = {"plays", "playcount", "count"}
+EVENT_COUNT = "event_count"  # A column of this name makes the rows events. `bsvd split` writes it.
+COUNT_NAMES = {"plays", "playcount", "count", "eventcount"}
 # These count only if no column has a usual name for the role.
 _WEAKER_NAMES = {
     "user": {"username", "u"},
@@ -110,6 +111,11 @@ def name_key(name: object) -> str:
 def is_index_name(name: str) -> bool:
     """Whether a column of this name is a row index that pandas or R saved with the table."""
     return _INDEX_NAME.fullmatch(name) is not None
+
+
+def is_spare_name(name: str) -> bool:
+    """Whether this is an empty column with which `bsvd split` keeps the others in their places."""
+    return re.fullmatch(r"unused_\d+", name) is not None
 
 
 def count_known_names(cells: Sequence[object], options: Options) -> int:
@@ -194,6 +200,24 @@ def are_recommendations(names: Sequence[str] | None) -> bool:
     return list(names or ())[:4] == ["user", "item", "rank", "score"]
 
 
+def _for_a_part(chosen: dict[str, ColumnChoice], schema: Schema) -> dict[str, ColumnChoice]:
+    """The `chosen` columns, under their new names if this is a file that `bsvd split` wrote.
+
+    Such a file names its columns for their roles, and may be read with its source's options. One
+    absent name alone is more likely a slip, unless the column of counts tells the file's origin.
+    """
+    names = [name for name in schema.names or () if not is_spare_name(name)]
+    own = {"rating" if name == EVENT_COUNT else name: name for name in names}
+    if not {"user", "item"} <= own.keys() <= set(ROLES):
+        return chosen
+    absent = [
+        r for r, name in chosen.items() if isinstance(name, str) and not _matches(name, names)
+    ]
+    if len(absent) < 2 and EVENT_COUNT not in names:
+        return chosen
+    return chosen | {role: own[role] for role in absent if role in own}
+
+
 def _missing_roles(absent: Sequence[str], schema: Schema) -> InputError:
     source, width, names, is_text_file = schema
     shown = f"the columns {list_names(names)}" if names else f"{width} column(s) and no header"
@@ -236,6 +260,7 @@ def find_roles(schema: Schema, options: Options) -> Roles:
     names = schema.names
     wanted = [*options.required_roles, *(["timestamp"] if options.reads_times else [])]
     chosen = {role: column for role, column in options.columns.items() if role in wanted}
+    chosen = _for_a_part(chosen, schema)
     taken = {role: position_of(role, column, schema) for role, column in chosen.items()}
     if len(set(taken.values())) < len(taken):
         listed = " and ".join(f"{role}=" for role in taken)
