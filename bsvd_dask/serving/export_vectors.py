@@ -67,5 +67,7 @@ def list_arrays(
             "fit it with ranking=True.",
             "ranking",
         )
+    if "user" not in sides:
+        model = model.without_histories()  # as in a file that is saved without ratings
     arrays = _item_arrays(model, by) if "item" in sides else {}
     return arrays | (_user_arrays(model, by, history, runner) if "user" in sides else {})

@@ -484,3 +484,13 @@ def test_progress_and_decisions_are_logged(caplog, capsys, tmp_path):
     for text in ("Fitted", "Epoch 3 of 3", "Updated", "Saved the model", "Listed"):
         assert text in caplog.text
     assert capsys.readouterr() == ("", "")
+
+
+def test_an_export_of_the_items_omits_what_a_file_without_ratings_omits(tmp_path):
+    model = BlockSVD().fit(pd.concat([clicks(), pd.DataFrame({"user": 0, "item": [900, 901]})]))
+    model.save(tmp_path / "lean.bsvd", keep_ratings=False)
+    BlockSVD.load(tmp_path / "lean.bsvd").export(tmp_path / "lean.npz", lists=True, side="item")
+    model.export(tmp_path / "e.npz", lists=True, side="item")
+    with np.load(tmp_path / "e.npz") as export, np.load(tmp_path / "lean.npz") as lean:
+        np.testing.assert_array_equal(export["item_vectors"], lean["item_vectors"])
+        assert (np.count_nonzero(export["item_vectors"][-2:], axis=1) < 5).all()
