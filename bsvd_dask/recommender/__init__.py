@@ -159,7 +159,7 @@ class Recommender:
         catalogues = read_for_fit(GivenFeatures(user_features, item_features), storage_options)
         report = warn_of_input(source)
         if source.events:  # It has no rating column, or the method is "implicit".
-            fit = fitting.fit_events(source, parameters, validation, resources)
+            fit = fitting.fit_events(source, parameters, validation, callback, resources)
         else:
             blocks = X if isinstance(X, Blocks) and y is None else None
             fit = fitting.fit_ratings(
@@ -233,7 +233,7 @@ class Recommender:
         X
             Anything that `fit` takes. If it has no ratings, the model stays as it is.
         item_features, user_features
-            Features of new ids, and of known ones, whose earlier features they replace.
+            Features of new ids, and of known ones, whose other columns stay as they are.
         history
             All earlier ratings, for a model that does not keep them. It may hold `X` too. Its rows
             are left out where the model has not learnt, or has forgotten, the user or the item.

@@ -65,11 +65,18 @@ def fit_events(
     events: Ratings,
     parameters: Mapping[str, Any],
     validation: RatingsLike | None,
+    callback: object,
     resources: Resources,
 ) -> Fitted:
     """Fit a model of `events`, and warn of the options that only a fit of ratings uses."""
     options, device = list_options(parameters, events=True), DeviceChoice(parameters["device"])
-    if unused := unused_parameters(parameters) + ["validation"] * (validation is not None):
+    for_epochs = {
+        "validation": validation,
+        "callback": callback,
+        "checkpoint_dir": parameters["checkpoint_dir"],
+    }
+    given = [name for name, value in for_epochs.items() if value is not None]
+    if unused := unused_parameters(parameters) + given:
         message = f"A fit of events has no epochs, so it does not use {', '.join(unused)}."
         warn(InputWarning(message, *unused))
     with resources.open() as runner:

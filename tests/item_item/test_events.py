@@ -282,3 +282,8 @@ def test_events_without_times_count_once_whether_or_not_the_history_has_them(hol
     model.update(new, history=events if holds_batch else earlier)
     expected = BlockSVD(16).fit(events).recommend()
     np.testing.assert_allclose(model.recommend(history=events).score, expected.score, rtol=1e-4)
+
+
+def test_a_fit_of_events_names_the_callback_and_the_checkpoints_that_it_does_not_use(tmp_path):
+    with pytest.warns(UserWarning, match="does not use callback, checkpoint_dir"):
+        BlockSVD(checkpoint_dir=tmp_path).fit(clicks(60, 40, 8), callback=print)
