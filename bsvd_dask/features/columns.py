@@ -27,6 +27,7 @@ from bsvd_dask.io.spelling import TEXT, as_ids, canonical, cast_or_none
 
 MAX_LEVELS = 32  # a number with no more distinct values has a feature for each
 _SAMPLE = 5000  # cells, from which a kind is inferred
+_SAMPLED_CHARS = 200  # of each cell, so that one long cell cannot outvote the others
 _MIN_DIMENSIONS = 12  # so many columns of numbers are taken together, as one vector
 _MIN_SHARE_OF_NUMBERS = 0.9  # the other cells, such as "on request", are gaps
 _YEAR = r"\((?P<year>[12]\d{3})[^()]{0,6}\)\s*$"  # as in "Heat (1995)" or "Lost (2004-2010)"
@@ -114,11 +115,12 @@ def _share_matching(text: pa.Array, pattern: str) -> float:
 
 def _text_groups(name: str, text: pa.Array, distinct_share: float) -> list[FeatureGroup]:
     """Tell tags, text and categories apart. `text` is a sample of the column."""
-    if _share_matching(text, r"\|") > 0:
+    share_with_bars = _share_matching(text, r"\|")
+    if share_with_bars > 0.1:
         return [FeatureGroup((name,), TAGS)]
     for separator in ";,>":
         if _share_matching(text, separator) > 0.25:
-            tags = split_tags(text, separator).values
+            tags = split_tags(pc.utf8_slice_codeunits(text, 0, _SAMPLED_CHARS), separator).values
             is_short = _share_matching(tags, r"^\S+( \S+){0,2}$") > 0.9
             if is_short and len(tags.unique()) < 0.6 * len(tags):
                 return [FeatureGroup((name,), TAGS, separator)]
@@ -126,13 +128,15 @@ def _text_groups(name: str, text: pa.Array, distinct_share: float) -> list[Featu
     is_prose = _share_matching(text, r"\S+ \S+ \S+ \S") > 0.5
     if groups or is_prose or (distinct_share > 0.5 and _share_matching(text, " ") > 0.25):
         return [FeatureGroup((name,), TEXT_WORDS), *groups]
-    return [FeatureGroup((name,), CATEGORY)]
+    return [FeatureGroup((name,), TAGS if share_with_bars else CATEGORY)]
 
 
-def _is_embedding(cells: pa.Array, values: Tokens) -> bool:
-    """Whether all lists that are not gaps have the same length, and hold fractions."""
-    lengths = np.unique(pc.list_value_length(cells).fill_null(0).to_numpy()[values.rows])
-    return pa.types.is_floating(values.values.type) and len(lengths) == 1 and lengths[0] > 1
+def usual_length(cells: pa.Array) -> int:
+    """Return the length of nearly all lists that are not gaps, or 0 if they vary."""
+    is_filled = np.bincount(flatten(cells).rows, minlength=len(cells)) > 0
+    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()[is_filled]
+    usual = int(np.median(lengths))
+    return usual if (lengths == usual).mean() >= _MIN_SHARE_OF_NUMBERS else 0
 
 
 def _column_groups(name: str, cells: Cells, is_long_table: bool) -> list[FeatureGroup]:
@@ -143,7 +147,8 @@ def _column_groups(name: str, cells: Cells, is_long_table: bool) -> list[Feature
     if pa.types.is_nested(values.type) or not len(sample := _sample(values)):
         return []
     if is_list(cells):
-        return [FeatureGroup((name,), VECTOR if _is_embedding(cells, flatten(cells)) else TAGS)]
+        is_embedding = pa.types.is_floating(values.type) and usual_length(cells) > 1
+        return [FeatureGroup((name,), VECTOR if is_embedding else TAGS)]
     n_distinct, numbers = len(values.unique()), to_numbers(sample)
     if np.isfinite(numbers).mean() < _MIN_SHARE_OF_NUMBERS:
         return _text_groups(name, to_text(sample), n_distinct / len(values))

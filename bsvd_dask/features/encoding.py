@@ -3,10 +3,10 @@
 - Categories, tags and the words of a text are hashed (Weinberger and others 2009), so no vocabulary
   is stored. They and sparse vectors are weighted by tf-idf, and scaled to length 1.
 - A number becomes a linear B-spline basis on its quantiles, and its rank among them.
-- A vector is standardized.
+- A vector is standardized, and shortened if it is far longer than is usual.
 
-scikit-learn's encoders learn the knots, means and weights, which are kept as plain numbers. Import
-this module only where there are features to encode, since scikit-learn is slow to import.
+The knots, means and weights are kept as plain numbers. Import this module only where there are
+features to encode, since scikit-learn is slow to import.
 """
 
 from collections.abc import Sequence
@@ -18,26 +18,27 @@ import pyarrow.compute as pc
 from scipy import sparse
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
-from sklearn.preprocessing import StandardScaler
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.features import space as kinds
 from bsvd_dask.features.columns import (
-    MAX_LEVELS,
     flatten,
     infer_groups,
     is_list,
     split_tags,
     to_numbers,
     to_text,
+    usual_length,
 )
+from bsvd_dask.features.scaling import learn_knots, learn_scaling
 from bsvd_dask.features.space import KEY_BITS, FeatureGroup, FeatureSpace
 from bsvd_dask.io.read.metadata import MATRIX, Cells, FeatureTable
 from bsvd_dask.io.roles import list_names, name_key
 
 _N_HASHES = 2**31 - 1
-_N_KNOTS = 16
+_MAX_TOKENS = 2**12  # of one id in one column
+_LARGEST = 1e30  # A vector's values are clipped here, so that float32 holds their sums.
 _MAX_DEVIATIONS = 6  # at which a vector's standardized values are clipped
 
 
@@ -85,22 +86,22 @@ def _splines(numbers: np.ndarray, knots: Sequence[float]) -> sparse.csr_array:
     return _matrix(values, np.tile(rows, 3), columns, len(numbers))
 
 
-def _stack_lists(cells: pa.Array, width: int) -> np.ndarray | None:
-    """Return lists of numbers as rows, with NaN for gaps. None if their lengths differ.
+def _stack_lists(cells: pa.Array, group: FeatureGroup) -> np.ndarray | None:
+    """Return lists of numbers as rows, with NaN for gaps. None if they have no usual length.
 
-    `width` is that of the result if there are only gaps.
+    The few lists of another length are gaps.
     """
     rows = flatten(cells).rows
     if not len(rows):
-        return np.full((len(cells), width), np.nan)
-    if not is_list(cells):
+        return np.full((len(cells), group.width), np.nan)
+    if not is_list(cells) or not (width := usual_length(cells)):
         return None
-    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-    is_filled = np.bincount(rows, minlength=len(cells)) > 0
-    if len(widths := np.unique(lengths[is_filled])) > 1:
-        return None
-    vectors = np.full((len(cells), widths[0]), np.nan)
-    vectors[is_filled] = to_numbers(pc.list_flatten(cells.filter(is_filled))).reshape(-1, *widths)
+    fits = pc.list_value_length(cells).fill_null(0).to_numpy() == width
+    if group.width == width and (n_odd := len(np.unique(rows[~fits[rows]]))):
+        message = f"{n_odd:,} cells in {group.label!r} lack the usual {width:,} numbers."
+        warn(InputWarning(f"{message} They count as gaps."))
+    vectors = np.full((len(cells), width), np.nan)
+    vectors[fits] = to_numbers(pc.list_flatten(cells.filter(fits))).reshape(-1, width)
     return vectors
 
 
@@ -113,7 +114,7 @@ def _vectors(group: FeatureGroup, table: FeatureTable) -> np.ndarray | sparse.cs
             return np.column_stack(list(columns))
         return sparse.vstack([sparse.csr_array(np.nan_to_num(c[None])) for c in columns]).T.tocsr()
     cells = table.columns[group.label]
-    vectors = _stack_lists(cells, group.width) if isinstance(cells, pa.Array) else cells
+    vectors = _stack_lists(cells, group) if isinstance(cells, pa.Array) else cells
     if vectors is None or group.width not in (0, vectors.shape[1]):
         raise InputError(
             f"{table.name} must have vectors of {group.width:,} numbers in {group.label!r}, as the "
@@ -125,26 +126,21 @@ def _vectors(group: FeatureGroup, table: FeatureTable) -> np.ndarray | sparse.cs
 
 
 def _finite(vectors: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(vectors), vectors, np.nan)
+    return np.where(np.isfinite(vectors), vectors, np.nan).clip(-_LARGEST, _LARGEST)
 
 
 def _learn(group: FeatureGroup, table: FeatureTable) -> FeatureGroup:
     """Return the group with the knots of its number, or the size and scale of its vector."""
     if group.kind in (kinds.NUMBER, kinds.YEAR):
         numbers = to_numbers(table.columns[group.label], group.kind)
-        knots = np.unique(numbers := numbers[np.isfinite(numbers)])
-        if len(knots) > MAX_LEVELS:
-            knots = np.unique(np.quantile(numbers, np.linspace(0, 1, _N_KNOTS)))
-        return group._replace(knots=tuple(knots.tolist()))
+        return group._replace(knots=learn_knots(_finite(numbers), table.ids))
     if group.kind not in (kinds.VECTOR, kinds.SPARSE):
         return group
     vectors = _vectors(group, table)
     group = group._replace(width=vectors.shape[1])
     if group.kind == kinds.SPARSE:
         return group
-    with np.errstate(invalid="ignore", divide="ignore"):  # a dimension may be all gaps
-        scaler = StandardScaler().fit(_finite(vectors))
-    means, scales = np.nan_to_num(scaler.mean_), np.nan_to_num(scaler.scale_, nan=1)
+    means, scales = learn_scaling(_finite(vectors), table.ids)
     return group._replace(
         means=tuple(means.astype(np.float32).tolist()),
         scales=tuple(scales.astype(np.float32).tolist()),
@@ -155,15 +151,27 @@ def _by_table_row(group: FeatureGroup, table: FeatureTable) -> sparse.coo_array:
     if group.kind == kinds.VECTOR:
         standardized = (_finite(_vectors(group, table)) - group.means) / group.scales
         clipped = np.nan_to_num(standardized).clip(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
-        return sparse.coo_array(clipped / group.width**0.5)
+        clipped /= group.width**0.5
+        # Scores grow with the length, so one long vector would put its item in most lists.
+        longest = 1 + 3 / (2 * group.width) ** 0.5  # three deviations, if dimensions are normal
+        clipped /= np.maximum(np.linalg.norm(clipped, axis=1, keepdims=True) / longest, 1)
+        return sparse.coo_array(clipped)
     if group.kind == kinds.SPARSE:
         entries = sparse.coo_array(_vectors(group, table))
-        entries.data = np.where(np.isfinite(entries.data), entries.data, 0)
+        entries.data = np.nan_to_num(_finite(entries.data))
         return entries
     cells = table.columns[group.label]
     if group.kind in (kinds.NUMBER, kinds.YEAR):
         return _splines(to_numbers(cells, group.kind), group.knots).tocoo()
     return _hashed(group, cells).tocoo()
+
+
+def _commonest_tokens(matrix: sparse.csr_array) -> None:
+    """Keep each row's `_MAX_TOKENS` most frequent tokens, in place."""
+    for row in np.flatnonzero(np.diff(matrix.indptr) > _MAX_TOKENS):
+        counts = matrix.data[matrix.indptr[row] : matrix.indptr[row + 1]]
+        counts[np.argsort(-counts, kind="stable")[_MAX_TOKENS:]] = 0
+    matrix.eliminate_zeros()
 
 
 def _by_id(group: FeatureGroup, table: FeatureTable) -> sparse.csr_array:
@@ -175,6 +183,7 @@ def _by_id(group: FeatureGroup, table: FeatureTable) -> sparse.csr_array:
     matrix = _matrix(entries.data, codes[entries.row], entries.col, len(ids))
     matrix.eliminate_zeros()
     if group.kind in (kinds.CATEGORY, kinds.TAGS, kinds.TEXT_WORDS):
+        _commonest_tokens(matrix)
         matrix.data = 1 + np.log(matrix.data)
     elif len(codes) > len(ids):
         is_filled = np.bincount(entries.row, entries.data != 0, len(codes)) > 0
@@ -199,12 +208,47 @@ class EncodedFeatures(NamedTuple):
     matrix: CSR  # a row for each of the table's distinct ids, and a column for each feature
 
 
-def _encode(space: FeatureSpace, table: FeatureTable, *, learn_idf: bool) -> EncodedFeatures:
-    n_ids, parts = len(table.ids.ids), []
+def _joined(*matrices: sparse.csr_array) -> sparse.csr_array:
+    """Add matrices. SciPy's sum may allocate for every column, and there are billions."""
+    entries = [matrix.tocoo() for matrix in matrices]
+    columns = zip(*((each.data, each.row, each.col) for each in entries), strict=True)
+    values, rows, dimensions = map(np.concatenate, columns)
+    return _matrix(values, rows, dimensions, matrices[0].shape[0])
+
+
+def _unchanged(
+    space: FeatureSpace, number: int, table: FeatureTable, earlier: CSR
+) -> sparse.csr_array:
+    """Return the `earlier` features of those columns of a group that the table lacks.
+
+    The group is a vector with a column for each dimension, and the result is like `_by_id`'s.
+    """
+    group = space.groups[number]
+    own = earlier.where(space.group_of_feature[earlier.indices] == number)
+    values, dimensions = own.data, space.keys[own.indices] - (number << KEY_BITS)
+    if group.kind == kinds.SPARSE:
+        # A row's length was not stored. Its least value is taken as 1, which is exact for flags.
+        values, least = values / space.idf[own.indices], np.full(len(own), np.inf)
+        np.minimum.at(least, own.rows, abs(values))
+        values = values / least[own.rows]
+    kept = np.array([name not in table.columns for name in group.columns])[dimensions]
+    return _matrix(values[kept], own.rows[kept], dimensions[kept], len(own))
+
+
+def _encode(
+    space: FeatureSpace, table: FeatureTable, earlier: CSR | None = None, *, learn_idf: bool
+) -> EncodedFeatures:
+    n_ids, parts = len(table.ids.ids), list[tuple[np.ndarray, ...]]()
+    is_absent = np.array([table.columns.keys().isdisjoint(g.columns) for g in space.groups], bool)
+    if earlier is not None:
+        kept = earlier.where(is_absent[space.group_of_feature[earlier.indices]])
+        parts.append((kept.rows, kept.indices, kept.data))
     for number, group in enumerate(space.groups):
-        if table.columns.keys().isdisjoint(group.columns):
+        if is_absent[number]:
             continue
         matrix = _by_id(group, table)
+        if earlier is not None and not table.columns.keys() >= set(group.columns):
+            matrix = _joined(matrix, _unchanged(space, number, table, earlier))
         if not matrix.nnz:
             continue
         found = pa.array(matrix.indices).dictionary_encode()
@@ -263,9 +307,12 @@ def _warn_of_unread_numbers(space: FeatureSpace, table: FeatureTable) -> None:
                 warn(InputWarning(message))
 
 
-def encode(space: FeatureSpace, table: FeatureTable) -> EncodedFeatures:
-    """Encode a later table as the first was. The result's space also has any new features."""
+def encode(space: FeatureSpace, table: FeatureTable, earlier: CSR | None = None) -> EncodedFeatures:
+    """Encode a later table as the first was. The result's space also has any new features.
+
+    `earlier` has the features so far of the table's ids. They stay where it lacks their column.
+    """
     table = table._replace(columns=_as_fitted(space, table))
     if MATRIX not in table.columns:
         _warn_of_unread_numbers(space, table)
-    return _encode(space, table, learn_idf=False)
+    return _encode(space, table, earlier, learn_idf=False)

@@ -1,6 +1,7 @@
 """The arguments `item_features` and `user_features`, and the table `feature_report_`."""
 
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from bsvd_dask.features.fit import Catalogue, Catalogues, learn_features
 from bsvd_dask.features.part import side_features
 from bsvd_dask.features.side import SideFeatures
 from bsvd_dask.features.update import differing, set_features
-from bsvd_dask.io.ids import TEXT, Ids
+from bsvd_dask.io.ids import TEXT, Ids, is_plain
 from bsvd_dask.io.location import StorageOptions
 from bsvd_dask.io.read.metadata import FeatureTable, features_of_one, read_features
 from bsvd_dask.model.model import Model
@@ -134,28 +135,47 @@ def _fitted_features(model: Model, axis: int, option: str) -> SideFeatures:
     return features
 
 
-def _encode_as_fitted(features: SideFeatures, table: FeatureTable) -> Catalogue:
+def _encode_as_fitted(
+    features: SideFeatures, table: FeatureTable, earlier: CSR | None = None
+) -> Catalogue:
     from bsvd_dask.features.encoding import encode
 
-    return Catalogue(table.ids.ids, *encode(features.space, table))
+    return Catalogue(table.ids.ids, *encode(features.space, table, earlier))
+
+
+def _tables(source: FeaturesLike | None, model: Model, axis: int) -> list[FeaturesLike]:
+    """Return `source` as tables in which no known id has a gap that the caller did not write.
+
+    That splits {id: {column: value}} by the columns that those ids name.
+    """
+    if not isinstance(source, Mapping) or not all(isinstance(v, Mapping) for v in source.values()):
+        return [] if source is None else [source]
+    tables: dict[frozenset[object] | None, dict[object, object]] = {}
+    for id_, cells in source.items():
+        is_known = is_plain(id_) and model.sides[axis].ids.position(id_) >= 0
+        if cells or not is_known:
+            tables.setdefault(frozenset(cells) if is_known else None, {})[id_] = cells
+    return [*tables.values()] or [source]
 
 
 def add_features(model: Model, given: GivenFeatures, *, replacing: bool) -> Model:
-    """Add the new ids of `given`. With `replacing`, known ids get their new features too."""
-    for axis, (source, role) in enumerate(zip(given, _ROLES, strict=True)):
-        if source is None:
-            continue
-        side = model.sides[axis]
-        features = _fitted_features(model, axis, "any now")
-        catalogue = _encode_as_fitted(features, read_features(source, role))
-        is_new, differs = side.ids.locate(catalogue.ids) < 0, differing(side, features, catalogue)
-        if differs.any() and not replacing:
+    """Add the new ids of `given`. With `replacing`, known ids get the columns that it has too."""
+    for axis, role in enumerate(_ROLES):
+        n_unused = 0
+        for source in _tables(given[axis], model, axis):
+            side, features = model.sides[axis], _fitted_features(model, axis, "any now")
+            table = read_features(source, role)
+            rows = side.ids.locate(table.ids.ids)
+            catalogue = _encode_as_fitted(features, table, features.matrix.take(rows))
+            differs = differing(side, features, catalogue)
+            n_unused += 0 if replacing else int(np.count_nonzero(differs))
+            model = set_features(model, axis, catalogue, (rows < 0) | differs & replacing)
+        if n_unused:
             _warn(
-                f"fold_in did not use the changed features of {np.count_nonzero(differs):,} known "
-                f"{role}s. Pass them to update.",
+                f"fold_in did not use the changed features of {n_unused:,} known {role}s. Pass "
+                "them to update.",
                 role,
             )
-        model = set_features(model, axis, catalogue, is_new | differs & replacing)
     return model
 
 
