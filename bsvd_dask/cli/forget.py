@@ -1,10 +1,10 @@
-"""Remove users or items from a model, with all their ratings."""
+"""Remove users or items from a model, with all their ratings, and fit it again."""
 
 import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import editing
+from bsvd_dask.cli.files import editing, read_history
 from bsvd_dask.cli.output import show
 from bsvd_dask.errors import InputError
 
@@ -15,16 +15,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--user", dest="users", action="append", metavar="ID", help="a user; may repeat")
     add("--item", dest="items", action="append", metavar="ID", help="an item; may repeat")
     add("--out", required=True, metavar="MODEL", help="the model file to write; may be the same")
-    options.add_shared(parser, "--json")
-    options.add_place(parser)
+    options.add_common(parser, "--history")
 
 
 def run(args: argparse.Namespace) -> None:
+    from bsvd_dask.io.write.writers import check_out
+
     if not (args.users or args.items):
         raise InputError("Say what to forget, with --user or --item.")
+    check_out(args.out, [args.history])
     with editing(args) as model, connected(args):
         users_before, items_before = len(model.user_ids_), len(model.item_ids_)
-        report = model.forget(args.users, args.items).last_update_
+        report = model.forget(
+            args.users, args.items, history=read_history(args, model)
+        ).last_update_
     results = {
         "model": args.out,
         "removed_users": users_before - len(model.user_ids_),

@@ -41,12 +41,11 @@ class Catalogue(NamedTuple):
     matrix: CSR  # a row for each of `ids`
 
     @classmethod
-    def of(cls, model: Model, axis: int, without: np.ndarray | None = None) -> "Catalogue | None":
-        """Return the features of a model's side, if it has any, apart from the rows `without`."""
+    def of(cls, model: Model, axis: int) -> "Catalogue | None":
+        """Return the features of a model's side, if it has any."""
         if (features := side_features(model, axis)) is None:
             return None
         rows = np.flatnonzero(in_catalogue(model, axis))
-        rows = rows if without is None else np.setdiff1d(rows, without)
         return cls(
             model.sides[axis].ids.values.take(rows), features.space, features.matrix.take(rows)
         )

@@ -72,10 +72,6 @@ class Features(Part, HasRowPriors, AddsContent):
         features = self.sides[axis]
         return self.with_side(axis, features and features.take(old_rows))
 
-    def after_forgetting(self, model: Model, axis: int) -> Self:
-        features = self.sides[axis]
-        return self.with_side(axis, features and features.without_unused())
-
     def refit_reason(self, model: Model, change: Change | None) -> str | None:
         for features, side in zip(self.sides, model.sides, strict=True):
             if features and features.n_changes > _MAX_CHANGED_SHARE * np.count_nonzero(side.counts):

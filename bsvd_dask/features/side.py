@@ -22,7 +22,6 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.factors.row_values import RowValues
 from bsvd_dask.features.space import FeatureSpace
-from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.memory import aligned_zeros
 
@@ -62,10 +61,6 @@ class LinearMap(NamedTuple):
         predictions = self.effects(features)
         predictions += self.mean
         return predictions
-
-    def of_features(self, kept: np.ndarray) -> "LinearMap":
-        """Return the map of only the features that the mask `kept` marks."""
-        return self._replace(coefficients=self.coefficients[kept[: len(self.coefficients)]])
 
 
 class PriorStrength(NamedTuple):
@@ -131,22 +126,6 @@ class SideFeatures:
     def take(self, rows: np.ndarray) -> "SideFeatures":
         """Return the features of these `rows`. Row -1 has none."""
         return replace(self, matrix=self.matrix.take(rows))
-
-    def without_unused(self) -> "SideFeatures":
-        """Return these features without any trace of the tokens that no row has."""
-        used = bincount(self.matrix.indices, len(self.space.keys)) > 0
-        if used.all():
-            return self
-        matrix = self.matrix
-        columns = (used.cumsum() - 1).astype(np.uint32)[matrix.indices]
-        return replace(
-            self,
-            space=self.space.take(np.flatnonzero(used)),
-            matrix=CSR(matrix.indptr, columns, matrix.data),
-            biases=self.biases.of_features(used),
-            factors=self.factors.of_features(used),
-            lists=self.lists.of_features(used),
-        )
 
     def _shrinkages(self, rows: np.ndarray, counts: np.ndarray) -> list["_Shrinkage"]:
         """Return the shrinkage of `rows` for each field of `RowValues`, in order."""

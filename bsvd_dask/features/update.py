@@ -1,4 +1,4 @@
-"""Features in `fold_in`, `update` and `forget`."""
+"""Features in `fold_in` and `update`."""
 
 from dataclasses import replace
 

@@ -158,7 +158,7 @@ class ListModel(Part):
         return changed
 
     def _without_single_users(self) -> Self:
-        """Return this model without the entries that would disclose one user's items.
+        """Return this model without the entries that come from one user's history alone.
 
         Those are the neighbours that one user alone links, and the vector of an item that has one
         user, which is a sum over that user's history.
@@ -414,11 +414,6 @@ class ListModel(Part):
         from bsvd_dask.item_item.update import fold_into_lists
 
         return fold_into_lists(model, addition.by_user, addition.runner)
-
-    def after_forgetting(self, model: Model, axis: int) -> Self:
-        # A pair of neighbours that only one user has in common can reveal that user's history.
-        # Without the ratings it is not known whose it is, so all such pairs go.
-        return self._without_single_users() if axis == 0 and model.users.rated is None else self
 
     # The model file
 

@@ -21,8 +21,7 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.item_item.fit import with_current_likes
 from bsvd_dask.item_item.histories import item_counts, partitions_for
 from bsvd_dask.item_item.matrix import Eigenpairs, NormalizedMatrix, row_limit
-from bsvd_dask.item_item.part import ListModel, rests_on_one_user
-from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.model.change import Change
 from bsvd_dask.model.model import Model
@@ -52,24 +51,6 @@ def _other_rows(neighbors: CSR, items: np.ndarray) -> CSR:
     rows = np.arange(len(neighbors))
     rows[items] = -1
     return neighbors.take(rows)
-
-
-def _prune_neighbors(
-    lists: ListModel, items: np.ndarray, users: UserMatrix, limit: int
-) -> ListModel:
-    """Drop from the rows `items` of R the entries that the histories `users` no longer support.
-
-    The other entries keep their values. Each is flagged if it now comes from one user alone.
-    """
-    eigenpairs = Eigenpairs(lists.vectors, lists.eigenvalues)
-    matrix, old = _matrix(lists, lists.counts, users, limit), lists.neighbors.take(items)
-    fresh = matrix.neighbors(items, 2 * (lists.options.n_neighbors or 0), eigenpairs)
-    positions, found = find_entries(fresh.indptr, fresh.indices, old.rows, old.indices)
-    kept = old.where(found)
-    bits = kept.data.view(np.uint32) | rests_on_one_user(fresh)[positions[found]]
-    rows = CSR(kept.indptr, kept.indices, bits.view(np.float32))
-    parts = [_other_rows(lists.neighbors, items), rows]
-    return replace(lists, neighbors=CSR.join(len(lists.counts), parts, [slice(None), items]))
 
 
 def _fold_in_items(
@@ -114,11 +95,7 @@ def refit_reason(model: Model, change: Change) -> str | None:
 
 
 def update_lists(lists: ListModel, change: Change) -> ListModel:
-    """Return `lists` brought up to date with `change`.
-
-    The rows of the items that forgotten users had could reveal those users' histories, so they are
-    computed again or, for established items, pruned.
-    """
+    """Return `lists` brought up to date with `change`."""
     histories = change.by_user
     period = None if lists.confidence.now is None else period_of(histories)
     if period is not None:
@@ -126,11 +103,6 @@ def update_lists(lists: ListModel, change: Change) -> ListModel:
     counts = item_counts(histories, lists.confidence)
     is_stale, limit = _stale_items(lists, counts.users), row_limit(histories.counts)
     is_rare = np.minimum(lists.counts, counts.users) < _ESTABLISHED
-    if change.forgotten is not None:
-        exposed = change.per_item > 0
-        is_stale |= exposed
-        if len(items := np.flatnonzero(exposed & ~is_rare)):
-            lists = _prune_neighbors(lists, items, histories.with_any_of(items), limit)
     if len(items := np.flatnonzero(is_stale & is_rare)):
         lists = _fold_in_items(
             lists, items, counts.users[items], histories.with_any_of(items), limit

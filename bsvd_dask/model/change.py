@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Change(NamedTuple):
-    """An update or a removal of ratings, which the parts have yet to learn."""
+    """An update of ratings, which the parts have yet to learn."""
 
     before: Model  # Its arrays must stay as they are.
     by_user: "UserMatrix"  # all the ratings after the change
@@ -24,7 +24,6 @@ class Change(NamedTuple):
     per_user: np.ndarray
     per_item: np.ndarray
     size: float  # what it adds to `Drift.changed`
-    forgotten: tuple[np.ndarray, np.ndarray] | None = None  # each side's rows in `before`
 
 
 class History(NamedTuple):

@@ -5,7 +5,7 @@ Each part has its own names in its storage.py, and docs/model-file.md describes 
 """
 
 KIND = "model"
-VERSION = 3
+VERSION = 4
 SIDES = ("user", "item")
 
 # Keys of header.json.
@@ -33,6 +33,7 @@ DRIFT_KEY = "drift"
 DRIFT = {"changed": "changed", "out_of_range": "out_of_range", "uncounted_items": "uncounted_items"}
 EVENTS_KEY = "events"
 EVENT_LOG = {"time_unit": "time_unit", "digests": "batches"}
+FORGOTTEN_SALT = "forgotten_salt"
 NUMERIC_IDS = "ids_are_numbers"  # after "user_" or "item_"
 
 # Arrays, whose names start with "user_" or "item_": a side's ids, and the other fields of `Side`.
@@ -42,7 +43,10 @@ SIDE = {
     "fitted_counts": "fitted_counts",
     "recent_likes": "recent_likes",
     "rated": "rated",
+    "since": "since",
+    "returned": "returned",
 }
+FORGOTTEN_HASHES = "forgotten_hashes"
 # The pairs of `mark_seen`. Their ids are stored as a side's, after this prefix.
 MARKS_PREFIX = "marks_"
 MARKS = {"pairs": "marks"}

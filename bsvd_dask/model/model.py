@@ -34,6 +34,10 @@ class Side:
     fitted_counts: np.ndarray | None = None  # `counts` at the last fit; None until they change
     rated: CSR | None = None  # users only: the training ratings, if the model keeps them
     recent_likes: np.ndarray | None = None  # items only, until an update: see data/recent_likes.py
+    # Users only; see updates/returning.py. The time, in seconds, from which a user's rows of a
+    # history count. It is infinite if none do, and `rated` or else `returned` has their ratings.
+    since: np.ndarray | None = None
+    returned: CSR | None = None
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -60,7 +64,15 @@ class Side:
             name: array.take(rows) if isinstance(array, CSR) else take_or_zero(array, rows)
             for name, array in self.arrays.items()
         }
+        if self.since is not None:
+            taken["since"][rows < 0] = -np.inf
         return Side(ids, **taken)
+
+    def of_returned(self, pairs: CSR) -> CSR | None:
+        """Return `pairs` with only the rows of users for whom no history counts, if any exist."""
+        if self.since is None or not (marked := self.since == np.inf).any():
+            return None
+        return pairs.take(np.where(marked, np.arange(len(pairs)), -1))
 
     def __sizeof__(self) -> int:  # Dask schedules by this size
         held = self.ids, *self.arrays.values()
@@ -76,6 +88,13 @@ class EventLog(NamedTuple):
 
     time_unit: float | None = None  # the seconds per unit of the source's times, if it had any
     digests: tuple[str, ...] = ()  # of the latest batches, so that none is counted twice
+
+
+class Forgotten(NamedTuple):
+    """How a model without times recognises a forgotten user who returns."""
+
+    salt: str
+    hashes: np.ndarray  # uint64, ascending
 
 
 @dataclass(frozen=True)
@@ -94,6 +113,7 @@ class Model:
     reading: Reading | None = None  # how the training source was read, if that is known
     drift: Drift = field(default_factory=Drift)
     marks: Marks | None = None  # the pairs of `mark_seen`
+    forgotten: Forgotten | None = None
 
     def __sizeof__(self) -> int:
         return sum(each.__sizeof__() for each in (*self.sides, *self.parts))
@@ -191,8 +211,11 @@ class Model:
         return replace(self, users=replace(self.users, rated=None), marks=None)
 
     def without_histories(self) -> "Model":
-        """Return this model without its ratings, and without the arrays that would reveal them."""
-        return self.without_ratings._with_parts([part.without_histories() for part in self.parts])
+        """Return this model as it is saved without its ratings. It is still personal data."""
+        model = self.without_ratings
+        if (rated := self.users.rated) is not None:
+            model = model.with_side(0, replace(model.users, returned=self.users.of_returned(rated)))
+        return model._with_parts([part.without_histories() for part in self.parts])
 
     @property
     def time_unit(self) -> float | None:

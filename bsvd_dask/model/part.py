@@ -38,7 +38,7 @@ class Part(ABC):
     Subclass it as a frozen dataclass, set `name`, write `fit` and `terms`, and pass the class to
     `register`. Every other member has a default. By those, the fields are arrays or JSON values,
     and the part is fitted anew whenever a rating changes. If its arrays can reveal one user's
-    ratings, also write `after_forgetting` and `without_histories`.
+    ratings, also write `without_histories`.
     """
 
     name: ClassVar[str]
@@ -125,14 +125,10 @@ class Part(ABC):
         """Return `model`, whose only user is new, once this part has learnt their `ratings`."""
         return model
 
-    def after_forgetting(self, model: "Model", axis: int) -> Self:
-        """Return this part without other traces of the users (axis 0) or items just removed."""
-        return self
-
     # The model file
 
     def without_histories(self) -> Self:
-        """Return this part without whatever would reveal a user's ratings."""
+        """Return this part without the arrays that come from one user's ratings alone."""
         return self
 
     def stored(self) -> Stored:

@@ -1,11 +1,13 @@
 """Adding and removing users and items, which renumbers the rows of a model."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.ids import TEXT, Ids, is_whole, join
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import inverse_rows
@@ -21,12 +23,18 @@ def renumber(model: Model, axis: int, ids: Ids, old_rows: np.ndarray) -> Model:
     model = replace(model, parts=tuple(part.renumbered(axis, old_rows) for part in model.parts))
     if axis == 0:
         return model
-    if (rated := model.users.rated) is not None:
-        new_rows = inverse_rows(old_rows, n_old)
-        if not (stays := new_rows >= 0).all():
-            rated = rated.where(stays[rated.indices])
-        rated = rated.remap_columns(new_rows.clip(0))
-    return model.with_side(0, replace(model.users, rated=rated))
+    new_rows = inverse_rows(old_rows, n_old)
+    stays = new_rows >= 0
+
+    def renumbered(pairs: CSR) -> CSR:
+        if not stays.all():
+            pairs = pairs.where(stays[pairs.indices])
+        return pairs.remap_columns(new_rows.clip(0))
+
+    moved: dict[str, Any] = {
+        name: renumbered(each) for name, each in model.users.arrays.items() if isinstance(each, CSR)
+    }
+    return model.with_side(0, replace(model.users, **moved))
 
 
 def _search_sorted(known: pa.Array, new: pa.Array) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from bsvd_dask.data.csr import CSR
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
 from bsvd_dask.io.ids import TEXT, Ids
@@ -14,7 +15,7 @@ from bsvd_dask.model import file_names as names
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.marks import Marks
-from bsvd_dask.model.model import EventLog, Model, Side
+from bsvd_dask.model.model import EventLog, Forgotten, Model, Side
 from bsvd_dask.model.part import PARTS, registered_parts
 from bsvd_dask.model.records import from_json, has_shape, name_arrays, read_arrays, to_json
 
@@ -57,6 +58,8 @@ def save_model(path: Target, saved: SavedModel) -> str:
         arrays |= name_arrays({"pairs": marks.pairs}, names.MARKS)
         for prefix, ids in zip(names.SIDES, marks.ids, strict=True):
             arrays |= name_arrays(_id_arrays(ids), names.IDS, f"{names.MARKS_PREFIX}{prefix}_")
+    if model.forgotten is not None:
+        header[names.FORGOTTEN_SALT], arrays[names.FORGOTTEN_HASHES] = model.forgotten
     in_place = [kind.placeholder(model) for kind in PARTS.values() if kind not in model]
     for stored in [part.stored() for part in model.parts] + in_place:
         header |= stored.header
@@ -89,8 +92,9 @@ def _read_sides(archive: Archive) -> tuple[Side, Side]:
         for name, array in side.arrays.items():
             if not has_shape(array, len(side.ids), ()):
                 raise ValueError(f"the {prefix}s' {name} have the wrong shape")
-    if users.rated is not None and users.rated.indices.max(initial=0) >= len(items.ids):
-        raise ValueError("a rating is of an item that it lacks")
+    for pairs in users.arrays.values():
+        if isinstance(pairs, CSR) and pairs.indices.max(initial=0) >= len(items.ids):
+            raise ValueError("a rating is of an item that it lacks")
     return users, items
 
 
@@ -131,13 +135,14 @@ def load_model(path: Target, *, mapped: bool = False) -> SavedModel:
             header = archive.header
             parameters = header[names.TRAINING][names.PARAMETERS]
             reading, events = header.get(names.READING_KEY), header.get(names.EVENTS_KEY)
-            drift = header.get(names.DRIFT_KEY)
+            drift, salt = header.get(names.DRIFT_KEY), header.get(names.FORGOTTEN_SALT)
             model = Model(
                 *_read_sides(archive),
                 method=header.get(names.METHOD) or parameters[names.METHOD],
                 events=events and EventLog(**from_json(events, names.EVENT_LOG)),
                 reading=reading and Reading(**from_json(reading, names.READING)),
                 drift=Drift(**from_json(drift, names.DRIFT)) if drift else Drift(),
+                forgotten=salt and Forgotten(salt, archive.array(names.FORGOTTEN_HASHES)),
             )
             model = model.with_marks(_read_marks(archive, model))
             for kind in registered_parts():

@@ -244,19 +244,32 @@ class Recommender:
             with self._runner() as runner:
                 batch = self._read_batch(X, runner)
                 outcome = updating.learn_batch(model, batch, features, history, runner)
-            return self._apply(model, outcome)
+            return self._apply(outcome)
 
-    def forget(self, users: IdsLike | None = None, items: IdsLike | None = None) -> Self:
-        """Remove users and items, with their ratings and features, from the model and later files.
+    def forget(
+        self,
+        users: IdsLike | None = None,
+        items: IdsLike | None = None,
+        *,
+        history: RatingsLike | None = None,
+    ) -> Self:
+        """Remove users and items with their ratings, features and marks, and fit the model again.
 
-        Each argument is an id or several. They are then answered as unknown ids, and `update` does
-        not take them back from its `history`. An id that the model lacks gives a warning.
+        It is then as if they had never been there. Many ids in one call cost one fit.
+
+        Parameters
+        ----------
+        users, items
+            An id or several. One that the model lacks gives a warning.
+        history
+            All ratings so far, for a model that does not keep them. This and any later `history`
+            may still hold the rows of forgotten users, which are ignored.
         """
         if users is None and items is None:
             raise InputError("Say what to forget: pass users=, items= or both.", "users", "items")
         with self._write_lock():
             model = self._fitted()
-            return self._apply(*updating.forget_ids(model, users, items, self._resources()))
+            return self._apply(updating.forget_ids(model, users, items, history, self._resources()))
 
     def mark_seen(self, X: RatingsLike) -> Self:
         """Leave the pairs of `X` out of the lists of `recommend`, without learning from them.
@@ -613,7 +626,8 @@ class Recommender:
         ----------
         keep_ratings
             The file holds the ratings that the model keeps, unless this is False. A file without
-            them also lacks the item neighbours that rest on one user alone.
+            them also lacks the item neighbours that rest on one user alone. It is still personal
+            data, since a user's items can be inferred from what was learnt.
         overwrite
             If this model stems from the file, and someone else has replaced the file since, saving
             would undo their work. That raises `ConflictError`, unless `overwrite` is True.
@@ -750,11 +764,9 @@ class Recommender:
             self.input_report_ = report.to_dict()
         return batch
 
-    def _apply(self, before: Model, outcome: Outcome) -> Self:
+    def _apply(self, outcome: Outcome) -> Self:
         """Swap in the model that an update or a removal leads to."""
-        model, epochs = updating.run_full_refit(
-            before, outcome.result, self._refit, self._resources()
-        )
+        model, epochs = updating.run_full_refit(outcome.result, self._refit, self._resources())
         updating.warn_if_ids_became_text(self._fitted(), model)
         self._set_model(model, epochs)
         self.last_update_ = report = outcome.report

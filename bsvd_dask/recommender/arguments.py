@@ -15,6 +15,7 @@ from bsvd_dask.factors.methods.registry import AUTO, IMPLICIT, SOLVERS
 from bsvd_dask.io.location import PathLike
 from bsvd_dask.io.options import Options, Reading
 from bsvd_dask.model.model import Model
+from bsvd_dask.updates.returning import counted_history
 
 # Anything that `read_ratings` takes, its result, or the result of `to_blocks`. The types come
 # from libraries that need not be installed, so they are told apart at run time.
@@ -62,8 +63,8 @@ def ratings_of(
 
 
 def optional_ratings(X: RatingsLike | None, model: Model) -> Ratings | None:
-    """Return `X` as `Ratings` for `model`, or None if it is None."""
-    return None if X is None else ratings_of(X, model=model)
+    """Return those rows of a `history=` that count for `model`, or None if it is None."""
+    return None if X is None else counted_history(ratings_of(X, model=model), model)
 
 
 def training_data(method: str, source: RatingsLike, y: object = None) -> Ratings:

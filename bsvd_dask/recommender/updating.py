@@ -11,7 +11,7 @@ from bsvd_dask.data.ratings import CollectedRatings, Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError, NoRatingsError, warn
-from bsvd_dask.features.fit import learn_features
+from bsvd_dask.features.fit import Catalogue, learn_features
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import (
@@ -25,6 +25,7 @@ from bsvd_dask.recommender.features import FeaturesLike, GivenFeatures
 from bsvd_dask.serving.queries import locate
 from bsvd_dask.updates.fold_in import fold_in
 from bsvd_dask.updates.forget import forget
+from bsvd_dask.updates.refit_ratings import carry_log
 from bsvd_dask.updates.update import FullRefit, Outcome, update
 
 logger = logging.getLogger("bsvd_dask")
@@ -106,29 +107,33 @@ def _take_out(model: Model, axis: int, ids: IdsLike | None) -> tuple[Model, np.n
 
 
 def forget_ids(
-    model: Model, users: IdsLike | None, items: IdsLike | None, resources: Resources
-) -> tuple[Model, Outcome]:
-    """Return `model` without the marks of `users` and `items`, and what removing them leads to."""
+    model: Model,
+    users: IdsLike | None,
+    items: IdsLike | None,
+    history: RatingsLike | None,
+    resources: Resources,
+) -> Outcome:
+    """Remove `users` and `items` from `model`."""
     model, user_rows = _take_out(model, 0, users)
     model, item_rows = _take_out(model, 1, items)
     with resources.open() as runner:
-        return model, forget(model, user_rows, item_rows, runner)
+        return forget(model, user_rows, item_rows, optional_ratings(history, model), runner)
 
 
 def run_full_refit(
-    before: Model,
     result: Model | FullRefit,
     refit: Callable[[Ratings], tuple[Model, tuple[EpochReport, ...]]],
     resources: Resources,
 ) -> tuple[Model, tuple[EpochReport, ...] | None]:
-    """Return the model that follows `before`, and its epochs if `refit` had to fit it again."""
+    """Return the changed model, and its epochs if `refit` had to fit it again."""
     if not isinstance(result, FullRefit):
         return result, None
     logger.info("Fitting from scratch, because %s.", result.reason)
     model, epochs = refit(result.ratings)
+    catalogues = Catalogue.of(result.model, 0), Catalogue.of(result.model, 1)
     with resources.open() as runner:
-        model = learn_features(model, result.catalogues, result.ratings, runner)
-    return replace(model, marks=before.marks, reading=before.reading), epochs
+        model = learn_features(model, catalogues, result.ratings, runner)
+    return carry_log(result.model, model), epochs
 
 
 def warn_if_ids_became_text(old: Model, new: Model) -> None:

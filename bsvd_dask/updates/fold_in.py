@@ -17,6 +17,8 @@ from bsvd_dask.model.change import Addition
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import add_ids
 from bsvd_dask.model.rows import take_or_zero
+from bsvd_dask.updates.merge import with_returned
+from bsvd_dask.updates.returning import with_first_events
 
 
 def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, CSR]:
@@ -78,6 +80,7 @@ def fold_in(
     if not usable.any():
         return before, ratings.size
     model, by_user = add_new_ids(before, ids, ratings.take(usable))
+    model = with_returned(with_first_events(model, by_user), by_user)
     if model.events is not None:
         by_user = add_events(CSR.empty(len(by_user)), by_user, present_of(model)).pairs
     users = np.flatnonzero((model.users.counts == 0) & (by_user.counts > 0))

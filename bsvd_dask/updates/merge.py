@@ -10,6 +10,7 @@ import numpy as np
 
 from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.events import add_events, holds_events
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
@@ -25,6 +26,7 @@ from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.model.change import Change
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import check_history
+from bsvd_dask.updates.returning import with_first_events
 
 _REPEAT_SIZE = 0.05  # One more event of a known pair adds this to the drift. A new pair adds 1.
 
@@ -69,22 +71,50 @@ def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
     return partial(_overlay_events, now=present_of(model))
 
 
+def _encoded_history(
+    model: Model, history: Ratings, runner: Runner
+) -> tuple[EncodedRatings, list[np.ndarray], int]:
+    """Return `history`, the model's row for each of its users and items, and how many are unknown.
+
+    An id whose ratings the model has not learnt, or has forgotten, gets the row -1.
+    """
+    encoded = history.encoded(runner)
+    if time_binning(model) is not None and not encoded.timed:
+        raise no_times_error()
+    rows, n_unknown = [], 0
+    for side, found in zip(model.sides, model.rows_of(encoded.ids), strict=True):
+        n_unknown += int(np.count_nonzero(found < 0))
+        rows.append(np.where(side.counts[found] > 0, found, -1))
+    return encoded, rows, n_unknown
+
+
+def learnt_history(model: Model, history: Ratings, runner: Runner) -> UserMatrix:
+    """Return the ratings in `history` of the users and items that the model has learnt."""
+    encoded, rows, _ = _encoded_history(model, history, runner)
+    batches = Batches.for_ratings(model.shape[0], len(encoded), runner)
+    events = model.events is not None
+    found = ratings_by_batch(encoded, rows, batches, runner, unit=model.time_unit, events=events)
+    return replace(found, n_items=model.shape[1])
+
+
+def with_returned(model: Model, new: CSR) -> Model:
+    """Return the model with `new` over its `Side.returned`, if it keeps no other ratings."""
+    users = model.users
+    if users.rated is not None or (own := users.of_returned(new)) is None:
+        return model
+    earlier = CSR.empty(len(new)) if users.returned is None else users.returned
+    return model.with_side(0, replace(users, returned=_overlay_for(model)(earlier, own).ratings))
+
+
 def _overlay_history(
     model: Model, new: CSR, history: Ratings, runner: Runner
 ) -> tuple[UserMatrix, np.ndarray, int]:
     """Put `new` over `history`, for a model that keeps no ratings.
 
     Returns the final ratings by user, `_Overlay.sizes`, and the number of ids in `history` that the
-    model lacks. The rows of `history` are left out where the model had not learnt the user or the
-    item before this update, as for a forgotten one.
+    model lacks.
     """
-    encoded, binning = history.encoded(runner), time_binning(model)
-    if binning is not None and not encoded.timed:
-        raise no_times_error()
-    rows, n_unknown = [], 0
-    for side, found in zip(model.sides, model.rows_of(encoded.ids), strict=True):
-        n_unknown += int(np.count_nonzero(found < 0))
-        rows.append(np.where(side.counts[found] > 0, found, -1))
+    encoded, rows, n_unknown = _encoded_history(model, history, runner)
     batches = Batches.for_ratings(len(new), len(encoded) + len(new.indices), runner)
     old = ratings_by_batch(
         encoded, rows, batches, runner, unit=model.time_unit, events=model.events is not None
@@ -106,8 +136,8 @@ def _final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> 
     return _overlay_history(model, new, history, runner)[0]
 
 
-def _check_history(model: Model, user_counts: np.ndarray, n_unknown: int) -> None:
-    """Refuse a history that lacks ratings which the model has learnt."""
+def check_complete(model: Model, user_counts: np.ndarray, n_unknown: int = 0) -> None:
+    """Refuse a history that lacks ratings which the model has learnt, and warn of unknown ids."""
     noun = "ratings" if model.events is None else "events"
     advice = (
         f". Pass all {noun} so far, those of earlier updates too. To remove a user or an item, "
@@ -122,7 +152,7 @@ def _check_history(model: Model, user_counts: np.ndarray, n_unknown: int) -> Non
         )
 
 
-def with_counts(model: Model, user_counts: np.ndarray, item_counts: np.ndarray) -> Model:
+def _with_counts(model: Model, user_counts: np.ndarray, item_counts: np.ndarray) -> Model:
     """Return the model with other numbers of ratings in its rows."""
     return replace(
         model,
@@ -145,7 +175,7 @@ def merge(before: Model, model: Model, new: CSR, history: Ratings | None, runner
         assert history is not None
         reread = partial(_final_ratings, model, new, history)
         by_user, sizes, n_unknown = _overlay_history(model, new, history, runner)
-        _check_history(model, by_user.counts, n_unknown)
+        check_complete(model, by_user.counts, n_unknown)
         # A rating that equals the one in `history` may still be news to the model, since a
         # folder of daily files often holds today's already.
         sizes[sizes == 0] = 1
@@ -167,5 +197,6 @@ def merge(before: Model, model: Model, new: CSR, history: Ratings | None, runner
         model = model.with_part(factors.with_wider_bounds(changed.data))
     size = drift.changed - model.drift.changed
     change = Change(before, by_user, reread, per_user, per_item, size)
-    model = with_counts(model, user_counts, item_counts)
+    model = with_returned(with_first_events(model, new), new)
+    model = _with_counts(model, user_counts, item_counts)
     return Merged(replace(model, drift=drift), change, len(changed.data))

@@ -1,4 +1,4 @@
-"""The ratings of an updated model, as the input of a fit from scratch."""
+"""The ratings of a changed model as the input of a new fit, and what that fit inherits."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,8 +16,8 @@ from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.kernels.cpu.sorting import take
-from bsvd_dask.model.model import Model
-from bsvd_dask.model.reindex import subset_ids
+from bsvd_dask.model.model import Model, Side
+from bsvd_dask.model.reindex import renumber, subset_ids
 
 
 def _to_columns(
@@ -57,6 +57,21 @@ def ratings_for_refit(
     origin = Source("the model's ratings", ())
     if history is not None:
         origin = replace(history.origin, lazy=history.lazy)
-    return Ratings(
-        origin, lambda runner: _encode(model, read(runner)), Resources(), PendingReport()
-    )
+
+    def encode(runner: Runner) -> EncodedRatings:
+        return _encode(model, read(runner))
+
+    return Ratings(origin, encode, Resources(), PendingReport(), events=model.events is not None)
+
+
+def carry_log(old: Model, new: Model) -> Model:
+    """Give a model that was fitted anew the marks of `old`, and how its ratings arrived."""
+    users = old.users
+    log = Side(users.ids, users.counts, since=users.since, returned=users.returned)
+    moved = Model(log, old.items, old.method)
+    for axis, side in enumerate(new.sides):
+        moved = renumber(moved, axis, side.ids, old.sides[axis].ids.locate(side.ids.values))
+    users = replace(new.users, since=moved.users.since, returned=moved.users.returned)
+    events = new.events and old.events and new.events._replace(digests=old.events.digests)
+    new = replace(new, users=users, events=events)
+    return replace(new, marks=old.marks, reading=old.reading, forgotten=old.forgotten)

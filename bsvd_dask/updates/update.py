@@ -16,7 +16,6 @@ from bsvd_dask.data.ratings import CollectedRatings, Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.factors.time_bias import no_times_error
-from bsvd_dask.features.fit import Catalogue, Catalogues
 from bsvd_dask.model.change import Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import need_ratings
@@ -46,7 +45,7 @@ class FullRefit(NamedTuple):
 
     reason: str
     ratings: Ratings  # all of them, as they stand now
-    catalogues: Catalogues  # the features, less those of forgotten ids
+    model: Model  # has what a fit cannot learn from ratings, such as features and marks
 
 
 class Outcome(NamedTuple):
@@ -75,9 +74,7 @@ def learn(
         ratings = ratings_for_refit(model, change.reread, history)
         history = None if history is None else ratings
         if reason := reasons.get(Factors.name):
-            forgotten = enumerate(change.forgotten or (None, None))
-            users, items = (Catalogue.of(change.before, axis, rows) for axis, rows in forgotten)
-            return Outcome(FullRefit(reason, ratings, (users, items)), report)
+            return Outcome(FullRefit(reason, ratings, model), report)
         model = model.with_side(1, replace(model.items, recent_likes=None))  # no longer recent
     for kind in [type(part) for part in model.parts]:
         if kind.name in reasons:

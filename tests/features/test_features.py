@@ -448,7 +448,7 @@ def test_forgetting_removes_an_ids_features_and_no_others(kind, n_users, keep_ra
     users = USERS.assign(town=np.where(USERS.user == 0, "Ambridge", "Borchester"))
     model = BlockSVD(keep_ratings=keep_ratings)
     model.fit(DATA[kind], item_features=ITEMS, user_features=users)
-    model.forget(users=range(n_users), items=[3, 203]).save(tmp_path / "model")
+    model.forget(users=range(n_users), items=[3, 203], history=DATA[kind]).save(tmp_path / "model")
     model = BlockSVD.load(tmp_path / "model")
     assert model.user_ids_.tolist() == list(range(n_users, N_USERS + 10))
     assert set(range(N_ITEMS)) - set(model.item_ids_) == {3, 203}

@@ -222,21 +222,6 @@ def test_forgetting_a_user_removes_the_neighbors_that_they_made(stars):
     assert neighbors[200, 2] != 0
 
 
-def test_forgetting_a_user_leaves_the_other_neighbors_of_established_items_alone(model):
-    before, seen = (
-        dense(model._model[ListModel].neighbors, 200),
-        dense(model._model.users.rated, 200) != 0,
-    )
-    established = seen.sum(0) > 21
-    lists = copy.copy(model).forget(0)._model[ListModel]
-    after, support = dense(lists.neighbors, 200), seen[1:].T.astype(int) @ seen[1:]
-    block = np.ix_(established, established)
-    assert ((before != 0) & (support == 0))[block].any()
-    np.testing.assert_allclose(after[block], np.where(support, before, 0)[block], 1e-6)
-    shared = dense(lists.without_histories().neighbors, 200) != 0
-    assert (support[shared] > 1).all()
-
-
 def test_a_history_may_hold_more_but_not_less(stars):
     train, test = stars[500:], stars[:500]
     kept, bare = BlockSVD(0).fit(train), BlockSVD(0, keep_ratings=False).fit(train)

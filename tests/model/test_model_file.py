@@ -95,7 +95,7 @@ def rewrite(path, name, change):
         (lambda path: path.unlink(), "does not exist"),
         (
             lambda path: rewrite(
-                path, "header.json", lambda h: h.replace(b'"version": 3', b'"version": 99')
+                path, "header.json", lambda h: h.replace(b'"version": 4', b'"version": 99')
             ),
             "Upgrade",
         ),

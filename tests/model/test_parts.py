@@ -97,8 +97,9 @@ def test_it_follows_update_and_forget(model, plain, source):
         assert not each.update(new).last_update_.refitted
     source = pd.concat([source, new])
     assert_adds_its_terms(model, plain, source)
-    for each in (model, plain):
-        assert not each.forget(users=user, items=-1).last_update_.refitted
+    model.forget(users=user, items=-1)
+    del PARTS[OwnKind.name]  # or the new fit would give `plain` the part too
+    plain.forget(users=user, items=-1)
     assert_adds_its_terms(model, plain, source[(source.user != user) & (source.item != -1)])
 
 

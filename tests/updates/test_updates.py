@@ -284,7 +284,7 @@ def test_a_forgotten_id_is_gone_and_history_does_not_bring_it_back(
     other = "item" if side == "user" else "user"
     named = named.assign(**{other: named[other].replace(SECRET, "plain")})
     model = BlockSVD(8, method=method, n_epochs=4, keep_ratings=keep_ratings).fit(named)
-    model.forget(**{f"{side}s": SECRET})
+    model.forget(**{f"{side}s": SECRET}, history=named)
     assert model.last_update_.n_ratings == (named[side] == SECRET).sum()
 
     def assert_gone():
@@ -321,8 +321,9 @@ def test_a_forgotten_user_is_answered_as_an_unknown_one_and_can_start_again(name
 
 
 def test_history_may_lack_the_ratings_of_a_forgotten_item(named):
-    model = BlockSVD(2, n_epochs=2, keep_ratings=False).fit(named).forget(items=SECRET)
+    model = BlockSVD(2, n_epochs=2, keep_ratings=False).fit(named)
     rest = named[named.item != SECRET]
+    model.forget(items=SECRET, history=rest)
     assert len(model.recommend(history=rest)) == 10 * named.user.nunique()
     model.update(rest[:1], history=rest)
     with pytest.raises(ValueError, match="Pass all ratings so far"):

@@ -1,0 +1,71 @@
+"""After `forget`, a model is as if the user had never been there."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_same_bits, assert_same_lists, clicks
+
+from bsvd_dask import BlockSVD, load
+
+PAIRS = clicks(120, 60, 8)
+OWN = pd.DataFrame({"user": 3, "item": [900, 901]})  # items that nobody else has
+LOG = pd.concat([PAIRS, OWN], ignore_index=True)
+KINDS = {
+    "events": LOG,
+    "timed": LOG.assign(timestamp=10**9 + 3600 * np.random.default_rng(0).permutation(len(LOG))),
+    "ratings": LOG.assign(rating=1 + (LOG.user + LOG.item) % 5),
+}
+
+
+@pytest.mark.parametrize("keep_ratings", [True, False])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_file_equals_that_of_a_fit_without_the_user(kind, keep_ratings, tmp_path):
+    log, rest = KINDS[kind], KINDS[kind].query("user != 3")
+    model = BlockSVD(8, keep_ratings=keep_ratings).fit(log).mark_seen(log[log.user == 3])
+    model.forget(3, history=log).save(tmp_path / "forgot")
+    BlockSVD(8, keep_ratings=keep_ratings).fit(rest).save(tmp_path / "never")
+    forgot, never = np.load(tmp_path / "forgot"), np.load(tmp_path / "never")
+    for name in set(never) - {"header.json"}:
+        np.testing.assert_array_equal(forgot[name], never[name], name)
+    extra = set(forgot) - set(never)
+    assert extra == (set() if kind == "timed" else {"forgotten_hashes"})
+    assert 900 not in model.item_ids_
+
+
+@pytest.mark.parametrize("keep_ratings", [True, False])
+@pytest.mark.parametrize("call", ["update", "fold_in"])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore:history has")
+def test_no_history_brings_the_erased_rows_back(kind, call, keep_ratings, tmp_path):
+    log = KINDS[kind]
+    later = {"timestamp": 10**9 + 3600 * len(log)} if kind == "timed" else {}
+    items = np.setdiff1d(PAIRS.item, PAIRS.item[PAIRS.user == 3])
+    first, second = (log[:1].assign(user=3, item=item, **later) for item in items[:2])
+    model = BlockSVD(8, keep_ratings=keep_ratings).fit(log).forget(3, history=log)
+    if call == "update":
+        model.update(first, history=pd.concat([log, first]))
+    else:
+        model.fold_in(first)
+    model.save(tmp_path / "m", keep_ratings=False)
+    everything = pd.concat([log, first, second])
+    model = load(tmp_path / "m").update(second, history=everything)
+    model.forget(4, history=everything)
+    remaining = pd.concat([log.query("user not in (3, 4)"), first, second])
+    expected = BlockSVD(8, keep_ratings=False).fit(remaining)
+    assert_same_lists(
+        model.recommend(3, history=everything), expected.recommend(3, history=remaining)
+    )
+
+
+def test_without_kept_ratings_the_command_needs_a_whole_history(bsvd):
+    log = KINDS["ratings"]
+    log.to_csv("all.csv", index=False)
+    log[:-20].to_csv("some.csv", index=False)
+    BlockSVD(8, keep_ratings=False).fit(log).save("lean")
+    assert "--history" in bsvd("forget lean --user 3 --out lean", 2).err
+    assert "Pass all" in bsvd("forget lean --user 3 --history some.csv --out lean", 2).err
+    results = json.loads(bsvd("forget lean --user 3 --history all.csv --out lean --json").out)
+    assert (results["removed_ratings"], results["removed_items"]) == ((log.user == 3).sum(), 2)
+    assert_same_bits(load("lean"), BlockSVD(8).fit(log[log.user != 3]))
