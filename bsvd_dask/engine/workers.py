@@ -1,9 +1,10 @@
 """The list of a cluster's workers, and the checks that they can run this package's tasks."""
 
+import platform
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import dask
 from dask.utils import parse_timedelta
@@ -13,7 +14,12 @@ from bsvd_dask import __version__
 from bsvd_dask.engine.watchdog import Result, ask_scheduler, describe_limit, watched
 from bsvd_dask.errors import ClusterError
 
+if TYPE_CHECKING:
+    from distributed import Scheduler
+
 _TURNOVERS = 3  # how often the equivalent of all workers may be lost without any progress
+# Calls a function in the processes at some addresses, and returns the results of those that answer.
+_Ask = Callable[[Callable[[], str], list[str]], dict[str, str]]
 
 
 class Worker(NamedTuple):
@@ -22,6 +28,14 @@ class Worker(NamedTuple):
     address: str
     threads: int
     memory: int  # bytes; 0 if there is no limit
+
+
+def _list_workers(dask_scheduler: "Scheduler") -> dict[str, Worker]:
+    """On the scheduler: return its workers, by address."""
+    return {
+        address: Worker(address, state.nthreads, state.memory_limit or 0)
+        for address, state in dask_scheduler.workers.items()
+    }
 
 
 def _version_probe() -> Callable[[], str]:
@@ -36,12 +50,26 @@ def _version_probe() -> Callable[[], str]:
     return probe
 
 
-def _check_version(who: str, found: str) -> None:
-    if found != f"bsvd-dask {__version__}":
-        raise ClusterError(
-            f"{who} has {found}, and this process has bsvd-dask {__version__}. Install the same "
-            "version on the scheduler and on every worker."
-        )
+def _check_versions(ask: _Ask, who: str, addresses: list[str]) -> list[str]:
+    """Refuse processes with another Python or version of this package. Return those that pass."""
+
+    def compare(address: str, found: str, own: str) -> None:
+        if found != own:
+            raise ClusterError(
+                f"{who} {address} has {found}, and this process has {own}. Install the same "
+                "version on the scheduler and on every worker."
+            )
+
+    # Bytecode can crash another Python, so the first function is one that is sent by its name.
+    # `client.get_versions` would do too, but it waits for every worker, even for a frozen one.
+    own_python = "Python {}.{}".format(*platform.python_version_tuple())
+    pythons = ask(platform.python_version, addresses)
+    for address, version in pythons.items():
+        compare(address, f"Python {version.rpartition('.')[0]}", own_python)
+    versions = ask(_version_probe(), list(pythons)) if pythons else {}
+    for address, found in versions.items():
+        compare(address, found, f"bsvd-dask {__version__}")
+    return list(versions)
 
 
 class Workers:
@@ -50,6 +78,7 @@ class Workers:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.workers: list[Worker] = []
+        self._scheduler_checked = False
         self._usable: dict[str, bool] = {}  # for each worker that has been checked
         self._has_gpu: Callable[[], bool] | None = None
         self._present: dict[str, Worker] = {}  # at the last look, whether usable or not
@@ -61,13 +90,14 @@ class Workers:
         """Ask the scheduler for its workers, by address."""
         if self.client.status != "running":
             raise OSError(f"the client is {self.client.status}")
-        threads = self.client.nthreads()  # unlike `scheduler_info`, this fails when cut off
-        known = self.client.scheduler_info(n_workers=-1)["workers"]
-        return {
-            address: Worker(address, info["nthreads"], info["memory_limit"] or 0)
-            for address, info in known.items()
-            if address in threads
-        }
+        if not self._scheduler_checked:
+            _check_versions(self._on_scheduler, "The scheduler", [self.client.scheduler.address])
+            self._scheduler_checked = True
+        # `client.scheduler_info` may return a cached answer, which lists no workers.
+        return self.client.run_on_scheduler(_list_workers)
+
+    def _on_scheduler(self, function: Callable[[], str], addresses: list[str]) -> dict[str, str]:
+        return dict.fromkeys(addresses, self.client.run_on_scheduler(function))
 
     def run(self, function: Callable[[], Result], addresses: list[str]) -> dict[str, Result]:
         """Call `function` on some workers, and return the results of those where it succeeds."""
@@ -107,17 +137,12 @@ class Workers:
         """Return the workers that tasks may use. Each is checked when it is first seen."""
         present = ask_scheduler(self._connected)
         self._count_losses(present)
-        if present and not self._usable:
-            found = ask_scheduler(partial(self.client.run_on_scheduler, _version_probe()))
-            _check_version("The scheduler", found)
         if new := sorted(present.keys() - self._usable.keys()):
-            versions = self.run(_version_probe(), new)
-            for address, found in versions.items():
-                _check_version(f"The worker {address}", found)
+            passed = _check_versions(self.run, "The worker", new)
             if self._has_gpu is None:
-                self._usable |= dict.fromkeys(versions, True)
-            elif versions:
-                self._usable |= self.run(self._has_gpu, list(versions))
+                self._usable |= dict.fromkeys(passed, True)
+            elif passed:
+                self._usable |= self.run(self._has_gpu, passed)
         return {address: worker for address, worker in present.items() if self._usable.get(address)}
 
     def refresh(self) -> list[Worker]:

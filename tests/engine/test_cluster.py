@@ -1,5 +1,6 @@
 """What a cluster must do when nothing fails."""
 
+import platform
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine import cluster as cluster_module
 from bsvd_dask.engine import shuffle
 from bsvd_dask.engine.cluster import Cluster
+from bsvd_dask.engine.workers import Workers
 from bsvd_dask.errors import ClusterError
 
 
@@ -165,6 +167,41 @@ def test_another_version_on_a_worker(two_workers, train):
             BlockSVD(client=two_workers).fit(train)
     finally:
         two_workers.run(pretend, bsvd_dask.__version__, workers=worker)
+
+
+def test_a_scheduler_with_another_python_is_sent_no_code(two_workers, train, monkeypatch):
+    def record(function, real=two_workers.run_on_scheduler):
+        sent.append(function)
+        return real(function)
+
+    sent = []
+    monkeypatch.setattr(two_workers, "run_on_scheduler", record)
+    monkeypatch.setattr(platform, "python_version_tuple", lambda: ("3", "99", "0"))
+    frame = dask.dataframe.from_pandas(train, npartitions=2)
+    for ratings in (train, frame):
+        with pytest.raises(ClusterError, match=r"scheduler .* has Python 3\.\d+, .* Python 3\.99"):
+            BlockSVD(client=two_workers).fit(ratings)
+    assert set(sent) == {platform.python_version}
+
+
+def test_another_python_on_a_worker(two_workers, train):
+    def pretend():
+        platform.real, platform.python_version = platform.python_version, lambda: "3.99.0"
+
+    worker = sorted(two_workers.nthreads())[:1]
+    two_workers.run(pretend, workers=worker)
+    try:
+        with pytest.raises(ClusterError, match=rf"worker {worker[0]} has Python 3\.99,"):
+            BlockSVD(client=two_workers).fit(train)
+    finally:
+        two_workers.run(lambda: setattr(platform, "python_version", platform.real), workers=worker)
+
+
+def test_workers_are_not_taken_from_the_clients_cache(two_workers, monkeypatch):
+    """The client refreshes that cache in the background, without the workers."""
+    monkeypatch.setattr(two_workers, "scheduler_info", lambda **_: {"workers": {}})
+    workers = Workers(two_workers).refresh()
+    assert {worker.address: worker.threads for worker in workers} == two_workers.nthreads()
 
 
 def test_no_workers_and_no_scheduler(train):
