@@ -9,7 +9,7 @@ ARG EXTRAS=""
 
 COPY pyproject.toml README.md /src/
 COPY bsvd_dask /src/bsvd_dask
-RUN pip install --no-cache-dir "/src${EXTRAS}" s3fs && rm -r /src \
+RUN pip install --no-cache-dir "/src${EXTRAS}" "/src[s3]" && rm -r /src \
     && useradd --create-home --uid 1000 bsvd && install -d -m 1777 /data
 COPY deploy/*.sh /deploy/
 
