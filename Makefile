@@ -14,7 +14,7 @@ test: .venv/dev
 # Leaves out the files on clusters, GPUs, S3, the papers' methods, real data and the docs.
 SLOW := engine/* *gpu* *cuda* *s3* *stores* *paper* test_accuracy* test_deploy* test_examples*
 test-quick: .venv/dev
-	$(BIN)/python -m pytest --numprocesses 2 $(SLOW:%="--ignore-glob=tests/%") $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(SLOW:%="--ignore-glob=tests/%") $(ARGS)
 
 test-install: .venv/dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/install.sh $(ARGS)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Install the package outside the checkout, make that read-only, and run the tutorial there.
+# Then run the quick tests and those of S3 with the same dependencies.
 #
 #   tests/install.sh [wheel|git] [oldest|newest] [PYTHON]
 #
@@ -16,15 +17,18 @@ if [ "$source" = wheel ]; then
     uv build --quiet --python "$python" --out-dir dist "$root"
     package=$(echo dist/*-py3-none-any.whl)
 fi
-requirements=("$package")
+
+touch pins.txt
 if [ "$versions" = oldest ]; then
-    mapfile -t -O 1 requirements < <("$python" -c '
+    "$python" -c '
 import sys, tomllib
 project = tomllib.load(open(sys.argv[1], "rb"))["project"]
-print("\n".join(project["dependencies"]).replace(">=", "=="))' "$root/pyproject.toml")
+bounds = project["dependencies"] + project["optional-dependencies"]["s3"]
+print("\n".join(bounds).replace(">=", "=="))' "$root/pyproject.toml" >pins.txt
 fi
 uv venv --quiet --python "$python" venv
-uv pip install --quiet --compile-bytecode --link-mode copy --python venv "${requirements[@]}"
+install=(uv pip install --quiet --link-mode copy --python "$scratch/venv" -c "$scratch/pins.txt")
+"${install[@]}" --compile-bytecode "$package"
 chmod -R a-w venv
 
 # Root may write anywhere, unless it gives that right up.
@@ -39,4 +43,13 @@ cd job
 
 test -z "$(find ../venv -name '*.nbi')"
 test -n "$(find ../home -name '*.nbi')"
-echo "Installed from $source with the $versions dependencies, and ran the tutorial."
+
+# The tests' own tools come only now, so that the tutorial had to do without them.
+chmod -R u+w ../venv
+"${install[@]}" -r "$root/pyproject.toml" --extra dev
+NUMBA_CACHE_DIR=$(dirname "$(find "$scratch/home" -name 'kernels-*' -print -quit)") # compiled above
+export NUMBA_CACHE_DIR PYTEST_ADDOPTS="-q -p no:cacheprovider ${PYTEST_ADDOPTS:-}"
+unset BSVD_DATA
+make -C "$root" --old-file .venv/dev BIN="$scratch/venv/bin" ARGS= test-quick
+../venv/bin/pytest --numprocesses 2 "$root/tests/io/test_s3_writes.py" -k "not workers"
+echo "Installed from $source with the $versions dependencies, and ran the tutorial and the tests."
