@@ -93,8 +93,8 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
     feature_report_
         How each column of `item_features` and `user_features` was taken, and what it explains.
     last_update_
-        What the last `update` or `forget` did: its `n_ratings` and `changed_ratings`, whether it
-        `refitted` the model from scratch, and the `refit_reason`.
+        What the last `update` or `forget` did: its `n_ratings`, `changed_ratings` and
+        `skipped_ratings`, whether it `refitted` the model from scratch, and the `refit_reason`.
     unused_ratings_
         How many ratings the last `fold_in` could not use.
     """

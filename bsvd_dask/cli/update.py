@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     if args.ratings is None and not has_features:
         raise InputError("Say what is new: give RATINGS, --item-features or --user-features.")
     check_out(args.out, [args.ratings, args.history, *features.values()])
-    unused, refit_reason = 0, None
+    unused, skipped, refit_reason = 0, 0, None
     with editing(args) as model, connected(args):
         users_before, items_before = len(model.user_ids_), len(model.item_ids_)
         ratings, began = _read_if_any(args, model), time.perf_counter()
@@ -68,10 +68,12 @@ def run(args: argparse.Namespace) -> None:
         elif has_news:
             model.update(ratings, history=read_history(args, model), **features)
             refit_reason = model.last_update_.refit_reason
+            skipped = model.last_update_.skipped_ratings
         results = {
             "model": args.out,
             "n_ratings": 0 if ratings is None else len(ratings),
             "unused_ratings": unused,
+            "skipped_ratings": skipped,
             "new_users": len(model.user_ids_) - users_before,
             "new_items": len(model.item_ids_) - items_before,
             "refitted": refit_reason is not None,

@@ -1,18 +1,15 @@
 """Ratings as events (implicit feedback): rows with a count each, whose pairs may repeat."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from bsvd_dask.data.columns import RatingColumns
-from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings, drop_unused_ids
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import NoRatingsError
 from bsvd_dask.io.ids import Ids
-from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.hashing import mix
 
 
@@ -54,42 +51,3 @@ def batch_digest(ids: tuple[Ids, Ids], events: RatingColumns) -> str:
     for column in items[events.items], *map(pd.util.hash_array, events.arrays[2:]):
         hashes = mix(hashes + column)
     return f"{int(hashes.sum()):016x}"
-
-
-def holds_events(old: CSR, new: CSR) -> bool:
-    """Return whether `old` has every pair of the `new` events, with at least their count."""
-    new = new.sum_duplicates()
-    positions, found = find_entries(old.indptr, old.indices, new.rows, new.indices)
-    return bool(found.all() and (old.data[positions] >= new.data).all())
-
-
-class AddedEvents(NamedTuple):
-    """The result of `add_events`. Each mask has a value for each new event."""
-
-    pairs: CSR
-    counted: np.ndarray  # False for an event that was there already
-    starts_pair: np.ndarray  # True for one event of each new pair
-
-
-def add_events(old: CSR, new: CSR, now: float | None) -> AddedEvents:
-    """Add `new` events, whose pairs may repeat, to the `old` pairs' counts and latest times.
-
-    An event that is no later than its pair's latest is taken to be counted already. One whose time
-    is missing always counts, and is dated `now`.
-    """
-    rows = new.rows
-    positions, found = find_entries(old.indptr, old.indices, rows, new.indices)
-    counted = np.ones(len(found), bool)
-    if old.times is not None and new.times is not None:
-        counted[found] = ~(new.times[found] <= old.times[positions[found]])
-    starts_pair = ~found
-    starts_pair[1:] &= (rows[1:] != rows[:-1]) | (new.indices[1:] != new.indices[:-1])
-
-    added = new.where(counted).sum_duplicates()
-    positions, found = find_entries(old.indptr, old.indices, added.rows, added.indices)
-    counts, times = added.data.copy(), added.times
-    counts[found] += old.data[positions[found]]
-    if times is not None:
-        times = np.where(np.isnan(times), np.nan if now is None else now, times)
-    pairs = old.merged(CSR(added.indptr, added.indices, counts, times))
-    return AddedEvents(pairs, counted, starts_pair)

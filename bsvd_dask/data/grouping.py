@@ -37,12 +37,12 @@ def _batch_of_user(columns: Columns, batch_size: int) -> np.ndarray:
     return columns[0] // np.uint32(batch_size)
 
 
-def _batch_matrix(users: slice, n_items: int, events: bool, *parts: Columns) -> CSR:
+def _batch_matrix(users: slice, n_items: int, events: bool, raw: bool, *parts: Columns) -> CSR:
     """Build one batch's matrix. Its row 0 is the user `users.start`."""
     shifted = [(part[0] - np.uint32(users.start), *part[1:]) for part in parts]
     matrix = CSR.from_coo((users.stop - users.start, n_items), *shifted)
     if events:
-        return matrix.sum_duplicates()
+        return matrix if raw else matrix.sum_duplicates()
     return matrix.distinct()  # two ids of a source, such as 5 and "5.0", may be one in the model
 
 
@@ -54,13 +54,14 @@ def ratings_by_batch(
     *,
     unit: float | None = None,
     events: bool = False,
+    raw: bool = False,
 ) -> UserMatrix:
     """Group ratings by user, into a matrix with a partition for each batch of users.
 
     `positions[0][code]` is a user's row among all batches, and `positions[1][code]` is an item's
     column. Ratings of a user or an item at position -1 are left out. Without `positions`, the
     codes themselves serve. If `unit` is given, the matrix keeps the times; see `to_seconds`. With
-    `events`, the counts of a repeated pair add up.
+    `events`, the counts of a repeated pair add up, unless `raw` keeps an entry for each event.
     """
     parts = runner.map(_renumber, ratings.parts, *runner.send([positions]), unit)
     targets = consume_and_shuffle(runner, parts, batches.count, _batch_of_user, batches.size)
@@ -69,7 +70,7 @@ def ratings_by_batch(
 
     def add_task(graph: Graph, number: int, batch_parts: list[Handle]) -> Handle:
         return graph.add(
-            _batch_matrix, slices[number], n_items, events, *batch_parts, placement=number
+            _batch_matrix, slices[number], n_items, events, raw, *batch_parts, placement=number
         )
 
     return UserMatrix(runner, consume_targets(runner, targets, add_task), batches.bounds, n_items)

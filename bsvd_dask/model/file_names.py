@@ -32,7 +32,7 @@ READING = {
 DRIFT_KEY = "drift"
 DRIFT = {"changed": "changed", "out_of_range": "out_of_range", "uncounted_items": "uncounted_items"}
 EVENTS_KEY = "events"
-EVENT_LOG = {"time_unit": "time_unit", "digests": "batches"}
+EVENT_LOG = {"time_unit": "time_unit", "digests": "batches", "folded": "folded_batches"}
 FORGOTTEN_SALT = "forgotten_salt"
 NUMERIC_IDS = "ids_are_numbers"  # after "user_" or "item_"
 
@@ -43,6 +43,7 @@ SIDE = {
     "fitted_counts": "fitted_counts",
     "recent_likes": "recent_likes",
     "rated": "rated",
+    "recent_events": "recent_events",
     "since": "since",
     "returned": "returned",
 }

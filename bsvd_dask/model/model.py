@@ -33,6 +33,7 @@ class Side:
     counts: np.ndarray  # the number of training ratings
     fitted_counts: np.ndarray | None = None  # `counts` at the last fit; None until they change
     rated: CSR | None = None  # users only: the training ratings, if the model keeps them
+    recent_events: CSR | None = None  # beside `rated`, for timed events: see data/event_log.py
     recent_likes: np.ndarray | None = None  # items only, until an update: see data/recent_likes.py
     # Users only; see updates/returning.py. The time, in seconds, from which a user's rows of a
     # history count. It is infinite if none do, and `rated` or else `returned` has their ratings.
@@ -87,7 +88,8 @@ class EventLog(NamedTuple):
     """What a model of events needs to read more of them."""
 
     time_unit: float | None = None  # the seconds per unit of the source's times, if it had any
-    digests: tuple[str, ...] = ()  # of the latest batches, so that none is counted twice
+    digests: tuple[str, ...] = ()  # of the latest files that `update` took
+    folded: tuple[str, ...] = ()  # of the latest untimed batches that only `fold_in` took
 
 
 class Forgotten(NamedTuple):
@@ -208,7 +210,7 @@ class Model:
     @cached_property
     def without_ratings(self) -> "Model":
         """This model without its training ratings and marks, as workers get it."""
-        return replace(self, users=replace(self.users, rated=None), marks=None)
+        return replace(self, users=replace(self.users, rated=None, recent_events=None), marks=None)
 
     def without_histories(self) -> "Model":
         """Return this model as it is saved without its ratings. It is still personal data."""

@@ -95,6 +95,10 @@ def _read_sides(archive: Archive) -> tuple[Side, Side]:
     for pairs in users.arrays.values():
         if isinstance(pairs, CSR) and pairs.indices.max(initial=0) >= len(items.ids):
             raise ValueError("a rating is of an item that it lacks")
+    if (recent := users.recent_events) is not None and (
+        users.rated is None or recent.times is None
+    ):
+        raise ValueError("its recent events lack their totals or their times")
     return users, items
 
 
@@ -110,6 +114,11 @@ def _read_marks(archive: Archive, model: Model) -> Marks | None:
     if has_own_ids:
         return Marks(users, items, pairs)
     return Marks.of((users, items), pairs.rows, pairs.indices)
+
+
+def _read_event_log(stored: dict[str, Json]) -> EventLog:
+    before_format_4 = {names.EVENT_LOG["folded"]: ()}
+    return EventLog(**from_json(before_format_4 | stored, names.EVENT_LOG))
 
 
 def read_epochs(archive: Archive) -> tuple[EpochReport, ...]:
@@ -139,7 +148,7 @@ def load_model(path: Target, *, mapped: bool = False) -> SavedModel:
             model = Model(
                 *_read_sides(archive),
                 method=header.get(names.METHOD) or parameters[names.METHOD],
-                events=events and EventLog(**from_json(events, names.EVENT_LOG)),
+                events=events and _read_event_log(events),
                 reading=reading and Reading(**from_json(reading, names.READING)),
                 drift=Drift(**from_json(drift, names.DRIFT)) if drift else Drift(),
                 forgotten=salt and Forgotten(salt, archive.array(names.FORGOTTEN_HASHES)),

@@ -21,7 +21,7 @@ import pandas as pd
 from bsvd_dask import checks
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.encoded import MAX_IDS
-from bsvd_dask.data.ratings import CollectedRatings, Ratings
+from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
@@ -64,6 +64,7 @@ from bsvd_dask.serving.recommend import Recommendations, recommend_for
 from bsvd_dask.serving.rerank import Reranking
 from bsvd_dask.training.checkpoint_files import delete_finished
 from bsvd_dask.training.registered_parts import fit_registered_parts
+from bsvd_dask.updates.batch import Batch
 from bsvd_dask.updates.update import Outcome
 
 if TYPE_CHECKING:
@@ -225,8 +226,8 @@ class Recommender:
         fall behind a new fit, the model is fitted from scratch on all ratings, with the parameters
         of its last fit. `last_update_` says which happened, and why.
 
-        Events add to their pairs' counts. A batch that `update` has learnt changes nothing if it is
-        passed again.
+        Events add to their pairs' counts. Timed ones may come late or again, and count as in one
+        fit of the log. Those without times always count, unless their file was applied before.
 
         Parameters
         ----------
@@ -757,7 +758,7 @@ class Recommender:
         vars(self).update(state)
         return self
 
-    def _read_batch(self, X: RatingsLike | None, runner: Runner) -> CollectedRatings | None:
+    def _read_batch(self, X: RatingsLike | None, runner: Runner) -> Batch | None:
         """Return the new ratings `X`, or None if there are none, and keep their report."""
         batch, report = updating.read_batch(X, self._fitted(), runner)
         if report:

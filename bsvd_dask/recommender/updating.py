@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from bsvd_dask.data.input_report import InputReport
-from bsvd_dask.data.ratings import CollectedRatings, Ratings
+from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError, NoRatingsError, warn
@@ -23,6 +23,7 @@ from bsvd_dask.recommender.arguments import (
 )
 from bsvd_dask.recommender.features import FeaturesLike, GivenFeatures
 from bsvd_dask.serving.queries import locate
+from bsvd_dask.updates.batch import Batch, with_folded
 from bsvd_dask.updates.fold_in import fold_in
 from bsvd_dask.updates.forget import forget
 from bsvd_dask.updates.refit_ratings import carry_log
@@ -46,23 +47,21 @@ def given_features(
 
 def read_batch(
     X: RatingsLike | None, model: Model, runner: Runner
-) -> tuple[CollectedRatings | None, InputReport | None]:
+) -> tuple[Batch | None, InputReport | None]:
     """Return the ratings of `X` and their report. A day without ratings gives None for both."""
     if X is None:
         return None, None
     try:
         ratings = ratings_of(X, model=model)
         report = warn_of_input(ratings, batch=True)
-        batch = ratings.collect(runner)
+        batch = Batch(*ratings.collect(runner), from_file=bool(ratings.origin.paths))
     except NoRatingsError:
         logger.info("There are no new ratings, so the model stays as it is.")
         return None, None
     return batch, report or warn_of_input(ratings, batch=True)
 
 
-def fold_in_batch(
-    model: Model, batch: CollectedRatings | None, runner: Runner
-) -> tuple[Model, int]:
+def fold_in_batch(model: Model, batch: Batch | None, runner: Runner) -> tuple[Model, int]:
     """Return `model` with the new ids of `batch`, and how many ratings were of no use."""
     if batch is None:
         return model, 0
@@ -72,12 +71,12 @@ def fold_in_batch(
             f"fold_in could not use {unused:,} of {batch.columns.size:,} ratings: their user and "
             "item are both known, or have no link to a known id. Pass them to update."
         )
-    return model, unused
+    return (with_folded(model, batch) if unused < batch.columns.size else model), unused
 
 
 def learn_batch(
     model: Model,
-    batch: CollectedRatings | None,
+    batch: Batch | None,
     features: GivenFeatures,
     history: RatingsLike | None,
     runner: Runner,

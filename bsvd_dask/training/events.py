@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.event_log import repeated_events, within_window
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import time_unit
@@ -62,8 +64,12 @@ def train_on_events(
         (user_ids, item_ids), shape = encoded.ids, encoded.shape
         unit = _time_unit(encoded, options, runner)
         partitions = partitions_for(shape, len(encoded))
-        histories = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=True)
+        raw = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=True, raw=True)
         del encoded
+        histories = raw.map(CSR.sum_duplicates)
+        keeps = keeps_ratings(keep_ratings, events, histories.n_entries, runner)
+        repeated = raw.map(repeated_events) if keeps and unit is not None else None
+        del raw
         confidence = Confidence(events=True)
         item_counts = histories.column_counts()
         on_device.plan(FitSize(histories.n_entries))
@@ -72,8 +78,11 @@ def train_on_events(
         lists = fit_lists(histories, confidence, options, on_device.device_name)
 
         users = Side(user_ids, histories.counts)
-        if keeps_ratings(keep_ratings, events, histories.n_entries, runner):
+        if keeps:
             users = replace(users, rated=histories.gather())
+        if repeated is not None:
+            recent = repeated.map(within_window, lists.confidence.now)
+            users = replace(users, recent_events=recent.gather())
         return Model(users, Side(item_ids, item_counts), IMPLICIT, (lists,), EventLog(unit))
 
     return device.run(attempt, runner, Workload(has_lists=True), partial(check_gpu, None, 0, True))

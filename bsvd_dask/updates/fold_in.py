@@ -6,8 +6,9 @@ import numpy as np
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.events import add_events
+from bsvd_dask.data.event_log import add_events, repeated_events, within_window
 from bsvd_dask.data.merged_csr import LazilyMergedCSR
+from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors, with_stored_prior
 from bsvd_dask.io.ids import Ids
@@ -17,16 +18,18 @@ from bsvd_dask.model.change import Addition
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import add_ids
 from bsvd_dask.model.rows import take_or_zero
-from bsvd_dask.updates.merge import with_returned
+from bsvd_dask.updates.merge import recent_events_of, with_returned
 from bsvd_dask.updates.returning import with_first_events
 
 
-def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> tuple[Model, CSR]:
+def add_new_ids(
+    model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns, unit: float | None
+) -> tuple[Model, CSR]:
     """Give a row of zeros to each user and item of `ratings` that the model lacks.
 
     The codes in `ratings` are positions in `ids`. Returns the grown model, and `ratings` as a users
     x items matrix in its numbering. A side that gains a row has new arrays. Repeated events of one
-    pair stay separate entries of the matrix.
+    pair stay separate entries of the matrix. It has times if `unit` is set; see `to_seconds`.
     """
     model, columns = with_stored_prior(model), []
     for axis, given in enumerate(ids):
@@ -38,9 +41,9 @@ def add_new_ids(model: Model, ids: tuple[Ids, Ids], ratings: RatingColumns) -> t
             rows = model.sides[axis].ids.locate(spelled)
         columns.append(rows[codes].astype(np.uint32))
     columns.append(ratings.ratings)
-    if model.time_unit is not None:
-        seconds = model.seconds(ratings.times)
-        columns.append(np.full(ratings.size, np.nan) if seconds is None else seconds)
+    if unit is not None:
+        times = ratings.times
+        columns.append(np.full(ratings.size, np.nan) if times is None else to_seconds(times, unit))
     matrix = CSR.from_coo(model.shape, tuple(columns))
     return model, matrix if model.events else matrix.distinct()
 
@@ -79,10 +82,13 @@ def fold_in(
     usable = _usable(before, ids, ratings)
     if not usable.any():
         return before, ratings.size
-    model, by_user = add_new_ids(before, ids, ratings.take(usable))
+    model, by_user = add_new_ids(before, ids, ratings.take(usable), before.time_unit)
     model = with_returned(with_first_events(model, by_user), by_user)
     if model.events is not None:
-        by_user = add_events(CSR.empty(len(by_user)), by_user, present_of(model)).pairs
+        if (recent := recent_events_of(model)) is not None:  # the pairs are all new to it
+            recent = recent.merged(within_window(repeated_events(by_user), present_of(model)))
+            model = model.with_side(0, replace(model.users, recent_events=recent))
+        by_user = add_events(CSR.empty(len(by_user)), by_user, present_of(model))
     users = np.flatnonzero((model.users.counts == 0) & (by_user.counts > 0))
     items = np.unique(by_user.indices[model.items.counts[by_user.indices] == 0]).astype(int)
     model = _with_counts(model, 0, users, by_user.counts)

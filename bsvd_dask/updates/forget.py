@@ -11,6 +11,7 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import keep_rows
 from bsvd_dask.serving.batches import need_ratings
+from bsvd_dask.updates.batch import without_needless_digests
 from bsvd_dask.updates.merge import check_complete, learnt_history
 from bsvd_dask.updates.refit_ratings import ratings_for_refit
 from bsvd_dask.updates.returning import with_forgotten
@@ -34,7 +35,7 @@ def forget(
     if not len(users) and not len(items):
         return Outcome(before, UpdateReport())
     need_ratings(before, history)
-    model = with_forgotten(before, users)
+    model = without_needless_digests(with_forgotten(before, users))
     for axis, rows in enumerate((users, items)):
         keep = np.ones(before.shape[axis], bool)
         keep[rows] = False

@@ -11,7 +11,14 @@ import numpy as np
 from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
-from bsvd_dask.data.events import add_events, holds_events
+from bsvd_dask.data.event_log import (
+    WINDOW_DAYS,
+    add_events,
+    holds_events,
+    not_among,
+    sift,
+    unknown_events,
+)
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.user_matrix import UserMatrix
@@ -25,7 +32,7 @@ from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.cpu.sorting import bincount
 from bsvd_dask.model.change import Change
 from bsvd_dask.model.model import Model
-from bsvd_dask.serving.batches import check_history
+from bsvd_dask.serving.batches import check_history, without_times
 from bsvd_dask.updates.returning import with_first_events
 
 _REPEAT_SIZE = 0.05  # One more event of a known pair adds this to the drift. A new pair adds 1.
@@ -59,9 +66,18 @@ def _overlay_ratings(old: CSR, new: CSR, scale: float) -> _Overlay:
     return _Overlay(old.merged(new.where(sizes > 0)), sizes)
 
 
+def _overlay_counted(old: CSR, new: CSR, counted: np.ndarray, now: float | None) -> _Overlay:
+    """Add those `new` events that the mask `counted` marks to the `old` pairs."""
+    rows = new.rows
+    starts_pair = ~old.contains(rows, new.indices)
+    starts_pair[1:] &= (rows[1:] != rows[:-1]) | (new.indices[1:] != new.indices[:-1])
+    sizes = np.where(starts_pair, 1, _REPEAT_SIZE * counted)
+    return _Overlay(add_events(old, new.where(counted), now), sizes)
+
+
 def _overlay_events(old: CSR, new: CSR, now: float | None) -> _Overlay:
-    added = add_events(old, new, now)
-    return _Overlay(added.pairs, np.where(added.starts_pair, 1, _REPEAT_SIZE * added.counted))
+    """Add `new` events to the `old` ones, of which timed ones must each have their own entry."""
+    return _overlay_counted(old.sum_duplicates(), new, not_among(old, new), now)
 
 
 def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
@@ -69,6 +85,30 @@ def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
     if model.events is None:
         return partial(_overlay_ratings, scale=model[Factors].scale)
     return partial(_overlay_events, now=present_of(model))
+
+
+def recent_events_of(model: Model) -> CSR | None:
+    """Return the model's recent events, or None unless it keeps timed events."""
+    users = model.users
+    if users.rated is None or model.events is None or model.time_unit is None:
+        return None
+    return unknown_events(users.rated) if users.recent_events is None else users.recent_events
+
+
+def _overlay_kept(model: Model, kept: CSR, new: CSR) -> tuple[Model, np.ndarray]:
+    """Return the model with `new` over its `kept` ratings, and `_Overlay.sizes`."""
+    if (recent := recent_events_of(model)) is None:
+        rated, sizes = _overlay_for(model)(kept, new)
+    else:
+        counted, n_uncertain, recent = sift(kept, recent, new, present_of(model))
+        rated, sizes = _overlay_counted(kept, new, counted, present_of(model))
+        if n_uncertain:
+            warn(
+                f"{n_uncertain:,} events are older than those that the model remembers singly, "
+                f"which span a pair's last {WINDOW_DAYS} days. They were counted as new. If they "
+                "were sent before, fit the whole log again."
+            )
+    return model.with_side(0, replace(model.users, rated=rated, recent_events=recent)), sizes
 
 
 def _encoded_history(
@@ -100,7 +140,7 @@ def learnt_history(model: Model, history: Ratings, runner: Runner) -> UserMatrix
 def with_returned(model: Model, new: CSR) -> Model:
     """Return the model with `new` over its `Side.returned`, if it keeps no other ratings."""
     users = model.users
-    if users.rated is not None or (own := users.of_returned(new)) is None:
+    if users.rated is not None or (own := users.of_returned(without_times(new))) is None:
         return model
     earlier = CSR.empty(len(new)) if users.returned is None else users.returned
     return model.with_side(0, replace(users, returned=_overlay_for(model)(earlier, own).ratings))
@@ -116,18 +156,22 @@ def _overlay_history(
     """
     encoded, rows, n_unknown = _encoded_history(model, history, runner)
     batches = Batches.for_ratings(len(new), len(encoded) + len(new.indices), runner)
-    old = ratings_by_batch(
-        encoded, rows, batches, runner, unit=model.time_unit, events=model.events is not None
-    )
+    events = model.events is not None
+    unit = model.time_unit
+    if unit is None and new.times is not None:  # they only say which of two ratings is later
+        unit, new = (1.0, new) if encoded.timed else (None, without_times(new))
+    old = ratings_by_batch(encoded, rows, batches, runner, unit=unit, events=events, raw=True)
     new_parts, graph = runner.send(new.split(batches.bounds)), Graph()
     # Without times, no single event can be told from a repeat of it. A whole batch can.
-    is_untimed = model.events is not None and new.times is None
-    if is_untimed and all(old.compute(holds_events, each=new_parts)):
-        return old, np.zeros(len(new.indices)), n_unknown
+    is_untimed = new.times is None or not encoded.timed or np.isnan(new.times).all()
+    if events and is_untimed and all(old.compute(holds_events, each=new_parts)):
+        return old.map(CSR.sum_duplicates), np.zeros(len(new.indices)), n_unknown
     overlays = graph.each(_overlay_for(model), [old.parts, new_parts])
     tasks = graph.each(getitem, [overlays], 0) + graph.each(getitem, [overlays], 1)
     results = runner.persist(graph, tasks)
     by_user = UserMatrix(runner, results[: batches.count], batches.bounds, model.shape[1])
+    if unit != model.time_unit:
+        by_user = by_user.map(without_times)
     return by_user, np.concatenate(runner.gather(results[batches.count :])), n_unknown
 
 
@@ -161,15 +205,21 @@ def _with_counts(model: Model, user_counts: np.ndarray, item_counts: np.ndarray)
     )
 
 
-def merge(before: Model, model: Model, new: CSR, history: Ratings | None, runner: Runner) -> Merged:
+def merge(
+    before: Model,
+    model: Model,
+    new: CSR,
+    history: Ratings | None,
+    runner: Runner,
+) -> Merged:
     """Merge `new` into the model's kept ratings or, if it has none, into `history`.
 
     `model` is `before` with a row for every id of `new`.
     """
     if (kept := model.users.rated) is not None:
-        rated, sizes = _overlay_for(model)(kept, new)
-        model = model.with_side(0, replace(model.users, rated=rated))
-        reread = partial(UserMatrix.of, rated, model.shape[1])
+        model, sizes = _overlay_kept(model, kept, new)
+        assert model.users.rated is not None
+        reread = partial(UserMatrix.of, model.users.rated, model.shape[1])
         by_user = reread(runner)
     else:
         assert history is not None

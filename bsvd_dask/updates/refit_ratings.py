@@ -66,12 +66,12 @@ def ratings_for_refit(
 
 def carry_log(old: Model, new: Model) -> Model:
     """Give a model that was fitted anew the marks of `old`, and how its ratings arrived."""
-    users = old.users
-    log = Side(users.ids, users.counts, since=users.since, returned=users.returned)
+    fields = "recent_events", "since", "returned"
+    log = Side(old.users.ids, old.users.counts, **{n: getattr(old.users, n) for n in fields})
     moved = Model(log, old.items, old.method)
     for axis, side in enumerate(new.sides):
         moved = renumber(moved, axis, side.ids, old.sides[axis].ids.locate(side.ids.values))
-    users = replace(new.users, since=moved.users.since, returned=moved.users.returned)
-    events = new.events and old.events and new.events._replace(digests=old.events.digests)
+    users = replace(new.users, **{name: getattr(moved.users, name) for name in fields})
+    events = old.events and old.events._replace(time_unit=new.time_unit)
     new = replace(new, users=users, events=events)
     return replace(new, marks=old.marks, reading=old.reading, forgotten=old.forgotten)

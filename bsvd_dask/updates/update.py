@@ -10,21 +10,18 @@ It takes three steps:
 from dataclasses import replace
 from typing import NamedTuple
 
-from bsvd_dask.data.events import batch_digest
-from bsvd_dask.data.period import warn_of_odd_times
-from bsvd_dask.data.ratings import CollectedRatings, Ratings
+from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.factors.time_bias import no_times_error
 from bsvd_dask.model.change import Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import need_ratings
+from bsvd_dask.updates.batch import Batch, without_applied
 from bsvd_dask.updates.fold_in import add_new_ids
 from bsvd_dask.updates.merge import merge
 from bsvd_dask.updates.refit import plan_refit
 from bsvd_dask.updates.refit_ratings import ratings_for_refit
-
-_MAX_DIGESTS = 1000
 
 
 class UpdateReport(NamedTuple):
@@ -33,6 +30,7 @@ class UpdateReport(NamedTuple):
     n_ratings: int = 0  # passed to `update`, or removed by `forget`
     changed_ratings: int = 0  # of those, all that were not already in the model as they are
     refit_reason: str | None = None  # None unless the model was fitted from scratch
+    skipped_ratings: int = 0  # the rows passed to `update` that were already in the model
 
     @property
     def refitted(self) -> bool:
@@ -84,34 +82,31 @@ def learn(
     return Outcome(model, report)
 
 
-def update(
-    before: Model, ratings: CollectedRatings | None, history: Ratings | None, runner: Runner
-) -> Outcome:
-    """Take any new `ratings` into a model, whose features may have changed too.
+def update(before: Model, batch: Batch | None, history: Ratings | None, runner: Runner) -> Outcome:
+    """Take any `batch` of new ratings into a model, whose features may have changed too.
 
     `history` is read only if the model keeps no ratings. A cluster does the work only if its
     workers can read it.
     """
-    history = history if before.users.rated is None else None
+    has_history, history = history is not None, history if before.users.rated is None else None
     runner = runner.for_job(history)
-    if ratings is None:
+    if batch is None:
         return learn(before, None, UpdateReport(), history, runner)
     need_ratings(before, history)
-    if time_binning(before) is not None and ratings.columns.times is None:
+    size, times, unit = batch.columns.size, batch.columns.times, before.time_unit
+    if time_binning(before) is not None and times is None:
         raise no_times_error()
-    log, report = before.events, UpdateReport(ratings.columns.size)
-    if log is not None:  # events add up, so a batch that is sent again must be recognised
-        if (digest := batch_digest(ratings.ids, ratings.columns)) in log.digests:
-            return learn(before, None, report, history, runner)
-        log = log._replace(digests=(*log.digests, digest)[-_MAX_DIGESTS:])
+    if unit is None and before.events is None and history is not None and times is not None:
+        unit = 1.0  # the model has no times, but `history` may
+    before, ratings = without_applied(before, batch, has_history=has_history)
 
     def attempt() -> Outcome:
-        grown, new = add_new_ids(before, ratings.ids, ratings.columns)
-        model, change, n_changed = merge(before, grown, new, history, runner)
-        if not n_changed:
-            return learn(before, None, report, history, runner)
-        warn_of_odd_times(new, change.by_user)
-        changed = report._replace(changed_ratings=n_changed)
-        return learn(replace(model, events=log), change, changed, history, runner)
+        if ratings.size:
+            grown, new = add_new_ids(before, batch.ids, ratings, unit)
+            model, change, n_changed = merge(before, grown, new, history, runner)
+            if n_changed:
+                report = UpdateReport(size, n_changed, skipped_ratings=size - n_changed)
+                return learn(model, change, report, history, runner)
+        return learn(before, None, UpdateReport(size, skipped_ratings=size), history, runner)
 
     return runner.retrying(attempt)

@@ -172,11 +172,13 @@ def test_parameters_that_cannot_apply_are_refused(parameters, message):
 def test_a_night_that_is_run_again_counts_once(timed, tmp_path):
     events = shop().sort_values("timestamp").iloc[:, : 2 + timed]
     night = pd.concat([events[-40:], events[:5].assign(**({"timestamp": 1.04e9} if timed else {}))])
-    model = BlockSVD().fit(events[:-40]).update(night)
+    night.to_csv(tmp_path / "night.csv", index=False)
+    model = BlockSVD().fit(events[:-40]).update(tmp_path / "night.csv")
     counts = kept(model)
     assert sum(counts.values()) == len(events) + 5
     model.save(tmp_path / "m.bsvd")
-    again = load(tmp_path / "m.bsvd").update(night[::-1])
+    night[::-1].to_csv(tmp_path / "night.csv", index=False)
+    again = load(tmp_path / "m.bsvd").update(tmp_path / "night.csv")
     assert (kept(again), again.last_update_.changed_ratings) == (counts, 0)
     if timed:  # exports that overlap
         assert kept(again.update(events[-100:])) == counts

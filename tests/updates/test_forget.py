@@ -2,6 +2,7 @@
 
 import json
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,6 +58,27 @@ def test_no_history_brings_the_erased_rows_back(kind, call, keep_ratings, tmp_pa
     assert_same_lists(
         model.recommend(3, history=everything), expected.recommend(3, history=remaining)
     )
+
+
+@pytest.mark.parametrize("kind", ["events", "timed"])
+def test_a_batch_counts_again_once_its_user_is_forgotten(kind, tmp_path):
+    log = KINDS[kind]
+    log[log.user.isin([3, 4])].to_csv(batch := tmp_path / "b.csv", index=False)
+    model = BlockSVD(8).fit(log[~log.user.isin([3, 4])]).update(batch).forget(3).update(batch)
+    assert model.last_update_.changed_ratings == (log.user == 3).sum()
+    assert model._model.users.rated.data.sum() == len(log)
+
+
+@pytest.mark.parametrize("kind", ["events", "timed"])
+@pytest.mark.filterwarnings("ignore:history has")
+def test_a_cluster_ignores_the_erased_rows_too(kind, client):
+    log = KINDS[kind]
+    back = log[:1].assign(user=3, **({"timestamp": 1_003_000_000} if kind == "timed" else {}))
+    lazy, remaining = dd.from_pandas(pd.concat([log, back]), 3), log.query("user not in (3, 4)")
+    model = BlockSVD(8, client=client).fit(dd.from_pandas(log, 3)).forget(3, history=lazy)
+    model.update(back, history=lazy).forget(4, history=lazy)
+    expected = BlockSVD(8).fit(pd.concat([remaining, back]))
+    assert_same_lists(model.recommend(history=lazy), expected.recommend())
 
 
 def test_without_kept_ratings_the_command_needs_a_whole_history(bsvd):

@@ -1,0 +1,156 @@
+"""Adding events to their pairs' totals, so that late ones count and replayed ones do not.
+
+Timed events are identical if their user, item, time and count are. Identical events count as often
+as they occur in the batch that holds most of them.
+
+To know that, a model keeps *recent events* beside the totals: a matrix with an entry for each event
+of a pair's last weeks. Every pair has its own window, so nobody's clock moves that of another. A
+pair with a single event has no entry, since its total and its time are that event. An entry with a
+count of 0 stands for unknown events up to its time.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.kernels.cpu.csr import find_entries
+
+WINDOW_DAYS = 42
+_ROUNDING = 1e-5  # the relative error that a float32 total may have gathered
+
+
+def _positions(pairs: CSR, events: CSR) -> np.ndarray:
+    """Return the position of each event's pair in `pairs`, which has them all."""
+    positions: np.ndarray = find_entries(pairs.indptr, pairs.indices, events.rows, events.indices)[
+        0
+    ]
+    return positions
+
+
+def _together(n_rows: int, *parts: CSR) -> CSR:
+    """Return the entries of all `parts`, which may share pairs."""
+    n_columns = 1 + max(int(part.indices.max(initial=0)) for part in parts)
+    return CSR.from_coo((n_rows, n_columns), *((part.rows, *part.arrays) for part in parts))
+
+
+def _rows_where(matrix: CSR, marked: np.ndarray) -> CSR:
+    """Return the matrix with all rows emptied that the mask does not mark."""
+    return matrix.take(np.where(marked, np.arange(len(matrix)), -1))
+
+
+def _window_starts(latest: np.ndarray | None, now: float | None) -> np.ndarray:
+    """Return where the windows of pairs start. A `latest` time after `now` does not move one."""
+    assert latest is not None
+    starts: np.ndarray = np.minimum(latest, np.inf if now is None else now)
+    return starts - WINDOW_DAYS * SECONDS_A_DAY
+
+
+def repeated_events(events: CSR) -> CSR:
+    """Return those events whose pair has more than one."""
+    rows, items = events.rows, events.indices
+    as_next = (rows[1:] == rows[:-1]) & (items[1:] == items[:-1])
+    repeated = np.zeros(len(items), bool)
+    repeated[1:] = as_next
+    repeated[:-1] |= as_next
+    return events.where(repeated)
+
+
+def within_window(events: CSR, now: float | None) -> CSR:
+    """Return the timed events of each pair's last weeks."""
+    pairs = events.sum_duplicates()
+    return events.where(_window_starts(pairs.times, now)[_positions(pairs, events)] <= events.times)
+
+
+def unknown_events(pairs: CSR) -> CSR:
+    """Return the recent events of a model from an older file, which has only the totals `pairs`."""
+    several = pairs.where(pairs.data != 1)
+    return CSR(several.indptr, several.indices, np.zeros_like(several.data), several.times)
+
+
+def holds_events(old: CSR, new: CSR) -> bool:
+    """Return whether `old` has every pair of the `new` events, with at least their count."""
+    old, new = old.sum_duplicates(), new.sum_duplicates()
+    positions, found = find_entries(old.indptr, old.indices, new.rows, new.indices)
+    return bool(found.all() and (old.data[positions] >= new.data).all())
+
+
+def not_among(known: CSR, new: CSR) -> np.ndarray:
+    """Mark the `new` events that are left once each `known` one has cancelled an identical one."""
+    if known.times is None or new.times is None or not len(new.indices):
+        return np.ones(len(new.indices), bool)
+    known = _rows_where(known, new.counts > 0)
+    both = zip((known.rows, *known.arrays), (new.rows, *new.arrays), strict=True)
+    keys = [np.concatenate(key) for key in both]
+    order = np.lexsort(keys)  # stable, so the known ones come first in a run of identical events
+    starts_run = np.ones(len(order), bool)
+    starts_run[1:] = np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0)
+    runs = starts_run.cumsum() - 1
+    n_known = np.bincount(runs, order < len(known.indices))[runs]
+    left = np.empty(len(order), bool)
+    left[order] = np.arange(len(order)) - np.flatnonzero(starts_run)[runs] >= 2 * n_known
+    return left[len(known.indices) :]
+
+
+def add_events(old: CSR, new: CSR, now: float | None) -> CSR:
+    """Add `new` events to the `old` pairs' counts and latest times. A missing time is `now`."""
+    added = new.sum_duplicates()
+    positions, found = find_entries(old.indptr, old.indices, added.rows, added.indices)
+    counts, times = added.data.copy(), added.times
+    counts[found] += old.data[positions[found]]
+    if times is not None:
+        times = np.where(np.isnan(times), np.nan if now is None else now, times)
+        if old.times is not None:
+            times[found] = np.fmax(times[found], old.times[positions[found]])
+    return old.merged(CSR(added.indptr, added.indices, counts, times))
+
+
+class Sifted(NamedTuple):
+    """The result of `sift`."""
+
+    counted: np.ndarray  # for each new event, False if it was there already
+    n_uncertain: int  # those that count only because their pair's events of that time are gone
+    recent: CSR  # the recent events, with the counted ones
+
+
+def _before_window(
+    pairs: CSR, known: CSR, new: CSR, counted: np.ndarray, now: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the `new` events that may be in `pairs` but not in `known`, and those that surely are.
+
+    They surely are if the batch has a pair's whole past: a known event, and earlier ones that add
+    up to the rest of its total.
+    """
+    assert known.times is not None
+    assert new.times is not None
+    sums, n_pairs = known.sum_duplicates(), len(pairs.indices)
+    missing = np.append(pairs.data - sums.data, 0)  # the last entry is for the new pairs
+    unknown_until, is_unknown = np.full(n_pairs + 1, -np.inf), known.data == 0
+    unknown_until[_positions(pairs, known)[is_unknown]] = known.times[is_unknown]
+    starts = np.fmax(np.append(_window_starts(sums.times, now), -np.inf), unknown_until)
+    positions, found = find_entries(pairs.indptr, pairs.indices, new.rows, new.indices)
+    pair = np.where(found, positions, n_pairs)
+
+    rounding = _ROUNDING * np.append(pairs.data, 0)
+    unclear = counted & (missing > rounding)[pair] & (new.times <= starts[pair])
+    at_latest = unclear & (new.times == unknown_until[pair])
+    whole = np.abs(np.bincount(pair, new.data * unclear, n_pairs + 1) - missing) <= rounding
+    whole &= np.bincount(pair, ~counted | at_latest, n_pairs + 1) > 0
+    return unclear, at_latest | (unclear & whole[pair])
+
+
+def sift(pairs: CSR, recent: CSR, new: CSR, now: float | None) -> Sifted:
+    """Find which of the `new` timed events the totals `pairs`, with their `recent` events, lack."""
+    active = new.counts > 0
+    pairs, own = _rows_where(pairs, active), _rows_where(recent, active)
+    known = _together(len(new), own, pairs.where(~own.contains(pairs.rows, pairs.indices)))
+    counted = not_among(known, new)
+    unclear, replayed = _before_window(pairs, known, new, counted, now)
+    counted &= ~replayed
+
+    events = _together(len(new), known, new.where(counted))
+    codes = events.rows, events.indices
+    events = events.where(own.contains(*codes) | repeated_events(events).contains(*codes))
+    recent = _rows_where(recent, ~active).merged(within_window(events, now))
+    return Sifted(counted, int(np.count_nonzero(unclear & counted)), recent)
