@@ -157,7 +157,10 @@ class Ids:
     @cached_property
     def _sequence(self) -> "memoryview | pa.Array":
         """The ids in the form that Python indexes fastest."""
-        return self.values if self.values.type == TEXT else memoryview(self.values.to_numpy())
+        if self.values.type == TEXT:
+            return self.values
+        # Ids that came from a worker may be unaligned, and a memoryview cannot index those.
+        return memoryview(np.require(self.values.to_numpy(), requirements="A"))
 
     @cached_property
     def _aliases(self) -> _Aliases:
