@@ -50,6 +50,19 @@ def clicks(n_users=400, n_items=200, per_user=12, groups=5, seed=0):
     return pairs.drop_duplicates().sample(frac=1, random_state=seed, ignore_index=True)
 
 
+def with_outlier(events, kinds):
+    """Append one user who has odd "times", a huge "count", all "items", or several of those."""
+    items = events.item.drop_duplicates()
+    items = items if "items" in kinds else items.sample(min(300, len(items) // 4), random_state=0)
+    extra = pd.DataFrame({"user": events.user.min() - 1, "item": items})
+    extra["rating"] = 1e9 if "count" in kinds else 1
+    if "timestamp" in events:
+        latest = events.timestamp.max()
+        in_2099 = pd.Timestamp("2099-06-01") if isinstance(latest, pd.Timestamp) else 4_080_000_000
+        extra["timestamp"] = in_2099 if "times" in kinds else latest
+    return pd.concat([events, extra], ignore_index=True)
+
+
 def with_times(ratings):
     """Each user rates on a few days, in a mood that lasts for the day. Some items go stale."""
     rng = np.random.default_rng(0)

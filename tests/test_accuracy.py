@@ -1,7 +1,9 @@
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import random_split
+from helpers import random_split, with_outlier
 
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.datasets import make_ratings
@@ -68,6 +70,83 @@ def test_a_shop_cut_by_date(invoice_lines, date):
         model = BlockSVD(method="implicit").fit(invoice_lines[invoice_lines.timestamp < cut])
     later = bought[bought.timestamp.between(cut, cut + pd.Timedelta(days=28), "left")]
     assert model.evaluate(later, n=10)["ndcg"] >= NDCG_FLOOR * SHOP_NDCG_AT_10[date]
+
+
+@pytest.fixture(scope="module")
+def shop(invoice_lines):
+    """The purchases before November, and those of the next 28 days."""
+    bought = invoice_lines[invoice_lines.rating > 0]
+    later = bought.timestamp.between("2011-11-01", "2011-11-29", "left")
+    return bought[bought.timestamp < "2011-11-01"], bought[later]
+
+
+def ndcg_of_events(train, test):
+    return BlockSVD(method="implicit").fit(train).evaluate(test, n=10)["ndcg"]
+
+
+@pytest.mark.filterwarnings("ignore::bsvd_dask.errors.InputWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "online-retail",
+        "grocery",
+        "yoochoose",
+        "lastfm",
+        "steam",
+        "citeulike-a",
+        "beauty",
+        "tafeng",
+        "gowalla-train",
+    ],
+)
+def test_one_user_does_not_move_the_ndcg_of_real_events(real_data, shop, name):
+    train, test = shop
+    if name != "online-retail":
+        rows = pd.read_csv(
+            next(real_data.glob(f"{name}.*.gz")),
+            sep="\t" if name == "steam" else ",",
+            header=None,
+            skiprows=1,
+        )
+        third = {"lastfm": "rating", "steam": "rating"}
+        third |= {"grocery": "timestamp", "yoochoose": "timestamp"}
+        columns = [*PAIR, third[name]] if name in third else PAIR
+        rows = rows.iloc[:, : len(columns)].set_axis(columns, axis=1)
+        rows = rows if "rating" in rows else rows.assign(rating=1)
+        train, test = random_split(rows)
+        if "timestamp" in rows:
+            train, test = (part.to_pandas() for part in read_ratings(rows).split(by="time"))
+    kinds = ["count", "items", *(["times"] if "timestamp" in train else [])]
+    alone = [[kind] for kind in kinds] if name in ("online-retail", "steam") else []  # quick fits
+    expected = ndcg_of_events(train, test)
+    for chosen in [*alone, kinds]:
+        ndcg = ndcg_of_events(with_outlier(train, chosen), test)
+        assert ndcg == pytest.approx(expected, rel=0.01), chosen
+
+
+def test_wrong_clocks_in_a_shop(shop):
+    train, test = shop
+    model = BlockSVD(method="implicit").fit(train)
+    expected = model.evaluate(test, n=10)["ndcg"]
+    with pytest.warns(InputWarning, match="^300 of 300 times"):
+        updated = copy.copy(model).update(with_outlier(train, ["times"])[len(train) :])
+    assert updated.evaluate(test, n=10)["ndcg"] == pytest.approx(expected, rel=1e-3)
+
+    unset = np.random.default_rng(0).random(len(train)) < 0.03
+    spoilt = train.assign(timestamp=train.timestamp.mask(unset, pd.Timestamp(0)))
+    with pytest.warns(InputWarning, match=f"^{unset.sum():,} of"):
+        # The tuner's choice, and with it the NDCG, varies this much with the seed alone.
+        assert ndcg_of_events(spoilt, test) == pytest.approx(expected, rel=0.035)
+
+
+def test_one_rating_in_2100_does_not_move_the_recent_baseline(real_split):
+    ratings = read_ratings(pd.concat(real_split("ml-100k")))
+    train, test = (part.to_pandas() for part in ratings.split(by="time"))
+    spoilt = train.copy()
+    spoilt.loc[train.timestamp.idxmin(), "timestamp"] = 4_102_444_800
+    with pytest.warns(InputWarning, match="^1 of"):
+        scores = [BlockSVD(0).fit(rows).evaluate(test, n=10) for rows in (train, spoilt)]
+    assert scores[0]["recent_baseline_ndcg"] == scores[1]["recent_baseline_ndcg"]
 
 
 @pytest.mark.parametrize("name", ["ml-100k", "ml-latest-small", "movietweetings", "amazon-toys"])

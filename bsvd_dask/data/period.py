@@ -19,7 +19,7 @@ from bsvd_dask.io.times import comparable
 _SAMPLE_SIZE = 2**17
 _YEAR = 365 * SECONDS_A_DAY
 _LONGEST_PAUSE = 20 * _YEAR  # No log goes on after a longer gap, however many users it has.
-_QUORUM = 5  # A log has reached a time once this many users have, and one user in a thousand.
+QUORUM = 5  # A log has reached a time once this many users have, and one user in a thousand.
 _STRAY_SHARE = 0.1  # A greater share of all times before a long gap is a real part of the log.
 
 
@@ -70,7 +70,7 @@ def _horizon(users: np.ndarray, times: np.ndarray) -> float:
     latest = np.full(int(users.max()) + 1, -np.inf)
     np.maximum.at(latest, users, times)
     latest = np.sort(latest[latest > -np.inf])[::-1]
-    quorum = max(min(_QUORUM, (len(latest) + 3) // 4), len(latest) // 1000)
+    quorum = max(min(QUORUM, (len(latest) + 3) // 4), len(latest) // 1000)
     reached, earlier = latest[quorum - 1], latest[min(4 * quorum, len(latest)) - 1]
     return float(reached + max(reached - earlier, SECONDS_A_DAY))
 

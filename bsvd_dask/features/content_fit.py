@@ -184,7 +184,7 @@ def _choose_mixture(cold: _ColdStart) -> tuple[float, float]:
     liked = cold.marked(histories.where(cold.lists.confidence.liked(histories)))
     regression, neighbors = cold.terms(histories.where(~np.isin(histories.indices, cold.hidden)))
     tried = [0.0]
-    if cold.lists.options.n_neighbors and (size := _root_mean_square(neighbors)):
+    if cold.lists.n_neighbors and (size := _root_mean_square(neighbors)):
         unit = (_root_mean_square(regression) or size) / size
         tried = [unit * weight for weight in _NEIGHBOR_WEIGHTS]
     best = Tuner[float]().run(tried, lambda w: _skill_score(regression + w * neighbors, liked))

@@ -16,7 +16,7 @@ import numpy as np
 
 from bsvd_dask import checks
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.period import Period, period_of
+from bsvd_dask.data.period import Period
 from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.allocator import trim_after
@@ -31,6 +31,7 @@ from bsvd_dask.item_item.histories import (
 from bsvd_dask.item_item.holdout import Holdout, draw_users, hold_out_at_random, hold_out_latest
 from bsvd_dask.item_item.matrix import NormalizedMatrix, row_limit
 from bsvd_dask.item_item.matrix_gpu import on_device
+from bsvd_dask.item_item.outliers import without_outliers
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.item_item.settings import ListOptions, Settings
 from bsvd_dask.item_item.tuning import FULL_FALLBACK, MIN_USERS, tune_settings
@@ -86,7 +87,7 @@ def _factorize(
     omitted: CSR | None = None,
 ) -> ListModel:
     """Compute V and R from all pairs but the `omitted` ones."""
-    n_items = histories.n_items
+    n_items, n_neighbors = histories.n_items, _n_neighbors(histories, confidence, options)
     if omitted is not None:
         remaining = np.stack(counts) - count_items(omitted, n_items, confidence)
         counts = ItemCounts(*remaining.astype(np.float32))
@@ -105,21 +106,24 @@ def _factorize(
     return ListModel(
         vectors=eigenpairs.vectors,
         eigenvalues=eigenpairs.values,
-        neighbors=matrix.neighbors(np.arange(n_items), options.n_neighbors or 0, eigenpairs),
+        neighbors=matrix.neighbors(np.arange(n_items), n_neighbors, eigenpairs),
         counts=counts.users,
         likes=counts.likes,
         trend=np.ones(n_items, np.float32),
         confidence=confidence,
         settings=settings,
         options=options,
+        n_neighbors=n_neighbors,
     )
 
 
-def _default_neighbors(histories: UserMatrix, confidence: Confidence) -> int:
-    """Return the default `n_neighbors`: for events, as many as `_SEARCH_PRODUCTS` allows.
+def _n_neighbors(histories: UserMatrix, confidence: Confidence, options: ListOptions) -> int:
+    """Return `n_neighbors`. For events, the default is as many as `_SEARCH_PRODUCTS` allows.
 
     More neighbours do not help ratings, so those always get the fewest.
     """
+    if options.n_neighbors is not None:
+        return options.n_neighbors
     affordable = _SEARCH_PRODUCTS // histories.n_entries // 64 * 64 if confidence.events else 0
     return min(max(affordable, _FEWEST_NEIGHBORS), _MOST_NEIGHBORS)
 
@@ -133,17 +137,17 @@ def _hold_out(
     """
     if period is not None:
         users = draw_users(histories.counts, seed, by_time=True)
-        holdout = hold_out_latest(users, histories.take(users), period.horizon)
+        holdout = hold_out_latest(users, histories.take(users), period)
         if len(holdout.users) >= MIN_USERS:
             return holdout
     users = draw_users(histories.counts, seed, by_time=False)
     return hold_out_at_random(users, histories.take(users), counts.users, seed)
 
 
-def _thin_holdout(holdout: Holdout, histories: UserMatrix, options: ListOptions) -> Holdout:
+def _thin_holdout(holdout: Holdout, histories: UserMatrix, n_neighbors: int) -> Holdout:
     """For a large catalogue, hold out so few pairs that V and R need no second fit with them."""
     step = math.ceil(len(holdout.held.indices) / (_THINNED_SHARE * histories.n_entries))
-    is_costly = histories.n_items * (options.n_neighbors or 0) > _COSTLY_NEIGHBORS
+    is_costly = histories.n_items * n_neighbors > _COSTLY_NEIGHBORS
     if is_costly and step > 1 and len(holdout.users) >= step * _FEWEST_THINNED_USERS:
         return holdout.thinned(step)
     return holdout
@@ -155,14 +159,13 @@ def fit_lists(
 ) -> ListModel:
     """Fit and tune the list model. The times of `confidence` are filled in here."""
     settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
-    if options.n_neighbors is None:
-        options = options._replace(n_neighbors=_default_neighbors(histories, confidence))
+    timed = confidence.events and options.half_life is not None
+    histories, period = without_outliers(histories, confidence, timed=timed)
     trim_after(histories.n_entries)
     counts = item_counts(histories, confidence)
-    period = period_of(histories) if confidence.events and options.half_life is not None else None
     period = period if period is not None and period.length else None
     holdout = _hold_out(histories, counts, options.seed, period)
-    holdout = _thin_holdout(holdout, histories, options)
+    holdout = _thin_holdout(holdout, histories, _n_neighbors(histories, confidence, options))
 
     trends: dict[float | None, np.ndarray] = {}
     half_lives: list[float | None] = [None]
@@ -178,7 +181,7 @@ def fit_lists(
         )
         if holdout.cut is not None:
             tried = [period.length * share for share in _TREND_HALF_LIVES]
-            found = item_trends(histories, holdout.cut, tried, before=holdout.cut)
+            found = item_trends(histories, holdout.cut, tried, (period.lowest, holdout.cut))
             trends = dict(zip(tried, found, strict=True))
 
     if len(holdout.users) < MIN_USERS:
@@ -206,5 +209,5 @@ def with_current_likes(
     """Return `lists` with the likes and trends of `histories`, of these `counts` and `period`."""
     half_life, trend = lists.settings.trend_half_life, lists.trend
     if period is not None and half_life is not None:
-        (trend,) = item_trends(histories, period.end, [half_life], before=period.horizon)
+        (trend,) = item_trends(histories, period.end, [half_life], (period.lowest, period.horizon))
     return replace(lists, likes=counts.likes, trend=trend)

@@ -43,12 +43,12 @@ def count_items(pairs: CSR, n_items: int, confidence: Confidence) -> np.ndarray:
 
 
 def _decayed_counts(
-    part: CSR, n_items: int, now: float, half_lives: Sequence[float], before: float
+    part: CSR, n_items: int, now: float, half_lives: Sequence[float], between: tuple[float, float]
 ) -> np.ndarray:
     """Return each item's number of users, and below that the same under each half-life."""
     assert part.times is not None
-    earlier = ~(part.times >= before)
-    items, times = part.indices[earlier].astype(np.intp), part.times[earlier]
+    counted = ~((part.times < between[0]) | (part.times >= between[1]))
+    items, times = part.indices[counted].astype(np.intp), part.times[counted]
     decayed = [np.bincount(items, decay(times, now, each), n_items) for each in half_lives]
     return np.stack([np.bincount(items, minlength=n_items), *decayed])
 
@@ -60,16 +60,16 @@ def item_counts(histories: UserMatrix, confidence: Confidence) -> ItemCounts:
 
 
 def item_trends(
-    histories: UserMatrix, now: float, half_lives: Sequence[float], before: float
+    histories: UserMatrix, now: float, half_lives: Sequence[float], between: tuple[float, float]
 ) -> np.ndarray:
     """Return `ListModel.trend` for each half-life, as (half-lives, items).
 
     A trend is an item's exponentially decayed number of users over its plain number, with
-    additive smoothing. It is 1 for an item that keeps pace with all items. Only pairs earlier
-    than `before` count. A user counts once for an item, at their latest time, so that nobody
-    can push one by repeating an event.
+    additive smoothing. It is 1 for an item that keeps pace with all items. Only the pairs
+    `between` two times count, the second excluded. A user counts once for an item, at their latest
+    time, so that nobody can push one by repeating an event.
     """
-    sums = histories.reduce(_decayed_counts, histories.n_items, now, half_lives, before)
+    sums = histories.reduce(_decayed_counts, histories.n_items, now, half_lives, between)
     counts, decayed = sums[0], sums[1:]
     recent = decayed * (counts.sum() / decayed.sum(axis=1, keepdims=True))
     trends: np.ndarray = (recent + _TREND_PRIOR) / (counts + _TREND_PRIOR)

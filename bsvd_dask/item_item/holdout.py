@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.period import Period
 from bsvd_dask.kernels.cpu.sorting import sort_by_pair
 from bsvd_dask.kernels.hashing import Stream, random_bits
 
@@ -72,15 +73,15 @@ def hold_out_at_random(users: np.ndarray, rows: CSR, item_counts: np.ndarray, se
     return _split(users, rows, is_held, weights, _MOST_DRAWN)
 
 
-def hold_out_latest(users: np.ndarray, rows: CSR, horizon: float) -> Holdout:
+def hold_out_latest(users: np.ndarray, rows: CSR, period: Period) -> Holdout:
     """Hold out the latest tenth of the `rows` of `users`, by one cut in time for all of them.
 
-    Pairs that are dated after `horizon` go into neither part.
+    Pairs that are dated after the horizon of the `period` go into neither part.
     """
     assert rows.times is not None
-    rows = rows.where(~(rows.times > horizon))
+    rows = rows.where(~(rows.times > period.horizon))
     assert rows.times is not None
-    known_times = rows.times[np.isfinite(rows.times)]
+    known_times = rows.times[rows.times >= period.lowest]
     cut = float(np.quantile(known_times, 1 - _LATEST_SHARE)) if len(known_times) else np.inf
     holdout = _split(users, rows, rows.times >= cut, np.ones(len(users)), 2 * _FEWEST_DRAWN)
     return holdout._replace(cut=cut)

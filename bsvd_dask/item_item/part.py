@@ -125,6 +125,7 @@ class ListModel(Part):
     confidence: Confidence
     settings: Settings
     options: ListOptions = ListOptions()  # noqa: RUF009
+    n_neighbors: int = 0  # the entries in a row of R, as given or as the fit chose
     n_changes: float = 0  # the pairs that were added, changed or removed since V was computed
     stored_users: StoredUsers | None = None  # from an older file, until the next fit
 

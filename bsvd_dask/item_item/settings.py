@@ -26,6 +26,6 @@ class ListOptions(NamedTuple):
     """The options that the fit was given. They are kept so that an update can refit with them."""
 
     rank: int = 128
-    n_neighbors: int | None = None  # None until a fit has chosen it
+    n_neighbors: int | None = None  # None lets each fit choose
     half_life: float | Literal["auto"] | None = "auto"  # in seconds. None ignores all times
     seed: int = 0

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # All its numbers are in this one object of header.json.
 _KEY = "lists"
 _LISTS = {"n_changes": "changes"}
+_N_NEIGHBORS = "neighbors"  # Files that lack it have the number among their options.
 _CONFIDENCE = {
     "events": "events",
     "mean": "mean",
@@ -69,6 +70,7 @@ _USER_ROWS, _ITEM_ROWS = VERSION_2_ARRAYS = "user_picks", "item_picks"
 def write_lists(lists: "ListModel") -> Stored:
     """Return what the file holds of `lists`."""
     header = to_json(lists, _LISTS) | to_json(lists.confidence, _CONFIDENCE)
+    header[_N_NEIGHBORS] = lists.n_neighbors
     header |= to_json(lists.settings, _SETTINGS) | to_json(lists.options, _OPTIONS)
     arrays = to_json(lists, _ARRAYS) | to_json(lists.neighbors, _NEIGHBORS)
     if lists.stored_users is not None:
@@ -100,6 +102,7 @@ def read_lists(archive: Archive, model: Model) -> dict[str, Any] | None:
         fields["confidence"] = Confidence(**from_json(stored, _CONFIDENCE))
         fields["settings"] = Settings(**from_json(stored, _SETTINGS))
         fields["options"] = ListOptions(**from_json(stored, _OPTIONS))
+        fields["n_neighbors"] = int(stored.get(_N_NEIGHBORS, fields["options"].n_neighbors or 0))
     elif eigenvalues := header.get(_VERSION_2_EIGENVALUES):
         confidence = Confidence(False, header["mean"], header["scale"])
         item_rows = archive.array(_ITEM_ROWS)

@@ -15,12 +15,12 @@ from dataclasses import replace
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.period import period_of
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.item_item.fit import with_current_likes
 from bsvd_dask.item_item.histories import item_counts, partitions_for
 from bsvd_dask.item_item.matrix import Eigenpairs, NormalizedMatrix, row_limit
+from bsvd_dask.item_item.outliers import without_outliers
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.model.change import Change
@@ -61,13 +61,12 @@ def _fold_in_items(
     `counts` are those items' numbers of users. `users` must hold everyone who has one of them, and
     `limit` is their `row_limit`.
     """
-    n_items, options, all_counts = len(lists.counts), lists.options, lists.counts.copy()
+    n_items, all_counts = len(lists.counts), lists.counts.copy()
     all_counts[items] = counts
     matrix = _matrix(lists, all_counts, users, limit)
     vectors, values = aligned_columns(lists.vectors), lists.eigenvalues
     vectors[items] = matrix.project(items, Eigenpairs(lists.vectors, values))
-    n_neighbors = options.n_neighbors or 0  # a migrated model has none
-    rows = matrix.neighbors(items, n_neighbors, Eigenpairs(vectors, values))
+    rows = matrix.neighbors(items, lists.n_neighbors, Eigenpairs(vectors, values))
     own = CSR.join(n_items, [rows], [items])
 
     # R is nearly symmetric, so the other items also get their side of each of these entries.
@@ -96,8 +95,8 @@ def refit_reason(model: Model, change: Change) -> str | None:
 
 def update_lists(lists: ListModel, change: Change) -> ListModel:
     """Return `lists` brought up to date with `change`."""
-    histories = change.by_user
-    period = None if lists.confidence.now is None else period_of(histories)
+    timed = lists.confidence.now is not None
+    histories, period = without_outliers(change.by_user, lists.confidence, timed=timed)
     if period is not None:
         lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
     counts = item_counts(histories, lists.confidence)
