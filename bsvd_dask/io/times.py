@@ -94,13 +94,21 @@ def _parse_text(column: pa.Array, where: Where) -> ParsedTimes:
 
 
 def _digits_as_dates(numbers: np.ndarray) -> np.ndarray | None:
-    """Numbers such as 20240131 as dates, or None unless each is a date from 1900 to 2099."""
+    """Numbers such as 20240131 as dates, or None unless nine in ten are dates from 1900 to 2099.
+
+    A stray number among dates, such as 0 or 99999999, becomes 1970-01-01, as of an unset clock.
+    """
+    sample = numbers[:: len(numbers) // 256 + 1]
     for scale, form in ((10**4, "%Y%m%d"), (10**10, "%Y%m%d%H%M%S")):
-        if any(((n < 1900 * scale) | (n >= 2100 * scale)).any() for n in (numbers[:16], numbers)):
+        low, high = 1900 * scale, 2100 * scale
+        if np.count_nonzero((sample < low) | (sample >= high)) > len(sample) / 2:
             continue
         codes, distinct = pd.factorize(numbers)  # NaN gets the code -1
-        dates = _to_datetime(pd.Series(distinct.astype(np.int64)).astype(str), form)
-        if not np.isnat(dates).any() and (distinct % 1 == 0).all():
+        digits = np.where((distinct >= low) & (distinct < high) & (distinct % 1 == 0), distinct, 0)
+        dates = _to_datetime(pd.Series(digits.astype(np.int64)).astype(str), form)
+        is_stray = np.isnat(dates)[codes[codes >= 0]]
+        if np.count_nonzero(is_stray) <= len(is_stray) / 10:
+            dates[np.isnat(dates)] = np.datetime64(0, "us")
             return np.append(dates, np.datetime64("NaT", "us"))[codes]
     return None
 

@@ -93,3 +93,13 @@ def test_one_time_in_seconds_does_not_change_the_unit_of_days():
     events.iloc[0, 2] = 10**9
     _, test = read_ratings(events).split(at=pd.Timestamp(END - 30 * DAY, unit="s"))
     assert len(test) == pytest.approx(len(events) / 12, rel=0.15)
+
+
+@pytest.mark.parametrize("stray", [0, 99999999, 20011399])
+def test_one_stray_number_leaves_dates_that_are_written_as_digits(stray):
+    dates = pd.to_datetime(EVENTS.timestamp, unit="s").dt.normalize()
+    events = EVENTS.assign(timestamp=dates.dt.strftime("%Y%m%d").astype(int))
+    events.iloc[0, 2] = stray
+    with pytest.warns(InputWarning, match="^1 of"):
+        model = BlockSVD(8).fit(events)
+    assert present_of(model._model) == pytest.approx(END, abs=2 * DAY)
