@@ -102,3 +102,27 @@ def test_a_temporal_checkpoint_of_format_2_resumes_though_its_time_biases_differ
     model.fit(RATINGS, callback=lambda report: epochs.append(report.epoch))
     assert epochs[0] == 5
     assert -model.score(RATINGS) == pytest.approx(0.7306, abs=0.001)  # as 0.3.0 finished it
+
+
+FOLDER_4 = FORMATS / "format-4"
+EXPECTED_4 = json.loads((FOLDER_4 / "expected.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize("name", ["timed-with-events", "untimed-without-events"])
+@pytest.mark.filterwarnings("ignore:history has")
+def test_a_model_of_format_4_remembers_its_events_and_its_forgotten_users(name, mmap):
+    """Two users of events.csv were forgotten, and one of them returned in its last two rows."""
+    model, log = load(FOLDER_4 / f"{name}.bsvd", mmap=mmap), pd.read_csv(FOLDER_4 / "events.csv")
+    lists = model.recommend(model.user_ids_[:3], 3, history=log)
+    assert lists.item.tolist() == EXPECTED_4[name]["items"]
+    np.testing.assert_allclose(lists.score, EXPECTED_4[name]["scores"], rtol=1e-4)
+
+    user = EXPECTED_4["forgotten"]
+    if model.keeps_ratings_:
+        again = log[~log.user.isin([user, log.user.iloc[-1]])]
+        assert model.update(again).last_update_.skipped_ratings == len(again)
+    back = log[-1:].assign(user=user)
+    log = pd.concat([log, back])
+    lists = model.update(back, history=log).recommend(user, 1000, history=log)
+    assert set(model.item_ids_) - set(lists.item) == set(back.item)
