@@ -65,6 +65,7 @@ from bsvd_dask.serving.rerank import Reranking
 from bsvd_dask.training.checkpoint_files import delete_finished
 from bsvd_dask.training.registered_parts import fit_registered_parts
 from bsvd_dask.updates.batch import Batch
+from bsvd_dask.updates.returning import with_featured_users
 from bsvd_dask.updates.update import Outcome
 
 if TYPE_CHECKING:
@@ -207,6 +208,7 @@ class Recommender:
         features = updating.given_features(X, user_features, item_features)
         with self._write_lock(), self._runner() as runner:
             model = add_features(self._fitted(), features, replacing=False)
+            model = with_featured_users(self._fitted(), model)
             model, unused = updating.fold_in_batch(model, self._read_batch(X, runner), runner)
             updating.warn_if_ids_became_text(self._fitted(), model)
             self.unused_ratings_ = unused
@@ -242,6 +244,7 @@ class Recommender:
         features = updating.given_features(X, user_features, item_features)
         with self._write_lock():
             model = add_features(self._fitted(), features, replacing=True)
+            model = with_featured_users(self._fitted(), model)
             with self._runner() as runner:
                 batch = self._read_batch(X, runner)
                 outcome = updating.learn_batch(model, batch, features, history, runner)

@@ -26,6 +26,8 @@ from bsvd_dask.io.ids import TEXT, match_key
 from bsvd_dask.item_item.part import present_of
 from bsvd_dask.model.model import Forgotten, Model
 
+_NO_EVENT_YET = np.finfo(np.float64).max  # This is later than any time, but is not infinite.
+
 
 def _hashes(model: Model, users: np.ndarray, salt: str) -> np.ndarray:
     """Return a uint64 for each of the rows `users`, the same for every spelling of its id."""
@@ -43,25 +45,42 @@ def with_forgotten(model: Model, users: np.ndarray) -> Model:
     return replace(model, forgotten=Forgotten(salt, hashes))
 
 
+def _with_joined(model: Model, users: np.ndarray, first: np.ndarray) -> Model:
+    """Set `Side.since` for `users` who had no ratings. `first` serves only a model with times."""
+    if model.time_unit is None:
+        if model.forgotten is None:
+            return model
+        users = users[np.isin(_hashes(model, users, model.forgotten.salt), model.forgotten.hashes)]
+        first = np.full(len(users), np.inf)
+    if not len(users):
+        return model
+    since = model.users.since
+    since = np.full(model.shape[0], -np.inf) if since is None else since.copy()
+    since[users] = first
+    return model.with_side(0, replace(model.users, since=since))
+
+
+def with_featured_users(before: Model, model: Model) -> Model:
+    """Return the model with `Side.since` set for the users whom features have added to `before`."""
+    if model.shape[0] == before.shape[0]:
+        return model
+    users = np.flatnonzero(before.users.ids.locate(model.users.ids.values) < 0)
+    return _with_joined(model, users, np.full(len(users), _NO_EVENT_YET))
+
+
 def with_first_events(model: Model, new: CSR) -> Model:
     """Return the model with `Side.since` set for the `new` ratings, which `counts` still lack."""
     users = np.flatnonzero(new.counts)
-    joins = model.users.counts[users] == 0
-    if model.time_unit is not None:
-        assert new.times is not None
-        first, now = np.fmin.reduceat(new.times, new.indptr[users]), present_of(model)
+    first, now = np.full(len(users), np.nan), present_of(model)
+    if model.time_unit is not None and new.times is not None:
+        first = np.fmin.reduceat(new.times, new.indptr[users])
         first[np.isnan(first)] = -np.inf if now is None else now
-    elif model.forgotten is not None:
-        users = users[joins]
-        users = users[np.isin(_hashes(model, users, model.forgotten.salt), model.forgotten.hashes)]
-        first, joins = np.full(len(users), np.inf), np.ones(len(users), bool)
-    else:
-        return model
-    if model.users.since is None and not joins.any():
-        return model
-    since = np.full(len(new), -np.inf) if model.users.since is None else model.users.since.copy()
-    since[users] = np.where(joins, first, np.minimum(since[users], first))
-    return model.with_side(0, replace(model.users, since=since))
+        if model.users.since is not None:  # a late event may be the first
+            since = model.users.since.copy()
+            since[users] = np.minimum(since[users], first)
+            model = model.with_side(0, replace(model.users, since=since))
+    joins = model.users.counts[users] == 0
+    return _with_joined(model, users[joins], first[joins])
 
 
 def _rows_since(part: RatingColumns, since: np.ndarray, unit: float | None) -> RatingColumns:

@@ -81,6 +81,15 @@ def test_a_cluster_ignores_the_erased_rows_too(kind, client):
     assert_same_lists(model.recommend(history=lazy), expected.recommend())
 
 
+@pytest.mark.parametrize("kind", ["events", "timed"])
+def test_a_user_who_returns_with_only_features_has_no_history(kind):
+    log, users = KINDS[kind], pd.DataFrame({"user": range(120), "club": list("abc") * 40})
+    model = BlockSVD(8, keep_ratings=False).fit(log, user_features=users).forget(3, history=log)
+    model.fold_in(user_features=users[users.user == 3])
+    rest = log[log.user != 3]
+    assert_same_lists(model.recommend(3, history=log), model.recommend(3, history=rest))
+
+
 def test_without_kept_ratings_the_command_needs_a_whole_history(bsvd):
     log = KINDS["ratings"]
     log.to_csv("all.csv", index=False)
