@@ -10,6 +10,7 @@ It takes three steps:
 from dataclasses import replace
 from typing import NamedTuple
 
+from bsvd_dask.data.period import warn_of_odd_times
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors, time_binning
@@ -105,6 +106,7 @@ def update(before: Model, batch: Batch | None, history: Ratings | None, runner: 
             grown, new = add_new_ids(before, batch.ids, ratings, unit)
             model, change, n_changed = merge(before, grown, new, history, runner)
             if n_changed:
+                warn_of_odd_times(new, change.by_user)
                 report = UpdateReport(size, n_changed, skipped_ratings=size - n_changed)
                 return learn(model, change, report, history, runner)
         return learn(before, None, UpdateReport(size, skipped_ratings=size), history, runner)
