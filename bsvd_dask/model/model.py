@@ -93,7 +93,7 @@ class EventLog(NamedTuple):
 
 
 class Forgotten(NamedTuple):
-    """How a model without times recognises a forgotten user who returns."""
+    """How a model recognises a forgotten user who returns, where times cannot tell."""
 
     salt: str
     hashes: np.ndarray  # uint64, ascending

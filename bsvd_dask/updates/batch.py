@@ -67,14 +67,3 @@ def without_applied(
     digests = _appended(log.digests, digest) if batch.from_file else log.digests
     folded = tuple(each for each in log.folded if each != digest)
     return replace(model, events=log._replace(digests=digests, folded=folded)), events
-
-
-def without_needless_digests(model: Model) -> Model:
-    """Drop the hashes that could confirm a guess at forgotten rows, but for untimed files.
-
-    Nothing else keeps those from counting twice.
-    """
-    if (log := model.events) is None:
-        return model
-    digests = log.digests if log.time_unit is None else ()
-    return replace(model, events=log._replace(digests=digests, folded=()))

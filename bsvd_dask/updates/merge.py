@@ -139,10 +139,10 @@ def learnt_history(model: Model, history: Ratings, runner: Runner) -> UserMatrix
 
 def with_returned(model: Model, new: CSR) -> Model:
     """Return the model with `new` over its `Side.returned`, if it keeps no other ratings."""
-    users = model.users
-    if users.rated is not None or (own := users.of_returned(without_times(new))) is None:
+    users, new = model.users, without_times(new) if model.time_unit is None else new
+    if users.rated is not None or (own := users.of_returned(new)) is None:
         return model
-    earlier = CSR.empty(len(new)) if users.returned is None else users.returned
+    earlier = own.take(np.full(len(own), -1)) if users.returned is None else users.returned
     return model.with_side(0, replace(users, returned=_overlay_for(model)(earlier, own).ratings))
 
 

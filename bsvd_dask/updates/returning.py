@@ -3,8 +3,9 @@
 With times, nothing is kept of who was forgotten. For everybody who joins after the fit, the rows
 from before their first counted event are ignored.
 
-Without times, old rows cannot be told from new ones. A salted hash recognises the user on their
-return. All their rows in `history` are then ignored, and the model keeps the new ones itself.
+If a user's times are missing or lie in the future, old rows cannot be told from new ones. A salted
+hash recognises such a user on their return. All their rows in `history` are then ignored, and the
+model keeps the new ones itself.
 """
 
 import hashlib
@@ -37,8 +38,8 @@ def _hashes(model: Model, users: np.ndarray, salt: str) -> np.ndarray:
 
 
 def with_forgotten(model: Model, users: np.ndarray) -> Model:
-    """Return the model with the hashes of the rows `users`, unless it has times to go by."""
-    if model.time_unit is not None or not len(users):
+    """Return the model with the hashes of the rows `users`."""
+    if not len(users):
         return model
     salt, earlier = model.forgotten or (secrets.token_hex(16), np.empty(0, np.uint64))
     hashes = np.union1d(earlier, _hashes(model, users, salt))
@@ -47,12 +48,10 @@ def with_forgotten(model: Model, users: np.ndarray) -> Model:
 
 def _with_joined(model: Model, users: np.ndarray, first: np.ndarray) -> Model:
     """Set `Side.since` for `users` who had no ratings. `first` serves only a model with times."""
-    if model.time_unit is None:
-        if model.forgotten is None:
-            return model
-        users = users[np.isin(_hashes(model, users, model.forgotten.salt), model.forgotten.hashes)]
-        first = np.full(len(users), np.inf)
-    if not len(users):
+    first = np.full(len(users), -np.inf) if model.time_unit is None else first.copy()
+    if (forgotten := model.forgotten) is not None and len(users):
+        first[np.isin(_hashes(model, users, forgotten.salt), forgotten.hashes)] = np.inf
+    if (first == -np.inf).all():
         return model
     since = model.users.since
     since = np.full(model.shape[0], -np.inf) if since is None else since.copy()
@@ -77,7 +76,7 @@ def with_first_events(model: Model, new: CSR) -> Model:
         first[np.isnan(first)] = -np.inf if now is None else now
         if model.users.since is not None:  # a late event may be the first
             since = model.users.since.copy()
-            since[users] = np.minimum(since[users], first)
+            since[users] = np.where(since[users] < np.inf, np.minimum(since[users], first), np.inf)
             model = model.with_side(0, replace(model.users, since=since))
     joins = model.users.counts[users] == 0
     return _with_joined(model, users[joins], first[joins])
@@ -87,7 +86,7 @@ def _rows_since(part: RatingColumns, since: np.ndarray, unit: float | None) -> R
     starts = since[part.users]
     if unit is None or part.times is None:
         return part.take(starts < np.inf)
-    return part.take(~(to_seconds(part.times, unit) < starts))
+    return part.take((starts < np.inf) & ~(to_seconds(part.times, unit) < starts))
 
 
 def _returned_rows(model: Model, history: EncodedRatings) -> RatingColumns | None:
@@ -96,7 +95,10 @@ def _returned_rows(model: Model, history: EncodedRatings) -> RatingColumns | Non
         return None
     users = history.ids[0].locate(model.users.ids.values.take(pairs.rows))
     items = history.ids[1].locate(model.items.ids.values.take(pairs.indices))
-    rows = RatingColumns(users.astype(np.uint32), items.astype(np.uint32), pairs.data)
+    times = np.full(len(users), np.nan) if history.timed else None
+    if history.timed and pairs.times is not None and model.time_unit is not None:
+        times = pairs.times / model.time_unit
+    rows = RatingColumns(users.astype(np.uint32), items.astype(np.uint32), pairs.data, times)
     return rows.take((users >= 0) & (items >= 0))
 
 
@@ -112,8 +114,6 @@ def counted_history(history: Ratings, model: Model) -> Ratings:
         starts = runner.send([np.where(rows >= 0, since[rows], -np.inf)])
         parts = runner.map(_rows_since, encoded.parts, *starts, model.time_unit)
         if (returned := _returned_rows(model, encoded)) is not None:
-            if encoded.timed:
-                returned = returned._replace(times=np.full(returned.size, np.nan))
             parts += runner.send([returned])
         sizes = runner.gather(runner.map(attrgetter("size"), parts))
         return replace(encoded, parts=parts, sizes=sizes)

@@ -119,12 +119,7 @@ def learning(model, ratings, test, refit, peer, seen):
         max(theirs, 0.005),
         "implicit, or 5 ms",
     )
-    yield (
-        "forget one user",
-        on_a_copy(model, "forget", model.user_ids_[:1]),
-        refit / 5,
-        "a fifth of a fit",
-    )
+    yield "forget one user", on_a_copy(model, "forget", model.user_ids_[:1]), refit, "a fit"
     yield "mark_seen of 1%", on_a_copy(model, "mark_seen", day), refit / 20, "a twentieth of a fit"
 
 

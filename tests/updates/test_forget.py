@@ -100,3 +100,30 @@ def test_without_kept_ratings_the_command_needs_a_whole_history(bsvd):
     results = json.loads(bsvd("forget lean --user 3 --history all.csv --out lean --json").out)
     assert (results["removed_ratings"], results["removed_items"]) == ((log.user == 3).sum(), 2)
     assert_same_bits(load("lean"), BlockSVD(8).fit(log[log.user != 3]))
+
+
+@pytest.mark.parametrize("odd_time", [np.nan, 4e9])
+@pytest.mark.filterwarnings("ignore")
+def test_erased_rows_stay_out_if_their_times_cannot_tell(odd_time):
+    log = KINDS["timed"].astype({"timestamp": float})
+    end = log.timestamp.max()
+    log.loc[log.item == 900, "timestamp"] = odd_time
+    log.loc[log.item == 900, "item"] = other = np.setdiff1d(PAIRS.item, log.item[log.user == 3])[0]
+    back = log[:1].assign(user=3, item=901, timestamp=end + 99)
+    model = BlockSVD(8, keep_ratings=False).fit(log).forget(3, history=log)
+    everything = pd.concat([log, back])
+    model.update(back, history=log).update(log[:1].assign(user=5), history=everything)
+    assert other in model.recommend(3, 1000, history=everything).item.tolist()
+
+
+def test_forgetting_many_items_does_not_excuse_a_history_that_lacks_a_user():
+    model = BlockSVD(8, keep_ratings=False).fit(LOG)
+    with pytest.raises(ValueError, match="history lacks"):
+        model.forget(items=range(20), history=LOG[LOG.user != 7])
+
+
+@pytest.mark.parametrize("kind", ["events", "timed"])
+def test_forgetting_somebody_else_does_not_make_a_file_count_twice(kind, tmp_path):
+    pd.DataFrame({"user": 999, "item": [1, 2]}).to_csv(batch := tmp_path / "b.csv", index=False)
+    model = BlockSVD(8).fit(KINDS[kind]).update(batch).forget(3).update(batch)
+    assert model.last_update_.skipped_ratings == 2
