@@ -50,7 +50,9 @@ def _with_joined(model: Model, users: np.ndarray, first: np.ndarray) -> Model:
     """Set `Side.since` for `users` who had no ratings. `first` serves only a model with times."""
     first = np.full(len(users), -np.inf) if model.time_unit is None else first.copy()
     if (forgotten := model.forgotten) is not None and len(users):
-        first[np.isin(_hashes(model, users, forgotten.salt), forgotten.hashes)] = np.inf
+        # NumPy 2.0's other kind, a lookup table, overflows on large uint64.
+        hashes = _hashes(model, users, forgotten.salt)
+        first[np.isin(hashes, forgotten.hashes, kind="sort")] = np.inf
     if (first == -np.inf).all():
         return model
     since = model.users.since
