@@ -83,7 +83,7 @@ def _comparable(fingerprint: Fingerprint, version: int) -> Fingerprint:
     subtracted from some validation ratings. Since version 2, so have the time biases, which are
     subtracted from all ratings.
     """
-    found, settings = dict(fingerprint), fingerprint["settings"] or ""
+    found, settings = dict(fingerprint), fingerprint.get("settings") or ""  # a snapshot has none
     other_time_bias = version < 3 and "'temporal'" in settings
     if other_time_bias:
         found["ratings"] = (found["ratings"] or "").partition(" ")[2]
