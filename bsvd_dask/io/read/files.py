@@ -129,7 +129,8 @@ class File:
 
 
 def _is_http(system: fsspec.AbstractFileSystem) -> bool:
-    return "http" in system.protocol
+    # In older releases of fsspec, `protocol` is "abstract" in a process that only unpickled this.
+    return "http" in system.protocol or type(system).__name__ == "HTTPFileSystem"
 
 
 @contextmanager
