@@ -149,6 +149,10 @@ class CSR:
             copy_segments(array, starts, out, taken.indptr[:-1], counts)
         return taken
 
+    def mask_rows(self, keep: np.ndarray) -> "CSR":
+        """Return a matrix of the same shape, whose rows are empty where `keep` is False."""
+        return self.take(np.where(keep, np.arange(len(self)), -1))
+
     def where(self, keep: np.ndarray) -> "CSR":
         """Return the same rows with only the entries where the mask `keep` (nnz,) is true."""
         kept_before = indptr_from_counts(keep)

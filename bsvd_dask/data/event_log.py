@@ -23,9 +23,7 @@ _ROUNDING = 1e-5  # the relative error that a float32 total may have gathered
 
 def _positions(pairs: CSR, events: CSR) -> np.ndarray:
     """Return the position of each event's pair in `pairs`, which has them all."""
-    positions: np.ndarray = find_entries(pairs.indptr, pairs.indices, events.rows, events.indices)[
-        0
-    ]
+    positions, _ = find_entries(pairs.indptr, pairs.indices, events.rows, events.indices)
     return positions
 
 
@@ -33,11 +31,6 @@ def _together(n_rows: int, *parts: CSR) -> CSR:
     """Return the entries of all `parts`, which may share pairs."""
     n_columns = 1 + max(int(part.indices.max(initial=0)) for part in parts)
     return CSR.from_coo((n_rows, n_columns), *((part.rows, *part.arrays) for part in parts))
-
-
-def _rows_where(matrix: CSR, marked: np.ndarray) -> CSR:
-    """Return the matrix with all rows emptied that the mask does not mark."""
-    return matrix.take(np.where(marked, np.arange(len(matrix)), -1))
 
 
 def _window_starts(latest: np.ndarray | None, now: float | None) -> np.ndarray:
@@ -80,7 +73,7 @@ def not_among(known: CSR, new: CSR) -> np.ndarray:
     """Mark the `new` events that are left once each `known` one has cancelled an identical one."""
     if known.times is None or new.times is None or not len(new.indices):
         return np.ones(len(new.indices), bool)
-    known = _rows_where(known, new.counts > 0)
+    known = known.mask_rows(new.counts > 0)
     both = zip((known.rows, *known.arrays), (new.rows, *new.arrays), strict=True)
     keys = [np.concatenate(key) for key in both]
     order = np.lexsort(keys)  # stable, so the known ones come first in a run of identical events
@@ -106,8 +99,8 @@ def add_events(old: CSR, new: CSR, now: float | None) -> CSR:
     return old.merged(CSR(added.indptr, added.indices, counts, times))
 
 
-class Sifted(NamedTuple):
-    """The result of `sift`."""
+class Deduplicated(NamedTuple):
+    """The result of `deduplicate`."""
 
     counted: np.ndarray  # for each new event, False if it was there already
     n_uncertain: int  # those that count only because their pair's events of that time are gone
@@ -140,10 +133,10 @@ def _before_window(
     return unclear, at_latest | (unclear & whole[pair])
 
 
-def sift(pairs: CSR, recent: CSR, new: CSR, now: float | None) -> Sifted:
+def deduplicate(pairs: CSR, recent: CSR, new: CSR, now: float | None) -> Deduplicated:
     """Find which of the `new` timed events the totals `pairs`, with their `recent` events, lack."""
     active = new.counts > 0
-    pairs, own = _rows_where(pairs, active), _rows_where(recent, active)
+    pairs, own = pairs.mask_rows(active), recent.mask_rows(active)
     known = _together(len(new), own, pairs.where(~own.contains(pairs.rows, pairs.indices)))
     counted = not_among(known, new)
     unclear, replayed = _before_window(pairs, known, new, counted, now)
@@ -152,5 +145,5 @@ def sift(pairs: CSR, recent: CSR, new: CSR, now: float | None) -> Sifted:
     events = _together(len(new), known, new.where(counted))
     codes = events.rows, events.indices
     events = events.where(own.contains(*codes) | repeated_events(events).contains(*codes))
-    recent = _rows_where(recent, ~active).merged(within_window(events, now))
-    return Sifted(counted, int(np.count_nonzero(unclear & counted)), recent)
+    recent = recent.mask_rows(~active).merged(within_window(events, now))
+    return Deduplicated(counted, int(np.count_nonzero(unclear & counted)), recent)

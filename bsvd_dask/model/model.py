@@ -73,7 +73,7 @@ class Side:
         """Return `pairs` with only the rows of users for whom no history counts, if any exist."""
         if self.since is None or not (marked := self.since == np.inf).any():
             return None
-        return pairs.take(np.where(marked, np.arange(len(pairs)), -1))
+        return pairs.mask_rows(marked)
 
     def __sizeof__(self) -> int:  # Dask schedules by this size
         held = self.ids, *self.arrays.values()

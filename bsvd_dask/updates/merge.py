@@ -14,9 +14,9 @@ from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.event_log import (
     WINDOW_DAYS,
     add_events,
+    deduplicate,
     holds_events,
     not_among,
-    sift,
     unknown_events,
 )
 from bsvd_dask.data.grouping import ratings_by_batch
@@ -100,7 +100,7 @@ def _overlay_kept(model: Model, kept: CSR, new: CSR) -> tuple[Model, np.ndarray]
     if (recent := recent_events_of(model)) is None:
         rated, sizes = _overlay_for(model)(kept, new)
     else:
-        counted, n_uncertain, recent = sift(kept, recent, new, present_of(model))
+        counted, n_uncertain, recent = deduplicate(kept, recent, new, present_of(model))
         rated, sizes = _overlay_counted(kept, new, counted, present_of(model))
         if n_uncertain:
             warn(
@@ -142,7 +142,7 @@ def with_returned(model: Model, new: CSR) -> Model:
     users, new = model.users, without_times(new) if model.time_unit is None else new
     if users.rated is not None or (own := users.of_returned(new)) is None:
         return model
-    earlier = own.take(np.full(len(own), -1)) if users.returned is None else users.returned
+    earlier = own.mask_rows(np.zeros(len(own), bool)) if users.returned is None else users.returned
     return model.with_side(0, replace(users, returned=_overlay_for(model)(earlier, own).ratings))
 
 

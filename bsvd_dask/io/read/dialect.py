@@ -162,9 +162,10 @@ def _numeric_column(rows: Sequence[Row], n: int) -> list[float] | None:
 
 
 def _is_header(row: Row, below: Sequence[Row]) -> bool:
-    """Whether a row has no number, and has a word above a column of numbers.
+    """Return whether `row` is a header, judged by the rows `below` it.
 
-    So is a row with no digit, if every cell below it has one, as the ids u1 and B00X do.
+    It is one if it has no number and has a word above a column of numbers. It is also one if it has
+    no digit while every cell below has one, as the ids u1 and B00X do.
     """
     is_words = all(cell.lower() not in NULL_WORDS and not _DIGIT.search(cell) for cell in row)
     if is_words and below and all(_DIGIT.search(cell) for cells in below for cell in cells if cell):
