@@ -1,4 +1,5 @@
 import os
+import shlex
 import signal
 import uuid
 from functools import cache
@@ -110,7 +111,7 @@ def bsvd(capsys, tmp_path, monkeypatch, train, fitted):
     fitted.save("m.bsvd")
 
     def run(line, status=0):
-        assert main(line.split()) == status
+        assert main(shlex.split(line)) == status
         return capsys.readouterr()
 
     return run

@@ -1,12 +1,22 @@
 """Options that several commands share."""
 
 import argparse
+from contextlib import suppress
 from typing import Any
 
-from bsvd_dask.cli.flags import FLAGS, ROLES
+from bsvd_dask.cli.flags import FLAGS, REPEATED, ROLES
 
 SOURCE_HELP = "a file, folder, glob or URL"
 TABLE_HELP = "write .csv, .parquet or .xlsx"
+
+_COLUMNS = {
+    "user": "users: a name, or a position from 0",
+    "item": "items",
+    "rating": "ratings or, with --events, of counts",
+    "timestamp": "times; 'none' leaves times out",
+    "event": "each event's type; 'none' counts all rows alike",
+    "position": "numbers that only order each user's events",
+}
 
 # These options mean the same in every command that has them. The values are for `add_argument`.
 _SHARED: dict[str, dict[str, Any]] = {
@@ -54,6 +64,15 @@ def _column(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
 
+def _weight(text: str) -> tuple[str, float]:
+    """Parse `--event-weight`."""
+    name, equals, number = text.rpartition("=")
+    with suppress(ValueError):
+        if equals:
+            return name, float(number)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a type and a number, such as view=1")
+
+
 def share_or_count(text: str) -> float:
     """Parse `--test-size`: a number of ratings, or a share of them."""
     return int(text) if text.isdecimal() else float(text)
@@ -63,14 +82,21 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     """Add the options that say how to read a file."""
     group = parser.add_argument_group("reading")
     for role in ROLES:
-        about = f"the {role}'s column: a name, or a position from 0"
-        if role == "timestamp":
-            about += "; 'none' leaves times out"
+        about = f"the column of {_COLUMNS[role]}"
         group.add_argument(
             FLAGS[role], dest=f"{role}_column", type=_column, metavar="COLUMN", help=about
         )
     about = "each row is a click, a play or a purchase, and has no rating"
     group.add_argument("--events", action="store_true", help=about)
+    for name, kind, metavar, about in (
+        ("event_weights", _weight, "TYPE=X", "the weight of a type of event, such as view=1"),
+        ("seen_events", str, "TYPE", "a type after which an item counts as seen (default: all)"),
+        ("missing_ids", str, "ID", "an id that means nobody or nothing"),
+    ):
+        about += "; may repeat"
+        group.add_argument(
+            FLAGS[name], dest=name, type=kind, action="append", metavar=metavar, help=about
+        )
     group.add_argument(
         "--layout", choices=["auto", "long", "wide"], default="auto", help="wide: a column per item"
     )
@@ -87,12 +113,13 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
 def reading(args: argparse.Namespace) -> dict[str, Any]:
     """Return the options of `add_reading` as keyword arguments for `read_ratings`."""
     options = {role: getattr(args, f"{role}_column") for role in ROLES}
-    options |= {
-        name: getattr(args, name) for name in ("layout", "missing", "encoding", "skip_rows")
-    }
+    options |= {role: False for role in ("timestamp", "event") if options[role] == "none"}
+    for name in ("layout", "missing", "encoding", "skip_rows"):
+        options[name] = getattr(args, name)
+    options |= {name: getattr(args, name) for name in REPEATED}
     if args.events and args.rating_column is None:
         options["rating"] = False
-    return options | {"timestamp": False} if args.timestamp_column == "none" else options
+    return options
 
 
 def add_features(parser: argparse.ArgumentParser) -> None:

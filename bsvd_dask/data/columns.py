@@ -13,12 +13,13 @@ class RatingColumns(NamedTuple):
     items: np.ndarray  # likewise
     ratings: np.ndarray  # float32
     times: np.ndarray | None = None  # dates or numbers, as the source has them
+    types: np.ndarray | None = None  # uint8 positions in `Reading.event_weights`
 
     @classmethod
     def concatenate(cls, parts: Sequence["RatingColumns"]) -> "RatingColumns":
         """Join partitions end to end."""
-        columns = zip(*(part.arrays for part in parts), strict=True)
-        return cls(*map(np.concatenate, columns))
+        columns = zip(*parts, strict=True)
+        return cls._make(None if each[0] is None else np.concatenate(each) for each in columns)
 
     @property
     def size(self) -> int:
@@ -27,13 +28,13 @@ class RatingColumns(NamedTuple):
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        """The three columns, or four if there are times."""
+        """The three columns, and then the times and the types if there are any."""
         return tuple(column for column in self if column is not None)
 
     def codes(self, axis: int) -> np.ndarray:
         """The users (axis 0) or the items (axis 1)."""
         return self.items if axis else self.users
 
-    def take(self, rows: np.ndarray) -> "RatingColumns":
-        """The ratings at `rows`, which are positions or a mask."""
-        return RatingColumns(*(column[rows] for column in self.arrays))
+    def take(self, rows: np.ndarray | slice) -> "RatingColumns":
+        """The ratings at `rows`, which are positions, a mask or a slice."""
+        return RatingColumns._make(None if column is None else column[rows] for column in self)

@@ -4,8 +4,8 @@ An id's *code* is its position in the sorted list of its side's ids. Everything 
 training works on codes.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from operator import methodcaller
 
 import numpy as np
@@ -27,10 +27,11 @@ class EncodedRatings:
     parts: list[Handle]  # a `RatingColumns` each
     sizes: list[int]  # the number of ratings in each partition
     timed: bool  # whether the partitions have times
-    skipped: int = 0  # how many rows of the source lacked a user, an item or a rating
+    skipped: int = 0  # how many rows of the source could not be used
     repeats: int = 0  # how many rows were dropped because their pair has a later rating
     superseded: Sequence[Handle] = ()  # partitions of those rows, in case they are to be events
-    marked_missing: int = 0  # how many of the skipped rows held one of the `missing` values
+    skip_causes: Mapping[str, int] = field(default_factory=dict)  # as `Chunk.skipped`
+    type_counts: Mapping[str, int] = field(default_factory=dict)  # as in `Chunk`
     dated: bool = False  # whether the times are dates, which a GPU holds as int64 microseconds
 
     def __len__(self) -> int:
@@ -84,7 +85,7 @@ def _count_codes(part: RatingColumns, axis: int, n_codes: int, dtype: type) -> n
 
 
 def _cut(part: RatingColumns, start: int, stop: int) -> RatingColumns:
-    return RatingColumns(*(column[start:stop] for column in part.arrays))
+    return part.take(slice(start, stop))
 
 
 def _join(*parts: RatingColumns) -> RatingColumns:

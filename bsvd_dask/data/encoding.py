@@ -5,7 +5,8 @@ those are merged on the CPU. Plain integers are encoded after the chunks have be
 on the fit's device (integer_ids.py).
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from dask.delayed import Delayed
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import MAX_IDS, EncodedRatings, consume_moving_to
+from bsvd_dask.data.input_report import check_types, list_causes, list_types
 from bsvd_dask.data.integer_ids import consume_encoding_integers
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, partition_size
@@ -29,8 +31,8 @@ class _ChunkInfo(NamedTuple):
     """What the client must know about a chunk to plan the encoding."""
 
     size: int  # the number of ratings
-    skipped: int  # the number of rows without a user, an item or a rating
-    marked_missing: int  # see `Chunk`
+    skipped: Mapping[str, int]  # see `Chunk`
+    type_counts: Mapping[str, int]  # likewise
     maybe_numbers: tuple[bool, bool]  # see `Chunk`
     plain: tuple[bool, bool]  # whether the users and the items are plain integers
     time_formats: times.TimeSurvey
@@ -62,7 +64,7 @@ def _describe_chunks(chunks: list[Chunk]) -> list[_ChunkInfo]:
         _ChunkInfo(
             size=chunk.size,
             skipped=chunk.skipped,
-            marked_missing=chunk.marked_missing,
+            type_counts=chunk.type_counts,
             maybe_numbers=chunk.maybe_numbers,
             plain=(isinstance(chunk.users, np.ndarray), isinstance(chunk.items, np.ndarray)),
             time_formats=times.survey(chunk.times) if chunk.times else _no_times(),
@@ -112,6 +114,8 @@ def _partition(
         for axis, side in enumerate(ids)
     )
     encoded = RatingColumns(users, items, _concatenate(ratings))  # an event counts 1
+    if types := [chunk.types for chunk in chunks if chunk.types is not None]:
+        encoded = encoded._replace(types=_concatenate(types))
     if time_format is None:
         return encoded
     conformed = [times.conform(c.times, c.size, *time_format) for c in chunks]
@@ -134,6 +138,14 @@ def _plan_partitions(infos: list[list[_ChunkInfo]]) -> list[list[_ChunkAddress]]
     return partitions
 
 
+def _add_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    """Return the sum for each key, largest first, without zeros."""
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return dict(sorted((+total).items(), key=lambda pair: (-pair[1], pair[0])))
+
+
 def encode_source(
     source: Source, runner: Runner, stored_ids: tuple[Ids, Ids] | None = None
 ) -> EncodedRatings:
@@ -144,10 +156,14 @@ def encode_source(
     host = runner.host
     source_parts = read_chunks(source, host)
     infos: list[list[_ChunkInfo]] = host.gather(host.map(_describe_chunks, source_parts))
-    skipped = sum(info.skipped for part in infos for info in part)
+    skipped = _add_counts(info.skipped for part in infos for info in part)
+    type_counts = _add_counts(info.type_counts for part in infos for info in part)
+    check_types(source, type_counts)
     nonempty = [info for part in infos for info in part if info.size]
     if not nonempty:
-        why = f"all {skipped:,} rows lack a user, an item or a rating" if skipped else "it is empty"
+        why = f"every row was skipped: {list_causes(skipped)}" if skipped else "it is empty"
+        if "event_weights" in skipped:
+            why += f". Its types of event are {list_types(type_counts)}"
         raise NoRatingsError(f"{source.name} has no ratings: {why}. Check it and its columns.")
 
     merged = [
@@ -177,8 +193,9 @@ def encode_source(
         host.persist(graph, tasks),
         sizes,
         timed=time_format is not None,
-        skipped=skipped,
-        marked_missing=sum(info.marked_missing for part in infos for info in part),
+        skipped=sum(skipped.values()),
+        skip_causes=skipped,
+        type_counts=type_counts,
         dated=time_format is not None and time_format.dtype.kind == "M",
     )
     ratings = consume_moving_to(ratings, runner)

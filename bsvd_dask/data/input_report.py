@@ -5,8 +5,8 @@ all show this one. Counts and extremes are exact. The shape of the distribution 
 sample, so that the report costs almost nothing.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,10 @@ from bsvd_dask.data.distribution import value_range
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.period import count_odd_times, odd_times_message
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import Advice, InputWarning, warn
+from bsvd_dask.errors import Advice, InputError, InputWarning, warn
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.ids import TEXT, Ids
+from bsvd_dask.io.options import MAX_TYPES
 from bsvd_dask.io.roles import COUNT_NAMES, Finding, name_key
 
 _SAMPLE_SIZE = 2**16
@@ -30,8 +31,16 @@ _LIGHT_TAIL = 4  # a tail that ends within this many standard deviations of the 
 _PLACEHOLDER = r"(?i)^(n/?a|<na>|nan|null|none|\\n|-?inf|\?|-|#n/a|#[a-z/0]+[!?]|\p{Nd}+)$"
 # These findings are faults in a training set, but ordinary in one day's batch. An update judges
 # its times by the model's period.
-_ONLY_IN_TRAINING_SETS = ("one rating each", "constant", "counts", "odd times")
+_ONLY_IN_TRAINING_SETS = ("one rating each", "constant", "counts", "odd times", "absent type")
 _ONLY_IN_RATINGS = ("constant", "counts", "repeats", "sentinel")
+_SKIP_CAUSES = {
+    "user": "no user",
+    "item": "no item",
+    "rating": "no rating",
+    "missing": "a rating that was declared missing",
+    "missing_ids": "an id that was declared missing",
+    "event_weights": "a type of event that has no weight",
+}
 
 
 @dataclass(frozen=True)
@@ -44,9 +53,10 @@ class InputReport:
     ratings: int
     users: int
     items: int
-    skipped: int  # rows without a user, an item or a rating
+    skipped: int  # rows that could not be used, or that an option left out
     repeats: int  # rows whose pair has a later rating
     findings: tuple[Finding, ...]
+    event_types: dict[str, int] = field(default_factory=dict)  # rows by type, used or skipped
 
     def without(self, *kinds: str) -> "InputReport":
         """Return the report without the findings of these kinds."""
@@ -89,6 +99,30 @@ class InputReport:
         """Return the report in types that JSON can hold, with the findings as `warnings`."""
         fields = {name: value for name, value in vars(self).items() if name != "findings"}
         return fields | {"warnings": self.advice}
+
+
+def list_causes(skipped: Mapping[str, int]) -> str:
+    """Return the counts of `Chunk.skipped` in words."""
+    return ", ".join(f"{n:,} with {_SKIP_CAUSES[cause]}" for cause, n in skipped.items())
+
+
+def list_types(counts: Mapping[str, int]) -> str:
+    """Return the first types of event, with their counts, in words."""
+    shown = [f"{name[:40]!r} ({n:,})" for name, n in list(counts.items())[:MAX_TYPES]]
+    return ", ".join(shown) + (", ..." if len(counts) > MAX_TYPES else "")
+
+
+def check_types(source: Source, counts: Mapping[str, int]) -> None:
+    """Refuse a source that has several types of event, with these `counts`, and no weights."""
+    if len(counts) > 1 and not source.reading.event_weights:
+        raise InputError(
+            f"{source.name} has {len(counts):,} types of event: {list_types(counts)}. Give each "
+            "a weight, higher for more interest, negative for dislike and 0 to skip it, by editing "
+            f"event_weights={dict.fromkeys(list(counts)[:MAX_TYPES], 1)} or count all rows alike "
+            "with event=False.",
+            "event_weights",
+            "event=False",
+        )
 
 
 class _Sample(NamedTuple):
@@ -193,11 +227,16 @@ def _id_findings(role: str, ids: Ids, n_ratings: int) -> Iterator[Finding]:
 def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterator[Finding]:
     yield from source.findings
     n_rows = len(ratings) + ratings.skipped + ratings.repeats
-    if ratings.skipped > ratings.marked_missing:  # what `missing` asks for is no surprise
+    # What an option asks for is no surprise.
+    if ratings.skip_causes.keys() & {"user", "item", "rating"}:
+        causes = list_causes(ratings.skip_causes)
+        yield Finding("skipped", f"{ratings.skipped:,} of {n_rows:,} rows were skipped: {causes}.")
+    if absent := [n for n, _ in source.reading.event_weights if n not in ratings.type_counts]:
         yield Finding(
-            "skipped",
-            f"{ratings.skipped:,} of {n_rows:,} rows were skipped, because they have no user, no "
-            "item or no rating.",
+            "absent type",
+            f"No row has the type {' or '.join(map(repr, absent))}. Check the spelling in "
+            f"event_weights=. The types are {list_types(ratings.type_counts)}.",
+            ("event_weights",),
         )
     if ratings.repeats:
         yield Finding(
@@ -214,7 +253,7 @@ def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterat
             'method="implicit" gives better lists.',
             ("method",),
         )
-    if n_odd := count_odd_times(ratings, runner):
+    if not source.reading.positions and (n_odd := count_odd_times(ratings, runner)):
         yield Finding("odd times", odd_times_message(n_odd, len(ratings)))
     step = len(ratings) // _SAMPLE_SIZE + 1
     yield from _rating_findings(runner.reduce(_sample, ratings.parts, step, merge=_merge))
@@ -239,4 +278,5 @@ def make_report(source: Source, ratings: EncodedRatings, runner: Runner) -> Inpu
         skipped=ratings.skipped,
         repeats=ratings.repeats,
         findings=tuple(_findings(source, ratings, runner)),
+        event_types=dict(ratings.type_counts),
     )

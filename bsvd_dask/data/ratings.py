@@ -1,7 +1,7 @@
 """`Ratings`: the data set, in the one form in which the rest of the package meets its input."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -315,7 +315,8 @@ def as_ratings(
         return encode_source(opened, runner, stored_ids)
 
     is_counted = opened.roles.get("rating") == EVENT_COUNT and not (options and options.rating)
-    if opened.reading.events or is_counted:
+    reading = opened.reading
+    if reading.events or reading.event_weights or reading.positions or is_counted:
         return _events(opened, read_rows, Resources(), report)
 
     def read(runner: Runner) -> EncodedRatings:
@@ -336,6 +337,11 @@ def read_ratings(
     item: str | int | None = None,
     rating: str | int | None = None,
     timestamp: str | int | None = None,
+    position: str | int | None = None,
+    event: str | int | None = None,
+    event_weights: Mapping[Any, float] | None = None,
+    seen_events: Iterable[object] | None = None,
+    missing_ids: Iterable[object] | None = None,
     layout: str = "auto",
     missing: float | str | Iterable[float | str] | None = None,
     encoding: str | None = None,
@@ -355,6 +361,17 @@ def read_ratings(
         A column's name or its position from 0, where the usual names do not find it.
         `timestamp=False` leaves times out. `rating=False` reads each row as an event, such as a
         click. A source with only users, items and perhaps times is read so anyway.
+    position
+        In place of times, a column of numbers that only order each user's events.
+    event
+        The column of each event's type. `event=False` counts all rows alike.
+    event_weights
+        The weight of each type, such as `{"view": 1, "purchase": 5, "dislike": -5}`. Only ratios
+        matter. Rows of other types are skipped. A log with several types needs weights.
+    seen_events
+        The types after which an item counts as seen. By default, all.
+    missing_ids
+        Ids that stand for nobody or nothing, such as "NA". Their rows are skipped.
     layout
         "wide" for a table with a row per user and a column per item.
     missing
@@ -374,6 +391,7 @@ def read_ratings(
         For input that cannot be read without a guess. A lazy source raises when first used.
     """
     options = Options(
-        user, item, rating, timestamp, layout, missing, encoding, storage_options, skip_rows
+        *(user, item, rating, timestamp, layout, missing, encoding, storage_options, skip_rows),
+        *(event, event_weights, seen_events, missing_ids, position),
     )
     return as_ratings(source, options=options).for_reuse(Resources(client, n_jobs))

@@ -59,6 +59,7 @@ def summarise(
         "density": n_pairs / (n_users * n_items),
         "skipped": ratings.skipped,
         "repeats": ratings.repeats,
+        "event_types": report.event_types or None,
         "has_times": ratings.timed,
         "rating": {"mean": mean, "std": deviation, **dict(zip(_QUARTILES, quartiles, strict=True))},
         "rating_counts": levels and dict(sorted(levels.items())),

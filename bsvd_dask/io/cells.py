@@ -181,12 +181,11 @@ def _to_float32(column: pa.Array, missing: MissingValues, where: Where) -> np.nd
     return ratings
 
 
-def count_nulls(column: pa.Array) -> int:
-    """How many cells are null, NaN or one of `NULL_WORDS`."""
+def null_cells(column: pa.Array) -> np.ndarray:
+    """For each cell, whether it is null, NaN or one of `NULL_WORDS`."""
     cells = factorize(column, str)
     distinct = clean_text(cells.distinct) if is_text(cells.distinct) else cells.distinct
-    is_null = pc.is_null(distinct, nan_is_null=True).to_numpy(zero_copy_only=False)
-    return int(np.count_nonzero(is_null[cells.codes]))
+    return np.array(pc.is_null(distinct, nan_is_null=True))[cells.codes]
 
 
 def to_ratings(column: pa.Array, missing: MissingValues | None, where: Where) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What the readers produce, from a whole `Source` down to a `Chunk`, and the rules for a row."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -11,13 +12,15 @@ from dask.delayed import Delayed
 
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.cells import Where, count_nulls, first_true, is_text, to_ratings
+from bsvd_dask.io.cells import Where, factorize, first_true, is_text, null_cells, to_ratings
 from bsvd_dask.io.ids import Column, encode
 from bsvd_dask.io.options import Options, Reading
 from bsvd_dask.io.roles import Finding, Roles
-from bsvd_dask.io.spelling import TEXT, cast_or_none
+from bsvd_dask.io.spelling import TEXT, as_ids, cast_or_none, match_key
 from bsvd_dask.io.spreadsheets import repair_ids
-from bsvd_dask.io.times import ParsedTimes, to_times
+from bsvd_dask.io.times import ParsedTimes, to_positions, to_times
+
+_NO_WEIGHT = 255
 
 
 class Chunk(NamedTuple):
@@ -31,9 +34,10 @@ class Chunk(NamedTuple):
     items: Column | np.ndarray
     maybe_numbers: tuple[bool, bool]  # for users and items: whether text ids may be integers
     ratings: np.ndarray | None = None  # float32; None where no ratings are read
-    times: ParsedTimes | None = None
-    skipped: int = 0  # rows that were left out, because they lack a user, an item or a rating
-    marked_missing: int = 0  # those of them whose rating is one of the `missing` values
+    times: ParsedTimes | None = None  # or positions
+    types: np.ndarray | None = None  # uint8 positions in `Reading.event_weights`
+    skipped: Mapping[str, int] = {}  # rows, by the role that they lack or the option that says so
+    type_counts: Mapping[str, int] = {}  # rows, used or skipped, by their type of event
 
     @property
     def size(self) -> int:
@@ -177,10 +181,33 @@ def after_take(where: Where, rows: np.ndarray) -> Where:
     return lambda row: where(int(rows[row]))
 
 
+def _keys(cells: pa.Array) -> pa.Array:
+    """Ids or types as the text that options are compared with. A null is empty text."""
+    filled = pc.invert(cells.is_null(nan_is_null=True))
+    keys = match_key(as_ids(cells.filter(filled)).cast(TEXT))
+    return pc.replace_with_mask(pa.repeat(pa.scalar("", TEXT), len(cells)), filled, keys)
+
+
+def _is_among(ids: pa.Array, listed: Sequence[str]) -> np.ndarray:
+    cells = factorize(ids, str)
+    return np.array(pc.is_in(_keys(cells.distinct), pa.array(listed, TEXT)))[cells.codes]
+
+
+def _to_types(column: pa.Array, options: Options) -> tuple[np.ndarray | None, Counter[str]]:
+    """Each row's position among the weights, or `_NO_WEIGHT`, and the rows of each type."""
+    cells, counts = factorize(column, str), Counter[str]()
+    names = _keys(cells.distinct).to_pylist()
+    for name, count in zip(names, np.bincount(cells.codes).tolist(), strict=False):
+        counts[name] += count
+    known = {name: n for n, (name, _) in enumerate(options.weights)}
+    positions = np.array([known.get(name, _NO_WEIGHT) for name in names], np.uint8)
+    return positions[cells.codes] if known else None, counts
+
+
 def make_chunk(
     columns: Mapping[str, pa.Array], options: Options, where: Where, *, from_text: bool = False
 ) -> Chunk:
-    """Check and convert a column for each role, and skip the rows that lack an id or a rating.
+    """Check and convert a column for each role, and skip the rows that cannot be used.
 
     `from_text` says that the cells come from delimited text or a sheet. There, nothing tells the
     number 7 from the text "7", and a spreadsheet may have changed the ids.
@@ -192,35 +219,43 @@ def make_chunk(
                 f"column with {role}=.",
                 role,
             )
-    users, items, times = columns["user"], columns["item"], columns.get("timestamp")
+    users, items = columns["user"], columns["item"]
+    times = columns.get("timestamp", columns.get("position"))
     maybe_numbers = (from_text or not is_text(users), from_text or not is_text(items))
-    ratings = None
-    skipped = marked_missing = 0
-    if "rating" in columns:
-        ratings = to_ratings(columns["rating"], options.missing_values, where)
-        if options.missing_values and len(unrated := np.flatnonzero(np.isnan(ratings))):
-            marked_missing = len(unrated) - count_nulls(columns["rating"].take(unrated))
     users, items = _prepare_ids(users, from_text), _prepare_ids(items, from_text)
+    ratings, types, type_counts, skipped = None, None, Counter[str](), Counter[str]()
+    unusable: dict[str, np.ndarray | None] = {}  # rows, by cause
+    if "event" in columns:
+        types, type_counts = _to_types(columns["event"], options)
+        unusable["event_weights"] = None if types is None else types == _NO_WEIGHT
     if options.keeps_every_row:
         users, items = _without_gaps(users, "user", where), _without_gaps(items, "item", where)
     else:
-        gaps = [
-            empty_cells(users),
-            empty_cells(items),
-            None if ratings is None else np.isnan(ratings),
-        ]
-        if masks := [mask for mask in gaps if mask is not None and mask.any()]:
-            kept = np.flatnonzero(~np.logical_or.reduce(masks))
-            skipped, where = len(users) - len(kept), after_take(where, kept)
-            users, items = users.take(kept), items.take(kept)
-            ratings = None if ratings is None else ratings[kept]
-            times = None if times is None else times.take(kept)
+        if nobody := options.setting("missing_ids"):
+            unusable["missing_ids"] = _is_among(users, nobody) | _is_among(items, nobody)
+        unusable |= {"user": empty_cells(users), "item": empty_cells(items)}
+    if "rating" in columns:
+        ratings = to_ratings(columns["rating"], options.missing_values, where)
+        unusable["rating"] = unrated = np.isnan(ratings)
+        if options.missing_values and unrated.any():
+            unusable |= {"rating": null_cells(columns["rating"]), "missing": unrated}
+    if masks := {cause: m for cause, m in unusable.items() if m is not None and m.any()}:
+        is_kept = np.ones(len(users), bool)
+        for cause, mask in masks.items():  # a row counts under its first cause
+            skipped[cause] = int(np.count_nonzero(mask & is_kept))
+            is_kept &= ~mask
+        where = after_take(where, kept := np.flatnonzero(is_kept))
+        users, items = users.take(kept), items.take(kept)
+        ratings, types = (None if each is None else each[kept] for each in (ratings, types))
+        times = None if times is None else times.take(kept)
+    parse_times = to_positions if "position" in columns else to_times
     return Chunk(
         _chunk_ids(users, "user", from_text, where),
         _chunk_ids(items, "item", from_text, where),
         maybe_numbers,
         ratings,
-        None if times is None else to_times(times, where),
+        None if times is None else parse_times(times, where),
+        types,
         skipped,
-        marked_missing,
+        type_counts,
     )

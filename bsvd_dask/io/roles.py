@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.options import ROLES, ColumnChoice, Options, Reading
+from bsvd_dask.io.options import ALL_ROLES, ROLES, ColumnChoice, Options, Reading
 
 
 def _id_names(nouns: str) -> set[str]:
@@ -33,6 +33,9 @@ USUAL_NAMES = {
         *("timestamp", "time", "date", "datetime", "ts", "unixtime", "unixreviewtime"),
         *("ratedat", "createdat", "ratingdate", "reviewdate", "ratingtimestamp"),
     },
+    "event": {"event", "eventname"}
+    | {f"{noun}type" for noun in ("event", "action", "behavior", "behaviour", "interaction")},
+    "position": {"position"},
 }
 EVENT_COUNT = "event_count"  # A column of this name makes the rows events. `bsvd split` writes it.
 COUNT_NAMES = {"plays", "playcount", "count", "eventcount"}
@@ -42,8 +45,10 @@ _WEAKER_NAMES = {
     "item": {"title", "itemname", "productname", "movietitle", "booktitle", "i"},
     "rating": {"value", "r"} | COUNT_NAMES,
     "timestamp": {"reviewtime"},
+    "event": {"type", "action", "behavior", "behaviour", "interaction", "activity"},
+    "position": set(),
 }
-_ALL_USUAL_NAMES = set().union(*USUAL_NAMES.values())
+_ALL_USUAL_NAMES = set().union(*(USUAL_NAMES[role] for role in ROLES))
 # What pandas, Polars, Spark and R call columns that have no name, and a saved row index.
 _PLACEHOLDER = re.compile(r"(?:_c|column_?|[VXf])?(\d+)")
 _INDEX_NAME = re.compile(r"|Unnamed: 0|__index_level_0__")
@@ -86,18 +91,37 @@ class Roles:
             for role, position in self.positions.items()
             if role not in self.guessed and (names is not None or is_text_file)
         }
-        only_pairs = "item" in self.positions and "rating" not in self.labels
-        if options.events or (only_pairs and not options.pairs):
+        for role, needed in (("event", options.weights), ("position", options.position)):
+            if needed not in (None, ()) and role not in self.positions and not options.pairs:
+                raise _no_column(role, self.schema)
+        columns |= {role: False for role in ("timestamp", "event") if options.leaves_out(role)}
+        if options.positions:
+            columns.setdefault("position", "position")
+        only_pairs = "item" in self.positions and not options.pairs
+        if "rating" not in self.positions and (options.events or only_pairs):
             columns["rating"] = False
         return Reading(
-            columns=columns | ({"timestamp": False} if options.timestamp is False else {}),
+            columns=columns,
             width=width if names is None and is_text_file else None,
             layout="wide" if options.layout == "wide" else "auto",
             missing=options.missing_values,
             encoding=options.encoding,
             skip_rows=options.skip_rows,
             skipped_data_row=self.skipped_data_row,
+            event_weights=options.weights,
+            seen_events=options.setting("seen_events") if options.weights else None,
+            missing_ids=options.setting("missing_ids") or (),
         )
+
+
+def _no_column(role: str, schema: Schema) -> InputError:
+    cure = ", or count all rows alike with event=False" if role == "event" else ""
+    return InputError(
+        f"{schema.source or 'The source'} has no column of each row's {role}"
+        f"{' type, which the weights need' * bool(cure)}. Name it with {role}={cure}.",
+        role,
+        "event=False",
+    )
 
 
 MATRIX_ROLES = Roles({"user": "row index", "item": "column index", "rating": "stored value"})
@@ -258,7 +282,13 @@ def _by_position(
 def find_roles(schema: Schema, options: Options) -> Roles:
     """Give each role its column, or say which option is needed."""
     names = schema.names
-    wanted = [*options.required_roles, *(["timestamp"] if options.reads_times else [])]
+    wanted = [
+        *options.required_roles,
+        *["timestamp"] * (options.reads_times and not options.positions),
+    ]
+    if not options.pairs:
+        wanted += ["position"] * options.positions + ["event"] * (not options.leaves_out("event"))
+        wanted += ["rating"] * (options.events and not options.leaves_out("rating"))
     chosen = {role: column for role, column in options.columns.items() if role in wanted}
     chosen = _for_a_part(chosen, schema)
     taken = {role: position_of(role, column, schema) for role, column in chosen.items()}
@@ -270,9 +300,8 @@ def find_roles(schema: Schema, options: Options) -> Roles:
         for role, position in remembered.items():
             if role in wanted and position not in taken.values():
                 taken.setdefault(role, position)
-        without_times = options.remembered and options.remembered.columns.get("timestamp") is False
-        if without_times and "timestamp" not in taken:
-            wanted = list(options.required_roles)
+        if options.leaves_out("timestamp"):
+            wanted = [role for role in wanted if role != "timestamp"]
 
     def free_columns() -> list[int]:
         free = [n for n in range(schema.width) if n not in taken.values()]
@@ -281,7 +310,8 @@ def find_roles(schema: Schema, options: Options) -> Roles:
     guessed: dict[str, int] = {}
     findings = []
     if names is None or are_placeholders(names):
-        guessed = _by_position(wanted, taken, free_columns(), options)
+        by_position = [role for role in wanted if role != "rating" or not options.events]
+        guessed = _by_position(by_position, taken, free_columns(), options)
         if options.timed and "timestamp" in wanted and schema.width > 2:
             _require_time(schema, taken | guessed)
     else:
@@ -292,7 +322,10 @@ def find_roles(schema: Schema, options: Options) -> Roles:
                 "rating",
             )
         for role in wanted:
-            if (
+            if role == "rating" and options.events and role not in taken:
+                counts = [n for n in free_columns() if name_key(names[n]) in COUNT_NAMES]
+                taken |= dict(zip([role], counts, strict=False))
+            elif role not in ("event", "rating" if options.events else "") and (
                 role not in taken
                 and (n := _by_usual_name(role, schema, free_columns())) is not None
             ):
@@ -309,13 +342,23 @@ def find_roles(schema: Schema, options: Options) -> Roles:
                 f"Confirm or change that with {role}=."
             )
             findings.append(Finding("last column", message, (role,)))
+        if "event" in wanted and "event" not in taken:
+            rating = name_key(names[taken["rating"]]) if "rating" in taken else None
+            free = [n for n in free_columns() if n not in guessed.values()]
+            if rating is not None and not options.events:  # "type" may then mean anything
+                free = [n for n in free if name_key(names[n]) in USUAL_NAMES["event"]]
+            is_rated = rating in USUAL_NAMES["rating"] and not options.events
+            if not is_rated and (n := _by_usual_name("event", schema, free)) is not None:
+                taken["event"] = n
 
     taken |= guessed
+    if options.weights and "event" not in taken:
+        raise _no_column("event", schema)
     absent = [role for role in options.required_roles if role not in taken]
     # With no column left that could hold a rating, the rows are events.
-    if absent and not (absent == ["rating"] and not free_columns()):
+    if absent and not (absent == ["rating"] and ("event" in taken or not free_columns())):
         raise _missing_roles(absent, schema)
-    positions = {role: taken[role] for role in ROLES if role in taken}
+    positions = {role: taken[role] for role in ALL_ROLES if role in taken}
     labels = {role: names[n] if names else f"column {n}" for role, n in positions.items()}
     return Roles(
         labels, positions, schema, frozenset(guessed), remembered is not None, tuple(findings)

@@ -134,6 +134,21 @@ def to_times(column: pa.Array, where: Where) -> ParsedTimes:
     return dict.fromkeys(_ORDERS, times) | ({} if dates is None else {_DIGITS: dates})
 
 
+def to_positions(column: pa.Array, where: Where) -> ParsedTimes:
+    """Cells that only give an order, as numbers, in the form of `to_times`."""
+    cells = factorize(column, where)
+    text = clean_text(cells.distinct)
+    for kind in (pa.int64(), pa.float64()):
+        if (numbers := cast_or_none(text, kind)) is not None:
+            return dict.fromkeys(_ORDERS, numbers.to_numpy(zero_copy_only=False)[cells.codes])
+    n = next(n for n in range(len(text)) if cast_or_none(text[n : n + 1], pa.float64()) is None)
+    raise InputError(
+        f"{cells.where(n)}: the position {text[n].as_py()[:40]!r} is not a number, so its place "
+        "in the order is unknown. Make it one, or order the events by their times with timestamp=.",
+        "timestamp",
+    )
+
+
 def _is_empty(times: np.ndarray) -> bool:
     return times.dtype.kind != "i" and bool(np.isnan(times).all())
 

@@ -28,6 +28,9 @@ READING = {
     "encoding": "encoding",
     "skip_rows": "skip_rows",
     "skipped_data_row": "skipped_data_row",
+    "event_weights": "event_weights",
+    "seen_events": "seen_events",
+    "missing_ids": "missing_ids",
 }
 DRIFT_KEY = "drift"
 DRIFT = {"changed": "changed", "out_of_range": "out_of_range", "uncounted_items": "uncounted_items"}

@@ -121,6 +121,14 @@ def _read_event_log(stored: dict[str, Json]) -> EventLog:
     return EventLog(**from_json(before_format_4 | stored, names.EVENT_LOG))
 
 
+def _read_reading(stored: dict[str, Json]) -> Reading:
+    fields = from_json(stored, {f: name for f, name in names.READING.items() if name in stored})
+    if "event_weights" not in fields:  # before format 4, all rows counted alike
+        fields["columns"] = fields["columns"] | {"event": False}
+    fields["event_weights"] = tuple(map(tuple, fields.get("event_weights", ())))
+    return Reading(**fields)
+
+
 def read_epochs(archive: Archive) -> tuple[EpochReport, ...]:
     """Return the report of each epoch of the model's fit."""
     stored = archive.header[names.TRAINING][names.EPOCHS]
@@ -149,7 +157,7 @@ def load_model(path: Target, *, mapped: bool = False) -> SavedModel:
                 *_read_sides(archive),
                 method=header.get(names.METHOD) or parameters[names.METHOD],
                 events=events and _read_event_log(events),
-                reading=reading and Reading(**from_json(reading, names.READING)),
+                reading=reading and _read_reading(reading),
                 drift=Drift(**from_json(drift, names.DRIFT)) if drift else Drift(),
                 forgotten=salt and Forgotten(salt, archive.array(names.FORGOTTEN_HASHES)),
             )

@@ -57,8 +57,8 @@ def test_every_caller_gives_the_same_report_once(untidy, small, bsvd):
     for line in ("train u.csv --test-size 0.1 --epochs 1", "update m.bsvd u.csv"):
         printed = bsvd(f"{line} --out new.bsvd --json")
         assert json.loads(printed.out)["warnings"] == expected
-        assert [printed.err.count(text) for text in expected] == [1, 1, 1]
-        assert "--missing" in printed.err
+        with_flags = [text.replace("missing=-1", "--missing=-1") for text in expected]
+        assert [printed.err.count(text) for text in with_flags] == [1, 1, 1]
 
 
 def test_an_update_that_refits_warns_once(small, untidy):

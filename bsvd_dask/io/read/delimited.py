@@ -72,9 +72,9 @@ class Delimited:
             self.roles = replace(self.roles, findings=(*roles.findings, finding))
         self.types = dict.fromkeys(roles.positions.values(), DICTIONARY)
         for role, n in roles.positions.items():
-            if role != "rating" and all(map(str.isdecimal, sample[n])):
+            if role not in ("rating", "event") and all(map(str.isdecimal, sample[n])):
                 # Ids are parsed as text first, so that 007 does not become 7.
-                self.types[n] = pa.int64() if role == "timestamp" else pa.string()
+                self.types[n] = pa.string() if role in ("user", "item") else pa.int64()
         # Free text may hold line breaks, and then only a reader that starts at the top knows
         # where a record begins.
         self.splittable = all(

@@ -46,8 +46,8 @@ def item_positions(roles: Roles) -> list[int]:
 
 def find_wide_roles(schema: Schema, options: Options) -> Roles:
     """Find the user's column, and check that all others can be items."""
-    for role, column in options.columns.items():
-        if role != "user" and column is not False:
+    for role in options.columns:
+        if role != "user":
             raise InputError(
                 f'With layout="wide", every column but the user\'s is an item, so {role}= has no '
                 "meaning. Leave one of the two out.",
