@@ -77,7 +77,7 @@ def test_ids_stay_text_in_every_file(bsvd):
 
 def test_inspect_points_out_zeros(bsvd, train):
     train.assign(rating=train.rating.where(train.rating < 3, 0)).to_csv("z.csv", index=False)
-    assert "missing=0" in bsvd("inspect z.csv").out
+    assert "--missing 0" in bsvd("inspect z.csv").out
     summary = json.loads(bsvd("inspect z.csv --missing 0 --json").out)
     assert (summary["ratings"], summary["skipped"]) == (
         (train.rating < 3).sum(),
