@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
             read(args.ratings, args),
             args.cv,
             args.n,
-            liked=args.liked,
+            liked=options.liked(args, typed=bool(args.event_weights)),
             exclude_seen=not args.include_seen,
         )
     print_table(pa.Table.from_pandas(folds, preserve_index=False), args.json)

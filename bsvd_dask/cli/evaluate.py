@@ -23,10 +23,10 @@ def run(args: argparse.Namespace) -> None:
         scores = model.evaluate(
             ratings,
             n=args.n,
-            liked=args.liked,
+            liked=options.liked(args, typed=bool(ratings.event_types.weights)),
             history=history,
             exclude_seen=not args.include_seen,
             popularity=args.popularity,
             diversity=args.diversity,
         )
-    show(scores, args.json)
+    show(scores, args.json, events=ratings.events)

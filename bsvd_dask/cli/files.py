@@ -59,6 +59,11 @@ def input_results(model: "Recommender", args: argparse.Namespace) -> dict[str, o
     return {key: report[key] for key in ("columns", "skipped", "repeats", "warnings") if report}
 
 
+def is_of_events(model: "Recommender") -> bool:
+    """Return whether a fitted `model` has learnt from events."""
+    return model.method_ == "implicit"
+
+
 def load(args: argparse.Namespace) -> "Recommender":
     """Return the command's model, set to use the threads of `--jobs`."""
     from bsvd_dask import Recommender

@@ -4,7 +4,7 @@ import argparse
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import editing, read_history
+from bsvd_dask.cli.files import editing, is_of_events, read_history
 from bsvd_dask.cli.output import show
 from bsvd_dask.errors import InputError
 
@@ -37,4 +37,4 @@ def run(args: argparse.Namespace) -> None:
         "refitted": report.refitted,
         "refit_reason": report.refit_reason,
     }
-    show(results, args.json)
+    show(results, args.json, events=is_of_events(model))

@@ -150,11 +150,23 @@ def add_list_metrics(parser: argparse.ArgumentParser) -> None:
     """Add the options that say how lists are scored."""
     add = parser.add_argument
     add("-n", type=int, help="also score lists of this length; default for events: 10")
-    about = "with -n, the lowest rating that counts as a hit; default: the training mean"
-    add("--liked", type=float, metavar="RATING", help=about)
+    about = (
+        "with -n, the lowest rating that counts as a hit (default: the training mean), or a type "
+        "of event that does, which may repeat (default: the heaviest)"
+    )
+    add("--liked", action="append", metavar="RATING|TYPE", help=about)
     add(
         "--include-seen", action="store_true", help="list seen items too, and count repeats as hits"
     )
+
+
+def liked(args: argparse.Namespace, *, typed: bool) -> float | list[str] | None:
+    """Return `--liked` as types of event if the events are `typed`, and otherwise as a number."""
+    given: list[str] | None = args.liked
+    if given is not None and not typed:
+        with suppress(ValueError):
+            return float(given[-1])
+    return given
 
 
 def add_place(parser: argparse.ArgumentParser, *, gpus: bool = False) -> None:

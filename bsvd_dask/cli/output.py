@@ -59,6 +59,8 @@ def show(
     if as_json:
         print(json.dumps(results, indent=2))
         return
+    if events:  # whose fit has none
+        results = {key: value for key, value in results.items() if key != "epochs"}
     rows = {_label(key, test, events): value for key, value in results.items() if value is not None}
     width = max(map(len, rows), default=0)
     for label, value in rows.items():

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.files import check_distinct, read_data
-from bsvd_dask.cli.output import show
+from bsvd_dask.cli.flags import FLAGS
+from bsvd_dask.cli.output import note, show
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from bsvd_dask import Ratings
+
+_NOT_IN_A_PART = ("event_weights", "seen_events", "position")  # options that a table cannot hold
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +41,7 @@ def _as_table(part: "Ratings", args: argparse.Namespace) -> "pa.Table":
     """Return a part as a table that reads the same with the source's column options, or none."""
     import pyarrow as pa
 
-    from bsvd_dask.io.options import ROLES
+    from bsvd_dask.io.options import ALL_ROLES
     from bsvd_dask.io.roles import EVENT_COUNT
 
     table = part.to_arrow()
@@ -48,7 +51,7 @@ def _as_table(part: "Ratings", args: argparse.Namespace) -> "pa.Table":
         columns.setdefault("rating", pa.repeat(1, len(table)))
     # A column that was chosen by its position stays there.
     placed = {choice: role for role, choice in chosen.items() if isinstance(choice, int)}
-    others = (role for role in ROLES if role in columns and role not in placed.values())
+    others = (role for role in ALL_ROLES if role in columns and role not in placed.values())
     width = max(len(columns), max(placed, default=0) + 1)
     order = [placed.get(n) or next(others, f"unused_{n}") for n in range(width)]
     names = [EVENT_COUNT if part.events and name == "rating" else name for name in order]
@@ -68,5 +71,9 @@ def run(args: argparse.Namespace) -> None:
         writers.write_table(_as_table(part, args), out)
     if report := parts[0].report:
         report.warn()
+    if needed := [
+        FLAGS[name] for name in _NOT_IN_A_PART if options.reading(args)[name] is not None
+    ]:
+        note(f"Give train the same {' and '.join(needed)}. The model then remembers them.")
     sizes = {"train_ratings": len(parts[0]), "test_ratings": len(parts[1])}
     show(sizes, args.json, events=parts[0].events)

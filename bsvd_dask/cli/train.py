@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from bsvd_dask.cli import fitting, options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import input_results, read
+from bsvd_dask.cli.files import input_results, is_of_events, read
 from bsvd_dask.cli.output import show
 
 if TYPE_CHECKING:
@@ -42,4 +42,5 @@ def run(args: argparse.Namespace) -> None:
         results |= _features_taken(model)
         results |= fitting.score_held_out(model, ratings, test)
         model.save(args.out)
-    show({"model": args.out} | results | input_results(model, args), args.json, test=True)
+    results = {"model": args.out} | results | input_results(model, args)
+    show(results, args.json, test=True, events=is_of_events(model))

@@ -4,7 +4,7 @@ import argparse
 
 from bsvd_dask.cli import fitting, options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import check_distinct, check_table, read
+from bsvd_dask.cli.files import check_distinct, check_table, is_of_events, read
 from bsvd_dask.cli.output import show
 
 _MIXED_COLUMNS = "learning_rate", "regularization", "half_life"  # they hold more than numbers
@@ -49,4 +49,9 @@ def run(args: argparse.Namespace) -> None:
     chosen = rows[trials.chosen].to_dict("records")[0]
     results = {"model": args.out, "trials": len(trials), "chosen_trial": chosen["trial"]}
     results |= {name: chosen[name] for name in columns}
-    show(results | {f"untuned_{metric}": rows[metric][0]} | scores, args.json, test=True)
+    show(
+        results | {f"untuned_{metric}": rows[metric][0]} | scores,
+        args.json,
+        test=True,
+        events=is_of_events(model),
+    )

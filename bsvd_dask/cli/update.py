@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bsvd_dask.cli import options
 from bsvd_dask.cli.connection import connected
-from bsvd_dask.cli.files import editing, input_results, read, read_history
+from bsvd_dask.cli.files import editing, input_results, is_of_events, read, read_history
 from bsvd_dask.cli.output import note, show
 from bsvd_dask.errors import InputError, NoRatingsError
 
@@ -26,10 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser, "--history")
 
 
-def _is_of_events(model: "Recommender") -> bool:
-    return model.method_ == "implicit"
-
-
 def _read_if_any(args: argparse.Namespace, model: "Recommender") -> "Ratings | None":
     """Return the new ratings or events, or None on a day that has none."""
     if args.ratings is None:
@@ -38,7 +34,7 @@ def _read_if_any(args: argparse.Namespace, model: "Recommender") -> "Ratings | N
         ratings = read(args.ratings, args, model)
         len(ratings)  # a lazy source is found to be empty only once it is read
     except NoRatingsError:
-        noun = "events" if _is_of_events(model) else "ratings"
+        noun = "events" if is_of_events(model) else "ratings"
         has_features = any(options.features(args).values())
         outcome = "only the features are used" if has_features else "the model stays as it is"
         note(f"{args.ratings} has no {noun}, so {outcome}.")
@@ -80,4 +76,4 @@ def run(args: argparse.Namespace) -> None:
             "refit_reason": refit_reason,
             "seconds": round(time.perf_counter() - began, 2),
         }
-    show(results | input_results(model, args), args.json, events=_is_of_events(model))
+    show(results | input_results(model, args), args.json, events=is_of_events(model))

@@ -13,7 +13,8 @@ class RatingColumns(NamedTuple):
     items: np.ndarray  # likewise
     ratings: np.ndarray  # float32
     times: np.ndarray | None = None  # dates or numbers, as the source has them
-    types: np.ndarray | None = None  # uint8 positions in `Reading.event_weights`
+    # uint8 positions in `Reading.event_weights`, or uint32 masks after `EventTypes.weighed`
+    types: np.ndarray | None = None
 
     @classmethod
     def concatenate(cls, parts: Sequence["RatingColumns"]) -> "RatingColumns":

@@ -1,7 +1,7 @@
 """A sparse matrix in compressed sparse row (CSR) form, with the field names of SciPy's `csr_array`.
 
 It usually holds ratings, with a row per user and a column per item, or the transpose. Unlike
-SciPy's, it can carry a time for each entry, and it does not store its number of columns.
+SciPy's, it can carry a time and types for each entry, and it does not store its number of columns.
 """
 
 from collections.abc import Sequence
@@ -19,6 +19,19 @@ from bsvd_dask.kernels.dispatch import bincount, sort_by_pair, take
 from bsvd_dask.kernels.memory import indptr_from_counts
 from bsvd_dask.kernels.threads import parallel_map
 
+_CANCELLATION = 1e-6  # A sum within this share of its terms' sizes is the rounding error of zero.
+
+
+def rounded_totals(sums: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return float64 `sums` as float32, and as 0 where their terms cancel.
+
+    `sizes` are the sums of the terms' absolute values.
+    """
+    largest = np.finfo(np.float32).max
+    totals: np.ndarray = sums.clip(-largest, largest).astype(np.float32)
+    totals[np.abs(sums) <= _CANCELLATION * sizes] = 0
+    return totals
+
 
 @dataclass(frozen=True)
 class CSR:
@@ -31,6 +44,13 @@ class CSR:
     indices: np.ndarray  # uint32 (nnz,): each entry's column
     data: np.ndarray  # float32 (nnz,), or (nnz, m) for several values per entry
     times: np.ndarray | None = None  # float64 (nnz,), in seconds
+    types: np.ndarray | None = None  # uint32 (nnz,): bit masks, as event_types.py describes
+
+    @staticmethod
+    def of(indptr: np.ndarray, *arrays: np.ndarray) -> "CSR":
+        """Return the matrix that has these `arrays`. Their dtypes tell times from types."""
+        optional = {array.dtype.kind: array for array in arrays[2:]}
+        return CSR(indptr, arrays[0], arrays[1], optional.get("f"), optional.get("u"))
 
     @classmethod
     def empty(cls, n_rows: int) -> "CSR":
@@ -42,19 +62,19 @@ class CSR:
         """Build a matrix from entries in coordinate (COO) form, by a stable sort.
 
         Each part is the arrays (uint32 rows, uint32 columns, float32 values) and, optionally,
-        times. Entries with the same row and column all stay, in their order; see `distinct`.
+        times and types. Entries with the same row and column all stay, in their order; see
+        `distinct`.
         """
-        has_times = len(parts[0]) > 3
-        # The sort carries one 32-bit payload per entry. That is the value itself or, if times
-        # must follow too, the entry's position before the sort.
-        n_sorted = 2 if has_times else 3
+        # The sort carries one 32-bit payload per entry. That is the value itself or, if more
+        # must follow, the entry's position before the sort.
+        n_sorted = 2 if len(parts[0]) > 3 else 3
         rows, indices, payload = sort_by_pair([part[:n_sorted] for part in parts], shape)
-        if has_times:
-            data = np.concatenate([part[2] for part in parts])[payload]
-            times = np.concatenate([part[3] for part in parts])[payload]
+        if n_sorted == 2:
+            carried = zip(*(part[2:] for part in parts), strict=True)
+            arrays = [np.concatenate(pieces)[payload] for pieces in carried]
         else:
-            data, times = payload.view(np.float32), None
-        return cls(indptr_from_counts(bincount(rows, shape[0])), indices, data, times)
+            arrays = [payload.view(np.float32)]
+        return cls.of(indptr_from_counts(bincount(rows, shape[0])), indices, *arrays)
 
     @classmethod
     def join(cls, n_rows: int, parts: Sequence["CSR"], rows: Sequence[np.ndarray | slice]) -> "CSR":
@@ -84,7 +104,7 @@ class CSR:
         if len(parts) == 1:
             return parts[0]
         arrays = map(np.concatenate, zip(*(part.arrays for part in parts), strict=True))
-        return cls(indptr_from_counts(np.concatenate([part.counts for part in parts])), *arrays)
+        return cls.of(indptr_from_counts(np.concatenate([part.counts for part in parts])), *arrays)
 
     def __len__(self) -> int:
         """The number of rows."""
@@ -95,10 +115,9 @@ class CSR:
 
     @property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        """The arrays with an element per entry: `indices`, `data` and any `times`."""
-        if self.times is None:
-            return self.indices, self.data
-        return self.indices, self.data, self.times
+        """The arrays with an element per entry: `indices`, `data`, and any `times` and `types`."""
+        arrays = self.indices, self.data, self.times, self.types
+        return tuple(array for array in arrays if array is not None)
 
     @property
     def counts(self) -> np.ndarray:
@@ -124,12 +143,13 @@ class CSR:
     def _allocate(self, counts: np.ndarray) -> "CSR":
         """Return an uninitialised matrix of this one's types, with `counts[r]` entries in row r."""
         indptr = indptr_from_counts(counts)
-        return CSR(indptr, *(np.empty((indptr[-1], *a.shape[1:]), a.dtype) for a in self.arrays))
+        arrays = (np.empty((indptr[-1], *a.shape[1:]), a.dtype) for a in self.arrays)
+        return CSR.of(indptr, *arrays)
 
     def cut(self, start: int, stop: int) -> "CSR":
         """Return the rows `start:stop`, without copying their entries."""
         indptr = self.indptr[start : stop + 1]
-        return CSR(indptr - indptr[0], *(array[indptr[0] : indptr[-1]] for array in self.arrays))
+        return CSR.of(indptr - indptr[0], *(each[indptr[0] : indptr[-1]] for each in self.arrays))
 
     def split(self, bounds: Sequence[int]) -> list["CSR"]:
         """Return the rows `bounds[n]:bounds[n + 1]` for each n, without copying their entries."""
@@ -143,7 +163,7 @@ class CSR:
         counts = np.where(rows >= 0, self.indptr[rows + 1] - starts, 0)
         indptr = indptr_from_counts(counts)
         if indptr[-1] == self.indptr[-1] and ((indptr[:-1] == starts) | (counts == 0)).all():
-            return CSR(indptr, *self.arrays)  # only empty rows come or go, so no entry moves
+            return CSR.of(indptr, *self.arrays)  # only empty rows come or go, so no entry moves
         taken = self._allocate(counts)
         for array, out in zip(self.arrays, taken.arrays, strict=True):
             copy_segments(array, starts, out, taken.indptr[:-1], counts)
@@ -156,7 +176,7 @@ class CSR:
     def where(self, keep: np.ndarray) -> "CSR":
         """Return the same rows with only the entries where the mask `keep` (nnz,) is true."""
         kept_before = indptr_from_counts(keep)
-        return CSR(kept_before[self.indptr], *(array[keep] for array in self.arrays))
+        return CSR.of(kept_before[self.indptr], *(array[keep] for array in self.arrays))
 
     def distinct(self) -> "CSR":
         """Drop duplicates: of the entries with the same row and column, keep the last."""
@@ -166,15 +186,20 @@ class CSR:
         return self if is_last.all() else self.where(is_last)
 
     def sum_duplicates(self) -> "CSR":
-        """Make one entry of those with the same row and column: their sum, at their latest time."""
+        """Make one entry of those with the same row and column.
+
+        It has their sum, their latest time and all their types.
+        """
         last = self.distinct()
         if last is self:
             return self
         starts = find_entries(self.indptr, self.indices, last.rows, last.indices)[0]
-        sums = np.add.reduceat(self.data, starts, dtype=np.float64)
-        data = sums.clip(max=np.finfo(np.float32).max).astype(np.float32)
+        sizes = sums = np.add.reduceat(self.data, starts, dtype=np.float64)
+        if self.data.min() < 0:
+            sizes = np.add.reduceat(np.abs(self.data), starts, dtype=np.float64)
         times = None if self.times is None else np.fmax.reduceat(self.times, starts)
-        return CSR(last.indptr, last.indices, data, times)
+        types = None if self.types is None else np.bitwise_or.reduceat(self.types, starts)
+        return CSR(last.indptr, last.indices, rounded_totals(sums, sizes), times, types)
 
     def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return whether there is an entry at (`rows[n]`, `columns[n]`), for each n."""
@@ -205,13 +230,13 @@ class CSR:
             return self
         arrays = take(new_columns.astype(np.uint32), self.indices), *self.arrays[1:]
         if (steps > 0).all():  # the columns keep their order, so the rows are still sorted
-            return CSR(self.indptr, *arrays)
+            return CSR.of(self.indptr, *arrays)
         return CSR.from_coo((len(self), new_columns.max() + 1), (self.rows, *arrays))
 
     def transposed(
         self, n_columns: int, columns: np.ndarray | None = None, first_row: int = 0
     ) -> "CSR":
-        """Return the transpose, without times. This matrix has `n_columns` columns.
+        """Return the transpose of the values. This matrix has `n_columns` columns.
 
         With distinct `columns`, row n of the result is column `columns[n]`. Row r becomes column
         `first_row + r`, which suits a matrix that was cut from a larger one.

@@ -1,20 +1,20 @@
 """Adding events to their pairs' totals, so that late ones count and replayed ones do not.
 
-Timed events are identical if their user, item, time and count are. Identical events count as often
-as they occur in the batch that holds most of them.
+Timed events are identical if their user, item, time, type and count are. Identical events count as
+often as they occur in the batch that holds most of them.
 
 To know that, a model keeps *recent events* beside the totals: a matrix with an entry for each event
 of a pair's last weeks. Every pair has its own window, so nobody's clock moves that of another. A
 pair with a single event has no entry, since its total and its time are that event. An entry with a
-count of 0 stands for unknown events up to its time.
+count of 0 stands for unknown events up to its time. Positions have no weeks, so all events stay.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.data.csr import CSR, rounded_totals
+from bsvd_dask.data.time_units import POSITIONS, SECONDS_A_DAY
 from bsvd_dask.kernels.cpu.csr import find_entries
 
 WINDOW_DAYS = 42
@@ -33,11 +33,19 @@ def _together(n_rows: int, *parts: CSR) -> CSR:
     return CSR.from_coo((n_rows, n_columns), *((part.rows, *part.arrays) for part in parts))
 
 
-def _window_starts(latest: np.ndarray | None, now: float | None) -> np.ndarray:
-    """Return where the windows of pairs start. A `latest` time after `now` does not move one."""
-    assert latest is not None
-    starts: np.ndarray = np.minimum(latest, np.inf if now is None else now)
-    return starts - WINDOW_DAYS * SECONDS_A_DAY
+class Clock(NamedTuple):
+    """What the times of a model's events are measured by."""
+
+    unit: float | None  # see `to_seconds`
+    now: float | None  # the present in seconds, if the model has one
+
+    def window_starts(self, latest: np.ndarray | None) -> np.ndarray:
+        """Return where the windows of pairs start. A `latest` time after `now` moves none."""
+        assert latest is not None
+        if self.unit == POSITIONS:
+            return np.full(len(latest), -np.inf)
+        starts: np.ndarray = np.minimum(latest, np.inf if self.now is None else self.now)
+        return starts - WINDOW_DAYS * SECONDS_A_DAY
 
 
 def repeated_events(events: CSR) -> CSR:
@@ -50,10 +58,10 @@ def repeated_events(events: CSR) -> CSR:
     return events.where(repeated)
 
 
-def within_window(events: CSR, now: float | None) -> CSR:
+def within_window(events: CSR, clock: Clock) -> CSR:
     """Return the timed events of each pair's last weeks."""
     pairs = events.sum_duplicates()
-    return events.where(_window_starts(pairs.times, now)[_positions(pairs, events)] <= events.times)
+    return events.where(clock.window_starts(pairs.times)[_positions(pairs, events)] <= events.times)
 
 
 def unknown_events(pairs: CSR) -> CSR:
@@ -62,11 +70,23 @@ def unknown_events(pairs: CSR) -> CSR:
     return CSR(several.indptr, several.indices, np.zeros_like(several.data), several.times)
 
 
+def _kinds(events: CSR) -> np.ndarray:
+    """Return a number for each event that is the same for those of one type and one sign."""
+    signs = np.where(events.data < 0, -1, 1)
+    return signs if events.types is None else signs * events.types
+
+
 def holds_events(old: CSR, new: CSR) -> bool:
-    """Return whether `old` has every pair of the `new` events, with at least their count."""
-    old, new = old.sum_duplicates(), new.sum_duplicates()
-    positions, found = find_entries(old.indptr, old.indices, new.rows, new.indices)
-    return bool(found.all() and (old.data[positions] >= new.data).all())
+    """Return whether `old` has at least the `new` events' count, for each pair, type and sign."""
+    old = old.mask_rows(new.counts > 0)
+    old_kinds, new_kinds = _kinds(old), _kinds(new)
+    for kind in np.unique(new_kinds):
+        had = old.where(old_kinds == kind).sum_duplicates()
+        added = new.where(new_kinds == kind).sum_duplicates()
+        positions, found = find_entries(had.indptr, had.indices, added.rows, added.indices)
+        if not found.all() or (np.abs(had.data[positions]) < np.abs(added.data)).any():
+            return False
+    return True
 
 
 def not_among(known: CSR, new: CSR) -> np.ndarray:
@@ -87,16 +107,20 @@ def not_among(known: CSR, new: CSR) -> np.ndarray:
 
 
 def add_events(old: CSR, new: CSR, now: float | None) -> CSR:
-    """Add `new` events to the `old` pairs' counts and latest times. A missing time is `now`."""
+    """Add `new` events to the `old` pairs' totals, times and types. A missing time is `now`."""
     added = new.sum_duplicates()
     positions, found = find_entries(old.indptr, old.indices, added.rows, added.indices)
-    counts, times = added.data.copy(), added.times
-    counts[found] += old.data[positions[found]]
+    totals, times, types = added.data.copy(), added.times, added.types
+    terms = np.array([totals[found], old.data[positions[found]]], np.float64)
+    totals[found] = rounded_totals(terms.sum(axis=0), np.abs(terms).sum(axis=0))
+    if types is not None and old.types is not None:
+        types = types.copy()
+        types[found] |= old.types[positions[found]]
     if times is not None:
         times = np.where(np.isnan(times), np.nan if now is None else now, times)
         if old.times is not None:
             times[found] = np.fmax(times[found], old.times[positions[found]])
-    return old.merged(CSR(added.indptr, added.indices, counts, times))
+    return old.merged(CSR(added.indptr, added.indices, totals, times, types))
 
 
 class Deduplicated(NamedTuple):
@@ -108,7 +132,7 @@ class Deduplicated(NamedTuple):
 
 
 def _before_window(
-    pairs: CSR, known: CSR, new: CSR, counted: np.ndarray, now: float | None
+    pairs: CSR, known: CSR, new: CSR, counted: np.ndarray, clock: Clock
 ) -> tuple[np.ndarray, np.ndarray]:
     """Mark the `new` events that may be in `pairs` but not in `known`, and those that surely are.
 
@@ -121,29 +145,29 @@ def _before_window(
     missing = np.append(pairs.data - sums.data, 0)  # the last entry is for the new pairs
     unknown_until, is_unknown = np.full(n_pairs + 1, -np.inf), known.data == 0
     unknown_until[_positions(pairs, known)[is_unknown]] = known.times[is_unknown]
-    starts = np.fmax(np.append(_window_starts(sums.times, now), -np.inf), unknown_until)
+    starts = np.fmax(np.append(clock.window_starts(sums.times), -np.inf), unknown_until)
     positions, found = find_entries(pairs.indptr, pairs.indices, new.rows, new.indices)
     pair = np.where(found, positions, n_pairs)
 
-    rounding = _ROUNDING * np.append(pairs.data, 0)
-    unclear = counted & (missing > rounding)[pair] & (new.times <= starts[pair])
+    rounding = _ROUNDING * np.append(np.maximum(np.abs(pairs.data), np.abs(sums.data)), 0)
+    unclear = counted & (np.abs(missing) > rounding)[pair] & (new.times <= starts[pair])
     at_latest = unclear & (new.times == unknown_until[pair])
     whole = np.abs(np.bincount(pair, new.data * unclear, n_pairs + 1) - missing) <= rounding
     whole &= np.bincount(pair, ~counted | at_latest, n_pairs + 1) > 0
     return unclear, at_latest | (unclear & whole[pair])
 
 
-def deduplicate(pairs: CSR, recent: CSR, new: CSR, now: float | None) -> Deduplicated:
+def deduplicate(pairs: CSR, recent: CSR, new: CSR, clock: Clock) -> Deduplicated:
     """Find which of the `new` timed events the totals `pairs`, with their `recent` events, lack."""
     active = new.counts > 0
     pairs, own = pairs.mask_rows(active), recent.mask_rows(active)
     known = _together(len(new), own, pairs.where(~own.contains(pairs.rows, pairs.indices)))
     counted = not_among(known, new)
-    unclear, replayed = _before_window(pairs, known, new, counted, now)
+    unclear, replayed = _before_window(pairs, known, new, counted, clock)
     counted &= ~replayed
 
     events = _together(len(new), known, new.where(counted))
     codes = events.rows, events.indices
     events = events.where(own.contains(*codes) | repeated_events(events).contains(*codes))
-    recent = recent.mask_rows(~active).merged(within_window(events, now))
+    recent = recent.mask_rows(~active).merged(within_window(events, clock))
     return Deduplicated(counted, int(np.count_nonzero(unclear & counted)), recent)

@@ -20,28 +20,28 @@ def with_superseded(ratings: EncodedRatings) -> EncodedRatings:
     return replace(ratings, parts=parts, sizes=sizes, repeats=0, superseded=())
 
 
-def _is_positive(part: RatingColumns) -> np.ndarray:
-    return part.ratings > 0
+def _is_event(part: RatingColumns) -> np.ndarray:
+    return part.ratings != 0
 
 
-def _count_positive(part: RatingColumns) -> int:
-    return int(np.count_nonzero(_is_positive(part)))
+def _count_events(part: RatingColumns) -> int:
+    return int(np.count_nonzero(_is_event(part)))
 
 
-def consume_keeping_positive(rows: EncodedRatings, source: str, runner: Runner) -> EncodedRatings:
-    """Leave out the rows whose count is zero or less, such as returns. May empty `rows.parts`."""
-    n_positive = runner.reduce(_count_positive, rows.parts)
-    if n_positive == len(rows):
+def consume_dropping_zeros(rows: EncodedRatings, source: str, runner: Runner) -> EncodedRatings:
+    """Leave out the rows whose count is zero. May empty `rows.parts`."""
+    n_events = runner.reduce(_count_events, rows.parts)
+    if n_events == len(rows):
         return rows
-    if not n_positive:
+    if not n_events:
         raise NoRatingsError(
-            f"{source} has no events: every count is zero or less. Check the column of counts, or "
-            "pass rating=False.",
+            f"{source} has no events: every count is zero. Check the column of counts, or pass "
+            "rating=False.",
             "rating",
             "rating=False",
         )
-    kept = rows.consume_filtering(runner, runner.map(_is_positive, rows.parts), keep=True)
-    return drop_unused_ids(replace(kept, skipped=rows.skipped + len(rows) - n_positive), runner)
+    kept = rows.consume_filtering(runner, runner.map(_is_event, rows.parts), keep=True)
+    return drop_unused_ids(replace(kept, skipped=rows.skipped + len(rows) - n_events), runner)
 
 
 def batch_digest(ids: tuple[Ids, Ids], events: RatingColumns) -> str:

@@ -6,6 +6,7 @@ from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.time_units import to_seconds
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph, Handle
@@ -14,23 +15,24 @@ from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targe
 
 
 def _renumber(
-    part: RatingColumns, positions: list[np.ndarray] | None, unit: float | None
+    part: RatingColumns,
+    positions: list[np.ndarray] | None,
+    unit: float | None,
+    events: EventTypes | None,
 ) -> Columns:
-    """Convert a partition to COO columns: row, column, value and, if `unit` is set, seconds.
+    """Convert a partition to COO columns: row, column, value, and any seconds and types.
 
-    `ratings_by_batch` describes `positions` and `unit`.
+    `ratings_by_batch` describes the arguments.
     """
-    kept: slice | np.ndarray = slice(None)
-    columns = part.users, part.items, part.ratings
+    part = part if unit is not None else part._replace(times=None)
     if positions is not None:
         users, items = positions[0][part.users], positions[1][part.items]
-        kept = np.flatnonzero((users >= 0) & (items >= 0))
-        columns = users[kept].astype(np.uint32), items[kept].astype(np.uint32), part.ratings[kept]
-    if unit is None:
-        return columns
-    if part.times is None:  # ratings without a time count as the most recent
-        return *columns, np.full(len(columns[0]), np.inf)
-    return *columns, to_seconds(part.times[kept], unit)
+        part = part._replace(users=users.astype(np.uint32), items=items.astype(np.uint32))
+        part = part.take(np.flatnonzero((users >= 0) & (items >= 0)))
+    if unit is not None:  # ratings without a time count as the most recent
+        times = np.full(part.size, np.inf) if part.times is None else to_seconds(part.times, unit)
+        part = part._replace(times=times)
+    return (part if events is None else events.weighed(part)).arrays
 
 
 def _batch_of_user(columns: Columns, batch_size: int) -> np.ndarray:
@@ -53,7 +55,7 @@ def ratings_by_batch(
     runner: Runner,
     *,
     unit: float | None = None,
-    events: bool = False,
+    events: EventTypes | None = None,
     raw: bool = False,
 ) -> UserMatrix:
     """Group ratings by user, into a matrix with a partition for each batch of users.
@@ -61,16 +63,15 @@ def ratings_by_batch(
     `positions[0][code]` is a user's row among all batches, and `positions[1][code]` is an item's
     column. Ratings of a user or an item at position -1 are left out. Without `positions`, the
     codes themselves serve. If `unit` is given, the matrix keeps the times; see `to_seconds`. With
-    `events`, the counts of a repeated pair add up, unless `raw` keeps an entry for each event.
+    `events`, the values of a repeated pair add up, unless `raw` keeps an entry for each event.
     """
-    parts = runner.map(_renumber, ratings.parts, *runner.send([positions]), unit)
+    parts = runner.map(_renumber, ratings.parts, *runner.send([positions]), unit, events)
     targets = consume_and_shuffle(runner, parts, batches.count, _batch_of_user, batches.size)
     slices = batches.slices
     n_items = ratings.shape[1] if positions is None else int(positions[1].max()) + 1
 
     def add_task(graph: Graph, number: int, batch_parts: list[Handle]) -> Handle:
-        return graph.add(
-            _batch_matrix, slices[number], n_items, events, raw, *batch_parts, placement=number
-        )
+        settings = slices[number], n_items, events is not None, raw
+        return graph.add(_batch_matrix, *settings, *batch_parts, placement=number)
 
     return UserMatrix(runner, consume_targets(runner, targets, add_task), batches.bounds, n_items)

@@ -67,14 +67,14 @@ class InputReport:
         return self.without(*_ONLY_IN_TRAINING_SETS)
 
     def for_events(self, events: EncodedRatings, n_left_out: int) -> "InputReport":
-        """Return the report for `events`, from which `n_left_out` returns were removed."""
+        """Return the report for `events`, from which `n_left_out` rows with a count of 0 went."""
         findings = self.without(*_ONLY_IN_RATINGS).findings
         if n_left_out:
             message = (
                 f"{n_left_out:,} of {len(events) + n_left_out:,} events were left out, because "
-                "their count is zero or less, as a return's is."
+                "their count is zero."
             )
-            findings = (*findings, Finding("returns", message))
+            findings = (*findings, Finding("zeros", message))
         return replace(
             self,
             ratings=len(events),

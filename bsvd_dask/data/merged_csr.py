@@ -8,7 +8,7 @@ from bsvd_dask.data.csr import CSR
 class LazilyMergedCSR(CSR):
     """Equal to `base.merged(newer)`. `take` merges only the rows that it is asked for.
 
-    The first use of `indptr`, `indices`, `data` or `times` merges everything, once.
+    The first use of one of its arrays merges everything, once.
     """
 
     _parts: tuple[CSR, CSR]
@@ -41,6 +41,10 @@ class LazilyMergedCSR(CSR):
     @property
     def times(self) -> np.ndarray | None:
         return self._whole().times
+
+    @property
+    def types(self) -> np.ndarray | None:
+        return self._whole().types
 
     def __len__(self) -> int:
         return len(self._parts[0])

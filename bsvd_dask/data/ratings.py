@@ -13,7 +13,8 @@ import pyarrow as pa
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, consume_moving_to
 from bsvd_dask.data.encoding import encode_source
-from bsvd_dask.data.events import consume_keeping_positive, with_superseded
+from bsvd_dask.data.event_types import EventTypes
+from bsvd_dask.data.events import consume_dropping_zeros, with_superseded
 from bsvd_dask.data.input_report import InputReport, PendingReport, make_report
 from bsvd_dask.data.repeats import consume_dropping_repeats
 from bsvd_dask.data.split import Split, train_test_split
@@ -22,7 +23,7 @@ from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.ids import Ids
-from bsvd_dask.io.options import ROLES, Options
+from bsvd_dask.io.options import Options
 from bsvd_dask.io.read.sources import open_source
 from bsvd_dask.io.roles import EVENT_COUNT
 
@@ -58,6 +59,7 @@ class Ratings:
         events: bool = False,
     ) -> None:
         self.events = events
+        self.event_types = EventTypes.of(origin.reading)
         # Makes the result of `as_events`, where that needs rows which these ratings lack.
         self._make_events: Callable[[], Ratings] | None = None
         self.origin = replace(origin, parts=())  # names and roles, without a reference to the data
@@ -103,7 +105,7 @@ class Ratings:
     def as_events(self) -> "Ratings":
         """Return the rows of the source as events, with each rating taken as a count.
 
-        Every row of a repeated pair is there. Rows whose count is zero or less are not.
+        Every row of a repeated pair is there. Rows whose count is zero are not.
         """
         if self.events:
             return self
@@ -170,18 +172,34 @@ class Ratings:
         """The columns by role, with `decode(ids, codes)` in place of the users and the items."""
         with self._resources.open() as runner:
             (users, items), columns = self.collect(runner)
-        decoded = [decode(users, columns.users), decode(items, columns.items), *columns.arrays[2:]]
-        named = dict(zip(ROLES, decoded, strict=False))
-        if self.origin.reading.events:
-            del named["rating"]
+        named = {"user": decode(users, columns.users), "item": decode(items, columns.items)}
+        reading = self.origin.reading
+        if not reading.events:
+            named["rating"] = columns.ratings
+        if columns.times is not None:
+            named["position" if reading.positions else "timestamp"] = columns.times
+        if columns.types is not None:
+            named["event"] = np.array([*dict(reading.event_weights)], object)[columns.types]
         return named
 
     def to_pandas(self) -> pd.DataFrame:
-        """The columns user, item, rating and, if there are times, timestamp, in source order.
+        """The columns user, item, rating, and any timestamp or position and event, in source order.
 
         Events that were read without a count have no rating column.
         """
         return pd.DataFrame(self._decoded(lambda ids, codes: ids.to_numpy()[codes]), copy=False)
+
+    def read_like(self, table: pd.DataFrame) -> "Ratings":
+        """Read some rows of the result of `to_pandas` as the ratings or events that they are."""
+        reading = self.origin.reading
+        options = Options(
+            rating="rating" if "rating" in table else False,
+            position="position" if "position" in table else None,
+            event_weights=reading.event_weights or None,
+            seen_events=reading.seen_events,
+        )
+        ratings = as_ratings(table, options=options)
+        return ratings.as_events() if self.events else ratings
 
     def to_arrow(self) -> pa.Table:
         """The same as an Arrow table. Integer ids past int64 are text."""
@@ -283,7 +301,7 @@ def _events(
         rows = read_rows(runner)
         base = report.value or as_ratings.value or make_report(origin, rows, runner)
         n_rows = len(rows)
-        events = consume_keeping_positive(rows, origin.name, runner)
+        events = consume_dropping_zeros(rows, origin.name, runner)
         report.value = report.value or base.for_events(events, n_rows - len(events))
         return events
 

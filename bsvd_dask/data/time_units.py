@@ -11,6 +11,7 @@ from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.times import alone, to_times
 
 SECONDS_A_DAY = 86400
+POSITIONS = 0.0  # the unit of times that only give an order, and so stand for no seconds
 _MAX_DAYS = 10**5
 
 
@@ -39,14 +40,22 @@ def to_seconds(times: np.ndarray, unit: float) -> np.ndarray:
     """Convert dates, or numbers of `unit` seconds each, to seconds since 1970.
 
     A number that would lie past the year 5000 is taken for milli-, micro- or nanoseconds.
+    `POSITIONS` keep their values.
     """
     if times.dtype.kind == "M":
         return (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    if unit == POSITIONS:
+        return times.astype(np.float64)
     seconds = np.where(np.isfinite(times), times * float(unit), np.nan)
     for _ in range(3):
         if (large := np.abs(seconds) >= 1e11).any():
             seconds[large] /= 1000
     return seconds
+
+
+def from_seconds(seconds: np.ndarray, unit: float) -> np.ndarray:
+    """Return the numbers that `to_seconds` converts to these `seconds`."""
+    return seconds if unit == POSITIONS else seconds / unit
 
 
 def unclear_time(at: object) -> InputError:

@@ -19,6 +19,7 @@ from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors
+from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.part import ListModel, present_of
 from bsvd_dask.model.model import Model
 from bsvd_dask.scores.index import TopKIndex
@@ -31,14 +32,22 @@ class Baselines(NamedTuple):
     recent: TopKIndex | None  # None if the times of the training data are not known
 
 
-def _count_likes(pairs: CSR, threshold: float, now: float, n_items: int) -> np.ndarray:
-    """Return (2, n_items): each item's number of likes overall, and shortly before `now`."""
-    liked = pairs.data >= np.float32(threshold)
-    counts = np.zeros((2, n_items), np.int64)
-    counts[0] = np.bincount(pairs.indices[liked], minlength=n_items)
+def _count_likes(pairs: CSR, like: float | Confidence, now: float, n_items: int) -> np.ndarray:
+    """Return (2, n_items): each item's number of likes overall, and shortly before `now`.
+
+    `like` is the lowest rating that is one, or else says how much each pair of events counts.
+    """
+    if not isinstance(like, Confidence):
+        weights = pairs.data >= np.float32(like)
+    elif (strengths := like.strengths(pairs)) is None:
+        weights = np.ones(len(pairs.data), bool)
+    else:
+        weights = strengths
+    counts = np.zeros((2, n_items))
+    counts[0] = np.bincount(pairs.indices, weights, n_items)
     if pairs.times is not None:
         is_recent = (pairs.times > now - RECENT_SECONDS) & (pairs.times <= now)
-        counts[1] = np.bincount(pairs.indices[liked & is_recent], minlength=n_items)
+        counts[1] = np.bincount(pairs.indices[is_recent], weights[is_recent], n_items)
     return counts
 
 
@@ -47,24 +56,28 @@ def popularity_baselines(
 ) -> Baselines:
     """Rank the items by their number of likes, which are training ratings of `threshold` or more.
 
+    Events count by their weights, and at most once for a user.
     The counts come from the ratings that the model keeps. `history` serves only if it keeps none,
     because it may hold more than the model was trained on.
     """
     n_users, n_items = model.shape
+    if model.events is not None and model.events.positions:
+        return Baselines(TopKIndex.of_offsets(model[ListModel].likes), None)
     if model.users.rated is not None:
         pairs = UserMatrix(runner.local, [model.users.rated], [0, n_users], n_items)
     else:
         assert history is not None
         batches = Batches.of(n_users, len(history), 0, runner)
         unit = model.events and model.events.time_unit
-        rows, events = model.rows_of(history.ids), model.events is not None
+        rows, events = model.rows_of(history.ids), model.event_types
         pairs = ratings_by_batch(history, rows, batches, runner, unit=unit, events=events)
 
     period = period_of(pairs)
     now = -np.inf if period is None else time_range(pairs, period.lowest, period.horizon)[1]
     if (present := present_of(model)) is not None and now > present + SECONDS_A_DAY:
         now = present  # the later times are few, or a part of `history` that was not learnt
-    likes, recent = pairs.reduce(_count_likes, threshold, now, n_items)
+    like = threshold if Factors in model else model[ListModel].confidence
+    likes, recent = pairs.reduce(_count_likes, like, now, n_items)
     if Factors not in model:
         likes = model[ListModel].likes
     if not recent.any():

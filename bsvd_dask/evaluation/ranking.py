@@ -1,8 +1,8 @@
 """Offline evaluation of top-N lists by the full-ranking protocol.
 
 Each user's list is chosen from the whole catalogue, with no sampled negatives. A held-out item is
-*relevant* if its rating reaches a threshold. Every event is relevant, but while seen items are
-left out of the lists, only an event on an item that is new to its user counts.
+*relevant* if its rating reaches a threshold. A pair of events is relevant if its total is
+positive. While seen items are left out of the lists, it must not be one of them.
 
 Scores are means over users, and standard errors treat the users as independent.
 """
@@ -62,12 +62,15 @@ def _score_batch(
     test: CSR,
 ) -> _BatchResult:
     history, is_relevant = _training_part(batch, test, model), test.data >= np.float32(threshold)
-    if model.events is not None and query.exclude_seen:
-        is_relevant &= ~history.contains(test.rows, test.indices)
+    excluded = model.excluded(history, exclude_seen=query.exclude_seen)
+    if model.events is not None:
+        is_relevant &= test.data > 0
+        if query.exclude_seen:
+            is_relevant &= ~excluded.contains(test.rows, test.indices)
     relevant = test.where(is_relevant)
     scored = np.flatnonzero(relevant.counts)
     rows, history, relevant = batch.rows[scored], history.take(scored), relevant.take(scored)
-    excluded = history if query.exclude_seen else CSR.empty(len(rows))
+    excluded = excluded.take(scored)
     top_items = steered_lists(model, rows, history, excluded, query).rows
 
     metrics = ranking_metrics(top_items, relevant, query.n)
@@ -148,7 +151,7 @@ def score_lists(
     columns = np.where(item_rows >= 0, item_rows, model.shape[1] + np.cumsum(item_rows < 0))
     positions = [np.arange(test.shape[0]), columns]
     tested = ratings_by_batch(
-        test, positions, users.batches, runner, events=model.events is not None
+        test, positions, users.batches, runner, events=model.event_types
     ).parts
     sent = runner.send([query, popularity_baselines(model, users.history, threshold, runner)])
     results = users.results(_score_batch, lambda number: (*sent, threshold, tested[number]))

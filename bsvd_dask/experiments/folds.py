@@ -1,8 +1,9 @@
 """Cross-validation: k-fold, rolling-origin, by a scikit-learn splitter, or over given folds."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -131,13 +132,18 @@ def _take_rows(table: pd.DataFrame | np.ndarray, index: object) -> pd.DataFrame 
         raise InputError(f"A fold in cv names rows that the ratings lack: {error}.", "cv") from None
 
 
-def _as_table(model: BlockSVD, source: object) -> pd.DataFrame | np.ndarray:
-    """Return `source` as the table to whose rows a fold's positions refer."""
+def _rows_of_ratings(ratings: Ratings, table: pd.DataFrame, index: object) -> Ratings:
+    return ratings.read_like(_take_rows(table, index))
+
+
+def _row_taker(model: BlockSVD, source: object) -> Callable[[object], object]:
+    """Return a function from a fold's positions to those rows of `source`."""
     if isinstance(source, pd.DataFrame | np.ndarray):
-        return source
+        return partial(_take_rows, source)
     if hasattr(source, "__arrow_c_stream__"):
-        return pa.table(source).to_pandas()
-    return load_for_reuse(model, source).to_pandas()
+        return partial(_take_rows, pa.table(source).to_pandas())
+    ratings = load_for_reuse(model, source)
+    return partial(_rows_of_ratings, ratings, ratings.to_pandas())
 
 
 def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[Iterable[object]]:
@@ -149,10 +155,11 @@ def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[I
     if isinstance(cv, str) and cv == "time":
         yield from rolling_folds(load_for_reuse(model, source))
         return
-    table = None
+    take: Callable[[object], object] | None = None
     if hasattr(cv, "split") and not isinstance(cv, str):
         # The splitter gets each pair only once, so that no pair is in both parts of a fold.
-        table = load_for_reuse(model, source).to_pandas()
+        ratings = load_for_reuse(model, source)
+        take = partial(_rows_of_ratings, ratings, table := ratings.to_pandas())
         classes, _ = pd.factorize(table.get("rating", table.user))  # for a stratified splitter
         folds = cv.split(table, classes)
     elif isinstance(cv, Iterable) and not isinstance(cv, str):
@@ -168,9 +175,8 @@ def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[I
                 "Each fold in cv must be a pair: what to train on, and what to test.", "cv"
             )
         if all(map(_is_row_index, fold)):
-            if table is None:
-                table = _as_table(model, source)
-            yield [_take_rows(table, index) for index in fold]
+            take = take or _row_taker(model, source)
+            yield [take(index) for index in fold]
         else:
             yield fold
 
@@ -181,7 +187,7 @@ def cross_validate(
     cv: object = 5,
     n: int | None = None,
     *,
-    liked: float | None = None,
+    liked: float | str | Iterable[str] | None = None,
     exclude_seen: bool = True,
 ) -> pd.DataFrame:
     """Fit a copy of `model` on each fold's training part, and evaluate it on the test part.

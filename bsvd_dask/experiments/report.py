@@ -68,6 +68,7 @@ def _favourites(model: Model, titles: pa.Array | None, user: int) -> list[_Rated
     if model.users.rated is None:
         return []
     rated = model.users.rated.cut(user, user + 1)
+    rated = rated if model.events is None else rated.where(rated.data > 0)
     best = np.lexsort((-model.items.counts[rated.indices], -rated.data))[:_SAMPLE_LENGTH]
     return [_RatedItem(_item_name(model, titles, rated.indices[n]), rated.data[n]) for n in best]
 

@@ -70,7 +70,7 @@ class UserSampler(NamedTuple):
             wanted = [positions[user_rows], item_rows]
             unit, batches = events and events.time_unit, Batches(len(users), 1)
             parts = ratings_by_batch(
-                encoded, wanted, batches, runner, unit=unit, events=bool(events)
+                encoded, wanted, batches, runner, unit=unit, events=model.event_types
             ).parts
             histories: CSR = runner.gather(parts)[0]
             return histories

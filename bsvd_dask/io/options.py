@@ -84,7 +84,7 @@ class Options:
             object.__setattr__(self, "event_weights", _as_weights(self.event_weights))
         for name in ("seen_events", "missing_ids"):
             if (values := getattr(self, name)) is not None:
-                object.__setattr__(self, name, tuple(sorted(set(_as_keys(_listed(values))))))
+                object.__setattr__(self, name, tuple(sorted(set(as_keys(_listed(values))))))
         if self.event_weights and self.event is False:
             raise InputError(
                 "event=False counts all rows alike, so leave it or event_weights= out.",
@@ -189,7 +189,7 @@ def _listed(values: Any) -> list[Any]:
     return list(values) if several else [values]
 
 
-def _as_keys(values: Iterable[object]) -> list[str]:
+def as_keys(values: Iterable[object]) -> list[str]:
     """Ids or types as the text by which they are compared, in which 1, 1.0 and "1" are one."""
     return list(match_key(pa.array(map(as_text, values), TEXT)).to_pylist())
 
@@ -202,7 +202,7 @@ def _as_weights(given: Any) -> EventWeights:
         message = f"event_weights must give each type a number, and is {given!r}."
         raise InputError(message, "event_weights") from None
     numbers = [checks.real(f"The weight of the event {name!r}", given[name]) for name in given]
-    weights = sorted(pair for pair in zip(_as_keys(given), numbers, strict=True) if pair[1])
+    weights = sorted(pair for pair in zip(as_keys(given), numbers, strict=True) if pair[1])
     if len(dict(weights)) < len(weights):
         problem = "spells one type in two ways. Keep one"
     elif len(weights) > MAX_TYPES:

@@ -232,7 +232,7 @@ def _for_a_part(chosen: dict[str, ColumnChoice], schema: Schema) -> dict[str, Co
     """
     names = [name for name in schema.names or () if not is_spare_name(name)]
     own = {"rating" if name == EVENT_COUNT else name: name for name in names}
-    if not {"user", "item"} <= own.keys() <= set(ROLES):
+    if not {"user", "item"} <= own.keys() <= set(ALL_ROLES):
         return chosen
     absent = [
         r for r, name in chosen.items() if isinstance(name, str) and not _matches(name, names)

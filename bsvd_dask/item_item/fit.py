@@ -29,7 +29,7 @@ from bsvd_dask.item_item.histories import (
     item_trends,
 )
 from bsvd_dask.item_item.holdout import Holdout, draw_users, hold_out_at_random, hold_out_latest
-from bsvd_dask.item_item.matrix import NormalizedMatrix, row_limit
+from bsvd_dask.item_item.matrix import NormalizedMatrix, RowLimits
 from bsvd_dask.item_item.matrix_gpu import on_device
 from bsvd_dask.item_item.outliers import without_outliers
 from bsvd_dask.item_item.part import ListModel
@@ -96,7 +96,7 @@ def _factorize(
         confidence,
         counts.users,
         settings=settings,
-        limit=row_limit(histories.counts),
+        limits=RowLimits.of(histories, confidence),
         seed=options.seed,
         omitted=omitted,
     )
@@ -159,7 +159,7 @@ def fit_lists(
 ) -> ListModel:
     """Fit and tune the list model. The times of `confidence` are filled in here."""
     settings = Settings() if confidence.events else _SETTINGS_FOR_RATINGS
-    timed = confidence.events and options.half_life is not None
+    timed = confidence.events and options.half_life is not None and not confidence.positions
     histories, period = without_outliers(histories, confidence, timed=timed)
     trim_after(histories.n_entries)
     counts = item_counts(histories, confidence)
@@ -181,7 +181,8 @@ def fit_lists(
         )
         if holdout.cut is not None:
             tried = [period.length * share for share in _TREND_HALF_LIVES]
-            found = item_trends(histories, holdout.cut, tried, (period.lowest, holdout.cut))
+            before_cut = period.lowest, holdout.cut
+            found = item_trends(histories, confidence, holdout.cut, tried, before_cut)
             trends = dict(zip(tried, found, strict=True))
 
     if len(holdout.users) < MIN_USERS:
@@ -209,5 +210,6 @@ def with_current_likes(
     """Return `lists` with the likes and trends of `histories`, of these `counts` and `period`."""
     half_life, trend = lists.settings.trend_half_life, lists.trend
     if period is not None and half_life is not None:
-        (trend,) = item_trends(histories, period.end, [half_life], (period.lowest, period.horizon))
+        usual = period.lowest, period.horizon
+        (trend,) = item_trends(histories, lists.confidence, period.end, [half_life], usual)
     return replace(lists, likes=counts.likes, trend=trend)

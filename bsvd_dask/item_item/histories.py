@@ -26,31 +26,59 @@ def partitions_for(shape: tuple[int, int], n_entries: int) -> Batches:
 
 
 class ItemCounts(NamedTuple):
-    """Two float32 numbers for each item."""
+    """Two float32 numbers for each item. A user counts by `Confidence.strengths`."""
 
     users: np.ndarray
     likes: np.ndarray  # the users who like it
 
 
 def count_items(pairs: CSR, n_items: int, confidence: Confidence) -> np.ndarray:
-    """Return the fields of `ItemCounts` for one matrix, as the rows of an integer array."""
+    """Return the fields of `ItemCounts` for one matrix, as the rows of an array."""
+    if (strengths := confidence.strengths(pairs)) is not None:
+        return np.stack([np.bincount(pairs.indices, strengths, n_items)] * 2).astype(np.float64)
     users = bincount(pairs.indices, n_items)
     if confidence.events:
-        return np.stack([users, users])
+        return np.stack([users, users]).astype(np.float64)
     # One count over twice the columns is quicker than selecting the likes first.
     by_liking = bincount(2 * pairs.indices + confidence.liked(pairs), 2 * n_items)
     return np.stack([users, by_liking[1::2]])
 
 
+def row_degrees(pairs: CSR, confidence: Confidence) -> np.ndarray:
+    """Return each user's number of items, which count by `Confidence.strengths`, rounded."""
+    if (strengths := confidence.strengths(pairs)) is None:
+        return pairs.counts
+    return np.rint(pairs.row_sums(strengths)).astype(np.int64)
+
+
+def user_degrees(histories: UserMatrix, confidence: Confidence) -> np.ndarray:
+    """Return `row_degrees` for all users."""
+    if not confidence.events:
+        return histories.counts
+    return np.concatenate(histories.compute(row_degrees, confidence))
+
+
 def _decayed_counts(
-    part: CSR, n_items: int, now: float, half_lives: Sequence[float], between: tuple[float, float]
+    part: CSR,
+    n_items: int,
+    confidence: Confidence,
+    now: float,
+    half_lives: Sequence[float],
+    between: tuple[float, float],
 ) -> np.ndarray:
     """Return each item's number of users, and below that the same under each half-life."""
     assert part.times is not None
     counted = ~((part.times < between[0]) | (part.times >= between[1]))
     items, times = part.indices[counted].astype(np.intp), part.times[counted]
-    decayed = [np.bincount(items, decay(times, now, each), n_items) for each in half_lives]
-    return np.stack([np.bincount(items, minlength=n_items), *decayed])
+    strengths = confidence.strengths(part)
+    strengths = None if strengths is None else strengths[counted]
+    sums = [np.bincount(items, strengths, n_items)]
+    for half_life in half_lives:
+        weights = decay(times, now, half_life)
+        sums.append(
+            np.bincount(items, weights if strengths is None else weights * strengths, n_items)
+        )
+    return np.stack(sums, dtype=np.float64)
 
 
 def item_counts(histories: UserMatrix, confidence: Confidence) -> ItemCounts:
@@ -60,7 +88,11 @@ def item_counts(histories: UserMatrix, confidence: Confidence) -> ItemCounts:
 
 
 def item_trends(
-    histories: UserMatrix, now: float, half_lives: Sequence[float], between: tuple[float, float]
+    histories: UserMatrix,
+    confidence: Confidence,
+    now: float,
+    half_lives: Sequence[float],
+    between: tuple[float, float],
 ) -> np.ndarray:
     """Return `ListModel.trend` for each half-life, as (half-lives, items).
 
@@ -69,8 +101,10 @@ def item_trends(
     `between` two times count, the second excluded. A user counts once for an item, at their latest
     time, so that nobody can push one by repeating an event.
     """
-    sums = histories.reduce(_decayed_counts, histories.n_items, now, half_lives, between)
+    sums = histories.reduce(
+        _decayed_counts, histories.n_items, confidence, now, half_lives, between
+    )
     counts, decayed = sums[0], sums[1:]
-    recent = decayed * (counts.sum() / decayed.sum(axis=1, keepdims=True))
+    recent = decayed * (counts.sum() / decayed.sum(axis=1, keepdims=True).clip(1e-30))
     trends: np.ndarray = (recent + _TREND_PRIOR) / (counts + _TREND_PRIOR)
     return trends.astype(np.float32)

@@ -4,7 +4,8 @@ V comes from randomized subspace iteration (Halko, Martinsson and Tropp 2011), a
 product that keeps each row's largest entries. B stays on the workers, and G is never formed.
 
 A user with n entries costs n^2 products, so heavy users are sampled down to a limit. V and R must
-come from the same sample: R is a small difference between two estimates of G.
+come from the same sample: R is a small difference between two estimates of G. The sample favours
+full events over light ones, so that many views do not crowd out a few purchases.
 """
 
 from dataclasses import dataclass, replace
@@ -19,11 +20,13 @@ from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
 from bsvd_dask.item_item.confidence import Confidence
+from bsvd_dask.item_item.histories import user_degrees
 from bsvd_dask.item_item.settings import Settings
 from bsvd_dask.kernels.cpu import gram
 from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.cpu.rows import add_noise
 from bsvd_dask.kernels.cpu.sddmm import sampled_dots
+from bsvd_dask.kernels.cpu.sorting import sort_by_pair
 from bsvd_dask.kernels.hashing import Stream, random_bits
 from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros, indptr_from_counts
 
@@ -61,6 +64,18 @@ def row_limit(counts: np.ndarray) -> int:
     return int(np.searchsorted(products, budget, "right")) - 1
 
 
+class RowLimits(NamedTuple):
+    """How many entries of a user go into B. Each limit keeps G within its budget."""
+
+    entries: int  # for every user
+    degree: int = 0  # for a user with that many full events, where light ones lower `entries`
+
+    @classmethod
+    def of(cls, histories: UserMatrix, confidence: Confidence) -> "RowLimits":
+        """Return the limits for all users' `histories`."""
+        return cls(row_limit(histories.counts), row_limit(user_degrees(histories, confidence)))
+
+
 def _balanced_bounds(sizes: np.ndarray, n_ranges: int) -> list[int]:
     """Cut rows of these `sizes` into at most `n_ranges` ranges of like total size, none empty."""
     ends = np.cumsum(sizes, dtype=np.float64)
@@ -71,21 +86,48 @@ def _balanced_bounds(sizes: np.ndarray, n_ranges: int) -> list[int]:
 class _RowSample(NamedTuple):
     """Which entries of one partition go into B."""
 
-    sizes: np.ndarray  # how many of each row
+    limits: RowLimits
     omitted: CSR  # none of these
     first_key: int  # seeds the draw
     user_power: float
+
+
+def _not_drawn(strengths: CSR, sizes: np.ndarray, first_key: int) -> np.ndarray:
+    """Draw `sizes[n]` entries of each row n, each by its positive strength, and mark the others.
+
+    This is sequential Poisson sampling (Ohlsson 1998).
+    """
+    rows = strengths.rows
+    keys = (rows + np.uint64(first_key)) << np.uint64(32) | strengths.indices
+    lots = (random_bits(keys, 0, Stream.ROW_SAMPLE) >> np.uint64(40)) + 1
+    priorities = (lots / strengths.data.clip(1e-20)).astype(np.float32)
+    # Positive floats sort as their bits do.
+    order = sort_by_pair([(rows, priorities.view(np.uint32))], (len(strengths), 2**32))[2]
+    marks = np.empty(len(rows), bool)
+    marks[order] = np.arange(len(rows)) >= (strengths.indptr[:-1] + sizes)[rows]
+    return marks
 
 
 def _normalize(
     part: CSR, sample: _RowSample, confidence: Confidence, item_scales: np.ndarray
 ) -> CSR:
     """Return one partition's rows of B: sampled, weighted by confidence and degree-normalized."""
-    weights, omitted = confidence.for_fitting(part), sample.omitted
+    weights, omitted, limits = confidence.for_fitting(part), sample.omitted, sample.limits
     weights[find_entries(part.indptr, part.indices, omitted.rows, omitted.indices)[0]] = 0
-    user_scales = (np.maximum(sample.sizes, 1) ** -sample.user_power).astype(np.float32)
+    if (strengths := confidence.strengths(part)) is None:
+        degrees = sizes = np.minimum(part.counts - omitted.counts, max(limits))
+    else:
+        counts = part.row_sums((weights > 0).astype(np.int32))
+        degrees = np.rint(part.row_sums(strengths * (weights > 0))).astype(np.int64)
+        sizes = np.minimum(counts, degrees.clip(limits.entries, max(limits)))
+        # Where all entries are full events, the kernel's quicker draw is the same in law.
+        uneven = np.repeat((sizes < counts) & (degrees < counts), part.counts) & (weights > 0)
+        candidates = CSR(part.indptr, part.indices, strengths).where(uneven)
+        weights[np.flatnonzero(uneven)[_not_drawn(candidates, sizes, sample.first_key)]] = 0
+        degrees = np.minimum(part.row_sums(strengths * (weights > 0)), sizes)
+    user_scales = (np.maximum(degrees, 1) ** -sample.user_power).astype(np.float32)
     matrix, scales = (part.indptr, part.indices, weights), (user_scales, item_scales)
-    return CSR(*gram.sample_rows(matrix, sample.sizes, sample.first_key, scales))
+    return CSR(*gram.sample_rows(matrix, sizes, sample.first_key, scales))
 
 
 def _gram_product(part: CSR, table: np.ndarray) -> np.ndarray:
@@ -182,24 +224,21 @@ class NormalizedMatrix:
         item_counts: np.ndarray,
         *,
         settings: Settings,
-        limit: int,
+        limits: RowLimits,
         seed: int,
         omitted: CSR | None = None,
     ) -> "NormalizedMatrix":
-        """Weigh and normalize up to `limit` entries of each user, and none that is `omitted`."""
+        """Weigh and normalize users' entries up to the `limits`, and none that is `omitted`."""
         runner = histories.runner
         omitted = CSR.empty(histories.n_users) if omitted is None else omitted
-        sizes = np.minimum(histories.counts - omitted.counts, limit)
         key = int(random_bits(np.zeros(1, np.uint64), seed, Stream.ROW_SAMPLE)[0]) >> 1
         samples = runner.send(
-            _RowSample(
-                sizes[start:stop], omitted.cut(start, stop), key + start, settings.user_power
-            )
+            _RowSample(limits, omitted.cut(start, stop), key + start, settings.user_power)
             for start, stop in pairwise(histories.bounds)
         )
         (scales,) = runner.send([np.maximum(item_counts, 1) ** np.float32(-settings.item_power)])
         rows = histories.map(_normalize, confidence, scales, each=samples)
-        return cls(rows, int(sizes.sum()), item_counts)
+        return cls(rows, rows.n_entries, item_counts)
 
     @property
     def runner(self) -> Runner:

@@ -12,6 +12,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.period import QUORUM, Period, period_of
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.item_item.confidence import Confidence
+from bsvd_dask.item_item.histories import user_degrees
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -24,10 +25,8 @@ def _reached_by_quorum(values: np.ndarray) -> float:
     return float(np.partition(values, -QUORUM)[-QUORUM])
 
 
-def _count_events(part: CSR) -> np.ndarray:
-    totals, filled = np.zeros(len(part)), part.counts > 0
-    totals[filled] = np.add.reduceat(part.data, part.indptr[:-1][filled], dtype=np.float64)
-    return totals
+def _count_events(part: CSR, confidence: Confidence) -> np.ndarray:
+    return part.row_sums(confidence.full_events(part).clip(0))
 
 
 def _has_odd_time(part: CSR, period: Period) -> np.ndarray:
@@ -37,15 +36,18 @@ def _has_odd_time(part: CSR, period: Period) -> np.ndarray:
     return marks
 
 
-def _find_outliers(histories: UserMatrix, events: bool, period: Period | None) -> np.ndarray:
+def _find_outliers(
+    histories: UserMatrix, confidence: Confidence, period: Period | None
+) -> np.ndarray:
     """Mark the users who stand out by their number of items or of events, or by a time."""
     # Activity has a long tail, so a user may have four times the quorum's items, or twice as many
     # where that is most of the catalogue.
-    reached = _reached_by_quorum(histories.counts)
+    degrees = user_degrees(histories, confidence)
+    reached = _reached_by_quorum(degrees)
     most_items = np.clip(histories.n_items / 2, 2 * reached, 4 * reached)
-    marks: np.ndarray = histories.counts > max(most_items, _USUAL)
-    if events:
-        totals = np.concatenate(histories.compute(_count_events))
+    marks: np.ndarray = degrees > max(most_items, _USUAL)
+    if confidence.events:
+        totals = np.concatenate(histories.compute(_count_events, confidence))
         marks |= totals > max(_EVENTS_RATIO * _reached_by_quorum(totals), _USUAL)
     if period is not None:
         is_odd = np.concatenate(histories.compute(_has_odd_time, period))
@@ -61,7 +63,7 @@ def without_outliers(
     period = period_of(histories) if timed else None
     if np.count_nonzero(histories.counts) < _FEWEST_USERS:
         return histories, period
-    if not (marks := _find_outliers(histories, confidence.events, period)).any():
+    if not (marks := _find_outliers(histories, confidence, period)).any():
         return histories, period
     logger.info("The lists do not learn from %d users who lie far from all others.", marks.sum())
     rows = histories.locate(np.flatnonzero(~marks))

@@ -100,6 +100,10 @@ def read_lists(archive: Archive, model: Model) -> dict[str, Any] | None:
         fields = read_arrays(archive, _ARRAYS) | from_json(stored, _LISTS)
         fields["neighbors"] = CSR(**read_arrays(archive, _NEIGHBORS))
         fields["confidence"] = Confidence(**from_json(stored, _CONFIDENCE))
+        if (log := model.events) is not None:
+            fields["confidence"] = fields["confidence"]._replace(
+                types=log.types, positions=log.positions
+            )
         fields["settings"] = Settings(**from_json(stored, _SETTINGS))
         fields["options"] = ListOptions(**from_json(stored, _OPTIONS))
         fields["n_neighbors"] = int(stored.get(_N_NEIGHBORS, fields["options"].n_neighbors or 0))

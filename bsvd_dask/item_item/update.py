@@ -19,7 +19,7 @@ from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.item_item.fit import with_current_likes
 from bsvd_dask.item_item.histories import item_counts, partitions_for
-from bsvd_dask.item_item.matrix import Eigenpairs, NormalizedMatrix, row_limit
+from bsvd_dask.item_item.matrix import Eigenpairs, NormalizedMatrix, RowLimits, row_limit
 from bsvd_dask.item_item.outliers import without_outliers
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.memory import aligned_columns
@@ -35,14 +35,14 @@ _MAX_OUTGROWN, _MAX_OUTGROWN_SHARE = 10, 0.01
 
 
 def _matrix(
-    lists: ListModel, counts: np.ndarray, users: UserMatrix, limit: int
+    lists: ListModel, counts: np.ndarray, users: UserMatrix, limits: RowLimits
 ) -> NormalizedMatrix:
     """Return the rows of B for `users`, as a fit would make them for items with these `counts`."""
     options = lists.options
     fixed = options.half_life if isinstance(options.half_life, float) else None
     confidence = lists.confidence._replace(half_life=fixed)  # a tuned one acts only on scores
     return NormalizedMatrix.of(
-        users, confidence, counts, settings=lists.settings, limit=limit, seed=options.seed
+        users, confidence, counts, settings=lists.settings, limits=limits, seed=options.seed
     )
 
 
@@ -54,16 +54,16 @@ def _other_rows(neighbors: CSR, items: np.ndarray) -> CSR:
 
 
 def _fold_in_items(
-    lists: ListModel, items: np.ndarray, counts: np.ndarray, users: UserMatrix, limit: int
+    lists: ListModel, items: np.ndarray, counts: np.ndarray, users: UserMatrix, limits: RowLimits
 ) -> ListModel:
     """Return `lists` with new rows of V and R for some ascending `items`, by folding-in.
 
     `counts` are those items' numbers of users. `users` must hold everyone who has one of them, and
-    `limit` is their `row_limit`.
+    `limits` are those of all users.
     """
     n_items, all_counts = len(lists.counts), lists.counts.copy()
     all_counts[items] = counts
-    matrix = _matrix(lists, all_counts, users, limit)
+    matrix = _matrix(lists, all_counts, users, limits)
     vectors, values = aligned_columns(lists.vectors), lists.eigenvalues
     vectors[items] = matrix.project(items, Eigenpairs(lists.vectors, values))
     rows = matrix.neighbors(items, lists.n_neighbors, Eigenpairs(vectors, values))
@@ -87,7 +87,10 @@ def refit_reason(model: Model, change: Change) -> str | None:
     if share > _MAX_CHANGED_PAIRS:
         return f"the changes since the last fit amount to {share:.0%} of the pairs"
     established = lists.counts >= _ESTABLISHED
-    n_outgrown = np.count_nonzero(established & _stale_items(lists, model.items.counts))
+    counts = model.items.counts
+    if lists.confidence.events:  # whose pairs may count less than 1
+        counts = item_counts(change.by_user, lists.confidence).users
+    n_outgrown = np.count_nonzero(established & _stale_items(lists, counts))
     if n_outgrown > max(_MAX_OUTGROWN, _MAX_OUTGROWN_SHARE * len(established)):
         return f"{n_outgrown:,} established items have gained or lost a fifth of their users"
     return None
@@ -100,12 +103,11 @@ def update_lists(lists: ListModel, change: Change) -> ListModel:
     if period is not None:
         lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
     counts = item_counts(histories, lists.confidence)
-    is_stale, limit = _stale_items(lists, counts.users), row_limit(histories.counts)
+    is_stale = _stale_items(lists, counts.users)
     is_rare = np.minimum(lists.counts, counts.users) < _ESTABLISHED
     if len(items := np.flatnonzero(is_stale & is_rare)):
-        lists = _fold_in_items(
-            lists, items, counts.users[items], histories.with_any_of(items), limit
-        )
+        users, limits = histories.with_any_of(items), RowLimits.of(histories, lists.confidence)
+        lists = _fold_in_items(lists, items, counts.users[items], users, limits)
     lists = with_current_likes(lists, histories, counts, period)
     return lists.after_changes(change.size)
 
@@ -125,7 +127,7 @@ def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
         counts, likes = item_counts(users, lists.confidence), lists.likes.copy()
         likes[items] = counts.likes[items]
         refreshed = _fold_in_items(
-            lists, items, counts.users[items], users, row_limit(model.users.counts)
+            lists, items, counts.users[items], users, RowLimits(row_limit(model.users.counts))
         )
         # Rows from partial histories keep their count of zero, so that an update makes them again.
         lists = (

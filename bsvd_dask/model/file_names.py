@@ -36,6 +36,7 @@ DRIFT_KEY = "drift"
 DRIFT = {"changed": "changed", "out_of_range": "out_of_range", "uncounted_items": "uncounted_items"}
 EVENTS_KEY = "events"
 EVENT_LOG = {"time_unit": "time_unit", "digests": "batches", "folded": "folded_batches"}
+COUNT_UNIT = "count_unit"  # inside EVENTS_KEY: `EventTypes.unit`
 FORGOTTEN_SALT = "forgotten_salt"
 NUMERIC_IDS = "ids_are_numbers"  # after "user_" or "item_"
 
@@ -56,7 +57,13 @@ MARKS_PREFIX = "marks_"
 MARKS = {"pairs": "marks"}
 MARKS_BY_ROW = {"pairs": "user_withheld"}  # in files of 0.3.0, in the model's rows and columns
 # A field that is a CSR matrix is stored as these arrays, after its own name and an underscore.
-CSR_ARRAYS = {"indptr": "edges", "indices": "others", "data": "values", "times": "times"}
+CSR_ARRAYS = {
+    "indptr": "edges",
+    "indices": "others",
+    "data": "values",
+    "times": "times",
+    "types": "types",
+}
 
 # A part from outside the package has the key "part_NAME", and the arrays "part_NAME.FIELD".
 PART_PREFIX = "part_"

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.time_units import to_seconds
+from bsvd_dask.data.event_types import EventTypes
+from bsvd_dask.data.time_units import POSITIONS, to_seconds
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
 from bsvd_dask.model.drift import Drift
@@ -90,6 +91,12 @@ class EventLog(NamedTuple):
     time_unit: float | None = None  # the seconds per unit of the source's times, if it had any
     digests: tuple[str, ...] = ()  # of the latest files that `update` took
     folded: tuple[str, ...] = ()  # of the latest untimed batches that only `fold_in` took
+    types: EventTypes = EventTypes()
+
+    @property
+    def positions(self) -> bool:
+        """Whether the times only give the order of each user's events."""
+        return self.time_unit == POSITIONS
 
 
 class Forgotten(NamedTuple):
@@ -206,6 +213,17 @@ class Model:
         )
 
     # Ratings and their times
+
+    @property
+    def event_types(self) -> EventTypes | None:
+        """What the model's events mean, or None for a model of ratings."""
+        return None if self.events is None else self.events.types
+
+    def excluded(self, histories: CSR, *, exclude_seen: bool) -> CSR:
+        """Return the pairs of `histories` that lists leave out, without times and types."""
+        if self.events is not None:
+            return self.events.types.excluded(histories, exclude_seen=exclude_seen)
+        return CSR(*histories.triple) if exclude_seen else CSR.empty(len(histories))
 
     @cached_property
     def without_ratings(self) -> "Model":

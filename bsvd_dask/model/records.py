@@ -57,6 +57,7 @@ def has_shape(array: np.ndarray | CSR, n_rows: int, entry_shape: tuple[int, ...]
     return (
         (len(array), array.indptr[0], array.data.shape[1:]) == (n_rows, 0, entry_shape)
         and (array.indices.dtype, array.data.dtype) == (np.uint32, np.float32)
+        and (array.types is None or array.types.dtype == np.uint32)
         and all(len(column) == array.indptr[-1] for column in array.arrays)
         and bool((array.counts >= 0).all())
     )

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.archive import Archive, Json, open_archive, write_archive
 from bsvd_dask.io.ids import TEXT, Ids
@@ -40,6 +41,11 @@ def _id_arrays(ids: Ids) -> dict[str, np.ndarray]:
     }
 
 
+def _event_log_header(log: EventLog) -> dict[str, Json]:
+    """The types' weights are stored with the reading."""
+    return to_json(log, names.EVENT_LOG) | {names.COUNT_UNIT: log.types.unit}
+
+
 def save_model(path: Target, saved: SavedModel) -> str:
     """Write a model file atomically, and return its checksum."""
     model = saved.model
@@ -47,7 +53,7 @@ def save_model(path: Target, saved: SavedModel) -> str:
         names.METHOD: model.method,
         names.READING_KEY: model.reading and to_json(model.reading, names.READING),
         names.DRIFT_KEY: to_json(model.drift, names.DRIFT),
-        names.EVENTS_KEY: model.events and to_json(model.events, names.EVENT_LOG),
+        names.EVENTS_KEY: model.events and _event_log_header(model.events),
     }
     arrays: dict[str, np.ndarray] = {}
     for prefix, side in zip(names.SIDES, model.sides, strict=True):
@@ -116,9 +122,10 @@ def _read_marks(archive: Archive, model: Model) -> Marks | None:
     return Marks.of((users, items), pairs.rows, pairs.indices)
 
 
-def _read_event_log(stored: dict[str, Json]) -> EventLog:
+def _read_event_log(stored: dict[str, Json], reading: Reading | None) -> EventLog:
     before_format_4 = {names.EVENT_LOG["folded"]: ()}
-    return EventLog(**from_json(before_format_4 | stored, names.EVENT_LOG))
+    types = EventTypes.of(reading, stored.get(names.COUNT_UNIT))
+    return EventLog(**from_json(before_format_4 | stored, names.EVENT_LOG), types=types)
 
 
 def _read_reading(stored: dict[str, Json]) -> Reading:
@@ -152,12 +159,13 @@ def load_model(path: Target, *, mapped: bool = False) -> SavedModel:
             header = archive.header
             parameters = header[names.TRAINING][names.PARAMETERS]
             reading, events = header.get(names.READING_KEY), header.get(names.EVENTS_KEY)
+            reading = reading and _read_reading(reading)
             drift, salt = header.get(names.DRIFT_KEY), header.get(names.FORGOTTEN_SALT)
             model = Model(
                 *_read_sides(archive),
                 method=header.get(names.METHOD) or parameters[names.METHOD],
-                events=events and _read_event_log(events),
-                reading=reading and _read_reading(reading),
+                events=events and _read_event_log(events, reading),
+                reading=reading,
                 drift=Drift(**from_json(drift, names.DRIFT)) if drift else Drift(),
                 forgotten=salt and Forgotten(salt, archive.array(names.FORGOTTEN_HASHES)),
             )

@@ -9,7 +9,7 @@ import copy
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from datetime import timedelta
@@ -228,8 +228,9 @@ class Recommender:
         fall behind a new fit, the model is fitted from scratch on all ratings, with the parameters
         of its last fit. `last_update_` says which happened, and why.
 
-        Events add to their pairs' counts. Timed ones may come late or again, and count as in one
-        fit of the log. Those without times always count, unless their file was applied before.
+        Events add to their pairs' totals, so a return cancels an earlier purchase. Timed ones may
+        come late or again, and count as in one fit of the log. Those without times always count,
+        unless their file was applied before.
 
         Parameters
         ----------
@@ -283,7 +284,7 @@ class Recommender:
         """
         with self._write_lock(), self._runner() as runner:
             model = self._fitted()
-            ids, pairs = ratings_of(X, model=model).collect(runner)
+            ids, pairs = ratings_of(X, model=model, event=False).collect(runner)
             return self._set_model(model.with_marks(Marks.of(ids, pairs.users, pairs.items)))
 
     # Predicting and measuring
@@ -341,7 +342,7 @@ class Recommender:
         X: RatingsLike,
         *,
         n: int | None = None,
-        liked: float | None = None,
+        liked: float | str | Iterable[str] | None = None,
         history: RatingsLike | None = None,
         exclude_seen: bool = True,
         popularity: float | None = None,
@@ -349,12 +350,13 @@ class Recommender:
     ) -> dict[str, float | None]:
         """Measure the prediction error on the ratings `X` and, with `n`, the top-`n` lists.
 
-        For events there are no errors, `n` defaults to 10, and every event counts as liked.
+        For events there are no errors, and `n` defaults to 10.
 
         Parameters
         ----------
         liked
-            The lowest rating that counts as a hit. The default is the training mean.
+            The lowest rating that counts as a hit. The default is the training mean. For events,
+            the types that are hits, by default the heaviest.
         history
             The training ratings, for a model that does not keep them.
         exclude_seen
@@ -466,8 +468,8 @@ class Recommender:
     ) -> pd.DataFrame:
         """Recommend to a visitor who has the ratings `{item: rating}`, or none.
 
-        For a model of events, pass a list of items or `{item: count}`. `features` is
-        `{column: value}`, for a model that was fitted with `user_features`.
+        For a model of events, pass a list of items or `{item: count}`, which are events of the
+        heaviest type. `features` is `{column: value}`, for a model with `user_features`.
         The other options are those of `recommend`. The model does not change.
         """
         model = self._fitted()

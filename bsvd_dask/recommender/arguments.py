@@ -14,7 +14,7 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.factors.methods.registry import AUTO, IMPLICIT, SOLVERS
 from bsvd_dask.io.location import PathLike
 from bsvd_dask.io.options import Options, Reading
-from bsvd_dask.model.model import Model
+from bsvd_dask.model.model import EventLog, Model
 from bsvd_dask.updates.returning import counted_history
 
 # Anything that `read_ratings` takes, its result, or the result of `to_blocks`. The types come
@@ -37,6 +37,28 @@ def as_table(X: RatingsLike) -> RatingsLike:
     return source.to_arrow() if isinstance(source, Ratings) else source
 
 
+def _check_read_alike(events: Ratings, log: EventLog) -> None:
+    """Refuse `events` whose types or times mean something else than the model's do."""
+    name, roles = events.origin.name, events.origin.roles
+    given, own = dict(events.event_types.weights), dict(log.types.weights)
+    if (given or (own and "event" in roles)) and not (
+        given.keys() == own.keys() and np.allclose([*given.values()], [*own.values()], 1e-6, 0)
+    ):
+        has = f"weighs its types as {own}" if own else "counts all rows alike"
+        raise InputError(
+            f"{name} was read with other weights than the model's, which {has}. Leave "
+            "event_weights= out, and let the model read the source, or fit a new model.",
+            "event_weights",
+        )
+    if log.time_unit is not None and ("timestamp" if log.positions else "position") in roles:
+        has, option = ("positions", "position") if log.positions else ("times", "timestamp")
+        raise InputError(
+            f"The model's events have {has}, and those of {name} do not. Name their column with "
+            f"{option}=, or fit a new model.",
+            option,
+        )
+
+
 def ratings_of(
     X: RatingsLike, y: object = None, *, model: Model | None = None, **options: Any
 ) -> Ratings:
@@ -52,6 +74,7 @@ def ratings_of(
     stored_ids = (model.users.ids, model.items.ids)
     ratings = as_ratings(source, y, Options(**options, remembered=model.reading), stored_ids)
     if model.events is not None:
+        _check_read_alike(ratings, model.events)
         return ratings.as_events()
     if ratings.events:
         raise InputError(

@@ -15,6 +15,8 @@ def overview(model: Model, n_epochs: int) -> dict[str, str]:
     facts = {"Method": model.method, "Users": f"{model.shape[0]:,}", "Items": f"{model.shape[1]:,}"}
     if (factors := model.get(Factors)) is None:
         half_life = model[ListModel].confidence.half_life
+        if model.reading and (weights := model.reading.event_weights):
+            facts["Event weights"] = ", ".join(f"{name} {weight:g}" for name, weight in weights)
         return facts | {
             "Pairs": n_pairs,
             "Rank": str(np.count_nonzero(model[ListModel].eigenvalues)),

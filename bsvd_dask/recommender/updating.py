@@ -54,7 +54,9 @@ def read_batch(
     try:
         ratings = ratings_of(X, model=model)
         report = warn_of_input(ratings, batch=True)
-        batch = Batch(*ratings.collect(runner), from_file=bool(ratings.origin.paths))
+        ids, columns = ratings.collect(runner)
+        columns = columns if model.events is None else model.events.types.weighed(columns)
+        batch = Batch(ids, columns, from_file=bool(ratings.origin.paths))
     except NoRatingsError:
         logger.info("There are no new ratings, so the model stays as it is.")
         return None, None

@@ -46,7 +46,7 @@ def _rows_of(matrix: CSR | None, rows: np.ndarray) -> CSR:
 
 def without_times(matrix: CSR) -> CSR:
     """Return the same entries, without any times."""
-    return CSR(*matrix.triple)
+    return CSR(*matrix.triple, types=matrix.types)
 
 
 class UserBatch(NamedTuple):
@@ -66,9 +66,10 @@ class UserBatch(NamedTuple):
         marked = CSR.empty(len(users)) if marks is None else marks.of_users(users.ids)
         return cls(number, users.rows, history, marked)
 
-    def seen(self) -> CSR:
-        """Return all the items that each user is known to have."""
-        return without_times(self.history).merged(self.marked)
+    def excluded(self, model: Model, *, exclude_seen: bool) -> CSR:
+        """Return the items to leave out of each user's list."""
+        own = model.excluded(self.history, exclude_seen=exclude_seen)
+        return own.merged(self.marked) if exclude_seen else own
 
 
 def check_history(
@@ -131,7 +132,7 @@ class BatchedPass:
             self.batches,
             self.runner,
             unit=events and events.time_unit,
-            events=events is not None,
+            events=self.model.event_types,
         ).parts
 
     def results(

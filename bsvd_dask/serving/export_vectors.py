@@ -33,8 +33,9 @@ def _item_arrays(model: Model, by: str) -> dict[str, np.ndarray]:
 
 
 def _batch_arrays(batch: UserBatch, model: Model, by: str) -> tuple[np.ndarray, CSR]:
-    """Return some users' vectors and their seen items."""
-    return model.score(ScoreSpec(by), batch.rows, batch.history).user_vectors(), batch.seen()
+    """Return some users' vectors and the items that their lists leave out."""
+    score = model.score(ScoreSpec(by), batch.rows, batch.history)
+    return score.user_vectors(), batch.excluded(model, exclude_seen=True)
 
 
 def _user_arrays(

@@ -78,7 +78,7 @@ def steered_lists(
 def recommend_rows(model: Model, batch: UserBatch, query: TopNQuery) -> ListColumns:
     """Return the lists of a batch of users, with predicted ratings if there are any."""
     rows = batch.rows
-    excluded = batch.seen() if query.exclude_seen else CSR.empty(len(rows))
+    excluded = batch.excluded(model, exclude_seen=query.exclude_seen)
     lists = ListColumns.of(steered_lists(model, rows, batch.history, excluded, query))
     return with_details(model, batch, query, lists, lists.listed)
 

@@ -129,7 +129,10 @@ def _build_similarity(model: Model, axis: int, by: str) -> Similarity:
         raise InputError(
             "This model has no factors to compare. Fit one with n_factors above 0.", "n_factors"
         )
-    counts = model.sides[axis].counts + _RATINGS_FOR_FEATURES * in_catalogue(model, axis)
+    counts = model.sides[axis].counts
+    if axis and model.events is not None and model.events.types.weights:
+        counts = model[ListModel].likes  # in which light events count for little
+    counts = counts + _RATINGS_FOR_FEATURES * in_catalogue(model, axis)
     return Similarity(vectors, links, (counts / (counts + _SHRINKAGE)).astype(np.float32))
 
 

@@ -189,13 +189,15 @@ class Recommendations:
 def _visitor_ratings(model: Model, ratings: object) -> CSR:
     """Convert {item: rating} to a matrix with one row. Unknown items and NaNs are left out.
 
-    For a model of events, the values are counts, and a plain list of items counts each mention.
+    For a model of events, the values are counts of the heaviest type. A plain list of items
+    has one full event for each mention.
     """
     if ratings is None:
         ratings = {}
     if model.events is not None and not isinstance(ratings, Mapping | pd.Series):
         several = isinstance(ratings, Iterable) and not isinstance(ratings, str | bytes)
-        ratings = Counter(cast(Iterable[object], ratings) if several else [ratings])
+        mentions = Counter(cast(Iterable[object], ratings) if several else [ratings])
+        ratings = {item: n * (model.events.types.unit or 1) for item, n in mentions.items()}
     if not isinstance(ratings, Mapping | pd.Series):
         raise ValueError(
             f"Give a visitor's ratings as {{item: rating}}, not as a {type(ratings).__name__}."
@@ -204,7 +206,7 @@ def _visitor_ratings(model: Model, ratings: object) -> CSR:
     rows = queries.locate(model.items, items, "items").rows
     values = to_ratings(to_arrow(list(cells)), None, lambda n: f"The item {items[n]!r}")
     if model.events is not None:
-        usable = np.flatnonzero((rows >= 0) & (values > 0))
+        usable = np.flatnonzero((rows >= 0) & (np.abs(values) > 0))
         entries = np.zeros(len(usable), np.uint32), rows[usable].astype(np.uint32), values[usable]
         return CSR.from_coo((1, model.shape[1]), entries).sum_duplicates()
     # Two keys, such as 5 and "5", may name one item. In reverse order, the later one is kept.

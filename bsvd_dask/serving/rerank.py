@@ -78,9 +78,10 @@ def rerank_rows(
     all of the users' marks, and each candidate's column among them or -1.
     """
     columns = np.where(item_rows >= 0, item_rows, model.shape[1]).astype(np.uint32)
-    if query.exclude_seen:
-        seen = batch.seen().contains(candidates.rows, take(columns, candidates.indices))
-        if marks is not None:
+    excluded = batch.excluded(model, exclude_seen=query.exclude_seen)
+    if query.exclude_seen or len(excluded.indices):
+        seen = excluded.contains(candidates.rows, take(columns, candidates.indices))
+        if marks is not None and query.exclude_seen:
             marked, own = marks[0], marks[1][candidates.indices]
             seen |= (own >= 0) & marked.contains(candidates.rows, own.clip(0).astype(np.uint32))
         candidates = candidates.where(~seen)

@@ -4,16 +4,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
-from bsvd_dask.data.event_log import repeated_events, within_window
+from bsvd_dask.data.event_log import Clock, repeated_events, within_window
+from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.split import time_unit
+from bsvd_dask.data.time_units import POSITIONS
+from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.gpu import DeviceRunner
 from bsvd_dask.engine.graph import unchanged
 from bsvd_dask.engine.runner import FitSize, Runner
-from bsvd_dask.errors import InputError
+from bsvd_dask.errors import InputError, NoRatingsError
 from bsvd_dask.factors.methods.registry import IMPLICIT
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.fit import fit_lists
@@ -25,6 +30,8 @@ from bsvd_dask.training.job import keeps_ratings
 from bsvd_dask.training.self_test import check_gpu
 
 _ONLY_FOR_RATINGS = ("n_epochs", "learning_rate", "regularization", "momentum", "tol")
+_SAMPLE_SIZE = 2**15  # of each partition's events
+_STRAY_SHARE = 0.001  # This share of the counts may be smaller than one full event.
 
 
 def unused_parameters(parameters: Mapping[str, object]) -> list[str]:
@@ -37,9 +44,11 @@ def unused_parameters(parameters: Mapping[str, object]) -> list[str]:
     return [name for name in _ONLY_FOR_RATINGS if parameters[name] is not None]
 
 
-def _time_unit(events: EncodedRatings, options: ListOptions, runner: Runner) -> float | None:
-    """Return the seconds in one unit of the events' times, or None if they have no times."""
-    if events.timed:
+def _time_unit(
+    events: EncodedRatings, positions: bool, options: ListOptions, runner: Runner
+) -> float | None:
+    """Return the unit of the events' times for `to_seconds`, or None if they have no times."""
+    if events.timed and not positions:
         return time_unit(events, runner)
     if isinstance(options.half_life, float):
         raise InputError(
@@ -47,7 +56,28 @@ def _time_unit(events: EncodedRatings, options: ListOptions, runner: Runner) -> 
             "half_life",
             "timestamp",
         )
-    return None
+    return POSITIONS if events.timed else None
+
+
+def _sample_values(events: CSR, types: EventTypes, names: list[str]) -> np.ndarray:
+    values: np.ndarray = events.data[(events.data > 0) & types.has(events, names)]
+    return values[:: len(values) // _SAMPLE_SIZE + 1].copy()
+
+
+def _with_unit(types: EventTypes, events: UserMatrix, source: str) -> EventTypes:
+    """Return `types` with the usual smallest value of the heaviest type that occurs as the unit."""
+    if types.unit is not None:
+        return types
+    for weight in sorted({weight for _, weight in types.weights} or {1}, reverse=True):
+        names = [name for name, own in types.weights if own == weight]
+        if len(values := np.concatenate(events.compute(_sample_values, types, names))):
+            return types._replace(unit=float(np.quantile(values, _STRAY_SHARE, method="lower")))
+    raise NoRatingsError(
+        f"{source} has nothing to learn from: every event has a negative count or weight. Check "
+        "the column of counts and the weights, or pass rating=False.",
+        "rating",
+        "rating=False",
+    )
 
 
 def train_on_events(
@@ -62,15 +92,17 @@ def train_on_events(
     def attempt(on_device: DeviceRunner) -> Model:
         encoded = events.encoded(runner)
         (user_ids, item_ids), shape = encoded.ids, encoded.shape
-        unit = _time_unit(encoded, options, runner)
+        unit = _time_unit(encoded, events.origin.reading.positions, options, runner)
         partitions = partitions_for(shape, len(encoded))
-        raw = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=True, raw=True)
+        types = events.event_types
+        raw = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=types, raw=True)
         del encoded
+        log = EventLog(unit, types=_with_unit(types, raw, events.origin.name))
         histories = raw.map(CSR.sum_duplicates)
         keeps = keeps_ratings(keep_ratings, events, histories.n_entries, runner)
         repeated = raw.map(repeated_events) if keeps and unit is not None else None
         del raw
-        confidence = Confidence(events=True)
+        confidence = Confidence(events=True, types=log.types, positions=log.positions)
         item_counts = histories.column_counts()
         on_device.plan(FitSize(histories.n_entries))
         if on_device.uses_gpu:
@@ -81,8 +113,8 @@ def train_on_events(
         if keeps:
             users = replace(users, rated=histories.gather())
         if repeated is not None:
-            recent = repeated.map(within_window, lists.confidence.now)
+            recent = repeated.map(within_window, Clock(unit, lists.confidence.now))
             users = replace(users, recent_events=recent.gather())
-        return Model(users, Side(item_ids, item_counts), IMPLICIT, (lists,), EventLog(unit))
+        return Model(users, Side(item_ids, item_counts), IMPLICIT, (lists,), log)
 
     return device.run(attempt, runner, Workload(has_lists=True), partial(check_gpu, None, 0, True))

@@ -17,7 +17,7 @@ def _by_user(model: Model, ratings: Ratings, runner: Runner) -> UserMatrix:
     encoded = ratings.encoded(runner)
     rows = model.rows_of(encoded.ids)
     batches = Batches.for_ratings(model.shape[0], len(encoded), runner)
-    events = model.events is not None
+    events = model.event_types
     return ratings_by_batch(encoded, rows, batches, runner, unit=model.time_unit, events=events)
 
 

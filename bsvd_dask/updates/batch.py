@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     """The rows that are passed to `update` or `fold_in`."""
 
     ids: tuple[Ids, Ids]  # of the users and of the items
-    columns: RatingColumns  # its codes are positions in `ids`
+    columns: RatingColumns  # its codes are positions in `ids`, and events are `weighed`
     from_file: bool
 
 

@@ -18,7 +18,7 @@ from bsvd_dask.model.change import Addition
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import add_ids
 from bsvd_dask.model.rows import take_or_zero
-from bsvd_dask.updates.merge import recent_events_of, with_returned
+from bsvd_dask.updates.merge import clock_of, recent_events_of, with_returned
 from bsvd_dask.updates.returning import with_first_events
 
 
@@ -44,6 +44,8 @@ def add_new_ids(
     if unit is not None:
         times = ratings.times
         columns.append(np.full(ratings.size, np.nan) if times is None else to_seconds(times, unit))
+    if ratings.types is not None:
+        columns.append(ratings.types)
     matrix = CSR.from_coo(model.shape, tuple(columns))
     return model, matrix if model.events else matrix.distinct()
 
@@ -86,7 +88,7 @@ def fold_in(
     model = with_returned(with_first_events(model, by_user), by_user)
     if model.events is not None:
         if (recent := recent_events_of(model)) is not None:  # the pairs are all new to it
-            recent = recent.merged(within_window(repeated_events(by_user), present_of(model)))
+            recent = recent.merged(within_window(repeated_events(by_user), clock_of(model)))
             model = model.with_side(0, replace(model.users, recent_events=recent))
         by_user = add_events(CSR.empty(len(by_user)), by_user, present_of(model))
     users = np.flatnonzero((model.users.counts == 0) & (by_user.counts > 0))

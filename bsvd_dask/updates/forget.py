@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.data.time_units import SECONDS_A_DAY
+from bsvd_dask.data.time_units import POSITIONS, SECONDS_A_DAY
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
@@ -31,9 +31,10 @@ def _without_usable_times(
 ) -> np.ndarray:
     """Return those of the rows `users` whose old ratings could not be told from new ones by time.
 
-    They have a rating whose time is missing, or over a day after the model's present.
+    They have a rating whose time is missing, or over a day after the model's present. Positions
+    never tell, since they may start again.
     """
-    if model.time_unit is None or not len(users):
+    if model.time_unit in (None, POSITIONS) or not len(users):
         return users
     users = np.unique(users)
     if (rated := model.users.rated) is not None:

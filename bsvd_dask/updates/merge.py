@@ -13,6 +13,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.event_log import (
     WINDOW_DAYS,
+    Clock,
     add_events,
     deduplicate,
     holds_events,
@@ -35,7 +36,8 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.serving.batches import check_history, without_times
 from bsvd_dask.updates.returning import with_first_events
 
-_REPEAT_SIZE = 0.05  # One more event of a known pair adds this to the drift. A new pair adds 1.
+# One more event of a known pair adds this to the drift. A new pair or a negative event adds 1.
+_REPEAT_SIZE = 0.05
 
 
 class Merged(NamedTuple):
@@ -71,7 +73,7 @@ def _overlay_counted(old: CSR, new: CSR, counted: np.ndarray, now: float | None)
     rows = new.rows
     starts_pair = ~old.contains(rows, new.indices)
     starts_pair[1:] &= (rows[1:] != rows[:-1]) | (new.indices[1:] != new.indices[:-1])
-    sizes = np.where(starts_pair, 1, _REPEAT_SIZE * counted)
+    sizes = np.where(starts_pair | (counted & (new.data < 0)), 1, _REPEAT_SIZE * counted)
     return _Overlay(add_events(old, new.where(counted), now), sizes)
 
 
@@ -87,6 +89,11 @@ def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
     return partial(_overlay_events, now=present_of(model))
 
 
+def clock_of(model: Model) -> Clock:
+    """Return what the times of the model's events are measured by."""
+    return Clock(model.time_unit, present_of(model))
+
+
 def recent_events_of(model: Model) -> CSR | None:
     """Return the model's recent events, or None unless it keeps timed events."""
     users = model.users
@@ -100,7 +107,7 @@ def _overlay_kept(model: Model, kept: CSR, new: CSR) -> tuple[Model, np.ndarray]
     if (recent := recent_events_of(model)) is None:
         rated, sizes = _overlay_for(model)(kept, new)
     else:
-        counted, n_uncertain, recent = deduplicate(kept, recent, new, present_of(model))
+        counted, n_uncertain, recent = deduplicate(kept, recent, new, clock_of(model))
         rated, sizes = _overlay_counted(kept, new, counted, present_of(model))
         if n_uncertain:
             warn(
@@ -132,7 +139,7 @@ def learnt_history(model: Model, history: Ratings, runner: Runner) -> UserMatrix
     """Return the ratings in `history` of the users and items that the model has learnt."""
     encoded, rows, _ = _encoded_history(model, history, runner)
     batches = Batches.for_ratings(model.shape[0], len(encoded), runner)
-    events = model.events is not None
+    events = model.event_types
     found = ratings_by_batch(encoded, rows, batches, runner, unit=model.time_unit, events=events)
     return replace(found, n_items=model.shape[1])
 
@@ -156,7 +163,7 @@ def _overlay_history(
     """
     encoded, rows, n_unknown = _encoded_history(model, history, runner)
     batches = Batches.for_ratings(len(new), len(encoded) + len(new.indices), runner)
-    events = model.events is not None
+    events = model.event_types
     unit = model.time_unit
     if unit is None and new.times is not None:  # they only say which of two ratings is later
         unit, new = (1.0, new) if encoded.timed else (None, without_times(new))

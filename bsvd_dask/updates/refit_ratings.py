@@ -10,6 +10,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.input_report import PendingReport
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.time_units import from_seconds
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.resources import Resources
@@ -23,9 +24,11 @@ from bsvd_dask.model.reindex import renumber, subset_ids
 def _to_columns(
     ratings: CSR, user_codes: np.ndarray, item_codes: np.ndarray, time_unit: float | None
 ) -> RatingColumns:
-    times = None if time_unit is None or ratings.times is None else ratings.times / time_unit
+    times = None
+    if time_unit is not None and ratings.times is not None:
+        times = from_seconds(ratings.times, time_unit)
     users, items = np.repeat(user_codes, ratings.counts), take(item_codes, ratings.indices)
-    return RatingColumns(users, items, ratings.data, times)
+    return RatingColumns(users, items, ratings.data, times, ratings.types)
 
 
 def _encode(model: Model, by_user: UserMatrix) -> EncodedRatings:
@@ -57,11 +60,15 @@ def ratings_for_refit(
     origin = Source("the model's ratings", ())
     if history is not None:
         origin = replace(history.origin, lazy=history.lazy)
+    origin = replace(origin, reading=model.reading or origin.reading)
 
     def encode(runner: Runner) -> EncodedRatings:
         return _encode(model, read(runner))
 
-    return Ratings(origin, encode, Resources(), PendingReport(), events=model.events is not None)
+    ratings = Ratings(origin, encode, Resources(), PendingReport(), events=model.events is not None)
+    if model.events is not None:  # Totals no longer show the size of one event.
+        ratings.event_types = model.events.types
+    return ratings
 
 
 def carry_log(old: Model, new: Model) -> Model:
@@ -72,6 +79,10 @@ def carry_log(old: Model, new: Model) -> Model:
     for axis, side in enumerate(new.sides):
         moved = renumber(moved, axis, side.ids, old.sides[axis].ids.locate(side.ids.values))
     users = replace(new.users, **{name: getattr(moved.users, name) for name in fields})
-    events = old.events and old.events._replace(time_unit=new.time_unit)
+    events = (
+        old.events
+        and new.events
+        and new.events._replace(digests=old.events.digests, folded=old.events.folded)
+    )
     new = replace(new, users=users, events=events)
     return replace(new, marks=old.marks, reading=old.reading, forgotten=old.forgotten)

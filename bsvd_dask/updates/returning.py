@@ -3,9 +3,9 @@
 With times, nothing is kept of who was forgotten. For everybody who joins after the fit, the rows
 from before their first counted event are ignored.
 
-If a user's times are missing or lie in the future, old rows cannot be told from new ones. A salted
-hash recognises such a user on their return. All their rows in `history` are then ignored, and the
-model keeps the new ones itself.
+If a user's times are missing, lie in the future or are only positions, old rows cannot be told from
+new ones. A salted hash recognises such a user on their return. All their rows in `history` are then
+ignored, and the model keeps the new ones itself.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.input_report import PendingReport
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.data.time_units import to_seconds
+from bsvd_dask.data.time_units import POSITIONS, from_seconds, to_seconds
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.io.ids import TEXT, match_key
@@ -48,7 +48,7 @@ def with_forgotten(model: Model, users: np.ndarray) -> Model:
 
 def _with_joined(model: Model, users: np.ndarray, first: np.ndarray) -> Model:
     """Set `Side.since` for `users` who had no ratings. `first` serves only a model with times."""
-    first = np.full(len(users), -np.inf) if model.time_unit is None else first.copy()
+    first = np.full(len(users), -np.inf) if model.time_unit in (None, POSITIONS) else first.copy()
     if (forgotten := model.forgotten) is not None and len(users):
         # NumPy 2.0's other kind, a lookup table, overflows on large uint64.
         hashes = _hashes(model, users, forgotten.salt)
@@ -73,7 +73,7 @@ def with_first_events(model: Model, new: CSR) -> Model:
     """Return the model with `Side.since` set for the `new` ratings, which `counts` still lack."""
     users = np.flatnonzero(new.counts)
     first, now = np.full(len(users), np.nan), present_of(model)
-    if model.time_unit is not None and new.times is not None:
+    if model.time_unit not in (None, POSITIONS) and new.times is not None:
         first = np.fmin.reduceat(new.times, new.indptr[users])
         first[np.isnan(first)] = -np.inf if now is None else now
         if model.users.since is not None:  # a late event may be the first
@@ -99,8 +99,9 @@ def _returned_rows(model: Model, history: EncodedRatings) -> RatingColumns | Non
     items = history.ids[1].locate(model.items.ids.values.take(pairs.indices))
     times = np.full(len(users), np.nan) if history.timed else None
     if history.timed and pairs.times is not None and model.time_unit is not None:
-        times = pairs.times / model.time_unit
-    rows = RatingColumns(users.astype(np.uint32), items.astype(np.uint32), pairs.data, times)
+        times = from_seconds(pairs.times, model.time_unit)
+    codes = users.astype(np.uint32), items.astype(np.uint32)
+    rows = RatingColumns(*codes, pairs.data, times, pairs.types)
     return rows.take((users >= 0) & (items >= 0))
 
 

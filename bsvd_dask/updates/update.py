@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from bsvd_dask.data.period import warn_of_odd_times
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.time_units import POSITIONS
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors, time_binning
 from bsvd_dask.factors.time_bias import no_times_error
@@ -106,7 +107,8 @@ def update(before: Model, batch: Batch | None, history: Ratings | None, runner: 
             grown, new = add_new_ids(before, batch.ids, ratings, unit)
             model, change, n_changed = merge(before, grown, new, history, runner)
             if n_changed:
-                warn_of_odd_times(new, change.by_user)
+                if unit != POSITIONS:
+                    warn_of_odd_times(new, change.by_user)
                 report = UpdateReport(size, n_changed, skipped_ratings=size - n_changed)
                 return learn(model, change, report, history, runner)
         return learn(before, None, UpdateReport(size, skipped_ratings=size), history, runner)

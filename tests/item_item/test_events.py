@@ -71,14 +71,14 @@ def test_other_columns_are_never_passed_over_in_silence(read, fitted):
 
 
 @pytest.mark.parametrize("read_first", [False, True])
-def test_counts_add_up_and_returns_are_left_out(read_first):
+def test_counts_add_up_and_zeros_are_left_out(read_first):
     rows = [(1, 1, 2), (1, 1, 3), (1, 1, -2), (2, 1, 1), (2, 2, 4), (3, 3, 0), (2, 2, 0.5)]
-    with pytest.warns(InputWarning, match="2 of 7 events were left out") as caught:
+    with pytest.warns(InputWarning, match="1 of 7 events were left out") as caught:
         model = BlockSVD(method="implicit").fit(read_ratings(rows) if read_first else rows)
-    assert (len(caught), model.input_report_["skipped"]) == (1, 2)
-    assert kept(model) == {(1, 1): 5, (2, 1): 1, (2, 2): 4.5}
+    assert (len(caught), model.input_report_["skipped"]) == (1, 1)
+    assert kept(model) == {(1, 1): 3, (2, 1): 1, (2, 2): 4.5}
     assert model.item_ids_.tolist() == [1, 2]
-    with pytest.raises(ValueError, match="every count is zero or less"):
+    with pytest.raises(ValueError, match="every count is zero"):
         BlockSVD(method="implicit").fit([(1, 1, 0)])
 
 
