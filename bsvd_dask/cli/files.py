@@ -56,7 +56,8 @@ def read_history(args: argparse.Namespace, model: "Recommender") -> "Ratings | N
 def input_results(model: "Recommender", args: argparse.Namespace) -> dict[str, object]:
     """Return what `--json` adds about the ratings that `model` has just learnt from."""
     report = getattr(model, "input_report_", {}) if args.json else {}
-    return {key: report[key] for key in ("columns", "skipped", "repeats", "warnings") if report}
+    keys = "columns", "unused_columns", "event_types", "skipped", "repeats", "warnings"
+    return {key: report[key] for key in keys if report}
 
 
 def is_of_events(model: "Recommender") -> bool:

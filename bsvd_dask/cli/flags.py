@@ -91,6 +91,7 @@ def with_flags(problem: Exception | str) -> str:
         return _as_flags(name, ast.literal_eval(value)) + (" " if comma else "")
 
     text = _OPTION.sub(respell, str(problem))
-    if unnamed := [FLAGS[name] for name in options if "=" not in name and FLAGS[name] not in text]:
+    unnamed = [FLAGS[n] for n in options if f"{n.partition('=')[0]}=" not in str(problem)]
+    if unnamed := [flag for flag in unnamed if flag not in text]:
         return f"{text} (See {', '.join(unnamed)}.)"
     return text

@@ -23,6 +23,8 @@ def plain(value: object) -> str:
     """Format a value for a terminal. Control characters in users' text are escaped."""
     if isinstance(value, dict):
         return ", ".join(f"{plain(key)}: {plain(inner)}" for key, inner in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(plain, value)) or "none"
     if isinstance(value, float):
         return f"{value:.4f}".removesuffix(".0000") if 0.01 <= abs(value) < 1e9 else f"{value:.4g}"
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
@@ -36,7 +38,8 @@ def note(message: str) -> None:
 def note_columns(source: "Source") -> None:
     """Print which column was taken for the user, the item and so on."""
     taken = ", ".join(f"{role} = {column}" for role, column in source.roles.items())
-    note(f"Reading {source.name} as {source.kind}: {taken}")
+    unused = f". Not used: {', '.join(source.unused)}" if source.unused else ""
+    note(f"Reading {source.name} as {source.kind}: {taken}{unused}")
 
 
 def _label(key: str, test: bool, events: bool) -> str:

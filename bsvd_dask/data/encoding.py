@@ -16,7 +16,7 @@ from dask.delayed import Delayed
 
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import MAX_IDS, EncodedRatings, consume_moving_to
-from bsvd_dask.data.input_report import check_types, list_causes, list_types
+from bsvd_dask.data.input_report import check_single_items, check_types, list_causes, list_types
 from bsvd_dask.data.integer_ids import consume_encoding_integers
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, partition_size
@@ -176,6 +176,8 @@ def encode_source(
         )
         for axis in range(2)
     ]
+    if merged[1] is not None:
+        check_single_items(source, merged[1])
     time_format = times.agree([info.time_formats for info in nonempty], source.name)
 
     graph = Graph()

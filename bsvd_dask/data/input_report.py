@@ -5,6 +5,7 @@ all show this one. Counts and extremes are exact. The shape of the distribution 
 sample, so that the report costs almost nothing.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -25,13 +26,21 @@ from bsvd_dask.io.roles import COUNT_NAMES, Finding, name_key
 
 _SAMPLE_SIZE = 2**16
 _ENOUGH_RATINGS = 10  # fewer say nothing about their scale
+_GIANT = 10  # an id with a tenth of the rows, and ten times those of the fifth largest
 _LIGHT_TAIL = 4  # a tail that ends within this many standard deviations of the mean
 # What R, pandas, databases and spreadsheets leave where a number should be, and digits of
 # other scripts.
 _PLACEHOLDER = r"(?i)^(n/?a|<na>|nan|null|none|\\n|-?inf|\?|-|#n/a|#[a-z/0]+[!?]|\p{Nd}+)$"
 # These findings are faults in a training set, but ordinary in one day's batch. An update judges
 # its times by the model's period.
-_ONLY_IN_TRAINING_SETS = ("one rating each", "constant", "counts", "odd times", "absent type")
+_ONLY_IN_TRAINING_SETS = (
+    "one rating each",
+    "constant",
+    "counts",
+    "odd times",
+    "absent type",
+    "giant",
+)
 _ONLY_IN_RATINGS = ("constant", "counts", "repeats", "sentinel")
 _SKIP_CAUSES = {
     "user": "no user",
@@ -57,6 +66,7 @@ class InputReport:
     repeats: int  # rows whose pair has a later rating
     findings: tuple[Finding, ...]
     event_types: dict[str, int] = field(default_factory=dict)  # rows by type, used or skipped
+    unused_columns: tuple[str, ...] = ()
 
     def without(self, *kinds: str) -> "InputReport":
         """Return the report without the findings of these kinds."""
@@ -98,7 +108,7 @@ class InputReport:
     def to_dict(self) -> dict[str, object]:
         """Return the report in types that JSON can hold, with the findings as `warnings`."""
         fields = {name: value for name, value in vars(self).items() if name != "findings"}
-        return fields | {"warnings": self.advice}
+        return fields | {"unused_columns": list(self.unused_columns), "warnings": self.advice}
 
 
 def list_causes(skipped: Mapping[str, int]) -> str:
@@ -129,10 +139,13 @@ class _Sample(NamedTuple):
     lowest: float
     highest: float
     ratings: np.ndarray
+    users: np.ndarray
+    items: np.ndarray
 
 
 def _sample(part: RatingColumns, step: int) -> _Sample:
-    return _Sample(*value_range(part.ratings), part.ratings[::step].astype(np.float64))
+    codes = (part.codes(axis)[::step].copy() for axis in range(2))
+    return _Sample(*value_range(part.ratings), part.ratings[::step].astype(np.float64), *codes)
 
 
 def _merge(*samples: _Sample) -> _Sample:
@@ -140,6 +153,8 @@ def _merge(*samples: _Sample) -> _Sample:
         lowest=min(sample.lowest for sample in samples),
         highest=max(sample.highest for sample in samples),
         ratings=np.concatenate([sample.ratings for sample in samples]),
+        users=np.concatenate([sample.users for sample in samples]),
+        items=np.concatenate([sample.items for sample in samples]),
     )
 
 
@@ -175,7 +190,7 @@ def _zeros_pile_up(ratings: np.ndarray) -> bool:
 
 
 def _rating_findings(sample: _Sample) -> Iterator[Finding]:
-    lowest, highest, ratings = sample
+    lowest, highest, ratings, _, _ = sample
     if lowest == highest:
         yield Finding(
             "constant",
@@ -208,11 +223,57 @@ def _rating_findings(sample: _Sample) -> Iterator[Finding]:
         )
 
 
-def _id_findings(role: str, ids: Ids, n_ratings: int) -> Iterator[Finding]:
+def _giants(codes: np.ndarray) -> dict[int, float]:
+    """Return the share of the rows for each id that dwarfs the others, given a sample's codes."""
+    distinct, counts = np.unique(codes, return_counts=True)
+    if len(counts) < _ENOUGH_RATINGS:
+        return {}
+    is_giant = counts >= max(len(codes) / _GIANT, _GIANT * max(np.partition(counts, -5)[-5], 3))
+    return dict(zip(distinct[is_giant].tolist(), counts[is_giant] / len(codes), strict=True))
+
+
+def _are_lists(cells: list[str], separator: str) -> bool:
+    """Whether many cells are long runs of codes, or have parts that recur in any place."""
+    lists = [
+        [part.strip("[]{}'\" ") for part in c.split(separator)] for c in cells if separator in c
+    ]
+    codes = [parts for parts in lists if all(re.search(r"\d", part) for part in parts)]
+    if 4 * sum(len(parts) > 4 for parts in codes) > len(cells):
+        return True
+    lists = codes if separator == " " else lists  # spaces also separate the words of a title
+    later = {part for parts in lists for part in parts[1:]}
+    are_pairs = len(lists) == len(cells) and all(len(parts) == 2 for parts in lists)
+    n_recurring = sum(parts[0] in later for parts in lists)
+    return not are_pairs and n_recurring > max(len(lists) / 2, len(cells) / 20, 3)
+
+
+def check_single_items(source: Source, items: Ids) -> None:
+    """Refuse item ids that are lists of ids."""
+    cells = [str(cell) for cell in items.values[:: len(items) // 1024 + 1].to_pylist()]
+    for separator in ",;| ":
+        if _are_lists(cells, separator):
+            example = max(cells, key=lambda cell: cell.count(separator))
+            raise InputError(
+                f"{source.name} has a list of several ids in a cell of the item's column, such as "
+                f"{example[:40]!r}. Give each id a row of its own, as pandas does with str.split "
+                "and explode, or name another column with item=.",
+                "item",
+            )
+
+
+def _id_findings(role: str, ids: Ids, n_ratings: int, sample: np.ndarray) -> Iterator[Finding]:
+    for code, share in (giants := _giants(sample)).items():
+        id_ = str(ids.values[code].as_py())
+        yield Finding(
+            "giant",
+            f"The {role} {id_!r} has {share:.0%} of the rows. If that id stands for any unknown "
+            f"{role}, skip its rows with missing_ids={[id_]}.",
+            ("missing_ids",),
+        )
     if len(ids) == n_ratings >= _ENOUGH_RATINGS:
         message = f"Every {role} has only one row. Check the column with {role}=."
         yield Finding("one rating each", message, (role,))
-    if ids.values.type != TEXT or ids.numeric:
+    if ids.values.type != TEXT or ids.numeric or giants:
         return
     words = ids.values.filter(pc.invert(pc.ascii_is_decimal(ids.values)))
     are_few = 0 < len(words) < min(len(ids) / 2, 10)
@@ -220,7 +281,9 @@ def _id_findings(role: str, ids: Ids, n_ratings: int) -> Iterator[Finding]:
         yield Finding(
             "placeholder id",
             f"All {role} ids are numbers except {', '.join(map(repr, words.to_pylist()))}. Each "
-            f"now counts as one more {role}. Correct it, or empty it if it means 'unknown'.",
+            f"now counts as one more {role}. Correct it or, if it means 'unknown', pass "
+            f"missing_ids={words.to_pylist()}.",
+            ("missing_ids",),
         )
 
 
@@ -244,8 +307,10 @@ def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterat
             f"{ratings.repeats:,} of {n_rows:,} rows repeat a pair of user and item. Only the "
             "latest rating of each pair is used.",
         )
-    for role, ids in zip(("user", "item"), ratings.ids, strict=True):
-        yield from _id_findings(role, ids, len(ratings))
+    step = len(ratings) // _SAMPLE_SIZE + 1
+    sample = runner.reduce(_sample, ratings.parts, step, merge=_merge)
+    yield from _id_findings("user", ratings.ids[0], len(ratings), sample.users)
+    yield from _id_findings("item", ratings.ids[1], len(ratings), sample.items)
     if name_key(column := source.roles.get("rating", "")) in COUNT_NAMES:
         yield Finding(
             "counts",
@@ -255,8 +320,7 @@ def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterat
         )
     if not source.reading.positions and (n_odd := count_odd_times(ratings, runner)):
         yield Finding("odd times", odd_times_message(n_odd, len(ratings)))
-    step = len(ratings) // _SAMPLE_SIZE + 1
-    yield from _rating_findings(runner.reduce(_sample, ratings.parts, step, merge=_merge))
+    yield from _rating_findings(sample)
 
 
 @dataclass
@@ -278,5 +342,6 @@ def make_report(source: Source, ratings: EncodedRatings, runner: Runner) -> Inpu
         skipped=ratings.skipped,
         repeats=ratings.repeats,
         findings=tuple(_findings(source, ratings, runner)),
+        unused_columns=source.unused,
         event_types=dict(ratings.type_counts),
     )

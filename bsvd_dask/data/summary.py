@@ -53,6 +53,7 @@ def summarise(
         "source": report.source,
         "format": report.format,
         "columns": report.columns,
+        "unused_columns": list(report.unused_columns),
         "ratings": n,
         "users": n_users,
         "items": n_items,

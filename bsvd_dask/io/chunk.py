@@ -79,6 +79,7 @@ class Source:
     reachable: Callable[[], bool] | None = None  # says if the process that calls it can read it
     paths: tuple[str, ...] = ()  # as they were given, so that no result is written over them
     width: int = 0  # its number of columns; 0 if it is not a table
+    unused: tuple[str, ...] = ()  # the columns that have no role
     reading: Reading = field(default_factory=Reading)  # what a model is to remember of it
     findings: tuple[Finding, ...] = ()  # the guesses that were made about its columns
 
@@ -93,6 +94,7 @@ class Source:
             roles.labels,
             kind,
             width=roles.schema.width,
+            unused=roles.unused,
             reading=roles.to_reading(options),
             findings=roles.findings,
         )
@@ -228,6 +230,12 @@ def make_chunk(
     if "event" in columns:
         types, type_counts = _to_types(columns["event"], options)
         unusable["event_weights"] = None if types is None else types == _NO_WEIGHT
+    elif options.weights and len(users):
+        raise InputError(
+            f"{where(0)} has no type of event, which the weights need. Name the column of types "
+            "with event=, or count all rows alike with event=False and no weights.",
+            "event",
+        )
     if options.keeps_every_row:
         users, items = _without_gaps(users, "user", where), _without_gaps(items, "item", where)
     else:

@@ -85,12 +85,6 @@ class Options:
         for name in ("seen_events", "missing_ids"):
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, tuple(sorted(set(as_keys(_listed(values))))))
-        if self.event_weights and self.event is False:
-            raise InputError(
-                "event=False counts all rows alike, so leave it or event_weights= out.",
-                "event=False",
-                "event_weights",
-            )
         if self.seen_events is not None and not (
             self.weights and set(self.seen_events) <= dict(self.weights).keys()
         ):
@@ -132,7 +126,8 @@ class Options:
     @property
     def weights(self) -> EventWeights:
         """The weights of the types of event: those given, or else those remembered."""
-        return () if self.pairs or self.event is False else self.setting("event_weights") or ()
+        weights = self.event_weights if self.event is False else self.setting("event_weights")
+        return () if self.pairs else weights or ()
 
     @property
     def positions(self) -> bool:
@@ -153,9 +148,12 @@ class Options:
         return ("user", "item") if self.pairs or self.events else ("user", "item", "rating")
 
     @property
-    def reads_times(self) -> bool:
-        """Whether a column of times is read, if the source has one."""
-        return self.timestamp is not False and (not self.pairs or self.timed or self.beside_y)
+    def wanted_roles(self) -> list[str]:
+        """The roles that are read, if the source has a column for them."""
+        wanted = {role: not (self.pairs or self.leaves_out(role)) for role in ("rating", "event")}
+        timed = (self.timed or self.beside_y or not self.pairs) and not self.leaves_out("timestamp")
+        wanted |= {"timestamp": timed and not self.positions, "position": self.positions}
+        return [role for role in ALL_ROLES if wanted.get(role, True)]
 
     @property
     def keeps_every_row(self) -> bool:

@@ -1,17 +1,22 @@
 """Finding the column for each role: the user, the item, the rating and the time.
 
 In order of precedence, a role's column is the one that an option names, the one that the model
-remembers, the one with a usual name, or the one in the usual position.
+remembers, or the one with a usual name. Without a header, it is the one in the usual position, if
+its values suit the role. A lone column of dates is the time, whatever its name or position.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from numbers import Integral
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from bsvd_dask.errors import InputError
+from bsvd_dask.io.kinds import Kind, kind_of, likely_options, misfit
 from bsvd_dask.io.options import ALL_ROLES, ROLES, ColumnChoice, Options, Reading
+
+Sample: TypeAlias = Callable[[int], Iterable[object]]  # gives the first values of a column
 
 
 def _id_names(nouns: str) -> set[str]:
@@ -41,16 +46,16 @@ EVENT_COUNT = "event_count"  # A column of this name makes the rows events. `bsv
 COUNT_NAMES = {"plays", "playcount", "count", "eventcount"}
 # These count only if no column has a usual name for the role.
 _WEAKER_NAMES = {
-    "user": {"username", "u"},
-    "item": {"title", "itemname", "productname", "movietitle", "booktitle", "i"},
+    "user": {"username", "u", "userpseudoid", "session", "sessionid"},
+    "item": {"title", "itemname", "productname", "movietitle", "booktitle", "i", "stockcode"},
     "rating": {"value", "r"} | COUNT_NAMES,
     "timestamp": {"reviewtime"},
     "event": {"type", "action", "behavior", "behaviour", "interaction", "activity"},
-    "position": set(),
 }
 _ALL_USUAL_NAMES = set().union(*(USUAL_NAMES[role] for role in ROLES))
 # What pandas, Polars, Spark and R call columns that have no name, and a saved row index.
 _PLACEHOLDER = re.compile(r"(?:_c|column_?|[VXf])?(\d+)")
+_TIME_NAME = re.compile(r"time|date|stamp|(at|on|ts)$")
 _INDEX_NAME = re.compile(r"|Unnamed: 0|__index_level_0__")
 
 
@@ -70,6 +75,10 @@ class Schema(NamedTuple):
     names: Sequence[str] | None = None  # None if there is no header
     is_text_file: bool = False
 
+    def label(self, n: int) -> str:
+        """Column `n` in words."""
+        return self.names[n] if self.names and self.names[n] else f"column {n}"
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -83,6 +92,12 @@ class Roles:
     findings: tuple[Finding, ...] = ()
     skipped_data_row: bool = False  # see `Reading`
 
+    @property
+    def unused(self) -> tuple[str, ...]:
+        """The columns of a long table that have no role, in words."""
+        others = (n for n in range(self.schema.width) if n not in self.positions.values())
+        return tuple(map(self.schema.label, others)) if "item" in self.positions else ()
+
     def to_reading(self, options: Options) -> Reading:
         """What a model should remember of a source that was read so, under `options`."""
         _, width, names, is_text_file = self.schema
@@ -91,9 +106,6 @@ class Roles:
             for role, position in self.positions.items()
             if role not in self.guessed and (names is not None or is_text_file)
         }
-        for role, needed in (("event", options.weights), ("position", options.position)):
-            if needed not in (None, ()) and role not in self.positions and not options.pairs:
-                raise _no_column(role, self.schema)
         columns |= {role: False for role in ("timestamp", "event") if options.leaves_out(role)}
         if options.positions:
             columns.setdefault("position", "position")
@@ -114,16 +126,6 @@ class Roles:
         )
 
 
-def _no_column(role: str, schema: Schema) -> InputError:
-    cure = ", or count all rows alike with event=False" if role == "event" else ""
-    return InputError(
-        f"{schema.source or 'The source'} has no column of each row's {role}"
-        f"{' type, which the weights need' * bool(cure)}. Name it with {role}={cure}.",
-        role,
-        "event=False",
-    )
-
-
 MATRIX_ROLES = Roles({"user": "row index", "item": "column index", "rating": "stored value"})
 
 
@@ -135,11 +137,6 @@ def name_key(name: object) -> str:
 def is_index_name(name: str) -> bool:
     """Whether a column of this name is a row index that pandas or R saved with the table."""
     return _INDEX_NAME.fullmatch(name) is not None
-
-
-def is_spare_name(name: str) -> bool:
-    """Whether this is an empty column with which `bsvd split` keeps the others in their places."""
-    return re.fullmatch(r"unused_\d+", name) is not None
 
 
 def count_known_names(cells: Sequence[object], options: Options) -> int:
@@ -196,21 +193,6 @@ def _remembered_positions(schema: Schema, options: Options) -> dict[str, int] | 
     return {role: positions[0] for role, positions in found.items() if len(positions) == 1}
 
 
-def _by_usual_name(role: str, schema: Schema, free: Sequence[int]) -> int | None:
-    names = schema.names or ()
-    for candidates in (USUAL_NAMES[role], _WEAKER_NAMES[role]):
-        found = [n for n in free if name_key(names[n]) in candidates]
-        if len(found) > 1:
-            raise InputError(
-                f"{schema.source} has more than one column that could be the {role}: "
-                f"{list_names([names[n] for n in found])}. Choose one with {role}=.",
-                role,
-            )
-        if found:
-            return found[0]
-    return None
-
-
 def are_placeholders(names: Sequence[str]) -> bool:
     """Whether the names only number the columns, as 0, 1, 2 or V1, V2, V3 do."""
     matches = [_PLACEHOLDER.fullmatch(name) for name in names if not is_index_name(name)]
@@ -230,7 +212,7 @@ def _for_a_part(chosen: dict[str, ColumnChoice], schema: Schema) -> dict[str, Co
     Such a file names its columns for their roles, and may be read with its source's options. One
     absent name alone is more likely a slip, unless the column of counts tells the file's origin.
     """
-    names = [name for name in schema.names or () if not is_spare_name(name)]
+    names = [name for name in schema.names or () if not re.fullmatch(r"unused_\d+", name)]
     own = {"rating" if name == EVENT_COUNT else name: name for name in names}
     if not {"user", "item"} <= own.keys() <= set(ALL_ROLES):
         return chosen
@@ -242,133 +224,176 @@ def _for_a_part(chosen: dict[str, ColumnChoice], schema: Schema) -> dict[str, Co
     return chosen | {role: own[role] for role in absent if role in own}
 
 
-def _missing_roles(absent: Sequence[str], schema: Schema) -> InputError:
-    source, width, names, is_text_file = schema
-    shown = f"the columns {list_names(names)}" if names else f"{width} column(s) and no header"
-    message = (
-        f"{source} has {shown}, and no {' or '.join(absent)} column stands out. "
-        f"Give {', '.join(f'{role}=' for role in absent)} a name or a position from 0."
-    )
-    options = list(absent)
-    if list(absent) == ["rating"]:
-        message += (
-            " If it counts plays or purchases, also pass method='implicit'. If each row is just "
-            "one click or purchase, pass rating=False."
-        )
-        options += ["method", "rating=False"]
-    elif width > 2:
-        message += ' For a table with a column per item, pass layout="wide".'
-        options.append("layout")
-    if names and is_text_file and len(absent) == len(ROLES) - 1:
-        message += " If that line is not the header, leave it out with skip_rows=."
-        options.append("skip_rows")
-    return InputError(message, *options)
+class _Search:
+    """The columns of one table, as they are handed out to the roles."""
 
+    def __init__(self, schema: Schema, options: Options, sample: Sample) -> None:
+        self.schema, self.options = schema, options
+        self.kind = cache(lambda n: kind_of(sample(n)))
+        self.keys = [name_key(name) for name in schema.names or ()]
+        self.taken: dict[str, int] = {}
+        self.guessed: dict[str, int] = {}
+        self.findings: list[Finding] = []
+        self.wanted = options.wanted_roles
 
-def _by_position(
-    wanted: Sequence[str], taken: Mapping[str, int], free: Sequence[int], options: Options
-) -> dict[str, int]:
-    """Hand out the free columns of a table of up to four, in the order of `ROLES`."""
-    if len(taken) + len(free) > len(ROLES):
-        return {}
-    # A third column beside pairs is most likely a rating, even though it is not read.
-    order = [role for role in ROLES if role not in taken and (role in wanted or options.pairs)]
-    guessed = {role: n for role, n in zip(order, free, strict=False) if role in wanted}
-    if not options.timed and options.pairs:
-        guessed.pop("timestamp", None)
-    return guessed
+    def lacks(self, role: str) -> bool:
+        return role in self.wanted and role not in self.taken and role not in self.guessed
 
-
-def find_roles(schema: Schema, options: Options) -> Roles:
-    """Give each role its column, or say which option is needed."""
-    names = schema.names
-    wanted = [
-        *options.required_roles,
-        *["timestamp"] * (options.reads_times and not options.positions),
-    ]
-    if not options.pairs:
-        wanted += ["position"] * options.positions + ["event"] * (not options.leaves_out("event"))
-        wanted += ["rating"] * (options.events and not options.leaves_out("rating"))
-    chosen = {role: column for role, column in options.columns.items() if role in wanted}
-    chosen = _for_a_part(chosen, schema)
-    taken = {role: position_of(role, column, schema) for role, column in chosen.items()}
-    if len(set(taken.values())) < len(taken):
-        listed = " and ".join(f"{role}=" for role in taken)
-        raise InputError(f"{schema.source}: {listed} must name different columns.", *taken)
-
-    if (remembered := _remembered_positions(schema, options)) is not None:
-        for role, position in remembered.items():
-            if role in wanted and position not in taken.values():
-                taken.setdefault(role, position)
-        if options.leaves_out("timestamp"):
-            wanted = [role for role in wanted if role != "timestamp"]
-
-    def free_columns() -> list[int]:
-        free = [n for n in range(schema.width) if n not in taken.values()]
+    def free(self) -> list[int]:
+        used, names = {*self.taken.values(), *self.guessed.values()}, self.schema.names
+        free = [n for n in range(self.schema.width) if n not in used]
         return [n for n in free if names is None or not is_index_name(names[n])]
 
-    guessed: dict[str, int] = {}
-    findings = []
-    if names is None or are_placeholders(names):
-        by_position = [role for role in wanted if role != "rating" or not options.events]
-        guessed = _by_position(by_position, taken, free_columns(), options)
-        if options.timed and "timestamp" in wanted and schema.width > 2:
-            _require_time(schema, taken | guessed)
-    else:
-        if are_recommendations(names) and "rating" in wanted and "rating" not in chosen:
+    def absent(self) -> list[str]:
+        return [role for role in self.options.required_roles if self.lacks(role)]
+
+    def by_name(self, role: str, *candidates: set[str]) -> None:
+        """Give `role` the column that has a name of the first set of `candidates` that occurs."""
+        for names in candidates if self.lacks(role) else ():
+            if len(found := [n for n in self.free() if self.keys[n] in names]) > 1:
+                raise InputError(
+                    f"{self.schema.source} has more than one column that could be the {role}. "
+                    f"Choose {self.choices(role, found)}.",
+                    role,
+                )
+            if found:
+                self.taken[role] = found[0]
+                return
+
+    def choices(self, role: str, columns: Sequence[int]) -> str:
+        names = self.schema.names
+        return " or ".join(f"{role}={names[n] if names else n!r}" for n in columns[:20])
+
+    def lone_time(self, into: dict[str, int]) -> None:
+        """Take the only free column of dates, or of Unix times that no name contradicts."""
+        found = []
+        for n in self.free() if self.lacks("timestamp") else ():
+            may_be_unix = into is self.guessed or _TIME_NAME.search(self.keys[n])
+            if self.kind(n) is Kind.DATES or (may_be_unix and self.kind(n) is Kind.TIMES):
+                found.append(n)
+        if len(found) == 1:
+            into["timestamp"] = found[0]
+        elif found:
+            message = (
+                f"No times were read, since several columns could hold them. Choose "
+                f"{self.choices('timestamp', found)}, or pass timestamp=False."
+            )
+            self.findings.append(Finding("several times", message, ("timestamp",)))
+
+    def with_header(self) -> None:
+        options, names = self.options, self.schema.names or ()
+        if are_recommendations(names) and "rating" in self.absent():
             raise InputError(
-                f"{schema.source} holds recommendations, not ratings. Move it away from the "
+                f"{self.schema.source} holds recommendations, not ratings. Move it away from the "
                 "ratings or, to learn from its scores, pass rating='score'.",
                 "rating",
             )
-        for role in wanted:
-            if role == "rating" and options.events and role not in taken:
-                counts = [n for n in free_columns() if name_key(names[n]) in COUNT_NAMES]
-                taken |= dict(zip([role], counts, strict=False))
-            elif role not in ("event", "rating" if options.events else "") and (
-                role not in taken
-                and (n := _by_usual_name(role, schema, free_columns())) is not None
-            ):
-                taken[role] = n
-        absent = [role for role in options.required_roles if role not in taken]
-        others = [n for n in free_columns() if name_key(names[n]) not in _ALL_USUAL_NAMES]
-        if (options.pairs or options.events) and schema.width == 2 and "timestamp" not in taken:
-            guessed = dict(zip(absent, free_columns(), strict=False))
-        elif absent in (["user"], ["item"]) and len(others) == 1:
-            role = absent[0]
-            taken[role] = others[0]
+        if options.events:
+            self.by_name("rating", COUNT_NAMES)
+        for role in (*options.required_roles, "timestamp"):
+            self.by_name(role, USUAL_NAMES[role], _WEAKER_NAMES[role])
+        self.by_name("position", USUAL_NAMES["position"])
+        self.lone_time(self.taken)
+        others = [n for n in self.free() if self.keys[n] not in _ALL_USUAL_NAMES]
+        if (options.pairs or options.events) and len(names) == 2 and "timestamp" not in self.taken:
+            self.guessed = dict(zip(self.absent(), self.free(), strict=False))
+        elif self.absent() in (["user"], ["item"]) and len(others) == 1:
+            self.taken[role := self.absent()[0]] = others[0]
             message = (
                 f"The column {names[others[0]]!r} was taken for the {role}, as the only one left. "
                 f"Confirm or change that with {role}=."
             )
-            findings.append(Finding("last column", message, (role,)))
-        if "event" in wanted and "event" not in taken:
-            rating = name_key(names[taken["rating"]]) if "rating" in taken else None
-            free = [n for n in free_columns() if n not in guessed.values()]
-            if rating is not None and not options.events:  # "type" may then mean anything
-                free = [n for n in free if name_key(names[n]) in USUAL_NAMES["event"]]
-            is_rated = rating in USUAL_NAMES["rating"] and not options.events
-            if not is_rated and (n := _by_usual_name("event", schema, free)) is not None:
-                taken["event"] = n
+            self.findings.append(Finding("last column", message, (role,)))
+        rating = self.keys[self.taken["rating"]] if "rating" in self.taken else None
+        # Beside what may be ratings, a name such as "type" or "action" can mean anything.
+        if options.events or (rating is None and len(self.free()) == 1):
+            self.by_name("event", USUAL_NAMES["event"], _WEAKER_NAMES["event"])
+        elif rating not in USUAL_NAMES["rating"]:
+            self.by_name("event", USUAL_NAMES["event"])
 
-    taken |= guessed
-    if options.weights and "event" not in taken:
-        raise _no_column("event", schema)
-    absent = [role for role in options.required_roles if role not in taken]
-    # With no column left that could hold a rating, the rows are events.
-    if absent and not (absent == ["rating"] and ("event" in taken or not free_columns())):
-        raise _missing_roles(absent, schema)
-    positions = {role: taken[role] for role in ALL_ROLES if role in taken}
-    labels = {role: names[n] if names else f"column {n}" for role, n in positions.items()}
-    return Roles(
-        labels, positions, schema, frozenset(guessed), remembered is not None, tuple(findings)
-    )
+    def without_header(self) -> None:
+        options, width = self.options, self.schema.width
+        if width <= len(ROLES):
+            self.guessed = dict(zip(self.absent(), self.free(), strict=False))
+        if options.pairs and not options.timed:
+            return
+        self.lone_time(self.guessed)
+        words = [n for n in self.free() if self.kind(n) in (Kind.LABELS, Kind.TEXT)]
+        if options.weights and self.lacks("event") and len(words) == 1:
+            self.guessed["event"] = words[0]
+        # Other numbers are times only in their usual place: last, after all that must come first.
+        is_usual = "rating" in self.guessed or (options.remembered and width > 2 + options.pairs)
+        if is_usual and self.lacks("timestamp") and width - 1 in set(self.free()) - set(words):
+            self.guessed["timestamp"] = width - 1
+        if options.timed and width > 2 and self.lacks("timestamp"):
+            raise InputError(
+                f"{self.schema.source} has no header, so its times cannot be told from ratings. "
+                "Name the columns user, item and timestamp, or give timestamp= a position.",
+                "timestamp",
+            )
+        if options.pairs or not self.guessed.keys() & options.required_roles:
+            return
+        kinds = list(map(self.kind, range(width)))
+        if problem := misfit(self.guessed, kinds):
+            raise self.refusal(problem)
+        spare = [n for n in self.free() if kinds[n] is not Kind.EMPTY]
+        is_odd = kinds[0] is Kind.COUNTER or any(kinds[n] is Kind.LABELS for n in spare)
+        if options.events and spare and (is_odd or self.lacks("timestamp")):
+            n = spare[0]
+            raise self.refusal(
+                f"column {n} has no clear role. If it counts plays or purchases, pass rating={n} "
+                f"with method='implicit'. If it holds times, pass timestamp={n}, and if only an "
+                f"order, position={n}"
+            )
+
+    def refusal(self, problem: str) -> InputError:
+        """The error for columns that do not show their roles, with the options to try."""
+        source, width, names, is_text_file = self.schema
+        if names is None or are_placeholders(names):
+            message = f"{source} has {width} column(s) and no header, and {problem}."
+            kinds = list(map(self.kind, range(width)))
+            if likely := likely_options(kinds, events=self.options.events or self.options.pairs):
+                message += f" It is likely read with {likely}."
+        else:
+            message = f"{source} has the columns {list_names(names)}, and {problem}."
+        if self.absent() == ["rating"]:
+            message += (
+                " If it counts plays or purchases, also pass method='implicit'. If each row is "
+                "just one click or purchase, pass rating=False."
+            )
+        elif self.absent() and width > 2:
+            message += ' For a table with a column per item, pass layout="wide".'
+        if names and is_text_file and len(self.absent()) == len(ROLES) - 1:
+            message += " If that line is not the header, leave it out with skip_rows=."
+        options = (*ALL_ROLES, "method", "layout", "skip_rows")
+        return InputError(message, *(name for name in options if f"{name}=" in message))
 
 
-def _require_time(schema: Schema, taken: Mapping[str, int]) -> None:
-    if "timestamp" not in taken:
-        raise InputError(
-            f"{schema.source} has no header, so its times cannot be told from ratings. Name the "
-            "columns user, item and timestamp, or give timestamp= a position.",
-            "timestamp",
+def find_roles(schema: Schema, options: Options, sample: Sample) -> Roles:
+    """Give each role its column, or say which option is needed."""
+    search = _Search(schema, options, sample)
+    chosen = {role: column for role, column in options.columns.items() if role in search.wanted}
+    taken = search.taken
+    taken |= {r: position_of(r, c, schema) for r, c in _for_a_part(chosen, schema).items()}
+    if len(set(taken.values())) < len(taken):
+        listed = " and ".join(f"{role}=" for role in taken)
+        raise InputError(f"{schema.source}: {listed} must name different columns.", *taken)
+    if (remembered := _remembered_positions(schema, options)) is not None:
+        free = {role: n for role, n in remembered.items() if n not in taken.values()}
+        taken |= {role: n for role, n in free.items() if search.lacks(role)}
+    if schema.names is None or are_placeholders(schema.names):
+        search.without_header()
+    else:
+        search.with_header()
+    taken |= search.guessed
+    # With a column of types, or none left that could hold a rating, the rows are events.
+    absent = search.absent()
+    if absent and not (absent == ["rating"] and ("event" in taken or not search.free())):
+        raise search.refusal(
+            f"no {' or '.join(absent)} column stands out. Give "
+            f"{', '.join(f'{role}=' for role in absent)} a name or a position from 0"
         )
+    positions = {role: taken[role] for role in ALL_ROLES if role in taken}
+    labels = {role: schema.label(n) for role, n in positions.items()}
+    guessed, findings = frozenset(search.guessed), tuple(search.findings)
+    return Roles(labels, positions, schema, guessed, remembered is not None, findings)

@@ -1,7 +1,7 @@
 """The reader for Dask DataFrames, which stay lazy: each partition is converted where it is."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import dask
@@ -10,8 +10,9 @@ import pandas as pd
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import is_a
 from bsvd_dask.io.chunk import Chunk, Source
+from bsvd_dask.io.kinds import SAMPLE_ROWS
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.read.frames import check_columns, from_pandas, row_readers
+from bsvd_dask.io.read.frames import Table, from_pandas, row_readers
 from bsvd_dask.io.roles import Roles, find_roles
 
 if TYPE_CHECKING:
@@ -29,7 +30,15 @@ def dask_columns(frame: "dd.DataFrame", options: Options) -> tuple["dd.DataFrame
     """The frame cut down to its roles' columns, in the order of the roles, and those roles."""
     if frame.index.name is not None and frame.index.name not in frame.columns:
         frame = frame.reset_index()
-    roles = find_roles(from_pandas(pd.DataFrame(columns=frame.columns), _NAME).schema, options)
+
+    @cache
+    def head() -> Table:
+        heads = frame.map_partitions(pd.DataFrame.head, SAMPLE_ROWS)
+        first = heads.partitions[0].compute()
+        return from_pandas(first if len(first) else heads.compute(), _NAME)
+
+    schema = from_pandas(pd.DataFrame(columns=frame.columns), _NAME).schema
+    roles = find_roles(schema, options, lambda n: head().sample(n))
     return frame[[frame.columns[n] for n in roles.positions.values()]], roles
 
 
@@ -38,9 +47,6 @@ def _read_partition(
 ) -> list[Chunk]:
     """Read a partition that holds the roles' columns, and after them perhaps `y`."""
     columns = dict(zip([*roles.positions, "rating"], from_pandas(frame, "").columns, strict=False))
-    if len(roles.positions) == roles.schema.width:
-        by_position = {position: columns[role] for role, position in roles.positions.items()}
-        check_columns(roles, [by_position[n] for n in sorted(by_position)])
     readers = row_readers(columns, options, f"Partition {number}")
     return [chunk for read in readers for chunk in read()]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +15,9 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, is_number, to_ratings
 from bsvd_dask.io.chunk import Chunk, OpenFile, after_take, empty_cells, make_chunk
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.read.csv_blocks import (
-    DICTIONARY,
-    parse_with_arrow,
-    parse_with_python,
-    unclosed_quote,
-)
+from bsvd_dask.io.read.csv_blocks import DICTIONARY, parse_with_arrow, parse_with_python
 from bsvd_dask.io.read.dialect import Dialect
-from bsvd_dask.io.read.role_checks import check_for_row_numbers, check_guessed_roles
+from bsvd_dask.io.read.text import Block
 from bsvd_dask.io.read.wide import JESTER_MISSING, find_wide_roles, item_positions, melt, to_grid
 from bsvd_dask.io.roles import Finding, Roles, Schema, find_roles
 from bsvd_dask.io.spelling import TEXT
@@ -58,9 +54,7 @@ class Delimited:
     def _find_columns(self) -> None:
         """Set `roles` and `types`."""
         sample = self.dialect.sample_columns()
-        check_for_row_numbers(self.schema, self.options, sample)
-        roles = find_roles(self.schema, self.options)
-        check_guessed_roles(roles, sample)
+        roles = find_roles(self.schema, self.options, sample.__getitem__)
         self.roles = replace(roles, skipped_data_row=self.dialect.skipped_data_row())
         may_be_header = self.dialect.sample[:1] == [["0", "1", "2"]] and not self.dialect.names
         if may_be_header and self.dialect.separator == "," and self.options.skip_rows is None:
@@ -96,29 +90,23 @@ class Delimited:
 
         return convert
 
-    def _where(self, offset: int, lines_before: int, lines: list[int]) -> Where:
-        text = self.dialect.text
-        return lambda row: f"{text.name}, line {text.line_at(offset) - lines_before + lines[row]}"
-
     def read(self, start: int = 0, stop: int | None = None) -> list[Chunk]:
         """Read the lines that begin in a range of bytes."""
-        text, convert, chunks, unfinished = self.dialect.text, self._converter(), [], b""
-        for offset, block in text.blocks(start, stop):
-            data, lines_before = self._pad_lines(unfinished + block), unfinished.count(b"\n")
-            unfinished = b""
+        convert, chunks, rest = self._converter(), [], Block(0, b"")
+        # The empty block at the end settles a quote that is still open.
+        for block in chain(self.dialect.text.blocks(start, stop), [rest]):
+            offset, data = Block(rest.offset, rest.data + block.data) if rest.data else block
+            rest = Block(0, b"")
             with suppress(ValueError):  # the slow parser then finds the line, or copes
-                columns = parse_with_arrow(data, self.dialect, self.types)
+                columns = parse_with_arrow(self._pad_lines(data), self.dialect, self.types)
                 if not _has_blank_row(columns):
                     chunks.append(convert(columns, str))  # the slow parser names any bad line
                     continue
-            columns, lines, unfinished = parse_with_python(
-                data, self.dialect, self.types, offset, lines_before
+            columns, where, rest = parse_with_python(
+                Block(offset, self._pad_lines(data)), self.dialect, self.types, not block.data
             )
-            if lines:
-                chunks.append(convert(columns, self._where(offset, lines_before, lines)))
-        if unfinished:
-            line = text.line_at(offset) + block.count(b"\n") - unfinished.count(b"\n")
-            raise unclosed_quote(text.name, line)
+            if any(map(len, columns.values())):
+                chunks.append(convert(columns, where))
         return chunks
 
 
@@ -184,9 +172,10 @@ class Netflix(Delimited):
         if not self.options.pairs and self.dialect.width < 2:
             raise InputError(f"{self.schema.source} has no ratings, only pairs. Pass another file.")
         present = ["user"] if self.options.pairs else ["user", "rating", "timestamp"]
-        positions = {role: n for n, role in enumerate(present[: self.dialect.width])}
-        if not self.options.reads_times:
-            positions.pop("timestamp", None)
+        numbered = enumerate(present[: self.dialect.width])
+        positions = {
+            role: n for n, role in numbered if role in ("rating", *self.options.wanted_roles)
+        }
         labels = {role: f"column {n}" for role, n in positions.items()} | {"item": "headings"}
         self.kind, self.roles = "Netflix Prize text", Roles(labels, positions)
         self.types = dict.fromkeys(positions.values(), DICTIONARY)

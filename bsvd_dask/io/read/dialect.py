@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import NULL_WORDS, is_number
+from bsvd_dask.io.kinds import SAMPLE_ROWS
 from bsvd_dask.io.options import ROLES, Options
-from bsvd_dask.io.read.role_checks import SAMPLE_ROWS
 from bsvd_dask.io.read.text import LONGEST_LINE, TextFile
 from bsvd_dask.io.read.wide import JESTER_MISSING
 from bsvd_dask.io.roles import are_placeholders, count_known_names
@@ -31,7 +31,7 @@ SEPARATORS = {
 }
 _HEAD_LINES = 1024
 _WORD = re.compile(r"[^\W\d_]+")
-_DIGIT = re.compile(r"\d")
+DIGIT = re.compile(r"\d")
 
 Row = list[str]
 
@@ -84,9 +84,10 @@ class _Record(NamedTuple):
     cells: Row
 
 
-def split_lines(lines: Iterable[str], separator: str, *, strict: bool = True) -> "Reader":
+def split_lines(
+    lines: Iterable[str], separator: str, *, strict: bool = True, quotechar: str | None = '"'
+) -> "Reader":
     """A `csv.reader` for any of the separators."""
-    quotechar: str | None = '"'
     if separator == "::":
         lines = (line.replace("::", "\x1f") for line in lines)
         separator, quotechar = "\x1f", None
@@ -162,20 +163,14 @@ def _numeric_column(rows: Sequence[Row], n: int) -> list[float] | None:
 
 
 def _is_header(row: Row, below: Sequence[Row]) -> bool:
-    """Return whether `row` is a header, judged by the rows `below` it.
-
-    It is one if it has no number and has a word above a column of numbers. It is also one if it has
-    no digit while every cell below has one, as the ids u1 and B00X do.
-    """
-    is_words = all(cell.lower() not in NULL_WORDS and not _DIGIT.search(cell) for cell in row)
-    if is_words and below and all(_DIGIT.search(cell) for cells in below for cell in cells if cell):
-        return True
-    return not any(map(is_number, row)) and any(
-        cell.lower() not in NULL_WORDS
-        and (n > 1 or not _DIGIT.search(cell))  # B00X above 1234 is an id, not a name
-        and _numeric_column(below, n)
-        for n, cell in enumerate(row)
-    )
+    """Whether `row` has no number, and a name above the last column whose cells all have digits."""
+    for n in reversed(range(len(row))):
+        cells = [r[n] for r in below if len(r) > n and r[n].lower() not in NULL_WORDS]
+        if cells and all(map(DIGIT.search, cells)) and row[n].lower() not in NULL_WORDS:
+            # B00X above 1234 is an id, but in the place of a rating or a time it is a name.
+            is_name = not DIGIT.search(row[n]) or (n > 1 and all(map(is_number, cells)))
+            return is_name and not any(map(is_number, row))
+    return False
 
 
 def _is_header_of_numbers(row: Row, below: Sequence[Row], options: Options) -> bool:

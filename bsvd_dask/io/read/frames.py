@@ -15,8 +15,8 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import ArrayLike, Where, is_a, to_arrow
 from bsvd_dask.io.chunk import Chunk, Reader, Source, make_chunk
 from bsvd_dask.io.ids import is_plain
+from bsvd_dask.io.kinds import SAMPLE_ROWS
 from bsvd_dask.io.options import Options
-from bsvd_dask.io.read.role_checks import SAMPLE_ROWS, check_guessed_roles
 from bsvd_dask.io.read.wide import find_wide_roles, item_positions, melt, to_grid
 from bsvd_dask.io.roles import Roles, Schema, count_known_names, find_roles
 
@@ -32,6 +32,9 @@ class Table(NamedTuple):
     def schema(self) -> Schema:
         names = None if self.labels is None else [str(label) for label in self.labels]
         return Schema(self.name, len(self.columns), names)
+
+    def sample(self, n: int) -> list[object]:
+        return list(_slice(self.columns[n], 0, SAMPLE_ROWS).to_pylist())
 
 
 def in_rows(name: str, first_row: int = 0) -> Where:
@@ -147,17 +150,9 @@ def to_table(source: object, name: str, options: Options) -> Table:
     )
 
 
-def check_columns(roles: Roles, columns: Sequence[ArrayLike]) -> None:
-    """`check_guessed_roles` on the first rows of a table's columns."""
-    if "rating" in roles.guessed:
-        heads = [_slice(column, 0, SAMPLE_ROWS).to_pylist() for column in columns]
-        check_guessed_roles(roles, [list(map(str, head)) for head in heads])
-
-
 def pick_columns(table: Table, options: Options) -> tuple[Roles, dict[str, ArrayLike]]:
     """A long table's roles, and the column of each."""
-    roles = find_roles(table.schema, options)
-    check_columns(roles, table.columns)
+    roles = find_roles(table.schema, options, table.sample)
     return roles, {role: table.columns[position] for role, position in roles.positions.items()}
 
 
@@ -205,7 +200,8 @@ def few_pairs(table: object, options: Options, most: int) -> list[Sequence[int |
         names = table.columns.tolist()
         if any(table.index.names) or not all(isinstance(name, str) for name in names):
             return None
-        positions = find_roles(Schema("The table", len(names), names), options).positions
+        schema = Schema("The table", len(names), names)
+        positions = find_roles(schema, options, lambda n: table.iloc[:, n]).positions
         columns = [table[names[n]].tolist() for n in positions.values()]
     else:
         rows = table.tolist() if isinstance(table, np.ndarray) else table

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 
@@ -14,6 +14,7 @@ import pyarrow.json
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, is_text, to_arrow
 from bsvd_dask.io.chunk import Chunk, OpenFile, make_chunk
+from bsvd_dask.io.kinds import SAMPLE_ROWS
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.read.frames import pick_columns, to_table
 from bsvd_dask.io.read.text import Block, TextFile
@@ -38,6 +39,14 @@ def _arrow_type(role: str, example: object) -> pa.DataType:
     return pa.float64() if is_float else pa.int64()  # an id must not be rounded to a float
 
 
+def _find_key(block: Block, names: Collection[str]) -> str | None:
+    """The first key in some JSON that has one of these `name_key`s."""
+    pattern = '(?i)"(?P<key>{})"\\s*:'.format("|".join("[-_ ]?".join(name) for name in names))
+    if not names or not pc.match_substring_regex(data := pa.scalar(block.data), pattern).as_py():
+        return None
+    return str(pc.extract_regex(data, pattern)["key"].as_py().decode())
+
+
 def _make_chunk(columns: dict[str, pa.Array], options: Options, where: Where) -> Chunk:
     """`make_chunk`, without spaces around ids, as in any other text file."""
     for role in ("user", "item"):
@@ -52,21 +61,32 @@ class JsonLines:
     """An object on each line.
 
     Arrow parses the blocks whose types are those of the first lines. Python's `json` parses any
-    other, and knows line numbers. A log may gain a key on the way, so each block's last line is
-    checked for a rating or a time that the first lines lack.
+    other, and knows line numbers. A log may gain a key on the way, so each block is searched for
+    the usual names of the roles that the first lines lack.
     """
 
     def __init__(self, text: TextFile, options: Options) -> None:
         self.text, self.options = text, options
         head = b"".join(line.data for line in text.head(_SAMPLE_LINES))
-        examples = _examples(self._parse_with_python(Block(text.start, head)).values())
-        named = {name_key(key) for key in options.columns.values() if isinstance(key, str)}
-        if not named <= set(map(name_key, examples)):
-            examples = _examples([examples, *map(self._last_record, text.blocks())])
-        self.known_keys = set(examples)
-        self.roles = find_roles(Schema(text.name, len(examples), list(examples)), options)
-        keys = self.roles.labels
-        self.types = pa.schema({k: _arrow_type(role, examples[k]) for role, k in keys.items()})
+        records = list(self._parse_with_python(Block(text.start, head)).values())
+        for name in (name_key(c) for c in options.columns.values() if isinstance(c, str)):
+            if name not in map(name_key, set().union(*records)):
+                block = next((b for b in text.blocks() if _find_key(b, [name])), None)
+                records += self._parse_with_python(block).values() if block else []
+        examples = _examples(records)
+        keys = list(examples)
+        schema = Schema(text.name, len(keys), keys)
+        self.roles = find_roles(
+            schema, options, lambda n: [r.get(keys[n]) for r in records[:SAMPLE_ROWS]]
+        )
+        labels = self.roles.labels
+        self.types = pa.schema({k: _arrow_type(role, examples[k]) for role, k in labels.items()})
+        lacking = [role for role in options.wanted_roles if role not in labels]
+        if "rating" in labels or options.events:  # ratings have no types, and events need no rating
+            lacking = [r for r in lacking if r != ("rating" if options.events else "event")]
+        self.late_names = {name: role for role in lacking for name in USUAL_NAMES[role]}
+        while key := _find_key(Block(0, head), self.late_names):  # it is unused, or nested
+            del self.late_names[name_key(key)]
 
     def _parse_with_python(self, block: Block) -> dict[int, Record]:
         """The records by their line within the block, from 0."""
@@ -89,22 +109,6 @@ class JsonLines:
             records[n] = record
         return records
 
-    def _last_record(self, block: Block) -> Record:
-        start = block.data.rstrip().rfind(b"\n") + 1
-        last = Block(block.offset + start, block.data[start:])
-        return _examples(self._parse_with_python(last).values())
-
-    def _refuse_late_keys(self, block: Block) -> None:
-        wanted = {*self.options.required_roles, *["timestamp"] * self.options.reads_times}
-        for role in sorted(wanted - self.roles.labels.keys()):
-            for key in self._last_record(block):
-                if key not in self.known_keys and name_key(key) in USUAL_NAMES[role]:
-                    raise InputError(
-                        f"{self.text.name} has the key {key!r} only in its later lines. Pass "
-                        f"{role}={key!r} to read it, or {role}=False to leave it out.",
-                        role,
-                    )
-
     def _parse_with_arrow(self, data: bytes) -> pa.Table:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
@@ -115,7 +119,13 @@ class JsonLines:
         return table
 
     def _to_chunk(self, block: Block) -> Chunk:
-        self._refuse_late_keys(block)
+        if key := _find_key(block, self.late_names):
+            role = self.late_names[name_key(key)]
+            raise InputError(
+                f"{self.text.name} has the key {key!r} only in its later lines. Pass "
+                f"{role}={key!r} to read it, or {role}=False to leave it out.",
+                role,
+            )
         keys = self.roles.labels
         with suppress(ValueError):
             table = self._parse_with_arrow(block.data)

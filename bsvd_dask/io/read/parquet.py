@@ -13,11 +13,11 @@ from bsvd_dask.engine.runner import partition_size
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import to_arrow
 from bsvd_dask.io.chunk import Chunk, OpenFile, Reader, make_chunk
+from bsvd_dask.io.kinds import SAMPLE_ROWS
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.read.files import File
-from bsvd_dask.io.read.frames import Table, check_columns, in_rows, open_wide, to_table
-from bsvd_dask.io.read.role_checks import SAMPLE_ROWS
-from bsvd_dask.io.roles import Roles, Schema, find_roles
+from bsvd_dask.io.read.frames import Table, in_rows, open_wide, to_table
+from bsvd_dask.io.roles import Schema, find_roles
 from bsvd_dask.io.spelling import TEXT, integers_if_plain
 
 _BATCH_ROWS = 2**21
@@ -45,18 +45,20 @@ class Parquet:
                 for index in indexes
                 if isinstance(index, dict) and index["name"] not in (None, *self.stored)
             }
-            self.roles = self._find_roles([*self.stored, *self.ranges])
-            if "rating" in self.roles.guessed:
-                for batch in islice(parquet.iter_batches(SAMPLE_ROWS), 1):
-                    check_columns(self.roles, batch.columns)
+            names = [*self.stored, *self.ranges]
+            with_keys = names + [key for key in file.partitions if key not in names]
 
-    def _find_roles(self, names: list[str]) -> Roles:
-        """A partition's key counts as a column, unless that leaves two candidates for a role."""
-        with_keys = names + [key for key in self.file.partitions if key not in names]
-        try:
-            return find_roles(Schema(self.file.name, len(with_keys), with_keys), self.options)
-        except InputError:
-            return find_roles(Schema(self.file.name, len(names), names), self.options)
+            def sample(n: int) -> list[object]:
+                stored = self.stored[n : n + 1] or self.stored[:1]
+                batches = islice(parquet.iter_batches(SAMPLE_ROWS, columns=stored), 1)
+                return [c for b in batches for c in self._column(b, with_keys[n], 0).to_pylist()]
+
+            try:  # a partition's key counts as a column, unless that leaves two for a role
+                self.roles = find_roles(
+                    Schema(file.name, len(with_keys), with_keys), options, sample
+                )
+            except InputError:
+                self.roles = find_roles(Schema(file.name, len(names), names), options, sample)
 
     def _column(self, batch: pa.RecordBatch, name: str, first_row: int) -> pa.Array:
         if name in self.stored:
