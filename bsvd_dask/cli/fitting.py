@@ -95,6 +95,10 @@ def score_held_out(
         return {}
     history = None if model.keeps_ratings_ else ratings
     scores = model.evaluate(test, history=history)
-    if model.keeps_ratings_:  # a file without the training pairs gets no test pairs either
+    if not model.keeps_ratings_:  # a file without the training pairs gets no test pairs either
+        return scores
+    if (seen := test.origin.reading.seen_events) is None:
         model.mark_seen(test)
+    elif len(pairs := (rows := test.to_pandas())[rows.event.isin(seen)]):
+        model.mark_seen(pairs[["user", "item"]])
     return scores

@@ -22,17 +22,6 @@ from bsvd_dask.kernels.threads import parallel_map
 _CANCELLATION = 1e-6  # A sum within this share of its terms' sizes is the rounding error of zero.
 
 
-def rounded_totals(sums: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Return float64 `sums` as float32, and as 0 where their terms cancel.
-
-    `sizes` are the sums of the terms' absolute values.
-    """
-    largest = np.finfo(np.float32).max
-    totals: np.ndarray = sums.clip(-largest, largest).astype(np.float32)
-    totals[np.abs(sums) <= _CANCELLATION * sizes] = 0
-    return totals
-
-
 @dataclass(frozen=True)
 class CSR:
     """Row r has the entries `indptr[r]:indptr[r + 1]`, in ascending order of their column.
@@ -197,9 +186,12 @@ class CSR:
         sizes = sums = np.add.reduceat(self.data, starts, dtype=np.float64)
         if self.data.min() < 0:
             sizes = np.add.reduceat(np.abs(self.data), starts, dtype=np.float64)
+        largest = np.finfo(np.float32).max
+        totals = sums.clip(-largest, largest).astype(np.float32)
+        totals[np.abs(sums) <= _CANCELLATION * sizes] = 0
         times = None if self.times is None else np.fmax.reduceat(self.times, starts)
         types = None if self.types is None else np.bitwise_or.reduceat(self.types, starts)
-        return CSR(last.indptr, last.indices, rounded_totals(sums, sizes), times, types)
+        return CSR(last.indptr, last.indices, totals, times, types)
 
     def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return whether there is an entry at (`rows[n]`, `columns[n]`), for each n."""

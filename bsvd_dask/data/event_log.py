@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.data.csr import CSR, rounded_totals
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.time_units import POSITIONS, SECONDS_A_DAY
 from bsvd_dask.kernels.cpu.csr import find_entries
 
@@ -106,21 +107,17 @@ def not_among(known: CSR, new: CSR) -> np.ndarray:
     return left[len(known.indices) :]
 
 
-def add_events(old: CSR, new: CSR, now: float | None) -> CSR:
-    """Add `new` events to the `old` pairs' totals, times and types. A missing time is `now`."""
-    added = new.sum_duplicates()
+def add_events(old: CSR, new: CSR, types: EventTypes, now: float | None) -> CSR:
+    """Add `new` events to the totals of the `old` pairs. A missing time is `now`."""
+    added = types.totals(new)
+    if added.times is not None and now is not None:
+        added = CSR(*added.triple, np.where(np.isnan(added.times), now, added.times), added.types)
     positions, found = find_entries(old.indptr, old.indices, added.rows, added.indices)
-    totals, times, types = added.data.copy(), added.times, added.types
-    terms = np.array([totals[found], old.data[positions[found]]], np.float64)
-    totals[found] = rounded_totals(terms.sum(axis=0), np.abs(terms).sum(axis=0))
-    if types is not None and old.types is not None:
-        types = types.copy()
-        types[found] |= old.types[positions[found]]
-    if times is not None:
-        times = np.where(np.isnan(times), np.nan if now is None else now, times)
-        if old.times is not None:
-            times[found] = np.fmax(times[found], old.times[positions[found]])
-    return old.merged(CSR(added.indptr, added.indices, totals, times, types))
+    if found.any():
+        arrays = (array[positions[found]] for array in old.arrays)
+        earlier = CSR.of(added.where(found).indptr, *arrays)
+        added = types.totals(_together(len(old), earlier, added))
+    return old.merged(added)
 
 
 class Deduplicated(NamedTuple):

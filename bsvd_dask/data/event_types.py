@@ -13,6 +13,7 @@ import numpy as np
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.options import Reading
+from bsvd_dask.kernels.cpu.csr import find_entries
 
 
 class EventTypes(NamedTuple):
@@ -62,6 +63,28 @@ class EventTypes(NamedTuple):
         weights = np.array([weight for _, weight in self.weights], np.float32)[events.types]
         values = np.where(weights < 0, np.abs(events.ratings), events.ratings) * weights
         return events._replace(ratings=values, types=np.uint32(1) << events.types.astype(np.uint32))
+
+    def _greatest_weights(self, pairs: CSR) -> np.ndarray:
+        """Return the greatest absolute weight among each entry's types."""
+        weights = np.zeros(len(pairs.indices), np.float32)
+        for name, weight in self.weights:
+            np.maximum(weights, self.has(pairs, [name]) * np.float32(abs(weight)), out=weights)
+        return weights
+
+    def totals(self, events: CSR) -> CSR:
+        """Add up each pair's `events`, which may be totals themselves.
+
+        A pair has the latest time of its weightiest events, so a view does not renew a purchase.
+        """
+        pairs = events.sum_duplicates()
+        if pairs is events or events.times is None or events.types is None:
+            return pairs
+        starts, _ = find_entries(events.indptr, events.indices, pairs.rows, pairs.indices)
+        greatest = np.repeat(
+            self._greatest_weights(pairs), np.diff(starts, append=len(events.data))
+        )
+        times = np.where(self._greatest_weights(events) == greatest, events.times, np.nan)
+        return CSR(*pairs.triple, np.fmax.reduceat(times, starts), pairs.types)
 
     # Each of these returns a mask of the entries of `pairs`.
 

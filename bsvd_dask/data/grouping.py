@@ -39,12 +39,14 @@ def _batch_of_user(columns: Columns, batch_size: int) -> np.ndarray:
     return columns[0] // np.uint32(batch_size)
 
 
-def _batch_matrix(users: slice, n_items: int, events: bool, raw: bool, *parts: Columns) -> CSR:
+def _batch_matrix(
+    users: slice, n_items: int, events: EventTypes | None, raw: bool, *parts: Columns
+) -> CSR:
     """Build one batch's matrix. Its row 0 is the user `users.start`."""
     shifted = [(part[0] - np.uint32(users.start), *part[1:]) for part in parts]
     matrix = CSR.from_coo((users.stop - users.start, n_items), *shifted)
-    if events:
-        return matrix if raw else matrix.sum_duplicates()
+    if events is not None:
+        return matrix if raw else events.totals(matrix)
     return matrix.distinct()  # two ids of a source, such as 5 and "5.0", may be one in the model
 
 
@@ -71,7 +73,7 @@ def ratings_by_batch(
     n_items = ratings.shape[1] if positions is None else int(positions[1].max()) + 1
 
     def add_task(graph: Graph, number: int, batch_parts: list[Handle]) -> Handle:
-        settings = slices[number], n_items, events is not None, raw
+        settings = slices[number], n_items, events, raw
         return graph.add(_batch_matrix, *settings, *batch_parts, placement=number)
 
     return UserMatrix(runner, consume_targets(runner, targets, add_task), batches.bounds, n_items)

@@ -61,6 +61,8 @@ class Features(Part, HasRowPriors, AddsContent):
         return self.sides[axis]
 
     def add_to_lists(self, lists: ListModel, counts: np.ndarray) -> ListModel:
+        if lists.confidence.types.weights:  # a few light events must not displace the features
+            counts = lists.likes
         return lists if self.items is None else ContentListModel.of(lists, self.items, counts)
 
     def add_to_profiles(self, profiles: Profiles, users: np.ndarray) -> Profiles:

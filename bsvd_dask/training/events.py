@@ -98,7 +98,7 @@ def train_on_events(
         raw = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=types, raw=True)
         del encoded
         log = EventLog(unit, types=_with_unit(types, raw, events.origin.name))
-        histories = raw.map(CSR.sum_duplicates)
+        histories = raw.map(types.totals)
         keeps = keeps_ratings(keep_ratings, events, histories.n_entries, runner)
         repeated = raw.map(repeated_events) if keeps and unit is not None else None
         del raw

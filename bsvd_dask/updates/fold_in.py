@@ -86,11 +86,11 @@ def fold_in(
         return before, ratings.size
     model, by_user = add_new_ids(before, ids, ratings.take(usable), before.time_unit)
     model = with_returned(with_first_events(model, by_user), by_user)
-    if model.events is not None:
+    if (types := model.event_types) is not None:
         if (recent := recent_events_of(model)) is not None:  # the pairs are all new to it
             recent = recent.merged(within_window(repeated_events(by_user), clock_of(model)))
             model = model.with_side(0, replace(model.users, recent_events=recent))
-        by_user = add_events(CSR.empty(len(by_user)), by_user, present_of(model))
+        by_user = add_events(CSR.empty(len(by_user)), by_user, types, present_of(model))
     users = np.flatnonzero((model.users.counts == 0) & (by_user.counts > 0))
     items = np.unique(by_user.indices[model.items.counts[by_user.indices] == 0]).astype(int)
     model = _with_counts(model, 0, users, by_user.counts)

@@ -20,6 +20,7 @@ from bsvd_dask.data.event_log import (
     not_among,
     unknown_events,
 )
+from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.user_matrix import UserMatrix
@@ -68,25 +69,27 @@ def _overlay_ratings(old: CSR, new: CSR, scale: float) -> _Overlay:
     return _Overlay(old.merged(new.where(sizes > 0)), sizes)
 
 
-def _overlay_counted(old: CSR, new: CSR, counted: np.ndarray, now: float | None) -> _Overlay:
+def _overlay_counted(
+    old: CSR, new: CSR, counted: np.ndarray, types: EventTypes, now: float | None
+) -> _Overlay:
     """Add those `new` events that the mask `counted` marks to the `old` pairs."""
     rows = new.rows
     starts_pair = ~old.contains(rows, new.indices)
     starts_pair[1:] &= (rows[1:] != rows[:-1]) | (new.indices[1:] != new.indices[:-1])
     sizes = np.where(starts_pair | (counted & (new.data < 0)), 1, _REPEAT_SIZE * counted)
-    return _Overlay(add_events(old, new.where(counted), now), sizes)
+    return _Overlay(add_events(old, new.where(counted), types, now), sizes)
 
 
-def _overlay_events(old: CSR, new: CSR, now: float | None) -> _Overlay:
+def _overlay_events(old: CSR, new: CSR, types: EventTypes, now: float | None) -> _Overlay:
     """Add `new` events to the `old` ones, of which timed ones must each have their own entry."""
-    return _overlay_counted(old.sum_duplicates(), new, not_among(old, new), now)
+    return _overlay_counted(types.totals(old), new, not_among(old, new), types, now)
 
 
 def _overlay_for(model: Model) -> Callable[[CSR, CSR], _Overlay]:
     """Return the function that puts new ratings over old ones, or adds new events to them."""
     if model.events is None:
         return partial(_overlay_ratings, scale=model[Factors].scale)
-    return partial(_overlay_events, now=present_of(model))
+    return partial(_overlay_events, types=model.events.types, now=present_of(model))
 
 
 def clock_of(model: Model) -> Clock:
@@ -104,11 +107,11 @@ def recent_events_of(model: Model) -> CSR | None:
 
 def _overlay_kept(model: Model, kept: CSR, new: CSR) -> tuple[Model, np.ndarray]:
     """Return the model with `new` over its `kept` ratings, and `_Overlay.sizes`."""
-    if (recent := recent_events_of(model)) is None:
+    if (recent := recent_events_of(model)) is None or model.events is None:
         rated, sizes = _overlay_for(model)(kept, new)
     else:
         counted, n_uncertain, recent = deduplicate(kept, recent, new, clock_of(model))
-        rated, sizes = _overlay_counted(kept, new, counted, present_of(model))
+        rated, sizes = _overlay_counted(kept, new, counted, model.events.types, present_of(model))
         if n_uncertain:
             warn(
                 f"{n_uncertain:,} events are older than those that the model remembers singly, "
@@ -172,7 +175,7 @@ def _overlay_history(
     # Without times, no single event can be told from a repeat of it. A whole batch can.
     is_untimed = new.times is None or not encoded.timed or np.isnan(new.times).all()
     if events and is_untimed and all(old.compute(holds_events, each=new_parts)):
-        return old.map(CSR.sum_duplicates), np.zeros(len(new.indices)), n_unknown
+        return old.map(events.totals), np.zeros(len(new.indices)), n_unknown
     overlays = graph.each(_overlay_for(model), [old.parts, new_parts])
     tasks = graph.each(getitem, [overlays], 0) + graph.each(getitem, [overlays], 1)
     results = runner.persist(graph, tasks)

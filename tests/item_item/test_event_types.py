@@ -58,10 +58,11 @@ def listed(model, user, **options):
 
 
 def kept(model):
-    """The total and the types of each pair that a model holds."""
+    """The total, the types and any time of each pair that a model holds."""
     rated = model._model.users.rated
     pairs = zip(model.user_ids_[rated.rows], model.item_ids_[rated.indices], strict=True)
-    return dict(zip(pairs, zip(rated.data.round(4), rated.types, strict=True), strict=True))
+    values = zip(rated.data.round(4), *rated.arrays[2:], strict=True)
+    return dict(zip(pairs, values, strict=True))
 
 
 def test_a_dislike_is_never_listed_and_pushes_its_kind_down(model):
@@ -104,6 +105,13 @@ def test_light_random_views_do_not_spoil_the_lists(sampled, monkeypatch):
     scores = model.evaluate(with_views(BUYS[:800]))
     assert scores["ranked_users"] == plain["ranked_users"]
     assert scores["ndcg"] > 0.9 * plain["ndcg"]
+
+
+def test_a_view_does_not_renew_a_purchase():
+    log = pd.concat([rows(1, "buy", [1]), rows(1, "view", [1, 2, 2]), rows(2, "dislike", [1])])
+    log["timestamp"] = 10**9 + np.arange(5)
+    held = kept(BlockSVD().fit(read_ratings(log, **OPTIONS)))
+    assert [time - 10**9 for _, time, _ in held.values()] == [0, 3, 4]
 
 
 def test_hits_are_of_the_heaviest_type_unless_others_are_named(model):
@@ -255,6 +263,23 @@ def test_the_commands_take_types(bsvd, column):
         for more in ("", options, "--liked view")
     )
     assert plain == same > 2 * views
+
+
+def test_a_held_out_view_is_not_marked_as_seen(bsvd):
+    LOG.to_csv("log.csv", index=False)
+    bsvd(f"train log.csv --out m --test-size 0.5 {FLAGS}")
+    model, bought = load("m"), LOG.query("user == 9 and event == 'buy'").item
+    assert set(model.item_ids_) - listed(model, 9) == set(bought)
+
+
+def test_a_light_view_does_not_displace_a_new_items_features():
+    kinds = pd.DataFrame({"item": [*PAIRS.item.unique(), 1000, 1005]})
+    kinds["kind"] = "kind " + (kinds.item % 5).astype(str)
+    log = pd.concat([LOG, rows(range(10), "view", 1000)])
+    model = BlockSVD(16).fit(read_ratings(log, **OPTIONS), item_features=kinds)
+    viewed, new = model.predict([(100, 1000), (100, 1005)])
+    assert viewed == pytest.approx(new, rel=0.2)
+    assert new > model.recommend(100, 1000).score.median()
 
 
 @pytest.mark.skipif("BSVD_DATA" not in os.environ, reason="needs the real data sets")
