@@ -21,13 +21,13 @@ from bsvd_dask.experiments import plots
 from bsvd_dask.experiments.verdict import verdict
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.location import StorageOptions, locate
-from bsvd_dask.io.read.metadata import read_titles
 from bsvd_dask.io.write.atomic import replacing
 from bsvd_dask.io.write.writers import check_out
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender import Recommender
 from bsvd_dask.recommender.overview import overview
+from bsvd_dask.recommender.titles import Titles, TitlesLike
 from bsvd_dask.serving.batches import need_ratings
 from bsvd_dask.tuning.metrics import LIST_LENGTH
 
@@ -141,7 +141,7 @@ def write_report(
     ratings: object = None,
     *,
     history: object = None,
-    titles: str | os.PathLike[str] | None = None,
+    titles: TitlesLike | None = None,
     storage_options: StorageOptions | None = None,
 ) -> None:
     """Write an HTML page with a verdict on a model, its metrics, plots and sample recommendations.
@@ -155,19 +155,17 @@ def write_report(
     history
         The training ratings, for a model that does not keep them.
     titles
-        A file of item ids and their titles.
+        Items' titles, as a file, a table or a mapping.
     storage_options
         fsspec's options for an `out` that is a URL.
     """
     fitted = model._fitted()
-    item_titles = None
-    if titles is not None:
-        item_titles = read_titles(checks.path("titles", titles), fitted.items.ids)
+    titled = Titles.read(titles, fitted.items.ids, "item")
     test = None if ratings is None else model.read_ratings(ratings)
     train = None if history is None else model.read_ratings(history)
     inputs = [path for part in (test, train) if part is not None for path in part.origin.paths]
     path = locate(checks.path("out", out), storage_options)
-    check_out(path, [*inputs, titles], [".html", ".htm"])
+    check_out(path, [*inputs, titled.path], [".html", ".htm"])
     has_training_ratings = train is not None or fitted.users.rated is not None
 
     events = Factors not in fitted
@@ -194,7 +192,7 @@ def write_report(
         has_training_ratings=has_training_ratings,
         findings=verdict(scores or {}, LIST_LENGTH),
         images={name: _data_url(figure) for name, figure in figures.items()},
-        samples=_sample_users(model, train, item_titles, exclude_seen=has_training_ratings),
+        samples=_sample_users(model, train, titled.titles, exclude_seen=has_training_ratings),
     )
     with replacing(path) as stream:
         stream.write(page.encode())

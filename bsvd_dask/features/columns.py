@@ -1,8 +1,10 @@
 """What each column of a feature table holds: numbers, categories, tags, text or a vector.
 
-The kind is inferred once, in `fit`, and later tables are read the same way.
+The kind is inferred once, in `fit`, and later tables are read the same way. Each rule counts cells
+over the whole column, and asks for more than one, so that an odd cell does not change the kind.
 """
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bsvd_dask.errors import InputError
 from bsvd_dask.features.space import (
     CATEGORY,
     NUMBER,
@@ -20,18 +23,23 @@ from bsvd_dask.features.space import (
     YEAR,
     FeatureGroup,
 )
+from bsvd_dask.features.table import FeatureTable, is_row_label
 from bsvd_dask.io.cells import NULL_WORDS, clean_text, is_text
-from bsvd_dask.io.read.metadata import Cells, FeatureTable
+from bsvd_dask.io.read.metadata import Cells
 from bsvd_dask.io.roles import name_key
 from bsvd_dask.io.spelling import TEXT, as_ids, canonical, cast_or_none
 
 MAX_LEVELS = 32  # a number with no more distinct values has a feature for each
-_SAMPLE = 5000  # cells, from which a kind is inferred
-_SAMPLED_CHARS = 200  # of each cell, so that one long cell cannot outvote the others
+_JUDGED_CHARS = 200  # of each cell of text
 _MIN_DIMENSIONS = 12  # so many columns of numbers are taken together, as one vector
-_MIN_SHARE_OF_NUMBERS = 0.9  # the other cells, such as "on request", are gaps
+_ODD_SHARE = 0.1  # of the cells may be of another kind, such as "on request" among prices
 _YEAR = r"\((?P<year>[12]\d{3})[^()]{0,6}\)\s*$"  # as in "Heat (1995)" or "Lost (2004-2010)"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+_GROUPED = r"^[+-]?[1-9]\d{{0,2}}([{0}]\d{{2,3}})*[{0}]\d{{3}}([^{0}\d]\d+)?$"  # by the mark {0}
+_DECIMAL = r"\d[{0}](\d\d?|\d{{4,}})$|^[+-]?0[{0}]\d+$"  # shows that {0} is the decimal mark
+# What stands around the numbers of a vector, as JSON, Python, NumPy and PostgreSQL write one.
+_VECTOR_MARKS = r"""np\.\w+|array|tensor|dtype=[\w.]+|[][(){},;|'"]"""
+_PROSE_ENDINGS = ("title", "name", "description")
 _CODE_ENDINGS = ("id", "ids", "code", "zip", "tag", "tags", "category")
 
 
@@ -73,20 +81,41 @@ def split_tags(text: pa.Array, separator: str) -> Tokens:
     return Tokens(rows[~is_gap], tags.filter(~is_gap))
 
 
+def _count(text: pa.Array, pattern: str) -> int:
+    return int(pc.sum(pc.match_substring_regex(text, pattern), min_count=0).as_py())
+
+
 def _parse_numbers(text: pa.Array) -> pa.Array:
-    """Read numbers, prices such as "$1,299.50" or "12,50 €", and ISO dates. The rest is null."""
+    """Read numbers, prices such as "$1,299.50" or "1.299,50 €", and ISO dates. The rest is null."""
     if (numbers := cast_or_none(text, pa.float64())) is not None:
         return numbers
     dates = pc.strptime(pc.utf8_slice_codeunits(text, 0, 10), "%Y-%m-%d", "s", error_is_null=True)
-    text = pc.replace_substring_regex(text, r"[\p{Sc}%\s]", "")
-    text = pc.replace_substring_regex(text, r",(\d{3})\b", r"\1")
+    text = pc.replace_substring_regex(text, r"\pZ*[\p{Sc}%]\pZ*|[\pZ'](\d{3})\b", r"\1")
+    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    # In 1,250 or 1.250, the mark is for thousands only if the column's decimal mark is the other.
+    n_commas, n_points = (_count(text, _DECIMAL.format(mark)) for mark in ",.")
+    thousands = "." if n_commas > max(n_points, 1) else ","
+    is_grouped = pc.match_substring_regex(text, _GROUPED.format(thousands))
+    text = pc.if_else(is_grouped, pc.replace_substring(text, thousands, ""), text)
+    text = pc.replace_substring_regex(text, r"\.(\d{3},\d+)$", r"\1")
     text = pc.replace_substring(text, ",", ".")
     numbers = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, None).cast(pa.float64())
     return pc.coalesce(numbers, dates.cast(pa.int64()).cast(pa.float64()))
 
 
+def _lone_values(cells: pa.Array) -> pa.Array:
+    """Return the value of each list that has exactly one, and null for the others."""
+    rows, values = flatten(cells)
+    is_lone = np.bincount(rows, None, len(cells)) == 1
+    return values.take(pa.array(np.searchsorted(rows, np.arange(len(cells))), mask=~is_lone))
+
+
 def to_numbers(cells: pa.Array, kind: str = NUMBER) -> np.ndarray:
     """Return a float64 for each cell, and NaN where it has no finite number. Dates give seconds."""
+    if is_list(cells):
+        cells = _lone_values(cells)
+    if pa.types.is_nested(cells.type):
+        return np.full(len(cells), np.nan)
     if kind == YEAR:
         cells = pc.struct_field(pc.extract_regex(cells.cast(TEXT), _YEAR), "year")
     if is_text(cells):
@@ -102,64 +131,150 @@ def to_numbers(cells: pa.Array, kind: str = NUMBER) -> np.ndarray:
     return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
-def _sample(values: pa.Array) -> pa.Array:
-    """Return some cells that are not empty. The choice does not depend on their order."""
-    if len(values) > _SAMPLE:
-        values = values.take(pc.sort_indices(values)[:: len(values) // _SAMPLE + 1])
-    return clean_text(values).drop_null() if is_text(values) else values
+def to_lists(cells: pa.Array) -> pa.Array:
+    """Return cells as lists. Text such as "[0.1, 0.2]" or "0.1 0.2" is cut into its values."""
+    if is_list(cells):
+        if not is_text(lone := _lone_values(cells)) or lone.null_count == len(lone):
+            return cells
+        # Some vectors came as lists, and others as text.
+        return pc.coalesce(
+            to_lists(lone).cast(pa.large_list(TEXT)), cells.cast(pa.large_list(TEXT))
+        )
+    if pa.types.is_nested(cells.type):
+        return pa.nulls(len(cells), pa.list_(TEXT))
+    text = clean_text(pc.replace_substring_regex(cells.cast(TEXT), _VECTOR_MARKS, " "))
+    return pc.utf8_split_whitespace(text)
 
 
-def _share_matching(text: pa.Array, pattern: str) -> float:
-    return float(pc.mean(pc.match_substring_regex(text, pattern)).as_py())
+def _is_common(flags: np.ndarray, share: float) -> bool:
+    """Whether more than a `share` of the cells are flagged, and more than one of three or more."""
+    return bool(np.count_nonzero(flags) > max(share * len(flags), len(flags) > 2))
 
 
-def _text_groups(name: str, text: pa.Array, distinct_share: float) -> list[FeatureGroup]:
-    """Tell tags, text and categories apart. `text` is a sample of the column."""
-    share_with_bars = _share_matching(text, r"\|")
-    if share_with_bars > 0.1:
+def _nearly_all(flags: np.ndarray) -> bool:
+    """Whether all cells are flagged, but for odd ones."""
+    return not _is_common(~flags, _ODD_SHARE)
+
+
+def _means(rows: np.ndarray, values: np.ndarray, n_rows: int) -> np.ndarray:
+    """Return the mean of each row's values, or 0 if it has none."""
+    means: np.ndarray = np.bincount(rows, values, n_rows) / np.bincount(rows, None, n_rows).clip(1)
+    return means
+
+
+def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+    flags: np.ndarray = pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)
+    return flags
+
+
+def _rarity(tokens: Tokens, weights: np.ndarray) -> float:
+    """Return the mean over the cells of 1 / (their tokens' frequency). It is low for tags.
+
+    Each cell counts as often as its weight says.
+    """
+    codes = tokens.values.dictionary_encode().indices.to_numpy()
+    frequencies = np.bincount(codes, weights[tokens.rows])
+    return float(np.average(_means(tokens.rows, 1 / frequencies[codes], len(weights)), 0, weights))
+
+
+def _text_groups(name: str, cells: pa.Array) -> list[FeatureGroup]:
+    """Tell tags, text and categories apart. No cell is empty."""
+    encoded = cells.dictionary_encode()
+    text, codes = encoded.dictionary, encoded.indices.to_numpy()
+    years = [FeatureGroup((name,), YEAR)] if _is_common(_matches(text, _YEAR)[codes], 0.5) else []
+    text, counts = pc.utf8_slice_codeunits(text, 0, _JUDGED_CHARS), np.bincount(codes)
+
+    def often(pattern: str, share: float) -> bool:
+        return _is_common(_matches(text, pattern)[codes], share)
+
+    if often(r"\|", _ODD_SHARE):
         return [FeatureGroup((name,), TAGS)]
     for separator in ";,>":
-        if _share_matching(text, separator) > 0.25:
-            tags = split_tags(pc.utf8_slice_codeunits(text, 0, _SAMPLED_CHARS), separator).values
-            is_short = _share_matching(tags, r"^\S+( \S+){0,2}$") > 0.9
-            if is_short and len(tags.unique()) < 0.6 * len(tags):
+        if often(separator, 0.25):
+            tags = split_tags(text, separator)
+            are_long = _means(tags.rows, _matches(tags.values, r"\S+ \S+ \S+ \S"), len(text))
+            if _nearly_all(are_long[codes] < 0.5) and _rarity(tags, counts) < 0.6:
                 return [FeatureGroup((name,), TAGS, separator)]
-    groups = [FeatureGroup((name,), YEAR)] if _share_matching(text, _YEAR) > 0.5 else []
-    is_prose = _share_matching(text, r"\S+ \S+ \S+ \S") > 0.5
-    if groups or is_prose or (distinct_share > 0.5 and _share_matching(text, " ") > 0.25):
-        return [FeatureGroup((name,), TEXT_WORDS), *groups]
-    return [FeatureGroup((name,), TAGS if share_with_bars else CATEGORY)]
+    has_spaces, is_prose = often(" ", 0.25), often(r"\S+ \S+ \S+ \S", 0.5)
+    if has_spaces and not years and not name_key(name).endswith(_PROSE_ENDINGS):
+        # Codes are no words, and a few words that come in many combinations are no phrases.
+        are_codes = not often(r"(^| )\pL+\pP*( |$)", _ODD_SHARE)
+        if (are_codes or not is_prose) and _rarity(split_tags(text, " "), np.ones(len(text))) < (
+            0.6 if are_codes else 0.25
+        ):
+            return [FeatureGroup((name,), TAGS, " ")]
+    if years or is_prose or (has_spaces and len(text) > len(codes) / 2):
+        return [FeatureGroup((name,), TEXT_WORDS), *years]
+    return [FeatureGroup((name,), CATEGORY)]
 
 
-def usual_length(cells: pa.Array) -> int:
-    """Return the length of nearly all lists that are not gaps, or 0 if they vary."""
-    is_filled = np.bincount(flatten(cells).rows, minlength=len(cells)) > 0
-    lengths = pc.list_value_length(cells).fill_null(0).to_numpy()[is_filled]
-    usual = int(np.median(lengths))
-    return usual if (lengths == usual).mean() >= _MIN_SHARE_OF_NUMBERS else 0
+def _vector_width(name: str, cells: pa.Array) -> int:
+    """Return the number of dimensions if the cells, none of them empty, hold vectors. Else 0."""
+    if not is_list(cells) and not _is_common(_matches(cells, r"\d[\s,;|'\")]+[-+.\dn]"), 0.5):
+        return 0
+    lists = to_lists(cells)
+    lengths, (rows, values) = pc.list_value_length(lists).fill_null(0).to_numpy(), flatten(lists)
+    numbers = to_numbers(values)
+    if not _nearly_all(_means(rows, np.isfinite(numbers), len(cells)) > 0.5):
+        return 0
+    # A list of codes has whole numbers that are not negative, and none twice.
+    is_amount = (numbers % 1 > 0) | (numbers < 0)
+    are_amounts = _is_common(_means(rows, is_amount, len(cells)) > 0, 0.5)
+    if (width := int(np.median(lengths))) > 1 and _nearly_all(lengths == width):
+        if are_amounts and not pc.any(pc.equal(values.cast(TEXT), "...")).as_py():
+            return width
+        if not are_amounts:
+            order = np.lexsort((numbers, rows))
+            again = (np.diff(numbers[order]) == 0) & (np.diff(rows) == 0)
+            return width * _is_common(np.bincount(rows[1:][again], None, len(cells)) > 0, 0.5)
+    if are_amounts and width > 1 and _rarity(Tokens(rows, values), np.ones(len(cells))) > 0.5:
+        raise InputError(
+            f"The column {name!r} holds vectors that differ in length, or are cut short with "
+            '"...". Save each in full and with the same number of dimensions, or drop the column.'
+        )
+    return 0
+
+
+def _number_groups(name: str, numbers: np.ndarray, is_long_table: bool) -> list[FeatureGroup]:
+    number, category = FeatureGroup((name,), NUMBER), FeatureGroup((name,), CATEGORY)
+    if _is_common(numbers % 1 > 0, 0):
+        return [number]
+    if name_key(name).endswith(_CODE_ENDINGS):
+        return [category]
+    # Whole numbers may be amounts or codes. They are taken as both, and the weights decide.
+    counts = np.unique(numbers, return_counts=True)[1]
+    may_be_codes = np.count_nonzero(counts > 1) > MAX_LEVELS and len(counts) < len(numbers) / 2
+    return [number, category] if is_long_table or may_be_codes else [number]
 
 
 def _column_groups(name: str, cells: Cells, is_long_table: bool) -> list[FeatureGroup]:
     """Return the ways in which one column is taken. There is none if it is empty."""
     if not isinstance(cells, pa.Array):
         return [FeatureGroup((name,), VECTOR if isinstance(cells, np.ndarray) else SPARSE)]
-    values = flatten(cells).values
-    if pa.types.is_nested(values.type) or not len(sample := _sample(values)):
+    rows, values = flatten(cells)
+    if pa.types.is_nested(values.type):
         return []
     if is_list(cells):
-        is_embedding = pa.types.is_floating(values.type) and usual_length(cells) > 1
-        return [FeatureGroup((name,), VECTOR if is_embedding else TAGS)]
-    n_distinct, numbers = len(values.unique()), to_numbers(sample)
-    if np.isfinite(numbers).mean() < _MIN_SHARE_OF_NUMBERS:
-        return _text_groups(name, to_text(sample), n_distinct / len(values))
-    number, category = FeatureGroup((name,), NUMBER), FeatureGroup((name,), CATEGORY)
-    if np.nanmax(numbers % 1) > 0 or pa.types.is_temporal(values.type):
-        return [number]
-    if name_key(name).endswith(_CODE_ENDINGS):
-        return [category]
-    # Whole numbers may be amounts or codes. They are taken as both, and the weights decide.
-    may_be_codes = is_long_table or MAX_LEVELS < n_distinct < len(values) / 2
-    return [number, category] if may_be_codes else [number]
+        filled = cells.filter(np.bincount(rows, None, len(cells)) > 0)
+    else:
+        filled = clean_text(values, NULL_WORDS | {"[]"}).drop_null() if is_text(values) else values
+    if not len(filled):
+        return []
+    declared = re.split(r":(?=token)", name)[1:]  # by a header of RecBole's
+    if declared in (["token"], ["token_seq"]):
+        return [FeatureGroup((name,), *((CATEGORY,) if declared == ["token"] else (TAGS, " ")))]
+    if is_list(cells):
+        width = _vector_width(name, filled)
+        return [FeatureGroup((name,), VECTOR if width else TAGS, width=width)]
+    is_number = np.isfinite(numbers := to_numbers(filled))
+    if pa.types.is_floating(filled.type) or _nearly_all(is_number):
+        is_date = is_text(filled) and _is_common(_matches(filled, r"^\d{4}-\d"), 0.5)
+        if is_date or pa.types.is_temporal(filled.type):
+            return [FeatureGroup((name,), NUMBER)]
+        return _number_groups(name, numbers[is_number], is_long_table) if is_number.any() else []
+    if width := _vector_width(name, text := to_text(filled)):
+        return [FeatureGroup((name,), VECTOR, width=width)]
+    return _text_groups(name, text)
 
 
 def _join_dimensions(groups: list[FeatureGroup], cells: Mapping[str, Cells]) -> list[FeatureGroup]:
@@ -168,9 +283,9 @@ def _join_dimensions(groups: list[FeatureGroup], cells: Mapping[str, Cells]) -> 
     for group in groups:
         if group.kind == NUMBER:
             numbers = np.nan_to_num(to_numbers(cells[group.label]))
-            if np.isin(numbers, (0, 1)).all() or np.count_nonzero(numbers) < len(numbers) / 10:
+            if not _is_common(~np.isin(numbers, (0, 1)), 0) or _nearly_all(numbers == 0):
                 names[SPARSE].append(group.label)
-            elif (numbers % 1).any():
+            elif _is_common(numbers % 1 > 0, 0):
                 names[VECTOR].append(group.label)
     for kind, columns in names.items():
         if len(columns) >= _MIN_DIMENSIONS:
@@ -186,6 +301,7 @@ def infer_groups(table: FeatureTable) -> list[FeatureGroup]:
     groups = [
         group
         for name, cells in table.columns.items()
+        if not is_row_label(name)
         for group in _column_groups(name, cells, is_long_table)
     ]
     return _join_dimensions(groups, table.columns)

@@ -25,16 +25,15 @@ from bsvd_dask.features import space as kinds
 from bsvd_dask.features.columns import (
     flatten,
     infer_groups,
-    is_list,
     split_tags,
+    to_lists,
     to_numbers,
     to_text,
-    usual_length,
 )
 from bsvd_dask.features.scaling import learn_knots, learn_scaling
 from bsvd_dask.features.space import KEY_BITS, FeatureGroup, FeatureSpace
-from bsvd_dask.io.read.metadata import MATRIX, Cells, FeatureTable
-from bsvd_dask.io.roles import list_names, name_key
+from bsvd_dask.features.table import FeatureTable
+from bsvd_dask.io.cells import clean_text, is_text
 
 _N_HASHES = 2**31 - 1
 _MAX_TOKENS = 2**12  # of one id in one column
@@ -86,23 +85,16 @@ def _splines(numbers: np.ndarray, knots: Sequence[float]) -> sparse.csr_array:
     return _matrix(values, np.tile(rows, 3), columns, len(numbers))
 
 
-def _stack_lists(cells: pa.Array, group: FeatureGroup) -> np.ndarray | None:
-    """Return lists of numbers as rows, with NaN for gaps. None if they have no usual length.
+def _stack_lists(cells: pa.Array, width: int) -> tuple[np.ndarray, int]:
+    """Return vectors of `width` numbers as rows, and how many cells hold something else.
 
-    The few lists of another length are gaps.
+    Those and the empty cells get NaN.
     """
-    rows = flatten(cells).rows
-    if not len(rows):
-        return np.full((len(cells), group.width), np.nan)
-    if not is_list(cells) or not (width := usual_length(cells)):
-        return None
-    fits = pc.list_value_length(cells).fill_null(0).to_numpy() == width
-    if group.width == width and (n_odd := len(np.unique(rows[~fits[rows]]))):
-        message = f"{n_odd:,} cells in {group.label!r} lack the usual {width:,} numbers."
-        warn(InputWarning(f"{message} They count as gaps."))
-    vectors = np.full((len(cells), width), np.nan)
-    vectors[fits] = to_numbers(pc.list_flatten(cells.filter(fits))).reshape(-1, width)
-    return vectors
+    lists = to_lists(cells)
+    fits = pc.list_value_length(lists).fill_null(0).to_numpy() == width
+    vectors = np.full((len(lists), width), np.nan)
+    vectors[fits] = to_numbers(pc.list_flatten(lists.filter(fits))).reshape(-1, width)
+    return vectors, len(np.unique(flatten(lists.filter(~fits)).rows))
 
 
 def _vectors(group: FeatureGroup, table: FeatureTable) -> np.ndarray | sparse.csr_array:
@@ -114,12 +106,19 @@ def _vectors(group: FeatureGroup, table: FeatureTable) -> np.ndarray | sparse.cs
             return np.column_stack(list(columns))
         return sparse.vstack([sparse.csr_array(np.nan_to_num(c[None])) for c in columns]).T.tocsr()
     cells = table.columns[group.label]
-    vectors = _stack_lists(cells, group) if isinstance(cells, pa.Array) else cells
-    if vectors is None or group.width not in (0, vectors.shape[1]):
+    vectors, n_odd = _stack_lists(cells, group.width) if isinstance(cells, pa.Array) else (cells, 0)
+    if (
+        2 * n_odd > vectors.shape[0] + 1
+        or n_odd == vectors.shape[0] > 0
+        or (group.width not in (0, vectors.shape[1]))
+    ):
         raise InputError(
             f"{table.name} must have vectors of {group.width:,} numbers in {group.label!r}, as the "
             "model was fitted with. Encode them in the same way."
         )
+    if n_odd and group.means:  # not while they are learnt, so that it is said once
+        message = f"{n_odd:,} cells in {group.label!r} lack the usual {group.width:,} numbers."
+        warn(InputWarning(f"{message} They count as gaps."))
     if isinstance(vectors, sparse.csr_array) and group.kind == kinds.VECTOR:
         return vectors.toarray()
     return vectors
@@ -219,7 +218,7 @@ def _joined(*matrices: sparse.csr_array) -> sparse.csr_array:
 def _unchanged(
     space: FeatureSpace, number: int, table: FeatureTable, earlier: CSR
 ) -> sparse.csr_array:
-    """Return the `earlier` features of those columns of a group that the table lacks.
+    """Return the `earlier` features of those columns of a group that the table leaves out.
 
     The group is a vector with a column for each dimension, and the result is like `_by_id`'s.
     """
@@ -231,7 +230,7 @@ def _unchanged(
         values, least = values / space.idf[own.indices], np.full(len(own), np.inf)
         np.minimum.at(least, own.rows, abs(values))
         values = values / least[own.rows]
-    kept = np.array([name not in table.columns for name in group.columns])[dimensions]
+    kept = ~table.mentions(group.columns)[dimensions, own.rows]
     return _matrix(values[kept], own.rows[kept], dimensions[kept], len(own))
 
 
@@ -239,16 +238,18 @@ def _encode(
     space: FeatureSpace, table: FeatureTable, earlier: CSR | None = None, *, learn_idf: bool
 ) -> EncodedFeatures:
     n_ids, parts = len(table.ids.ids), list[tuple[np.ndarray, ...]]()
-    is_absent = np.array([table.columns.keys().isdisjoint(g.columns) for g in space.groups], bool)
-    if earlier is not None:
-        kept = earlier.where(is_absent[space.group_of_feature[earlier.indices]])
-        parts.append((kept.rows, kept.indices, kept.data))
     for number, group in enumerate(space.groups):
-        if is_absent[number]:
+        mentioned = table.mentions(group.columns)
+        has_some, has_all = np.logical_or.reduce(mentioned), np.logical_and.reduce(mentioned)
+        if earlier is not None and not has_some.all():
+            kept = earlier.mask_rows(~has_some)
+            kept = kept.where(space.group_of_feature[kept.indices] == number)
+            parts.append((kept.rows, kept.indices, kept.data))
+        if not has_some.any():
             continue
         matrix = _by_id(group, table)
-        if earlier is not None and not table.columns.keys() >= set(group.columns):
-            matrix = _joined(matrix, _unchanged(space, number, table, earlier))
+        if earlier is not None and (is_part := has_some & ~has_all).any():
+            matrix = _joined(matrix, _unchanged(space, number, table, earlier.mask_rows(is_part)))
         if not matrix.nnz:
             continue
         found = pa.array(matrix.indices).dictionary_encode()
@@ -272,37 +273,24 @@ def fit_encoders(table: FeatureTable) -> EncodedFeatures:
     used = {name for group in groups for name in group.columns}
     unused = tuple(name for name in table.columns if name not in used)
     space = FeatureSpace(table.id_column, groups, unused)
+    _warn_of_unread_numbers(space, table)
     encoded = _encode(space, table, learn_idf=True)
     if not len(encoded.space.keys):
         raise InputError(f"{table.name} has no features: all its cells beside the ids are empty.")
     return encoded
 
 
-def _as_fitted(space: FeatureSpace, table: FeatureTable) -> dict[str, Cells]:
-    """Return the table's columns under the names that they had in `fit`, or refuse them."""
-    names = space.column_names
-    known = {name_key(name): name for name in names} | {name: name for name in names}
-    columns: dict[str, Cells] = {}
-    for name, cells in table.columns.items():
-        if (fitted := known.get(name) or known.get(name_key(name))) is not None:
-            columns[fitted] = cells
-        elif name_key(name) != name_key(space.id_column):
-            raise InputError(
-                f"{table.name} has the column {name!r}, which the model was not fitted with. It "
-                f"knows {list_names(names)}. Rename or drop the column, or fit again with it."
-            )
-    return columns
-
-
 def _warn_of_unread_numbers(space: FeatureSpace, table: FeatureTable) -> None:
+    categories = {group.label for group in space.groups if group.kind == kinds.CATEGORY}
     for group in space.groups:
-        if group.kind == kinds.NUMBER and (cells := table.columns.get(group.label)) is not None:
-            values = flatten(cells).values
-            n_filled = len(split_tags(to_text(values), "\0").rows)
-            if (n_unread := n_filled - np.count_nonzero(np.isfinite(to_numbers(cells)))) > 0:
+        cells = table.columns.get(group.label)
+        if group.kind == kinds.NUMBER and cells is not None and group.label not in categories:
+            rows, values = flatten(cells)
+            unread = values.filter(np.isnan(to_numbers(cells))[rows])
+            if len(unread := clean_text(unread).drop_null() if is_text(unread) else unread[:0]):
                 message = (
-                    f"{table.name} has {n_unread:,} cells in {group.label!r} that are not numbers, "
-                    "as the model's are. They count as gaps."
+                    f"{table.name} has {len(unread):,} cells in {group.label!r} that are not "
+                    f"numbers, such as {unread[0].as_py()[:40]!r}. They count as gaps."
                 )
                 warn(InputWarning(message))
 
@@ -310,9 +298,8 @@ def _warn_of_unread_numbers(space: FeatureSpace, table: FeatureTable) -> None:
 def encode(space: FeatureSpace, table: FeatureTable, earlier: CSR | None = None) -> EncodedFeatures:
     """Encode a later table as the first was. The result's space also has any new features.
 
-    `earlier` has the features so far of the table's ids. They stay where it lacks their column.
+    `earlier` has the features so far of the table's ids. They stay where it has no cell.
     """
-    table = table._replace(columns=_as_fitted(space, table))
-    if MATRIX not in table.columns:
-        _warn_of_unread_numbers(space, table)
+    table = table.as_fitted(space)
+    _warn_of_unread_numbers(space, table)
     return _encode(space, table, earlier, learn_idf=False)

@@ -40,7 +40,7 @@ class FeatureSpace:
 
     id_column: str
     groups: tuple[FeatureGroup, ...]
-    unused_columns: tuple[str, ...] = ()  # they were empty, or held records
+    unused_columns: tuple[str, ...] = ()  # they were empty, or held records or row numbers
     # int64 (d,): a feature's group, above KEY_BITS that hold its token's hash or its dimension
     keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     idf: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))  # (d,)

@@ -56,7 +56,8 @@ from bsvd_dask.recommender.features import (
     visitor_features,
     with_features,
 )
-from bsvd_dask.recommender.tables import Titles, deliver_lists, deliver_neighbors, open_destination
+from bsvd_dask.recommender.tables import deliver_lists, deliver_neighbors, open_destination
+from bsvd_dask.recommender.titles import Titles, TitlesLike
 from bsvd_dask.serving.predict import pair_options, predict, predict_source
 from bsvd_dask.serving.predict_stream import PairCounts, write_predictions
 from bsvd_dask.serving.queries import count_unknown, make_query, require_blend, with_list_options
@@ -158,7 +159,8 @@ class Recommender:
         parameters, resources = self._parameters(), self._resources()
         fitting.check_options(parameters, callback)
         source = training_data(self.method, X, y)
-        catalogues = read_for_fit(GivenFeatures(user_features, item_features), storage_options)
+        features = GivenFeatures(user_features, item_features)
+        catalogues = read_for_fit(features, source, resources, storage_options)
         report = warn_of_input(source)
         if source.events:  # It has no rating column, or the method is "implicit".
             fit = fitting.fit_events(source, parameters, validation, callback, resources)
@@ -398,7 +400,7 @@ class Recommender:
         min_ratings: int | None = None,
         history: RatingsLike | None = None,
         at: object = None,
-        titles: PathLike | None = None,
+        titles: TitlesLike | None = None,
         out: Destination | None = None,
         storage_options: StorageOptions | None = None,
     ) -> pd.DataFrame | None:
@@ -431,7 +433,7 @@ class Recommender:
         at
             A time, for a "temporal" model.
         titles
-            A file of item ids and titles. It adds the columns `title` and `because_title`.
+            A file, table or mapping of item ids and titles. Adds `title` and `because_title`.
         out
             Stream the rows, and return None: to a .csv, .parquet or .xlsx file, or to a function
             that takes Arrow tables. Any other name is a folder, which workers fill with Parquet.
@@ -447,7 +449,7 @@ class Recommender:
         with self._runner() as runner:
             earlier = optional_ratings(history, model)
             lists = Recommendations(model, users, query, earlier, runner, self.device)
-            return deliver_lists(lists, titled, out, storage_options, titles)
+            return deliver_lists(lists, titled, out, storage_options)
 
     def recommend_for(
         self,
@@ -464,7 +466,7 @@ class Recommender:
         exclude_items: IdsLike | None = None,
         min_ratings: int | None = None,
         at: object = None,
-        titles: PathLike | None = None,
+        titles: TitlesLike | None = None,
     ) -> pd.DataFrame:
         """Recommend to a visitor who has the ratings `{item: rating}`, or none.
 
@@ -492,7 +494,7 @@ class Recommender:
         exclude_seen: bool = False,
         history: RatingsLike | None = None,
         at: object = None,
-        titles: PathLike | None = None,
+        titles: TitlesLike | None = None,
         out: Destination | None = None,
         storage_options: StorageOptions | None = None,
     ) -> pd.DataFrame | None:
@@ -513,7 +515,7 @@ class Recommender:
         with self._runner() as runner:
             source = open_source(as_table(X), pair_options(model))
             lists = Reranking(model, source, query, optional_ratings(history, model), runner)
-            return deliver_lists(lists, titled, out, storage_options, titles)
+            return deliver_lists(lists, titled, out, storage_options)
 
     def explain(
         self,
@@ -524,7 +526,7 @@ class Recommender:
         popularity: float | None = None,
         history: RatingsLike | None = None,
         at: object = None,
-        titles: PathLike | None = None,
+        titles: TitlesLike | None = None,
     ) -> pd.DataFrame:
         """Return the user's own items that add most to the score of `item`: item and contribution.
 
@@ -556,7 +558,7 @@ class Recommender:
         among: IdsLike | None = None,
         exclude_items: IdsLike | None = None,
         min_ratings: int | None = None,
-        titles: PathLike | None = None,
+        titles: TitlesLike | None = None,
         out: Destination | None = None,
         storage_options: StorageOptions | None = None,
     ) -> pd.DataFrame | None:

@@ -1,7 +1,7 @@
 """The arguments `item_features` and `user_features`, and the table `feature_report_`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,15 +15,17 @@ from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.features.fit import Catalogue, Catalogues, learn_features
 from bsvd_dask.features.part import side_features
 from bsvd_dask.features.side import SideFeatures
+from bsvd_dask.features.table import FeatureTable, first_table, later_table, one_row
 from bsvd_dask.features.update import differing, set_features
-from bsvd_dask.io.ids import TEXT, Ids, is_plain
+from bsvd_dask.io.ids import TEXT, Ids, is_plain, is_whole
 from bsvd_dask.io.location import StorageOptions
-from bsvd_dask.io.read.metadata import FeatureTable, features_of_one, read_features
+from bsvd_dask.io.read.metadata import GivenTable, read_table, read_visitor
 from bsvd_dask.model.model import Model
 
 logger = logging.getLogger("bsvd_dask")
 
-FeaturesLike: TypeAlias = object  # whatever `read_features` takes
+FeaturesLike: TypeAlias = object  # whatever `read_table` takes
+_Pending: TypeAlias = GivenTable | Catalogue | None  # a side's features, before or after encoding
 
 _ROLES = ("user", "item")
 _MAX_SILENT_GAPS = 0.25  # the share of the rated ids that may lack features without a warning
@@ -40,24 +42,45 @@ def _warn(message: str, role: str) -> None:
     warn(InputWarning(message, f"{role}_features"))
 
 
-def _fit_and_encode(table: FeatureTable, role: str) -> Catalogue:
+def _fit_and_encode(given: GivenTable, rated: Ids, role: str) -> Catalogue:
     from bsvd_dask.features.encoding import fit_encoders
 
+    table = first_table(given, rated, role)
     space, matrix = fit_encoders(table)
-    taken = ", ".join(f"{group.label} as {group.kind}" for group in space.groups)
-    logger.info("%s: the %s ids are in %s. Took %s.", table.name, role, space.id_column, taken)
+    taken = [f"{group.label} as {group.kind}" for group in space.groups]
+    taken += [f"nothing from {name!r}" for name in space.unused_columns]
+    message = "%s: the %s ids are in %s. Took %s."
+    logger.info(message, table.name, role, space.id_column, ", ".join(taken))
+    _check_ids(table.ids.ids, rated, role)
     return Catalogue(table.ids.ids, space, matrix)
 
 
-def read_for_fit(given: GivenFeatures, storage_options: StorageOptions | None) -> Catalogues:
-    """Read and encode the features. This comes before the fit, so that a mistake costs no time."""
+def _encoded(tables: Sequence[_Pending], rated: Sequence[Ids]) -> Catalogues:
     users, items = (
-        None
-        if source is None
-        else _fit_and_encode(read_features(source, role, storage_options), role)
-        for source, role in zip(given, _ROLES, strict=True)
+        _fit_and_encode(table, ids, role) if isinstance(table, GivenTable) else table
+        for table, ids, role in zip(tables, rated, _ROLES, strict=True)
     )
     return users, items
+
+
+def read_for_fit(
+    given: GivenFeatures,
+    ratings: Ratings,
+    resources: Resources,
+    storage_options: StorageOptions | None,
+) -> Sequence[_Pending]:
+    """Read the features before the fit, so that a mistake costs no time.
+
+    They are encoded too, unless the ids of `ratings` will be known only after the fit.
+    """
+    tables = [
+        None if source is None else read_table(source, f"{role}_features", role, storage_options)
+        for source, role in zip(given, _ROLES, strict=True)
+    ]
+    if ratings.lazy or not any(tables):
+        return tables
+    with resources.open() as runner:
+        return _encoded(tables, ratings.load(runner).ids)
 
 
 def _loose_spelling(ids: pa.Array) -> pd.Series:
@@ -66,59 +89,54 @@ def _loose_spelling(ids: pa.Array) -> pd.Series:
     return text.str.replace(r"[\s_.-]", "", regex=True).str.replace(r"^0+", "", regex=True)
 
 
-def _warn_of_misspelt(ids: pa.Array, unmatched: pa.Array, role: str) -> bool:
-    """Warn if some `ids` of a table of features look like misspellings of `unmatched` ones.
+def _misspellings(ids: pa.Array, unmatched: pa.Array, role: str) -> str:
+    """Return a warning if some `ids` of a table of features look like `unmatched` ones, or "".
 
     `ids` are those that have no ratings, and `unmatched` the rated ids that have no features.
-    Returns whether it warned.
     """
     if not len(ids) or not len(unmatched):
-        return False
+        return ""
     loose, loose_unmatched = _loose_spelling(ids), _loose_spelling(unmatched)
     if not len(near := np.flatnonzero(loose.isin(loose_unmatched))):
-        return False
+        return ""
     twin = unmatched[int(np.argmax(loose_unmatched == loose[near[0]]))].as_py()
-    _warn(
+    return (
         f"{len(near):,} ids of {role}_features are spelled almost like rated {role}s, such as "
         f"{ids[int(near[0])].as_py()!r} for {twin!r}. They count as other {role}s. If they are the "
-        "same, spell them alike.",
-        role,
+        "same, spell them alike. "
     )
-    return True
 
 
-def _check_ids(catalogue: Catalogue, rated: Ids, role: str) -> None:
-    """Refuse features that have no id in common with the ratings, and warn if they have few."""
-    rows = rated.locate(catalogue.ids)
-    if (rows < 0).all():
-        raise InputError(
-            f"{role}_features has no id in common with the ratings. Its ids, in "
-            f"{catalogue.space.id_column!r}, are like {catalogue.ids[:3].to_pylist()}, and those "
-            f"of the ratings like {rated.values[:3].to_pylist()}. Spell them alike, and put them "
-            f"first or name their column {role}_id.",
-            f"{role}_features",
-        )
+def _check_ids(ids: pa.Array, rated: Ids, role: str) -> None:
+    """Warn if the `ids` of a table of features fit the `rated` ones badly."""
+    rows = rated.locate(ids)
+    others = ids.filter(rows < 0)
     unmatched = rated.values.filter(np.isin(np.arange(len(rated)), rows, invert=True))
-    if _warn_of_misspelt(catalogue.ids.filter(rows < 0), unmatched, role):
-        return
-    if len(unmatched) > _MAX_SILENT_GAPS * len(rated):
-        _warn(
+    message = _misspellings(others, unmatched, role)
+    if not message and len(unmatched) > _MAX_SILENT_GAPS * len(rated):
+        message = (
             f"{len(unmatched):,} of the {len(rated):,} rated {role}s are not in {role}_features, "
             f"such as {unmatched[0].as_py()!r}. They go by their ratings alone. If they should be "
-            "there, check the spelling of the ids.",
-            role,
+            "there, check the spelling of the ids. "
         )
+    if rated.numeric and others.type == TEXT:
+        text = [id_ for id_ in rated.spelled(others).to_pylist() if not is_whole(id_)]
+        if text:
+            message += (
+                f"{len(text):,} ids of {role}_features are text, such as {text[0]!r}, so all "
+                f"{role} ids now are. To keep them as integers, correct or remove those rows."
+            )
+    if message:
+        _warn(message.strip(), role)
 
 
 def with_features(
-    model: Model, catalogues: Catalogues, ratings: Ratings, resources: Resources
+    model: Model, tables: Sequence[_Pending], ratings: Ratings, resources: Resources
 ) -> Model:
     """Return a model that has just been fitted to `ratings`, with any features."""
-    if not any(catalogues):
+    if not any(tables):
         return model
-    for catalogue, side, role in zip(catalogues, model.sides, _ROLES, strict=True):
-        if catalogue is not None:
-            _check_ids(catalogue, side.ids, role)
+    catalogues = _encoded(tables, [side.ids for side in model.sides])
     with resources.open() as runner:
         return learn_features(model, catalogues, ratings, runner)
 
@@ -164,7 +182,7 @@ def add_features(model: Model, given: GivenFeatures, *, replacing: bool) -> Mode
         n_unused = 0
         for source in _tables(given[axis], model, axis):
             side, features = model.sides[axis], _fitted_features(model, axis, "any now")
-            table = read_features(source, role)
+            table = later_table(read_table(source, f"{role}_features", role), features.space, role)
             rows = side.ids.locate(table.ids.ids)
             catalogue = _encode_as_fitted(features, table, features.matrix.take(rows))
             differs = differing(side, features, catalogue)
@@ -184,7 +202,7 @@ def visitor_features(model: Model, features: object) -> CSR | None:
     if features is None:
         return None
     fitted = _fitted_features(model, 0, "a visitor's features")
-    matrix = _encode_as_fitted(fitted, features_of_one(features)).matrix
+    matrix = _encode_as_fitted(fitted, one_row(read_visitor(features))).matrix
     return matrix if len(matrix.indices) else None
 
 

@@ -18,7 +18,9 @@ from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.features.encoding import encode, fit_encoders
 from bsvd_dask.features.regression import NormalEquations
-from bsvd_dask.io.read.metadata import read_features
+from bsvd_dask.features.table import first_table
+from bsvd_dask.io.ids import Ids
+from bsvd_dask.io.read.metadata import read_table
 from bsvd_dask.kernels.memory import aligned_columns
 
 GENRES = np.array(["Action", "Comedy", "Drama", "Horror", "Science Fiction"])
@@ -90,8 +92,15 @@ def rated(files):
 # Reading and encoding
 
 
+def read_features(source):
+    rated = pa.array(["5", "6", "7", "a1", *(f"A{n:03}" for n in range(60))], pa.large_string())
+    return first_table(
+        read_table(source, "features", "item"), Ids.sort(rated, maybe_numbers=False), "item"
+    )
+
+
 def taken(source):
-    space = fit_encoders(read_features(source, "item")).space
+    space = fit_encoders(read_features(source)).space
     return [(group.label, group.kind) for group in space.groups]
 
 
@@ -150,7 +159,7 @@ def test_each_column_of_a_catalogue_is_taken_for_what_it_is(form, tmp_path):
 @pytest.mark.parametrize(
     ("text", "id_column", "n_ids"),
     [
-        ("1::Heat (1995)::Action|Crime\n2::Alien: Two (1986)::Action\n", "column 0", 2),
+        ("5::Heat (1995)::Action|Crime\n2::Alien: Two (1986)::Action\n", "column 0", 2),
         ("code,colour\na1,red\na2,blue\na3,red\n", "code", 3),
         ("a1,red\na2,blue\na3,red\n", "column 0", 3),
         ("userId,movieId,tag\n1,5,funny\n2,5.0,dark\n2,,dark\n2,6,funny\n", "movieId", 2),
@@ -158,7 +167,7 @@ def test_each_column_of_a_catalogue_is_taken_for_what_it_is(form, tmp_path):
 )
 def test_the_header_and_the_ids_are_found(text, id_column, n_ids, tmp_path):
     (tmp_path / "items.txt").write_text(text)
-    table = read_features(tmp_path / "items.txt", "item")
+    table = read_features(tmp_path / "items.txt")
     assert (table.id_column, len(table.ids.ids)) == (id_column, n_ids)
 
 
@@ -191,10 +200,10 @@ def test_any_form_of_the_same_features_places_cold_items(form):
 @given(st.permutations(range(20)), st.integers(1, 20))
 def test_a_row_is_encoded_the_same_in_any_order_and_in_any_later_table(order, n):
     frame = catalogue(20)
-    first = fit_encoders(read_features(frame, "item"))
-    shuffled = fit_encoders(read_features(frame.iloc[order], "item"))
+    first = fit_encoders(read_features(frame))
+    shuffled = fit_encoders(read_features(frame.iloc[order]))
     assert shuffled.space.groups == first.space.groups
-    later = encode(first.space, read_features(frame.iloc[order[:n], ::-1], "item"))
+    later = encode(first.space, read_features(frame.iloc[order[:n], ::-1]))
     np.testing.assert_allclose(dense(later), dense(first)[order[:n]], atol=1e-6)
 
 

@@ -17,7 +17,7 @@ from bsvd_dask.io.read.delimited import open_delimited
 from bsvd_dask.io.read.dialect import sniff
 from bsvd_dask.io.read.files import FROM_SQL, File
 from bsvd_dask.io.read.frames import Table, to_table
-from bsvd_dask.io.read.json_records import json_frame, open_json
+from bsvd_dask.io.read.json_records import all_records, open_json
 from bsvd_dask.io.read.matrix_market import read_matrix_market
 from bsvd_dask.io.read.parquet import open_parquet, parquet_table
 from bsvd_dask.io.read.text import HEAD_BYTES, TextFile, open_text
@@ -67,6 +67,10 @@ class _Text(NamedTuple):
     start: bytes  # its first bytes, without leading white space
     is_workbook: bool
 
+    @property
+    def is_json(self) -> bool:
+        return bool(_JSON_START.match(self.start)) or self.text.file.suffix in _JSON_ENDINGS
+
 
 def _identify(file: File, options: Options) -> _Text | None:
     """Open a file as text, or give None if it is Parquet. Refuse other known formats by name."""
@@ -81,7 +85,13 @@ def _identify(file: File, options: Options) -> _Text | None:
     else:
         text = open_text(file, first_bytes, options.encoding, options.skip_rows)
     starts_as_stored = not (is_workbook or text.transcoded or text.start)
-    return _Text(text, (first_bytes if starts_as_stored else text.peek()).lstrip(), is_workbook)
+    if b"\0" in (start := (first_bytes if starts_as_stored else text.peek()).lstrip()):
+        raise InputError(
+            f"{file.name} is not text, Parquet or xlsx: it has NUL bytes. Save it as one of these, "
+            "give an archive its usual ending such as .gz, or name the encoding with encoding=.",
+            "encoding",
+        )
+    return _Text(text, start, is_workbook)
 
 
 def open_file(file: File, options: Options, first: Schema | None = None) -> OpenFile | None:
@@ -96,15 +106,9 @@ def open_file(file: File, options: Options, first: Schema | None = None) -> Open
         if any(block.data.strip(_FILLER) for block in text.blocks()):
             raise InputError(f"{file.name} starts with thousands of blank lines. Remove them.")
         return None
-    if b"\0" in start:
-        raise InputError(
-            f"{file.name} is not text, Parquet or xlsx: it has NUL bytes. Save it as one of these, "
-            "give an archive its usual ending such as .gz, or name the encoding with encoding=.",
-            "encoding",
-        )
     if start.lower().startswith(b"%%matrixmarket"):
         return OpenFile("MatrixMarket", MATRIX_ROLES, partial(read_matrix_market, text, options))
-    if _JSON_START.match(start) or file.suffix in _JSON_ENDINGS:
+    if identified.is_json:
         return open_json(text, start, options)
     dialect = sniff(text, options)
     if first and first.is_text_file and not dialect.names and dialect.width == first.width:
@@ -127,8 +131,8 @@ def read_whole_table(file: File) -> Table:
     text, start, _ = identified
     if not start:
         raise InputError(f"{file.name} is empty. It should have an id on each line.")
-    if start.startswith((b"{", b"[")):
-        return to_table(json_frame(text, lines=start.startswith(b"{")), file.name, options)
+    if identified.is_json:
+        return to_table(all_records(text, start), file.name, options)
     if (dialect := sniff(text, options)).separator == " ":
         raise InputError(
             f"{file.name} is not a table whose cells can be told apart. Save it as CSV."

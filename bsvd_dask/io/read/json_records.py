@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
@@ -57,6 +56,28 @@ def _make_chunk(columns: dict[str, pa.Array], options: Options, where: Where) ->
     return make_chunk(columns, options, where)
 
 
+def _parse_lines(text: TextFile, block: Block) -> dict[int, Record]:
+    """The records by their line within the block, from 0."""
+    records = {}
+    for n, line in enumerate(text.to_utf8(block.data).splitlines()):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except UnicodeError:
+            raise text.wrong_encoding(text.line_at(block.offset) + n) from None
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise InputError(
+                f"{text.name}, line {text.line_at(block.offset) + n} is not a whole "
+                f"JSON object: {line.decode(errors='replace')[:60]!r}. Save the table as "
+                "JSON Lines, one object to a line, or as one array of objects."
+            )
+        records[n] = record
+    return records
+
+
 class JsonLines:
     """An object on each line.
 
@@ -68,11 +89,11 @@ class JsonLines:
     def __init__(self, text: TextFile, options: Options) -> None:
         self.text, self.options = text, options
         head = b"".join(line.data for line in text.head(_SAMPLE_LINES))
-        records = list(self._parse_with_python(Block(text.start, head)).values())
+        records = list(_parse_lines(self.text, Block(text.start, head)).values())
         for name in (name_key(c) for c in options.columns.values() if isinstance(c, str)):
             if name not in map(name_key, set().union(*records)):
                 block = next((b for b in text.blocks() if _find_key(b, [name])), None)
-                records += self._parse_with_python(block).values() if block else []
+                records += _parse_lines(self.text, block).values() if block else []
         examples = _examples(records)
         keys = list(examples)
         schema = Schema(text.name, len(keys), keys)
@@ -87,27 +108,6 @@ class JsonLines:
         self.late_names = {name: role for role in lacking for name in USUAL_NAMES[role]}
         while key := _find_key(Block(0, head), self.late_names):  # it is unused, or nested
             del self.late_names[name_key(key)]
-
-    def _parse_with_python(self, block: Block) -> dict[int, Record]:
-        """The records by their line within the block, from 0."""
-        records = {}
-        for n, line in enumerate(self.text.to_utf8(block.data).splitlines()):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except UnicodeError:
-                raise self.text.wrong_encoding(self.text.line_at(block.offset) + n) from None
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise InputError(
-                    f"{self.text.name}, line {self.text.line_at(block.offset) + n} is not a whole "
-                    f"JSON object: {line.decode(errors='replace')[:60]!r}. Save the ratings as "
-                    "JSON Lines, one object to a line, or as one array of objects."
-                )
-            records[n] = record
-        return records
 
     def _parse_with_arrow(self, data: bytes) -> pa.Table:
         table = pyarrow.json.read_json(
@@ -132,7 +132,7 @@ class JsonLines:
             return _make_chunk(
                 {role: to_arrow(table[k]) for role, k in keys.items()}, self.options, str
             )
-        records = self._parse_with_python(block)
+        records = _parse_lines(self.text, block)
         lines = list(records)
         return _make_chunk(
             {role: to_arrow([r.get(key) for r in records.values()]) for role, key in keys.items()},
@@ -153,7 +153,7 @@ def _load_records(text: TextFile) -> list[Record] | list[list[object]]:
         line = text.line_at(text.start) + error.lineno - 1
         raise InputError(
             f"{text.name}, line {line} is not valid JSON: {error.msg}, at "
-            f"{error.doc[error.pos :][:30]!r}. Save the ratings as one array of objects, or as "
+            f"{error.doc[error.pos :][:30]!r}. Save the table as one array of objects, or as "
             "JSON Lines."
         ) from None
     except (UnicodeError, RecursionError):
@@ -173,13 +173,15 @@ def _read_records(columns: dict[str, pa.Array], options: Options, name: str) -> 
     return [_make_chunk(columns, options, lambda n: f"{name}, record {n + 1}")]
 
 
+def _is_document(start: bytes) -> bool:
+    """Whether JSON is an array, an indented object, or one line whose first array holds objects."""
+    is_wrapper = b"\n" not in start.rstrip() and re.match(rb'\{\s*"\w+":\s*(\[\s*\{|\{"0":)', start)
+    return bool(is_wrapper or re.match(rb"\[|\{\s*[\r\n]", start))
+
+
 def open_json(text: TextFile, start: bytes, options: Options) -> OpenFile | None:
     """Open JSON that begins with the bytes `start`. An empty array gives None."""
-    # An array, an indented object, or a one-line object whose first array holds objects.
-    is_document = re.match(rb"\[|\{\s*[\r\n]", start) or (
-        b"\n" not in start.rstrip() and re.match(rb'\{\s*"\w+":\s*(\[\s*\{|\{"0":)', start)
-    )
-    if not is_document:
+    if not _is_document(start):
         lines = JsonLines(text, options)
         return OpenFile("JSON Lines", lines.roles, lines.read, partial(text.split, lines.read))
     if not (records := _load_records(text)):
@@ -189,14 +191,8 @@ def open_json(text: TextFile, start: bytes, options: Options) -> OpenFile | None
     return OpenFile("JSON", roles, partial(_read_records, columns, options, text.name))
 
 
-def json_frame(text: TextFile, *, lines: bool) -> pd.DataFrame:
-    """Every key of the records in JSON Lines, or else in one array, as a column of objects."""
-    try:
-        if not lines:
-            return pd.DataFrame(json.loads(text.read()), dtype=object)
-        records = [json.loads(line) for line in text.read().splitlines() if line.strip()]
-        return pd.DataFrame(records, dtype=object)
-    except ValueError:
-        raise InputError(
-            f"{text.name} is neither a JSON array of objects nor JSON Lines. Save it as CSV."
-        ) from None
+def all_records(text: TextFile, start: bytes) -> list[Record] | list[list[object]]:
+    """Every record of JSON that begins with the bytes `start`."""
+    if _is_document(start):
+        return _load_records(text)
+    return [record for block in text.blocks() for record in _parse_lines(text, block).values()]
