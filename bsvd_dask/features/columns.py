@@ -27,7 +27,7 @@ from bsvd_dask.features.table import FeatureTable, is_row_label
 from bsvd_dask.io.cells import NULL_WORDS, clean_text, is_text
 from bsvd_dask.io.read.metadata import Cells
 from bsvd_dask.io.roles import name_key
-from bsvd_dask.io.spelling import TEXT, as_ids, canonical, cast_or_none
+from bsvd_dask.io.spelling import TEXT, as_ids, cast_or_none, match_key
 
 MAX_LEVELS = 32  # a number with no more distinct values has a feature for each
 _JUDGED_CHARS = 200  # of each cell of text
@@ -67,10 +67,10 @@ def flatten(cells: pa.Array) -> Tokens:
 
 
 def to_text(values: pa.Array) -> pa.Array:
-    """Return values without nulls as text, in which 2, 2.0 and "2" are the same."""
+    """Return values without nulls as text, in which 2, 2.0 and "2" are the same, as are accents."""
     if pa.types.is_boolean(values.type):
         return values.cast(TEXT)
-    return canonical(as_ids(values).cast(TEXT))
+    return match_key(as_ids(values).cast(TEXT))
 
 
 def split_tags(text: pa.Array, separator: str) -> Tokens:

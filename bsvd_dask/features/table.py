@@ -16,7 +16,7 @@ from bsvd_dask.io.chunk import empty_cells
 from bsvd_dask.io.ids import Column, Ids, encode
 from bsvd_dask.io.read.metadata import INDEX, Cells, GivenTable, id_names
 from bsvd_dask.io.roles import is_index_name, list_names, name_key
-from bsvd_dask.io.spelling import TEXT, canonical, integers_if_plain
+from bsvd_dask.io.spelling import TEXT, canonical, integers_if_plain, match_key
 
 _NEARLY = 2 / 3  # Whole numbers that match this share of what the best column does may be the ids.
 _PROPERTY_ENDINGS = ("property", "key", "attribute", "attr", "feature", "field", "variable", "name")
@@ -241,7 +241,14 @@ def _property_and_value(table: FeatureTable, names: Sequence[str]) -> tuple[str,
 def _pivoted(table: FeatureTable, key: str, value: str) -> FeatureTable:
     """Give each property a column. An id that has a property twice gets two rows."""
     encoded = clean_text(table.columns[key], [""]).fill_null(value).dictionary_encode()
-    names, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    spellings = match_key(encoded.dictionary).to_pylist()
+    usual: dict[
+        str, str
+    ] = {}  # "Size" and "size" are one property, named as most of its rows have it
+    for n in np.argsort(-np.bincount(encoded.indices), kind="stable"):
+        usual.setdefault(spellings[n].lower(), spellings[n])
+    names, merged = np.unique([usual[each.lower()] for each in spellings], return_inverse=True)
+    names, codes = names.tolist(), merged[encoded.indices]
     pairs = pd.DataFrame({"id": table.ids.codes, "key": codes})
     turns = pairs.groupby(["id", "key"]).cumcount().to_numpy()
     _, firsts, new_rows = np.unique(
@@ -254,7 +261,7 @@ def _pivoted(table: FeatureTable, key: str, value: str) -> FeatureTable:
             f"Pivot it, with a column for each of the {len(names):,} properties that you need."
         )
     had_rows = {}
-    for code, rows in sorted(pairs.groupby("key").indices.items(), key=lambda each: names[each[0]]):
+    for code, rows in pairs.groupby("key").indices.items():
         sources = np.full(len(firsts), -1)
         sources[new_rows[rows]] = rows
         columns[names[code]] = table.columns[value].take(pa.array(sources, mask=sources < 0))

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -59,26 +60,45 @@ def _read_titles(source: TitlesLike, items: Ids) -> pa.Array:
     return _title_column(table, id_column).take(pa.array(rows[:-1], mask=rows[:-1] < 0))
 
 
-class _ReadFile(NamedTuple):
-    versions: list[dict[str, object]]  # what the store says of each file, such as its time
+class _Read(NamedTuple):
+    """Titles that have been read."""
+
+    version: object  # a copy of their source, or what the store says of their files
     items: Ids
     titles: pa.Array
 
 
-_recent: deque[_ReadFile] = deque(maxlen=4)
+_recent: deque[_Read] = deque(maxlen=4)
 
 
-def _read_once(path: str, items: Ids) -> pa.Array:
-    """`_read_titles` for a file, which is read again only if it or the `items` have changed."""
-    files = list_files([path], None)
-    versions = [{**file.system.info(file.path), "member": file.member} for file in files]
+def _version(source: TitlesLike) -> object:
+    """Return something that changes with `source` and is quick to compare, or None."""
+    if isinstance(source, str | os.PathLike):
+        files = list_files([source], None)
+        infos = [{**file.system.info(file.path), "member": file.member} for file in files]
+        # Not every web server tells of a change.
+        return infos if all("url" not in info or "ETag" in info for info in infos) else None
+    return source if isinstance(source, dict | pd.Series | pd.DataFrame) else None
+
+
+def _is_same(old: object, new: object) -> bool:
+    if isinstance(old, pd.Series | pd.DataFrame):
+        return bool(old.equals(new))
+    try:
+        return type(old) is type(new) and old == new
+    except (ValueError, TypeError):  # a mapping of arrays, or with pandas' NA
+        return False
+
+
+def _read_once(source: TitlesLike, items: Ids) -> pa.Array:
+    """`_read_titles`, unless the `source` and the `items` are as they were in a recent call."""
+    if (version := _version(source)) is None:
+        return _read_titles(source, items)
     for known in list(_recent):
-        if known.versions == versions and known.items is items:
+        if known.items is items and _is_same(known.version, version):
             return known.titles
-    titles = _read_titles(path, items)
-    if all("url" not in version or "ETag" in version for version in versions):
-        _recent.append(_ReadFile(versions, items, titles))  # Not every web server tells a change.
-    return titles
+    _recent.append(read := _Read(deepcopy(version), items, _read_titles(source, items)))
+    return read.titles
 
 
 @dataclass(frozen=True)
@@ -93,9 +113,8 @@ class Titles:
     @classmethod
     def read(cls, source: TitlesLike | None, items: Ids, column: str) -> "Titles":
         """Read the titles of `items`, if there is a `source`."""
-        if isinstance(source, str | os.PathLike):
-            return cls(column, items, _read_once(os.fspath(source), items), os.fspath(source))
-        return cls(column, items, None if source is None else _read_titles(source, items))
+        path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        return cls(column, items, None if source is None else _read_once(source, items), path)
 
     def add_to_table(self, table: pa.Table) -> pa.Table:
         """Return an Arrow table of results with their titles."""

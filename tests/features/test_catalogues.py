@@ -211,6 +211,15 @@ def test_the_ids_of_a_shops_products_are_in_a_later_column():
     assert lists.title.tolist() == products.set_index("Variant SKU").Title[lists.item].tolist()
 
 
+def test_one_odd_price_does_not_hide_the_header(tmp_path):
+    products = pd.read_csv(LOGS / "feature_id_products.csv", dtype=str)
+    products.loc[0, "Variant Price"] = "#REF!"
+    products.to_csv(tmp_path / "p.csv", index=False)
+    with pytest.warns(InputWarning, match="1 cells in 'Variant Price'"):
+        model = fit(tmp_path / "p.csv", EVENTS.assign(item="SKU-" + EVENTS.item.astype(str)))
+    assert kinds(model)["Variant Price"] == "number"
+
+
 SHUFFLED = RNG.permutation(np.arange(5, 65))  # lacks five of the rated ids
 
 
@@ -251,6 +260,8 @@ def test_titles_may_be_a_mapping_or_a_table(tmp_path):
     for source in names, pd.Series(names), frame, {n: {"name": names[n]} for n in names}:
         lists = model.recommend([0, 1], titles=source)
         assert lists.title.tolist() == lists.item.map(names).tolist()
+    names[lists.item[0]] = "Changed"
+    assert model.recommend(0, titles=names).title[0] == "Changed"
     model.similar_items(1, titles=frame, out=tmp_path / "near.csv")
     assert pd.read_csv(tmp_path / "near.csv").title.str.startswith("Thing").all()
 

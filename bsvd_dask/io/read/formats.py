@@ -133,7 +133,11 @@ def read_whole_table(file: File) -> Table:
         raise InputError(f"{file.name} is empty. It should have an id on each line.")
     if identified.is_json:
         return to_table(all_records(text, start), file.name, options)
-    if (dialect := sniff(text, options)).separator == " ":
+    try:
+        dialect = sniff(text, options)
+    except InputError:  # The first row is unlike the others. The caller sees if it is a header.
+        dialect = sniff(text, Options(pairs=True, skip_rows=0))
+    if dialect.separator == " ":
         raise InputError(
             f"{file.name} is not a table whose cells can be told apart. Save it as CSV."
         )

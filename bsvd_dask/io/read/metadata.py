@@ -71,11 +71,13 @@ def _starts_with_header(columns: Sequence[pa.Array], role: str) -> bool:
         return False
     if any(name_key(head[0]) in id_names(role) for head in heads):
         return True
-    # A name does not come again in its column, and has no digit where all the ids below have one.
+    # A name does not come again in its column, and has no digit where most cells below have one.
     if any(is_number(head[0] or "") or head[0] in head[1:] for head in heads):
         return False
-    has_digit = [any(map(str.isdigit, cell or "")) for cell in heads[0]]
-    return not has_digit[0] and (all(has_digit[1:]) or any(len(set(h)) < len(h) / 2 for h in heads))
+    digits = [[any(map(str.isdigit, cell or "")) for cell in head] for head in heads]
+    if any(not first and np.mean(below) > 0.9 for first, *below in digits):
+        return True
+    return not digits[0][0] and any(len(set(head)) < len(head) / 2 for head in heads)
 
 
 def _read_files(path: str, role: str, storage_options: StorageOptions | None) -> Table:
