@@ -4,11 +4,11 @@ The kind is inferred once, in `fit`, and later tables are read the same way. Eac
 over the whole column, and asks for more than one, so that an odd cell does not change the kind.
 """
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -30,9 +30,10 @@ from bsvd_dask.io.roles import name_key
 from bsvd_dask.io.spelling import TEXT, as_ids, cast_or_none, match_key
 
 MAX_LEVELS = 32  # a number with no more distinct values has a feature for each
-_JUDGED_CHARS = 200  # of each cell of text
+_JUDGED_CHARS, _JUDGED_VALUES = 200, 32  # so much of each cell counts for the kind
 _MIN_DIMENSIONS = 12  # so many columns of numbers are taken together, as one vector
 _ODD_SHARE = 0.1  # of the cells may be of another kind, such as "on request" among prices
+_TAG_RARITY, _WORD_RARITY = 0.6, 0.25  # Tags are less rare; see `_rarity`.
 _YEAR = r"\((?P<year>[12]\d{3})[^()]{0,6}\)\s*$"  # as in "Heat (1995)" or "Lost (2004-2010)"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _GROUPED = r"^[+-]?[1-9]\d{{0,2}}([{0}]\d{{2,3}})*[{0}]\d{{3}}([^{0}\d]\d+)?$"  # by the mark {0}
@@ -134,7 +135,7 @@ def to_numbers(cells: pa.Array, kind: str = NUMBER) -> np.ndarray:
 def to_lists(cells: pa.Array) -> pa.Array:
     """Return cells as lists. Text such as "[0.1, 0.2]" or "0.1 0.2" is cut into its values."""
     if is_list(cells):
-        if not is_text(lone := _lone_values(cells)) or lone.null_count == len(lone):
+        if not is_text(cells.values) or (lone := _lone_values(cells)).null_count == len(cells):
             return cells
         # Some vectors came as lists, and others as text.
         return pc.coalesce(
@@ -193,15 +194,14 @@ def _text_groups(name: str, cells: pa.Array) -> list[FeatureGroup]:
         if often(separator, 0.25):
             tags = split_tags(text, separator)
             are_long = _means(tags.rows, _matches(tags.values, r"\S+ \S+ \S+ \S"), len(text))
-            if _nearly_all(are_long[codes] < 0.5) and _rarity(tags, counts) < 0.6:
+            if _nearly_all(are_long[codes] < 0.5) and _rarity(tags, counts) < _TAG_RARITY:
                 return [FeatureGroup((name,), TAGS, separator)]
     has_spaces, is_prose = often(" ", 0.25), often(r"\S+ \S+ \S+ \S", 0.5)
     if has_spaces and not years and not name_key(name).endswith(_PROSE_ENDINGS):
         # Codes are no words, and a few words that come in many combinations are no phrases.
         are_codes = not often(r"(^| )\pL+\pP*( |$)", _ODD_SHARE)
-        if (are_codes or not is_prose) and _rarity(split_tags(text, " "), np.ones(len(text))) < (
-            0.6 if are_codes else 0.25
-        ):
+        limit = _TAG_RARITY if are_codes else 0 if is_prose else _WORD_RARITY
+        if limit and _rarity(split_tags(text, " "), np.ones(len(text))) < limit:
             return [FeatureGroup((name,), TAGS, " ")]
     if years or is_prose or (has_spaces and len(text) > len(codes) / 2):
         return [FeatureGroup((name,), TEXT_WORDS), *years]
@@ -213,20 +213,20 @@ def _vector_width(name: str, cells: pa.Array) -> int:
     if not is_list(cells) and not _is_common(_matches(cells, r"\d[\s,;|'\")]+[-+.\dn]"), 0.5):
         return 0
     lists = to_lists(cells)
-    lengths, (rows, values) = pc.list_value_length(lists).fill_null(0).to_numpy(), flatten(lists)
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    rows, values = flatten(pc.list_slice(lists, 0, _JUDGED_VALUES, return_fixed_size_list=False))
     numbers = to_numbers(values)
     if not _nearly_all(_means(rows, np.isfinite(numbers), len(cells)) > 0.5):
         return 0
     # A list of codes has whole numbers that are not negative, and none twice.
     is_amount = (numbers % 1 > 0) | (numbers < 0)
     are_amounts = _is_common(_means(rows, is_amount, len(cells)) > 0, 0.5)
-    if (width := int(np.median(lengths))) > 1 and _nearly_all(lengths == width):
-        if are_amounts and not pc.any(pc.equal(values.cast(TEXT), "...")).as_py():
+    is_cut = not is_list(cells) and _is_common(_matches(cells, r"\.\.\."), 0.5)
+    if (width := int(np.median(lengths))) > 1 and _nearly_all(lengths == width) and not is_cut:
+        if are_amounts:
             return width
-        if not are_amounts:
-            order = np.lexsort((numbers, rows))
-            again = (np.diff(numbers[order]) == 0) & (np.diff(rows) == 0)
-            return width * _is_common(np.bincount(rows[1:][again], None, len(cells)) > 0, 0.5)
+        again = pd.DataFrame({"row": rows, "number": numbers}).duplicated().to_numpy()
+        return width if _is_common(_means(rows, again, len(cells)) > 0, 0.5) else 0
     if are_amounts and width > 1 and _rarity(Tokens(rows, values), np.ones(len(cells))) > 0.5:
         raise InputError(
             f"The column {name!r} holds vectors that differ in length, or are cut short with "
@@ -260,9 +260,10 @@ def _column_groups(name: str, cells: Cells, is_long_table: bool) -> list[Feature
         filled = clean_text(values, NULL_WORDS | {"[]"}).drop_null() if is_text(values) else values
     if not len(filled):
         return []
-    declared = re.split(r":(?=token)", name)[1:]  # by a header of RecBole's
-    if declared in (["token"], ["token_seq"]):
-        return [FeatureGroup((name,), *((CATEGORY,) if declared == ["token"] else (TAGS, " ")))]
+    if name.endswith(":token"):  # as RecBole's headers say it
+        return [FeatureGroup((name,), CATEGORY)]
+    if name.endswith(":token_seq"):
+        return [FeatureGroup((name,), TAGS, " ")]
     if is_list(cells):
         width = _vector_width(name, filled)
         return [FeatureGroup((name,), VECTOR if width else TAGS, width=width)]

@@ -107,11 +107,8 @@ def _vectors(group: FeatureGroup, table: FeatureTable) -> np.ndarray | sparse.cs
         return sparse.vstack([sparse.csr_array(np.nan_to_num(c[None])) for c in columns]).T.tocsr()
     cells = table.columns[group.label]
     vectors, n_odd = _stack_lists(cells, group.width) if isinstance(cells, pa.Array) else (cells, 0)
-    if (
-        2 * n_odd > vectors.shape[0] + 1
-        or n_odd == vectors.shape[0] > 0
-        or (group.width not in (0, vectors.shape[1]))
-    ):
+    n_rows, width = vectors.shape
+    if n_odd > n_rows / 2 or group.width not in (0, width):
         raise InputError(
             f"{table.name} must have vectors of {group.width:,} numbers in {group.label!r}, as the "
             "model was fitted with. Encode them in the same way."

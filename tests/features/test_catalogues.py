@@ -160,6 +160,7 @@ ODD = [
     lambda _: ["a", "b"],
     lambda _: [0.1, 0.2],
     lambda _: "[0.1, 0.2]",
+    lambda _: "[0.1, ..., 0.2]",
     lambda _: b"\xff\x00",
     lambda _: {"a": 1},
 ]
