@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow.compute as pc
@@ -301,6 +302,16 @@ def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterat
             f"event_weights=. The types are {list_types(ratings.type_counts)}.",
             ("event_weights",),
         )
+    weights = dict(source.reading.event_weights)
+    by_key = {name_key(normalize("NFKC", name)): name for name in weights}
+    for name, count in ratings.type_counts.items():
+        like = by_key.get(name_key(normalize("NFKC", name)))
+        if name not in weights and like and any(map(str.isalpha, like)):  # -1 is not 1
+            message = (
+                f"{count:,} row(s) of the type {name!r} were skipped, but {like!r} has a weight. "
+                "If they are the same, give both one with event_weights=."
+            )
+            yield Finding("type spelling", message, ("event_weights",))
     if ratings.repeats:
         yield Finding(
             "repeats",

@@ -230,7 +230,7 @@ class _Search:
     def __init__(self, schema: Schema, options: Options, sample: Sample) -> None:
         self.schema, self.options = schema, options
         self.kind = cache(lambda n: kind_of(sample(n)))
-        self.keys = [name_key(name) for name in schema.names or ()]
+        self.keys = [name_key(schema.label(n)) for n in range(schema.width)]
         self.taken: dict[str, int] = {}
         self.guessed: dict[str, int] = {}
         self.findings: list[Finding] = []
@@ -266,19 +266,18 @@ class _Search:
 
     def lone_time(self, into: dict[str, int]) -> None:
         """Take the only free column of dates, or of Unix times that no name contradicts."""
-        found = []
-        for n in self.free() if self.lacks("timestamp") else ():
-            may_be_unix = into is self.guessed or _TIME_NAME.search(self.keys[n])
-            if self.kind(n) is Kind.DATES or (may_be_unix and self.kind(n) is Kind.TIMES):
-                found.append(n)
+        free = self.free() if self.lacks("timestamp") else []
+        named = [n for n in free if into is self.guessed or _TIME_NAME.search(self.keys[n])]
+        found = [n for n in free if self.kind(n) is Kind.DATES]
+        found += [n for n in named if self.kind(n) is Kind.TIMES]
         if len(found) == 1:
             into["timestamp"] = found[0]
-        elif found:
+        elif found := found or [n for n in named if self.keys[n].endswith(("date", "timestamp"))]:
             message = (
-                f"No times were read, since several columns could hold them. Choose "
+                "No times were read, since no one column clearly holds them. Choose "
                 f"{self.choices('timestamp', found)}, or pass timestamp=False."
             )
-            self.findings.append(Finding("several times", message, ("timestamp",)))
+            self.findings.append(Finding("unclear times", message, ("timestamp",)))
 
     def with_header(self) -> None:
         options, names = self.options, self.schema.names or ()

@@ -240,3 +240,14 @@ def test_a_mistake_in_the_command_names_the_flag_and_the_role(bsvd):
     error = bsvd("inspect r.csv --user-column who", status=2).err
     assert "no column for --user-column who." in error
     assert "user=" not in error
+
+
+def test_near_misses_are_not_passed_over_in_silence(read):
+    content = "user,item,event,eventdate\n1,2,view,44986\n2,2,View,44987\n2,3,share,44987\n"
+    times, types = read(content, event_weights={"view": 1}).describe()["warnings"]
+    assert "timestamp='eventdate'" in times
+    assert "1 row(s) of the type 'View'" in types
+
+
+def test_a_first_row_with_an_odd_title_is_no_header(read):
+    assert len(read("u1\ti1\tUp\nu2\ti2\tSong 2\n", user=0, item=2, rating=False)) == 2

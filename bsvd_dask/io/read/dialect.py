@@ -163,14 +163,15 @@ def _numeric_column(rows: Sequence[Row], n: int) -> list[float] | None:
 
 
 def _is_header(row: Row, below: Sequence[Row]) -> bool:
-    """Whether `row` has no number, and a name above the last column whose cells all have digits."""
-    for n in reversed(range(len(row))):
+    """Whether `row` has no number, and a name above each column whose cells all have digits."""
+    are_names = []
+    for n, name in enumerate(row):
         cells = [r[n] for r in below if len(r) > n and r[n].lower() not in NULL_WORDS]
-        if cells and all(map(DIGIT.search, cells)) and row[n].lower() not in NULL_WORDS:
-            # B00X above 1234 is an id, but in the place of a rating or a time it is a name.
-            is_name = not DIGIT.search(row[n]) or (n > 1 and all(map(is_number, cells)))
-            return is_name and not any(map(is_number, row))
-    return False
+        if cells and all(map(DIGIT.search, cells)) and name.lower() not in NULL_WORDS:
+            # In a pair, B00X above 1234 is an id. In a wider table, q1 above numbers is a name.
+            is_above_numbers = len(row) > 2 and all(map(is_number, cells))
+            are_names.append(is_above_numbers or not DIGIT.search(name))
+    return bool(are_names) and all(are_names) and not any(map(is_number, row))
 
 
 def _is_header_of_numbers(row: Row, below: Sequence[Row], options: Options) -> bool:

@@ -40,7 +40,7 @@ def _arrow_type(role: str, example: object) -> pa.DataType:
 
 def _find_key(block: Block, names: Collection[str]) -> str | None:
     """The first key in some JSON that has one of these `name_key`s."""
-    pattern = '(?i)"(?P<key>{})"\\s*:'.format("|".join("[-_ ]?".join(name) for name in names))
+    pattern = '(?i)"(?P<key>{})"\\s*:'.format("|".join("[-_ .]?".join(name) for name in names))
     if not names or not pc.match_substring_regex(data := pa.scalar(block.data), pattern).as_py():
         return None
     return str(pc.extract_regex(data, pattern)["key"].as_py().decode())
