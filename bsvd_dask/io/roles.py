@@ -387,7 +387,8 @@ def find_roles(schema: Schema, options: Options, sample: Sample) -> Roles:
     taken |= search.guessed
     # With a column of types, or none left that could hold a rating, the rows are events.
     absent = search.absent()
-    if absent and not (absent == ["rating"] and ("event" in taken or not search.free())):
+    are_events = "event" in taken or options.event is False or not search.free()
+    if absent and not (absent == ["rating"] and are_events):
         raise search.refusal(
             f"no {' or '.join(absent)} column stands out. Give "
             f"{', '.join(f'{role}=' for role in absent)} a name or a position from 0"

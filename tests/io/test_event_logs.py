@@ -59,7 +59,7 @@ def test_every_reader_gives_types_and_positions(log):
 def test_several_types_need_weights(log):
     with pytest.raises(InputError, match=r"'view' \(4\).*event_weights=\{'view': 1, "):
         len(read_ratings(log))
-    assert len(read_ratings(log, event=False, rating=False)) == 6
+    assert len(read_ratings(log, event=False)) == 6
 
 
 def test_the_command_offers_weights_that_can_be_pasted(bsvd):
@@ -67,6 +67,7 @@ def test_the_command_offers_weights_that_can_be_pasted(bsvd):
     error = bsvd("inspect log.csv", status=2).err
     assert "event_weights" not in error
     assert "--event-column none" in error
+    assert re.search(r"events +6", bsvd("inspect log.csv --event-column none").out)
     pasted = re.search("editing (.*) or count", error)[1]
     assert "view: 4" in bsvd(f"inspect log.csv {pasted}").out
 
@@ -110,6 +111,11 @@ def test_weights_need_a_column_of_types():
     for source in (LOG[["user", "item"]], io.StringIO("12:\n1,3,2005-01-01\n")):
         with pytest.raises(InputError, match="event="):
             read_ratings(source, event_weights={"view": 1})
+
+
+def test_a_model_of_an_earlier_release_counts_all_rows_alike():
+    models = [load(path) for path in (ROOT / "tests" / "formats" / "0.3.0").glob("*.bsvd")]
+    assert {len(m.read_ratings(LOG)) for m in models if m.method_ == "implicit"} == {6}
 
 
 def test_a_model_remembers_the_options(tmp_path):

@@ -40,10 +40,11 @@ def _arrow_type(role: str, example: object) -> pa.DataType:
 
 def _find_key(block: Block, names: Collection[str]) -> str | None:
     """The first key in some JSON that has one of these `name_key`s."""
-    pattern = '(?i)"(?P<key>{})"\\s*:'.format("|".join("[-_ .]?".join(name) for name in names))
-    if not names or not pc.match_substring_regex(data := pa.scalar(block.data), pattern).as_py():
-        return None
-    return str(pc.extract_regex(data, pattern)["key"].as_py().decode())
+    pattern = '"(?P<key>(?i:{}))"\\s*:'.format("|".join("[-_ .]?".join(name) for name in names))
+    buffers = [None, pa.array([0, len(block.data)]).buffers()[1], pa.py_buffer(block.data)]
+    data = pa.Array.from_buffers(pa.large_binary(), 1, buffers)  # without a copy
+    found = pc.extract_regex(data, pattern)[0].as_py() if names else None
+    return found["key"].decode() if found else None
 
 
 def _make_chunk(columns: dict[str, pa.Array], options: Options, where: Where) -> Chunk:
@@ -109,29 +110,50 @@ class JsonLines:
         while key := _find_key(Block(0, head), self.late_names):  # it is unused, or nested
             del self.late_names[name_key(key)]
 
-    def _parse_with_arrow(self, data: bytes) -> pa.Table:
+    def _parse_with_python(self, block: Block) -> dict[int, Record]:
+        """The records by their line within the block, from 0."""
+        records = {}
+        for n, line in enumerate(self.text.to_utf8(block.data).splitlines()):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except UnicodeError:
+                raise self.text.wrong_encoding(self.text.line_at(block.offset) + n) from None
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise InputError(
+                    f"{self.text.name}, line {self.text.line_at(block.offset) + n} is not a whole "
+                    f"JSON object: {line.decode(errors='replace')[:60]!r}. Save the ratings as "
+                    "JSON Lines, one object to a line, or as one array of objects."
+                )
+            records[n] = record
+        return records
+
+    def _parse_with_arrow(self, data: bytes, other_keys: str) -> pa.Table:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(self.types, unexpected_field_behavior="ignore"),
+            pyarrow.json.ParseOptions(self.types, unexpected_field_behavior=other_keys),
         )
         table.validate(full=True)  # Arrow's JSON reader does not check UTF-8
         return table
 
     def _to_chunk(self, block: Block) -> Chunk:
-        if key := _find_key(block, self.late_names):
-            role = self.late_names[name_key(key)]
-            raise InputError(
-                f"{self.text.name} has the key {key!r} only in its later lines. Pass "
-                f"{role}={key!r} to read it, or {role}=False to leave it out.",
-                role,
-            )
         keys = self.roles.labels
-        with suppress(ValueError):
-            table = self._parse_with_arrow(block.data)
-            return _make_chunk(
-                {role: to_arrow(table[k]) for role, k in keys.items()}, self.options, str
-            )
+        for other_keys in ["ignore"] if self.roles.unused else ["error", "ignore"]:
+            if other_keys == "ignore" and (key := _find_key(block, self.late_names)):
+                role = self.late_names[name_key(key)]
+                raise InputError(
+                    f"{self.text.name} has the key {key!r} only in its later lines. Pass "
+                    f"{role}={key!r} to read it, or {role}=False to leave it out.",
+                    role,
+                )
+            with suppress(ValueError):
+                table = self._parse_with_arrow(block.data, other_keys)
+                columns = {role: to_arrow(table[k]) for role, k in keys.items()}
+                return _make_chunk(columns, self.options, str)
         records = _parse_lines(self.text, block)
         lines = list(records)
         return _make_chunk(
