@@ -199,7 +199,7 @@ def _as_weights(given: Any) -> EventWeights:
     except (TypeError, ValueError):
         message = f"event_weights must give each type a number, and is {given!r}."
         raise InputError(message, "event_weights") from None
-    numbers = [checks.real(f"The weight of the event {name!r}", given[name]) for name in given]
+    numbers = [checks.real("event_weights", weight) for weight in given.values()]
     weights = sorted(pair for pair in zip(as_keys(given), numbers, strict=True) if pair[1])
     if len(dict(weights)) < len(weights):
         problem = "spells one type in two ways. Keep one"
