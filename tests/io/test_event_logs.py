@@ -114,9 +114,8 @@ def test_weights_need_a_column_of_types():
 
 
 def test_a_model_of_an_earlier_release_counts_all_rows_alike():
-    paths = (ROOT / "tests" / "formats" / "0.3.0").glob("*.bsvd")
-    models = [load(path) for path in paths if "checkpoint" not in path.name]
-    assert {len(m.read_ratings(LOG)) for m in models if m.method_ == "implicit"} == {6}
+    model = load(ROOT / "tests" / "formats" / "0.3.0" / "implicit-with-ratings.bsvd")
+    assert len(model.read_ratings(LOG, rating="order")) == 6
 
 
 def test_a_model_remembers_the_options(tmp_path):

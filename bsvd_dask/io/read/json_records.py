@@ -110,27 +110,6 @@ class JsonLines:
         while key := _find_key(Block(0, head), self.late_names):  # it is unused, or nested
             del self.late_names[name_key(key)]
 
-    def _parse_with_python(self, block: Block) -> dict[int, Record]:
-        """The records by their line within the block, from 0."""
-        records = {}
-        for n, line in enumerate(self.text.to_utf8(block.data).splitlines()):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except UnicodeError:
-                raise self.text.wrong_encoding(self.text.line_at(block.offset) + n) from None
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise InputError(
-                    f"{self.text.name}, line {self.text.line_at(block.offset) + n} is not a whole "
-                    f"JSON object: {line.decode(errors='replace')[:60]!r}. Save the ratings as "
-                    "JSON Lines, one object to a line, or as one array of objects."
-                )
-            records[n] = record
-        return records
-
     def _parse_with_arrow(self, data: bytes, other_keys: str) -> pa.Table:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
