@@ -134,6 +134,9 @@ def to_numbers(cells: pa.Array, kind: str = NUMBER) -> np.ndarray:
 
 def to_lists(cells: pa.Array) -> pa.Array:
     """Return cells as lists. Text such as "[0.1, 0.2]" or "0.1 0.2" is cut into its values."""
+    if is_list(cells) and is_list(cells.values):  # such as [[0.1, 0.2]], a batch of one
+        rows, values = flatten(cells)
+        return pa.LargeListArray.from_arrays(np.searchsorted(rows, range(len(cells) + 1)), values)
     if is_list(cells):
         if not is_text(cells.values) or (lone := _lone_values(cells)).null_count == len(cells):
             return cells

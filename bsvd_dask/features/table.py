@@ -1,7 +1,8 @@
 """From a table as it was given to one of ids and features: which column has the ids, and pivots."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import permutations
+from itertools import pairwise, permutations
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,9 @@ from bsvd_dask.io.read.metadata import INDEX, Cells, GivenTable, id_names
 from bsvd_dask.io.roles import is_index_name, list_names, name_key
 from bsvd_dask.io.spelling import TEXT, canonical, integers_if_plain, match_key
 
-_NEARLY = 2 / 3  # Whole numbers that match this share of what the best column does may be the ids.
+_NEARLY = 2 / 3  # This share counts as nearly all, such as of the ids that the best column matches.
 _PROPERTY_ENDINGS = ("property", "key", "attribute", "attr", "feature", "field", "variable", "name")
+_SURE_NAMES = ("property", "attribute", "spec")  # whatever the next column is called
 _MAX_PIVOTED_CELLS = 2**26
 
 
@@ -216,26 +218,36 @@ def _without_bytes(table: GivenTable) -> dict[str, Cells]:
 # Rows of id, property and value
 
 
+def _are_named_as_pair(key: str, value: str) -> bool:
+    """Whether the names are such as "key" and "value", or "meta_key" and "meta_value"."""
+    if (stem := re.fullmatch(r"(.*)val(ue)?", name_key(value))) is None:
+        return False
+    return name_key(key) in {stem[1] + ending for ending in ("", *_PROPERTY_ENDINGS)} - {""}
+
+
 def _property_and_value(table: FeatureTable, names: Sequence[str]) -> tuple[str, str] | None:
     """Return the two of `names` that hold a property and its value, if there are such columns.
 
-    Their names say so, or else they are the only two, and nearly each id has each property once.
+    Their names say so, or else the value follows a column in which most ids have each word once.
     """
-    keys = {name: name_key(name) for name in names if isinstance(table.columns[name], pa.Array)}
-    values = [name for name, key in keys.items() if key.endswith(("value", "val"))]
-    for value in values:
-        # "attribute_name" goes with "attribute_value", but "product_name" does not.
-        stem = keys[value].removesuffix("ue").removesuffix("val")
-        for name, key in keys.items():
-            if key and key in (stem, *(stem + ending for ending in _PROPERTY_ENDINGS)):
-                return name, value
-    if len(keys) != 2 or not is_text(cells := table.columns[next(iter(keys))]):
-        return None
-    pairs = pd.DataFrame({"id": table.ids.codes, "key": pc.dictionary_encode(cells).indices})
-    n_ids, n_keys = pairs.nunique()
-    is_grid = min(n_ids, n_keys) > 1 and len(pairs) > _NEARLY * n_ids * n_keys
-    first, second = keys
-    return (first, second) if is_grid and not pairs.duplicated().any() else None
+    named = [(k, v) for v in names if "val" in v.lower() for k in names if _are_named_as_pair(k, v)]
+    is_long = len(table.ids.codes) > len(table.ids.ids)
+    for key, value in named or (pairwise(names) if is_long else ()):
+        cells = table.columns[key]
+        if not _can_be_ids(cells) or not (named or is_text(cells)):
+            continue
+        pairs = pd.DataFrame({"id": table.ids.codes, "key": pc.dictionary_encode(cells).indices})
+        (n_ids, n_keys), n_pairs = pairs.nunique(), len(pairs.drop_duplicates())
+        has_several = n_ids < _NEARLY * n_pairs  # An id has several properties.
+        if named:
+            is_pair = has_several or n_keys <= n_ids / 2  # and not each item's own name
+        else:
+            is_grid = n_ids > 1 and len(names) == 2 and n_pairs > _NEARLY * n_ids * n_keys
+            is_once = n_pairs > _NEARLY * len(pairs)
+            is_pair = has_several and is_once and (is_grid or name_key(key) in _SURE_NAMES)
+        if is_pair:
+            return key, value
+    return None
 
 
 def _pivoted(table: FeatureTable, key: str, value: str) -> FeatureTable:
@@ -278,8 +290,7 @@ def first_table(given: GivenTable, rated: Ids, role: str) -> FeatureTable:
     if any(isinstance(cells, pa.Array) and not len(cells) for cells in given.columns.values()):
         raise InputError(f"{given.name} has no features: it has no rows.")
     table = _with_ids(given, find_ids(given, rated, role, f"{role}_features"))
-    is_long = len(table.ids.codes) > len(table.ids.ids)
-    names = [name for name in table.columns if is_long and not is_row_label(name)]
+    names = [name for name in table.columns if not is_row_label(name)]
     return _pivoted(table, *pair) if (pair := _property_and_value(table, names)) else table
 
 
@@ -291,7 +302,11 @@ def later_table(given: GivenTable, space: FeatureSpace, role: str) -> FeatureTab
     fitted = _fitted_names(given.columns, space)
     unknown = [name for name in given.columns if name not in fitted or is_row_label(name)]
     as_before = [name for name in unknown if name_key(name) == name_key(space.id_column)]
-    if not (candidates := as_before or [name for name in unknown if not is_index_name(name)]):
+    candidates = as_before or [name for name in unknown if not is_index_name(name)]
+    if candidates == [INDEX] and not as_before:  # pandas numbers the rows of a table without ids
+        index = given.columns[INDEX]
+        candidates = [] if pa.array(range(len(index))).equals(index) else candidates
+    if not candidates:
         raise InputError(f"{given.name} has no ids. Add the column {space.id_column!r}.")
     table = _with_ids(given, _expected_ids(candidates, role))
     others = [name for name in unknown if name in table.columns and not is_row_label(name)]

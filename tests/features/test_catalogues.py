@@ -116,6 +116,30 @@ def test_rows_of_property_and_value_are_as_good_as_columns(names):
     pd.testing.assert_frame_equal(encoded(model), encoded(expected))
 
 
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"attribute": [f"k{n % 7}" for n in range(120)], "x": 0.5}, {f"k{n}" for n in range(7)}),
+        ({"name": IDS.repeat(2).astype(str) + " b", "value": 0.5}, {"name", "value"}),
+        ({"tag": [f"t{n % 7}" for n in range(120)], "source": "web"}, {"tag", "source"}),
+    ],
+)
+def test_only_rows_of_properties_are_pivoted(columns, expected):
+    assert set(kinds(fit(pd.DataFrame({"item": IDS.repeat(2)} | columns)))) == {"item", *expected}
+
+
+def test_bins_and_batches_of_one_vector_are_read():
+    model = fit(table(VECTORS[:, None].tolist()).assign(band=pd.cut(IDS, 3)))
+    assert kinds(model)["x"] == "vector"
+    assert len(encoded(model).iloc[:, 8:].drop_duplicates()) == 3
+
+
+def test_row_numbers_are_no_ids_for_an_update():
+    model = fit(table(VECTORS[:, 0]).assign(genre=GENRES))
+    with pytest.raises(InputError, match=r"no ids\. Add the column 'item'"):
+        model.update(item_features=pd.DataFrame({"x": [0.5], "genre": "genre1"}))
+
+
 def test_numbers_are_the_same_with_either_decimal_mark():
     prices = (10 ** RNG.uniform(-1, 4, 60)).round(3)
     english = [f"{price:,}" for price in prices]

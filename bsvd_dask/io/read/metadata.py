@@ -56,7 +56,7 @@ def _to_cells(column: ArrayLike) -> pa.Array:
         cells = ["|".join(map(str, c)) if isinstance(c, several) else c for c in cells]
         column = pd.Series(cells, dtype=object)
     array = to_arrow(column.to_numpy() if isinstance(column, pd.arrays.SparseArray) else column)
-    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    return to_arrow(array.dictionary_decode()) if pa.types.is_dictionary(array.type) else array
 
 
 def id_names(role: str) -> set[str]:
