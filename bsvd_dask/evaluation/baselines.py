@@ -1,8 +1,9 @@
-"""The non-personalised rankings that a model's lists must beat.
+"""The simple rankings that a model's lists must beat.
 
 One ranks items by how many users liked them in training. The other counts only the last 28 days,
 which is much harder to beat on a split by time (Ji and others 2020, "A re-visit of the popularity
-baseline in recommender systems").
+baseline in recommender systems"). Where items are taken again, a user's own most frequent ones are
+harder still (Li and others 2023, "A next basket recommendation reality check").
 """
 
 from typing import NamedTuple
@@ -87,3 +88,23 @@ def popularity_baselines(
     # Of items that are equally liked lately, the one that is more liked overall comes first.
     _, ranks = np.unique(np.rec.fromarrays([recent, likes]), return_inverse=True)
     return Baselines(TopKIndex.of_offsets(likes), TopKIndex.of_offsets(ranks))
+
+
+def own_favourites(model: Model, totals: CSR, excluded: CSR, popular: np.ndarray) -> np.ndarray:
+    """Return lists of each user's own items, by their `totals`, and then by their popularity.
+
+    `popular` has a list for each user, as the result does. Its other items fill up short lists.
+    """
+    own = totals.where((totals.data > 0) & ~excluded.contains(totals.rows, totals.indices))
+    rows, ranks = np.nonzero(popular >= 0)
+    is_other = ~own.contains(rows.astype(np.uint32), popular[rows, ranks].astype(np.uint32))
+    rows, ranks = rows[is_other], ranks[is_other]
+    best_first = np.lexsort((-model[ListModel].likes[own.indices], -own.data))
+    items = np.concatenate([own.indices[best_first], popular[rows, ranks]])
+    rows = np.concatenate([own.rows[best_first], rows])
+    by_user = np.argsort(rows, kind="stable")
+    rows, items = rows[by_user], items[by_user]
+    ranks = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    lists, fits = np.full_like(popular, -1), ranks < popular.shape[1]
+    lists[rows[fits], ranks[fits]] = items[fits]
+    return lists

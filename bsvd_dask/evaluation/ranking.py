@@ -15,7 +15,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.grouping import ratings_by_batch
-from bsvd_dask.evaluation.baselines import Baselines, popularity_baselines
+from bsvd_dask.evaluation.baselines import Baselines, own_favourites, popularity_baselines
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.serving.batches import BatchedPass, UserBatch
@@ -78,6 +78,10 @@ def _score_batch(
         if index is not None:
             popular_items = index.best_offsets(excluded, top_items.shape[1]).rows
             metrics[name] = ndcg_of_lists(popular_items, relevant, query.n)
+    if model.events is not None and not query.exclude_seen:
+        popular_items = baselines.most_liked.best_offsets(excluded, top_items.shape[1]).rows
+        favourites = own_favourites(model, history, excluded, popular_items)
+        metrics["repeat_baseline_ndcg"] = ndcg_of_lists(favourites, relevant, query.n)
     known_items = relevant.where(relevant.indices < model.shape[1])
     metrics["new_item_share"] = 1 - known_items.counts / relevant.counts
     metrics["known_item_ndcg"] = metrics["ndcg"]

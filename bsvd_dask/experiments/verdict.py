@@ -8,6 +8,11 @@ from typing import NamedTuple
 from bsvd_dask.tuning.metrics import STANDARD_ERRORS, Scores
 
 _MIN_CASES = 30  # With fewer users or ratings, a standard error is itself too noisy.
+_BASELINES = {
+    "baseline_ndcg": "the most popular items",
+    "recent_baseline_ndcg": "what was popular lately",
+    "repeat_baseline_ndcg": "each user's own most frequent items",
+}
 
 
 class Comparison(NamedTuple):
@@ -37,12 +42,10 @@ def _margin(gain: float, standard_error: float | None, n_cases: float | None, ca
 
 
 def _about_lists(scores: Scores, n: int) -> Comparison | None:
-    ndcg, overall = scores.get("ndcg"), scores.get("baseline_ndcg")
-    if ndcg is None or overall is None:
+    if (ndcg := scores.get("ndcg")) is None:
         return None
-    recent = scores.get("recent_baseline_ndcg") or 0
-    baseline = max(overall, recent)
-    name = "what was popular lately" if recent > overall else "the most popular items"
+    best = max(_BASELINES, key=lambda key: scores.get(key) or 0)
+    baseline, name = scores.get(best) or 0, _BASELINES[best]
     gain, error, n_users = ndcg - baseline, scores.get("ndcg_gain_error"), scores["ranked_users"]
     outcome = _outcome(gain, error, n_users)
     if outcome == "unclear":

@@ -84,6 +84,19 @@ def test_a_bad_date_is_explained(log, options, message):
         read_ratings(log.drop(columns="timestamp")).split(at=CUT)
 
 
+@pytest.mark.parametrize("n", [3, 40])
+def test_the_repeat_baseline_lists_a_users_most_frequent_items_and_then_popular_ones(log, n):
+    events = log[["user", "item"]].assign(item=log.item // 3)
+    train, test = events[:3000], events[3000:4000]
+    model = BlockSVD().fit(train)
+    counts = pd.crosstab(train.user, train.item)
+    merits = counts * len(train) + (counts > 0).sum()
+    lists = {user: list((-row).sort_values(kind="stable").index) for user, row in merits.iterrows()}
+    scores = model.evaluate(test, n=n, exclude_seen=False)
+    assert scores["repeat_baseline_ndcg"] == pytest.approx(ndcg_by_user(lists, test, n).mean())
+    assert "repeat_baseline_ndcg" not in model.evaluate(test)
+
+
 def test_rolling_folds_train_on_the_past_alone(log):
     events = log.drop(columns="rating").sort_values("timestamp")
     folds = cross_validate(BlockSVD(), events.sample(frac=1, random_state=0), cv="time")

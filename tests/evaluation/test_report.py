@@ -98,6 +98,7 @@ def test_the_plots_of_lists_show_the_models_own_numbers(fitted, train, held_out)
         ({}, "better", "50% better than listing the most popular"),
         ({"ndcg": 0.5}, "better", "2.5 times as good"),
         ({"recent_baseline_ndcg": 0.4}, "worse", "25% worse than listing what was popular lately"),
+        ({"repeat_baseline_ndcg": 0.25}, "better", "20% better than listing each user's own"),
         ({"ndcg_gain_error": 0.06}, "unclear", "not clearly different"),
         ({"ranked_users": 5}, "unclear", "not clearly different"),
     ],
