@@ -14,7 +14,7 @@ def _folds(text: str) -> int | str:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ratings", metavar="RATINGS", help=options.SOURCE_HELP)
-    about = "a number of shuffled folds, or 'time' for rolling ones; default: 5"
+    about = "the number of folds, or 'time' for five by time; default: 5"
     parser.add_argument("--cv", type=_folds, default=5, metavar="FOLDS", help=about)
     options.add_list_metrics(parser)
     fitting.add_settings(parser)
@@ -34,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
             read(args.ratings, args),
             args.cv,
             args.n,
+            by=args.by,
             liked=options.liked(args, typed=bool(args.event_weights)),
             exclude_seen=not args.include_seen,
         )

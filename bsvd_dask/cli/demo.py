@@ -3,11 +3,19 @@
 import argparse
 
 from bsvd_dask.cli import options
-from bsvd_dask.cli.files import read
+from bsvd_dask.cli.files import read_data
 from bsvd_dask.cli.fitting import fit
 from bsvd_dask.cli.output import note, print_aligned, records, show
 
-_SCORES = "rmse", "mae", "baseline_rmse", "ndcg", "baseline_ndcg", "n_ratings"
+_SCORES = (
+    "rmse",
+    "mae",
+    "baseline_rmse",
+    "ndcg",
+    "baseline_ndcg",
+    "recent_baseline_ndcg",
+    "n_ratings",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +31,11 @@ def run(args: argparse.Namespace) -> None:
 
     if args.ratings is None:
         note("Generating a million synthetic ratings.")
-    ratings = read(args.ratings, args) if args.ratings else read_ratings(datasets.make_ratings())
-    note(f"Training on four fifths of {len(ratings):,} ratings, and testing on the rest.")
-    train, test = ratings.split(0.2)
+    ratings = read_data(args) if args.ratings else read_ratings(datasets.make_ratings())
+    by, rows = ratings.split_order(None), "events" if ratings.events else "ratings"
+    fifth = "the latest" if by == "time" else "a random"
+    note(f"Testing on {fifth} fifth of {len(ratings):,} {rows}, and training on the rest.")
+    train, test = ratings.split(0.2, by=by)
     model = Recommender(keep_ratings=True, verbose=True)
     results = fit(model, train)
     scores = model.evaluate(test, n=10)
@@ -36,6 +46,6 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         show(results | {"recommendations": records(table)}, as_json=True)
     else:
-        show(results, as_json=False, test=True)
+        show(results, as_json=False, test=True, events=ratings.events)
         print("\nRecommendations for the first users:")
         print_aligned(table)

@@ -5,6 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from bsvd_dask.cli import options
+from bsvd_dask.cli.output import note
 
 if TYPE_CHECKING:
     from bsvd_dask import Ratings, Recommender
@@ -21,6 +22,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     add(
         "--test-size", type=options.share_or_count, metavar="SHARE", help="hold out and score these"
     )
+    options.add_split_order(parser)
     about = (
         "biased, compound, temporal, implicit or a paper's; default: biased, or implicit for events"
     )
@@ -61,11 +63,15 @@ def parameters(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def hold_out(
-    ratings: "Ratings", test_size: float | None, seed: int
-) -> "tuple[Ratings, Ratings | None]":
-    """Return the training set and the test set, which is None without a `test_size`."""
-    return (ratings, None) if test_size is None else ratings.split(test_size, random_state=seed)
+def hold_out(ratings: "Ratings", args: argparse.Namespace) -> "tuple[Ratings, Ratings | None]":
+    """Return the training set and the test set, which is None without `--test-size`."""
+    if args.test_size is None:
+        return ratings, None
+    if parameters(args)["method"] == "implicit":
+        ratings = ratings.as_events()
+    if (by := ratings.split_order(args.by)) == "time":
+        note("Holding out the latest rows. To serve lists, train again without --test-size.")
+    return ratings.split(args.test_size, by=by, random_state=args.seed)
 
 
 def fit(

@@ -78,6 +78,12 @@ def share_or_count(text: str) -> float:
     return int(text) if text.isdecimal() else float(text)
 
 
+def add_split_order(parser: argparse.ArgumentParser) -> None:
+    """Add the option that says which rows are held out."""
+    about = "hold out the latest rows or any; default: time for events with times, else random"
+    parser.add_argument("--by", choices=["time", "random"], help=about)
+
+
 def add_reading(parser: argparse.ArgumentParser) -> None:
     """Add the options that say how to read a file."""
     group = parser.add_argument_group("reading")

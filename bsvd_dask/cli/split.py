@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="default: 0.2",
     )
-    add("--by", choices=["random", "time"], default="random", help="time: hold out the latest")
+    options.add_split_order(parser)
     add("--at", metavar="TIME", help="hold out everything from this time on, such as 2024-11-01")
     about = "hold out N items of each user who has more, with their ratings or all their events"
     add("--per-user", type=int, metavar="N", help=about)

@@ -34,9 +34,11 @@ def run(args: argparse.Namespace) -> None:
     from bsvd_dask.io.write.writers import check_out
 
     check_out(args.out, [args.ratings, args.validation, args.item_features, args.user_features])
+    if args.by and args.test_size is None:
+        raise ValueError("--by says which rows --test-size holds out. Give that too.")
     model = Recommender(**fitting.parameters(args))
     with connected(args):
-        ratings, test = fitting.hold_out(read(args.ratings, args), args.test_size, args.seed)
+        ratings, test = fitting.hold_out(read(args.ratings, args), args)
         validation = read(args.validation, args) if args.validation else None
         results = fitting.fit(model, ratings, validation, **options.features(args))
         results |= _features_taken(model)

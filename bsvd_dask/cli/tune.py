@@ -32,10 +32,15 @@ def run(args: argparse.Namespace) -> None:
     check_table(args.trials_out, [args.ratings])
     check_distinct(args.out, args.trials_out, "--out and --trials-out")
     with connected(args):
-        ratings, test = fitting.hold_out(read(args.ratings, args), args.test_size, args.seed)
+        ratings, test = fitting.hold_out(read(args.ratings, args), args)
         start = BlockSVD(**fitting.parameters(args))
         model, trials = tune(
-            start, ratings, n_trials=args.trials, timeout=args.timeout, metric=args.metric
+            start,
+            ratings,
+            n_trials=args.trials,
+            timeout=args.timeout,
+            metric=args.metric,
+            by=args.by,
         )
         scores = fitting.score_held_out(model, ratings, test)
     if args.out:

@@ -29,13 +29,13 @@ def _count_events(part: RatingColumns) -> int:
 
 
 def consume_dropping_zeros(rows: EncodedRatings, source: str, runner: Runner) -> EncodedRatings:
-    """Leave out the rows whose count is zero. May empty `rows.parts`."""
+    """Leave out the cells of a matrix whose count is zero. May empty `rows.parts`."""
     n_events = runner.reduce(_count_events, rows.parts)
     if n_events == len(rows):
         return rows
     if not n_events:
         raise NoRatingsError(
-            f"{source} has no events: every count is zero. Check the column of counts, or pass "
+            f"{source} has no events: every count is zero. If each cell is an event, pass "
             "rating=False.",
             "rating",
             "rating=False",

@@ -41,6 +41,7 @@ _ONLY_IN_TRAINING_SETS = (
     "odd times",
     "absent type",
     "giant",
+    "positions",
 )
 _ONLY_IN_RATINGS = ("constant", "counts", "repeats", "sentinel")
 _SKIP_CAUSES = {
@@ -73,6 +74,21 @@ class InputReport:
         """Return the report without the findings of these kinds."""
         return replace(self, findings=tuple(f for f in self.findings if f.kind not in kinds))
 
+    @property
+    def found_positions(self) -> bool:
+        """Whether the column that was read as times turned out to hold positions."""
+        return any(finding.kind == "positions" for finding in self.findings)
+
+    def with_positions(self) -> "InputReport":
+        """Return the report of events whose times have turned out to be positions."""
+        message = (
+            f"The times in {self.columns['timestamp']!r} start again at 0 or 1 for each user, so "
+            "they are taken for positions, which give order and no trend. Name that column with "
+            "position= to confirm it. If they are days or weeks, convert them to dates."
+        )
+        finding = Finding("positions", message, ("position",))
+        return replace(self, findings=(*self.without("odd times").findings, finding))
+
     def for_batch(self) -> "InputReport":
         """Return the report as it applies to new ratings for a model that exists."""
         return self.without(*_ONLY_IN_TRAINING_SETS)
@@ -82,7 +98,7 @@ class InputReport:
         findings = self.without(*_ONLY_IN_RATINGS).findings
         if n_left_out:
             message = (
-                f"{n_left_out:,} of {len(events) + n_left_out:,} events were left out, because "
+                f"{n_left_out:,} of {len(events) + n_left_out:,} cells were left out, because "
                 "their count is zero."
             )
             findings = (*findings, Finding("zeros", message))

@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from bsvd_dask import checks
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.encoded import EncodedRatings, consume_moving_to
 from bsvd_dask.data.encoding import encode_source
 from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.events import consume_dropping_zeros, with_superseded
 from bsvd_dask.data.input_report import InputReport, PendingReport, make_report
+from bsvd_dask.data.positions import times_are_positions
 from bsvd_dask.data.repeats import consume_dropping_repeats
 from bsvd_dask.data.split import Split, train_test_split
 from bsvd_dask.data.summary import summarise
@@ -25,7 +27,8 @@ from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.read.sources import open_source
-from bsvd_dask.io.roles import EVENT_COUNT
+from bsvd_dask.io.roles import EVENT_COUNT, MATRIX_ROLES
+from bsvd_dask.io.times import comparable
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -81,6 +84,11 @@ class Ratings:
         """What was read from the source, or None until it has been read."""
         return self._report.value
 
+    @property
+    def positions(self) -> bool:
+        """Whether the times only order each user's events. It is certain once they are read."""
+        return self.origin.reading.positions or bool(self.report and self.report.found_positions)
+
     def readable_on(self, runner: Runner) -> bool:
         """Whether `runner`'s tasks can read the ratings from their source."""
         return self._loaded is None and self.origin.readable_on(runner)
@@ -105,7 +113,7 @@ class Ratings:
     def as_events(self) -> "Ratings":
         """Return the rows of the source as events, with each rating taken as a count.
 
-        Every row of a repeated pair is there. Rows whose count is zero are not.
+        Every row of a repeated pair is there. A matrix's cells that hold zero are not.
         """
         if self.events:
             return self
@@ -192,9 +200,10 @@ class Ratings:
     def read_like(self, table: pd.DataFrame) -> "Ratings":
         """Read some rows of the result of `to_pandas` as the ratings or events that they are."""
         reading = self.origin.reading
+        order = "position" if reading.positions else "timestamp"
         options = Options(
             rating="rating" if "rating" in table else False,
-            position="position" if "position" in table else None,
+            position=order if self.positions and order in table else None,
             event_weights=reading.event_weights or None,
             seen_events=reading.seen_events,
         )
@@ -219,7 +228,7 @@ class Ratings:
         self,
         test_size: float = 0.2,
         *,
-        by: str = "random",
+        by: str | None = None,
         per_user: int | None = None,
         random_state: int = 0,
         at: object = None,
@@ -232,7 +241,9 @@ class Ratings:
             The share to hold out or, as an integer, the number.
         by
             "random" draws pairs at random, whatever the row order. "time" makes one global cut and
-            holds out every rating from that time on.
+            holds out every rating from that time on. Positions have no common clock, so there it
+            holds out about that share from the end of each user's history. The default is "time"
+            for events that have times or positions, and otherwise "random".
         per_user
             Hold out this many ratings of each user who has more, instead of `test_size`. By time,
             they are the user's last.
@@ -240,8 +251,22 @@ class Ratings:
             Hold out everything from this time on, such as "2024-11-01", instead of `test_size`.
             It implies `by="time"`.
         """
-        by = "time" if at is not None and by == "random" else by
+        by = "time" if at is not None and by in (None, "random") else self.split_order(by)
         return self.apply_split(Split(test_size, by, per_user, random_state, at=at))
+
+    def split_order(self, by: str | None) -> str:
+        """Return `by`, checked, or for None the way in which these ratings are split by default."""
+        if by is not None:
+            checks.choice("by", by, ("random", "time"))
+            return by
+        if not (self.events and self.origin.roles.keys() & {"timestamp", "position"}):
+            return "random"
+        if self.lazy:
+            return "time"
+        with self._resources.open() as runner:  # the column may be empty, or hold only one time
+            columns = [part.times for part in self.load(runner).parts if part.size]
+        times = (comparable(column) for column in columns if column is not None)
+        return "time" if len({end for t in times for end in (t.min(), t.max())}) > 1 else "random"
 
     def apply_split(self, split: Split) -> tuple["Ratings", "Ratings"]:
         """Return the training part and the test part. They are lazy if these ratings are."""
@@ -259,12 +284,16 @@ class Ratings:
     def _part(self, origin: Source, read: Callable[[Runner], EncodedRatings]) -> "Ratings":
         return Ratings(origin, read, self._resources, self._report, events=self.events)
 
+    def _encoded_parts(self, split: Split, runner: Runner) -> tuple[EncodedRatings, EncodedRatings]:
+        encoded = self.encoded(runner)
+        return train_test_split(encoded, replace(split, positions=self.positions), runner)
+
     def _split(self, split: Split) -> tuple["Ratings", "Ratings"]:
         if self.lazy:
 
             def part(index: int) -> Ratings:
                 def read(runner: Runner) -> EncodedRatings:
-                    return train_test_split(self.encoded(runner), split, runner)[index]
+                    return self._encoded_parts(split, runner)[index]
 
                 return self._part(self.origin, read)
 
@@ -281,7 +310,7 @@ class Ratings:
         The training part stays on the runner's device, and the test part is in main memory.
         """
         origin = replace(self.origin, lazy=True, reachable=None)
-        train, test = train_test_split(self.encoded(runner), split, runner)
+        train, test = self._encoded_parts(split, runner)
         test = replace(test, parts=runner.download(test.parts))
         parts = self._part(origin, lambda _: train), self._part(origin, lambda _: test)
         parts[0]._reads_on_device = True
@@ -296,13 +325,18 @@ def _events(
 ) -> Ratings:
     """Return the rows that `read_rows` gives as events. `as_ratings` may have a report on them."""
     report = PendingReport()
+    # A matrix has cells for pairs that never met. In a log, even a count of zero is a meeting.
+    is_matrix = origin.roles == MATRIX_ROLES.labels or origin.reading.layout == "wide"
 
     def read(runner: Runner) -> EncodedRatings:
         rows = read_rows(runner)
         base = report.value or as_ratings.value or make_report(origin, rows, runner)
         n_rows = len(rows)
-        events = consume_dropping_zeros(rows, origin.name, runner)
-        report.value = report.value or base.for_events(events, n_rows - len(events))
+        events = consume_dropping_zeros(rows, origin.name, runner) if is_matrix else rows
+        if report.value is None:
+            if "timestamp" in origin.roles and times_are_positions(events, runner):
+                base = base.with_positions()
+            report.value = base.for_events(events, n_rows - len(events))
         return events
 
     return Ratings(origin, read, resources, report, events=True)

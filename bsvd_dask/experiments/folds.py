@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,13 +67,19 @@ def shuffled_folds(ratings: Ratings, n_folds: int, seed: int) -> Iterator[Fold]:
         yield Fold(*ratings.apply_split(split))
 
 
-def rolling_folds(ratings: Ratings) -> Iterator[Fold]:
-    """Yield folds that each train on all before a time, and test on the next tenth of the rows.
+def rolling_folds(ratings: Ratings, n_folds: int) -> Iterator[Fold]:
+    """Yield folds that each train on all before a time, and test on what comes next.
 
-    The first trains on the earlier half of the rows, and the last tests the latest tenth.
+    This is forward chaining, or an expanding window. The tests share the later half of the rows.
     """
-    n_parts = 2 * _ROLLING_FOLDS
-    for parts_so_far in range(_ROLLING_FOLDS + 1, n_parts + 1):
+    n_parts = 2 * n_folds
+    len(ratings)  # reads them, which shows whether their times are positions
+    for parts_so_far in range(n_folds + 1, n_parts + 1):
+        if ratings.positions:  # Cutting a short history twice would round twice.
+            rest = Split(1 - (parts_so_far - 1) / n_parts, by="time", per_user=None, seed=0)
+            next_part = replace(rest, fold=(parts_so_far - 1, n_parts))
+            yield Fold(ratings.apply_split(rest)[0], ratings.apply_split(next_part)[1])
+            continue
         so_far = ratings
         if parts_so_far < n_parts:
             so_far, _ = ratings.split(1 - parts_so_far / n_parts, by="time")
@@ -80,8 +88,8 @@ def rolling_folds(ratings: Ratings) -> Iterator[Fold]:
 
 def receding_folds(ratings: Ratings, share: float) -> Iterator[Fold]:
     """Yield folds without end. Each tests the latest `share` of the last one's training part."""
-    while True:
-        ratings, test = ratings.split(share, by="time")
+    for seed in count():
+        ratings, test = ratings.split(share, by="time", random_state=seed)
         yield Fold(ratings, test)
 
 
@@ -146,15 +154,21 @@ def _row_taker(model: BlockSVD, source: object) -> Callable[[object], object]:
     return partial(_rows_of_ratings, ratings, ratings.to_pandas())
 
 
-def _train_test_pairs(model: BlockSVD, source: object, cv: object) -> Iterator[Iterable[object]]:
+def _train_test_pairs(
+    model: BlockSVD, source: object, cv: object, by: str | None
+) -> Iterator[Iterable[object]]:
     """Yield the training part and the test part of each fold in `cv`, as `fit` takes them."""
+    if isinstance(cv, str) and cv == "time" and by != "random":
+        cv, by = _ROLLING_FOLDS, by or "time"
     if isinstance(cv, Integral):
-        n_folds, seed = checks.whole("cv", cv, 2), checks.seed(model.random_state)
-        yield from shuffled_folds(load_for_reuse(model, source), n_folds, seed)
+        n_folds, ratings = checks.whole("cv", cv, 2), load_for_reuse(model, source)
+        if ratings.split_order(by) == "time":
+            yield from rolling_folds(ratings, n_folds)
+        else:
+            yield from shuffled_folds(ratings, n_folds, checks.seed(model.random_state))
         return
-    if isinstance(cv, str) and cv == "time":
-        yield from rolling_folds(load_for_reuse(model, source))
-        return
+    if by is not None:
+        raise InputError("by= goes only with a number of folds as cv. Leave it out.", "by")
     take: Callable[[object], object] | None = None
     if hasattr(cv, "split") and not isinstance(cv, str):
         # The splitter gets each pair only once, so that no pair is in both parts of a fold.
@@ -187,6 +201,7 @@ def cross_validate(
     cv: object = 5,
     n: int | None = None,
     *,
+    by: str | None = None,
     liked: float | str | Iterable[str] | None = None,
     exclude_seen: bool = True,
 ) -> pd.DataFrame:
@@ -197,13 +212,17 @@ def cross_validate(
     ratings
         Anything that `fit` takes.
     cv
-        A number of shuffled folds, seeded by the model's `random_state`; "time" for five
-        folds that each test the tenth after their training part; a scikit-learn splitter;
+        A number of folds; "time" for five folds by time; a scikit-learn splitter;
         or pairs of a training and a test part, each as row positions or as ratings.
         If `ratings` is a DataFrame, an array or an Arrow table, positions refer to its rows.
         For any other source they refer to the rows of `Ratings.to_pandas`.
     n
         Also compute the ranking metrics of top-N lists of this length. Events always get them.
+    by
+        How to make a number of folds. "random" shuffles, seeded by the model's `random_state`.
+        With "time", the folds test the later half of the rows piece by piece, and each trains on
+        all before its piece. The default is that of `Ratings.split`: "time" for events that have
+        times or positions.
     liked, exclude_seen
         As for `evaluate`.
 
@@ -221,7 +240,7 @@ def cross_validate(
     # Given folds may refer to the rows of a table, which must then stay as it is.
     are_given = isinstance(cv, Iterable) and not hasattr(cv, "split")
     with nullcontext(ratings) if are_given else for_many_fits(model, ratings) as source:
-        folds = enumerate(_train_test_pairs(model, source, cv), 1)
+        folds = enumerate(_train_test_pairs(model, source, cv, by), 1)
         rows = [{"fold": number, **score(*fold)} for number, fold in folds]
     if not rows:
         raise InputError("cv has no folds. Pass a number, or at least one pair of parts.", "cv")

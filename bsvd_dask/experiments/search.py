@@ -1,6 +1,6 @@
 """Hyperparameter search: `tune`, for predicted ratings and for top-N lists.
 
-Each trial trains on seven of eight folds, and is scored on the eighth. Trial 0 has the model's own
+Each trial is scored on an eighth of the rows, and trains on the rest. Trial 0 has the model's own
 settings. The best of many trials may win by chance, so it is kept only if it also beats those
 settings on other folds. The trials come from rating_search.py or grid_search.py.
 """
@@ -43,9 +43,8 @@ class Tuned(NamedTuple):
     trials: pd.DataFrame
 
 
-def _folds(model: BlockSVD, ratings: Ratings) -> Iterator[Fold]:
-    """Return cuts in time for events whose times the model uses, and otherwise random folds."""
-    if ratings.events and "timestamp" in ratings.origin.roles and model.half_life is not None:
+def _folds(model: BlockSVD, ratings: Ratings, by: str | None) -> Iterator[Fold]:
+    if ratings.split_order(by) == "time":
         return receding_folds(ratings, 1 / _N_FOLDS)
     return shuffled_folds(ratings, _N_FOLDS, checks.seed(model.random_state))
 
@@ -87,6 +86,7 @@ def tune(
     n_trials: int = 30,
     timeout: float | None = None,
     metric: str | None = None,
+    by: str | None = None,
 ) -> Tuned:
     """Search for better settings than those of `model`, and fit a copy with the best on `ratings`.
 
@@ -103,8 +103,10 @@ def tune(
     metric
         "rmse", the default for ratings, tunes `n_factors`, `n_epochs`, `learning_rate` and
         `regularization` for predicted ratings. "ndcg", the default for events, tunes `n_factors`,
-        `n_neighbors` and `half_life` for lists. It confirms a gain on two other eighths, and holds
-        out the latest events if they have times.
+        `n_neighbors` and `half_life` for lists. It confirms a gain on two other eighths.
+    by
+        "time" holds out the latest rows, and "random" any. The default is that of `Ratings.split`:
+        "time" for events that have times or positions.
 
     Returns
     -------
@@ -119,11 +121,13 @@ def tune(
         if loaded.events and metric == "rmse":
             raise InputError('Events have no ratings to predict. Use metric="ndcg".', "metric")
         metric = metric or ("ndcg" if loaded.events else "rmse")
-        return _tune(Tuner(n_trials, timeout), model, loaded, metric)
+        return _tune(Tuner(n_trials, timeout), model, loaded, metric, by)
 
 
-def _tune(tuner: Tuner[Parameters], model: BlockSVD, ratings: Ratings, metric: str) -> Tuned:
-    folds = _folds(model, ratings)
+def _tune(
+    tuner: Tuner[Parameters], model: BlockSVD, ratings: Ratings, metric: str, by: str | None
+) -> Tuned:
+    folds = _folds(model, ratings, by)
     fold = next(folds)
     _SEARCHES[metric](tuner, model, fold)
     is_conclusive = metric == "rmse" and len(fold.test) >= _CONCLUSIVE_SIZE

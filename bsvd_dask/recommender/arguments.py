@@ -37,7 +37,7 @@ def as_table(X: RatingsLike) -> RatingsLike:
     return source.to_arrow() if isinstance(source, Ratings) else source
 
 
-def _check_read_alike(events: Ratings, log: EventLog) -> None:
+def _check_read_alike(events: Ratings, log: EventLog, reading: Reading | None) -> None:
     """Refuse `events` whose types or times mean something else than the model's do."""
     name, roles = events.origin.name, events.origin.roles
     given, own = dict(events.event_types.weights), dict(log.types.weights)
@@ -50,6 +50,8 @@ def _check_read_alike(events: Ratings, log: EventLog) -> None:
             "event_weights= out, and let the model read the source, or fit a new model.",
             "event_weights",
         )
+    if log.positions and not (reading and reading.positions):
+        return  # the model's own positions were given as times
     if log.time_unit is not None and ("timestamp" if log.positions else "position") in roles:
         has, option = ("positions", "position") if log.positions else ("times", "timestamp")
         raise InputError(
@@ -74,7 +76,7 @@ def ratings_of(
     stored_ids = (model.users.ids, model.items.ids)
     ratings = as_ratings(source, y, Options(**options, remembered=model.reading), stored_ids)
     if model.events is not None:
-        _check_read_alike(ratings, model.events)
+        _check_read_alike(ratings, model.events, model.reading)
         return ratings.as_events()
     if ratings.events:
         raise InputError(

@@ -52,7 +52,8 @@ def _time_unit(
         return time_unit(events, runner)
     if isinstance(options.half_life, float):
         raise InputError(
-            "half_life needs the events' times. Name their column with timestamp=.",
+            "half_life needs the events' times, and not only their order. Name a column of times "
+            "with timestamp=.",
             "half_life",
             "timestamp",
         )
@@ -73,7 +74,7 @@ def _with_unit(types: EventTypes, events: UserMatrix, source: str) -> EventTypes
         if len(values := np.concatenate(events.compute(_sample_values, types, names))):
             return types._replace(unit=float(np.quantile(values, _STRAY_SHARE, method="lower")))
     raise NoRatingsError(
-        f"{source} has nothing to learn from: every event has a negative count or weight. Check "
+        f"{source} has nothing to learn from: no event has a positive count and weight. Check "
         "the column of counts and the weights, or pass rating=False.",
         "rating",
         "rating=False",
@@ -92,7 +93,7 @@ def train_on_events(
     def attempt(on_device: DeviceRunner) -> Model:
         encoded = events.encoded(runner)
         (user_ids, item_ids), shape = encoded.ids, encoded.shape
-        unit = _time_unit(encoded, events.origin.reading.positions, options, runner)
+        unit = _time_unit(encoded, events.positions, options, runner)
         partitions = partitions_for(shape, len(encoded))
         types = events.event_types
         raw = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=types, raw=True)

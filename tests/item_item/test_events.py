@@ -9,6 +9,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from helpers import assert_same_lists, clicks
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -71,25 +72,39 @@ def test_other_columns_are_never_passed_over_in_silence(read, fitted):
 
 
 @pytest.mark.parametrize("read_first", [False, True])
-def test_counts_add_up_and_zeros_are_left_out(read_first):
+def test_counts_add_up_and_a_row_with_zero_is_only_seen(read_first):
     rows = [(1, 1, 2), (1, 1, 3), (1, 1, -2), (2, 1, 1), (2, 2, 4), (3, 3, 0), (2, 2, 0.5)]
-    with pytest.warns(InputWarning, match="1 of 7 events were left out") as caught:
-        model = BlockSVD(method="implicit").fit(read_ratings(rows) if read_first else rows)
-    assert (len(caught), model.input_report_["skipped"]) == (1, 1)
-    assert kept(model) == {(1, 1): 3, (2, 1): 1, (2, 2): 4.5}
-    assert model.item_ids_.tolist() == [1, 2]
-    with pytest.raises(ValueError, match="every count is zero"):
+    model = BlockSVD(method="implicit").fit(read_ratings(rows) if read_first else rows)
+    assert kept(model) == {(1, 1): 3, (2, 1): 1, (2, 2): 4.5, (3, 3): 0}
+    assert model.recommend(3).item.tolist() == [1, 2]
+    model.update([(1, 2, 0)])
+    assert 2 not in model.recommend(1).item.tolist()
+    assert 2 in model.recommend(1, exclude_seen=False).item.tolist()
+    with pytest.raises(ValueError, match="no event has a positive count"):
         BlockSVD(method="implicit").fit([(1, 1, 0)])
 
 
-@pytest.mark.parametrize("options", [{}, {"per_user": 2}, {"per_user": 1, "by": "time"}])
+def test_a_zero_in_a_matrix_is_not_even_seen():
+    matrix = scipy.sparse.coo_array(([2, 0, 1, 4], ([0, 0, 1, 1], [0, 1, 0, 1])))
+    wide = read_ratings(pd.DataFrame(matrix.toarray()).rename_axis("user"), layout="wide")
+    for source in matrix, wide:
+        with pytest.warns(InputWarning, match="1 of 4 cells were left out"):
+            model = BlockSVD(method="implicit").fit(source)
+        assert model.recommend(0).item.tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "options", [{"by": "random"}, {"by": "random", "per_user": 2}, {"per_user": 1}]
+)
 def test_a_split_keeps_the_events_of_a_pair_together(options):
     events = pd.concat([shop()[:3000], shop()[:900].eval("timestamp = timestamp + 999")])
     train, test = (part.to_pandas() for part in read_ratings(events).split(**options))
     assert len(train) + len(test) == 3900
     assert train.merge(test, on=["user", "item"]).empty
     per_user = test.drop_duplicates(["user", "item"]).user.value_counts()
-    assert set(per_user) == {options["per_user"]} if options else per_user.sum() == 600
+    assert (
+        set(per_user) == {options["per_user"]} if "per_user" in options else per_user.sum() == 600
+    )
 
 
 def test_counts_that_were_read_as_ratings_are_cut_in_time_as_events():
