@@ -202,7 +202,9 @@ def accuracy_and_coverage(
         dtype=float,
     )
     figure, (axes,) = _subplots(1)
-    axes.plot(scores.coverage, scores.ndcg, "o-", color=_BLUE, label="model, by popularity=")
+    axes.plot(
+        scores.coverage, scores.ndcg, "o-", color=_BLUE, label="model, at each value of popularity"
+    )
     for popularity, point in scores[["coverage", "ndcg"]].dropna().iterrows():
         name = f"{popularity:g}" if popularity else "default"
         axes.annotate(name, tuple(point), (5, 6), textcoords="offset points", color=_BLUE)

@@ -16,7 +16,12 @@ import pyarrow as pa
 from matplotlib.figure import Figure
 
 from bsvd_dask import __version__, checks
+from bsvd_dask.data.columns import RatingColumns
+from bsvd_dask.data.encoded import EncodedRatings
+from bsvd_dask.data.period import SourcePeriod, period_of_source
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.time_units import SECONDS_A_DAY, to_seconds
+from bsvd_dask.engine.runner import Runner
 from bsvd_dask.experiments import plots
 from bsvd_dask.experiments.verdict import verdict
 from bsvd_dask.factors.part import Factors
@@ -29,7 +34,7 @@ from bsvd_dask.recommender import Recommender
 from bsvd_dask.recommender.overview import overview
 from bsvd_dask.recommender.titles import Titles, TitlesLike
 from bsvd_dask.serving.batches import need_ratings
-from bsvd_dask.tuning.metrics import LIST_LENGTH
+from bsvd_dask.tuning.metrics import LIST_LENGTH, Scores
 
 _SAMPLE_LENGTH = 5  # the number of items shown for a sample user
 _SAMPLE_QUANTILES = np.array([0.1, 0.5, 0.9])  # of the users' numbers of ratings
@@ -113,6 +118,32 @@ def _sample_users(
     return [*samples, _SampleUser(None, 0, [], for_visitor)]
 
 
+def _extremes(part: RatingColumns, found: SourcePeriod) -> np.ndarray:
+    """Return the first and the last of a partition's times, without those of a wrong clock."""
+    assert part.times is not None
+    seconds = to_seconds(part.times, found.unit)
+    seconds = seconds[np.isfinite(seconds) & ~found.period.is_odd(seconds)]
+    return np.array([seconds.min(), seconds.max()]) if len(seconds) else seconds
+
+
+def _dates(test: EncodedRatings, runner: Runner) -> list[str]:
+    """Return the first and the last day of `test` in words, or nothing if it has no times."""
+    if (found := period_of_source(test, runner)) is None:
+        return []
+    seconds = np.concatenate(runner.gather(runner.map(_extremes, test.parts, found)))
+    days = [int(end // SECONDS_A_DAY) for end in (seconds.min(), seconds.max())]
+    if found.unit == SECONDS_A_DAY:  # small numbers, which may as well count weeks
+        return [f"time {day}" for day in days]
+    return [str(np.datetime64(day, "D")) for day in days]
+
+
+def _scores_with_repeats(model: Recommender, test: Ratings, train: Ratings | None) -> Scores:
+    """Return the scores of lists that may repeat a user's items, if the test shows many repeats."""
+    scores = model.evaluate(test, history=train, exclude_seen=False)
+    own, popular = (scores.get(key) or 0 for key in ("repeat_baseline_ndcg", "baseline_ndcg"))
+    return scores if own > popular else {}
+
+
 def _figures(
     estimator: Recommender, test: Ratings | None, train: Ratings | None
 ) -> dict[str, Figure]:
@@ -172,10 +203,16 @@ def write_report(
     if events:
         need_ratings(fitted, train)
     figures = _figures(model, test, train)
-    scores = None
+    scores: Scores = {}
+    repeats: Scores = {}
+    dates: list[str] = []
     if test is not None:
         cutoff = LIST_LENGTH if has_training_ratings else None
         scores = model.evaluate(test, n=cutoff, history=train)
+        repeats = _scores_with_repeats(model, test, train) if events else {}
+        if not (fitted.events and fitted.events.positions):
+            with model._runner() as runner:
+                dates = test.run_pass(runner, _dates)
 
     template = jinja2.Template(
         files(__package__).joinpath("report.html").read_text("utf-8"),
@@ -187,10 +224,14 @@ def write_report(
         version=__version__,
         overview=overview(fitted, len(model._epochs)),
         scores=scores,
+        repeats=repeats,
+        dates=dates,
         events=events,
+        blends=fitted.can_blend,
+        types=fitted.event_types,
         n=LIST_LENGTH,
         has_training_ratings=has_training_ratings,
-        findings=verdict(scores or {}, LIST_LENGTH),
+        findings=verdict(scores, LIST_LENGTH) + verdict(repeats, LIST_LENGTH),
         images={name: _data_url(figure) for name, figure in figures.items()},
         samples=_sample_users(model, train, titled.titles, exclude_seen=has_training_ratings),
     )

@@ -48,14 +48,15 @@ def _about_lists(scores: Scores, n: int) -> Comparison | None:
     baseline, name = scores.get(best) or 0, _BASELINES[best]
     gain, error, n_users = ndcg - baseline, scores.get("ndcg_gain_error"), scores["ranked_users"]
     outcome = _outcome(gain, error, n_users)
+    lists = "With repeats allowed, the lists" if "repeat_baseline_ndcg" in scores else "The lists"
     if outcome == "unclear":
-        headline = f"The lists are not clearly different from listing {name}."
+        headline = f"{lists} are not clearly different from listing {name}."
     elif not baseline:
-        headline = f"The lists are better than listing {name}, which finds nothing."
+        headline = f"{lists} are better than listing {name}, which finds nothing."
     elif ndcg >= 2 * baseline:
-        headline = f"The lists are {ndcg / baseline:.1f} times as good as listing {name}."
+        headline = f"{lists} are {ndcg / baseline:.1f} times as good as listing {name}."
     else:
-        headline = f"The lists are {abs(gain) / baseline:.0%} {outcome} than listing {name}."
+        headline = f"{lists} are {abs(gain) / baseline:.0%} {outcome} than listing {name}."
     margin = _margin(gain, error, n_users, "users")
     return Comparison(outcome, headline, f"NDCG@{n} is {ndcg:.3f} against {baseline:.3f}. {margin}")
 

@@ -2,10 +2,13 @@
 
 import shutil
 
+import numpy as np
+import pandas as pd
 import pytest
+from helpers import clicks
 from playwright.sync_api import sync_playwright
 
-from bsvd_dask import BlockSVD, plots, write_report
+from bsvd_dask import BlockSVD, plots, read_ratings, write_report
 from bsvd_dask.experiments.verdict import verdict
 
 HOSTILE = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>{{7*7}}"
@@ -59,6 +62,32 @@ def test_a_model_without_its_ratings(browser, bsvd, fitted, tmp_path, options, n
     fitted.save("lean.bsvd", keep_ratings=False)
     bsvd(f"report lean.bsvd {options}")
     assert open_page(browser, tmp_path / "report.html").locator("img").count() == n_images
+
+
+@pytest.mark.parametrize(
+    ("spell", "dates"),
+    [
+        (
+            lambda days: pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D"),
+            "2024-02-10 to 2024-02-19",
+        ),
+        (lambda days: (1_704_067_200 + 86_400 * days) * 1000, "2024-02-10 to 2024-02-19"),
+        (lambda days: days, "time 40 to time 49"),
+    ],
+)
+def test_a_shops_page_names_its_test_and_explains_its_scores(browser, tmp_path, spell, dates):
+    log = clicks(100, 60, 10).sample(2000, replace=True, random_state=0)
+    log = log.assign(timestamp=spell(np.arange(2000) // 40), event=["view", "buy"] * 1000)
+    train, test = read_ratings(log, event_weights={"view": 1, "buy": 3}).split()
+    model = BlockSVD(8).fit(train)
+    write_report(model, tmp_path / "r.html", test)
+    text = open_page(browser, tmp_path / "r.html").locator("body").inner_text()
+    assert f"Tested on 400 events from {dates}." in text
+    assert "NDCG@10 says how well" in text
+    assert "A hit is an event of the type buy." in text
+    assert f"{model.evaluate(test)['recall']:.1%}" in text
+    assert "With repeats allowed" in text
+    assert f"{model.evaluate(test, exclude_seen=False)['repeat_baseline_ndcg']:#.4g}" in text
 
 
 @pytest.mark.parametrize("method", ["temporal", "avgb"])
