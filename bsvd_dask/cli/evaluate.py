@@ -13,6 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL")
     add("ratings", metavar="RATINGS", help=options.SOURCE_HELP)
     options.add_list_metrics(parser)
+    options.add_filters(parser)
     options.add_common(parser, "--popularity", "--diversity", "--history")
 
 
@@ -28,5 +29,6 @@ def run(args: argparse.Namespace) -> None:
             exclude_seen=not args.include_seen,
             popularity=args.popularity,
             diversity=args.diversity,
+            **options.filters(args),
         )
     show(scores, args.json, events=ratings.events)

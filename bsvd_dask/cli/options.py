@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
 import argparse
+import os
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from bsvd_dask.cli.flags import FLAGS, REPEATED, ROLES
@@ -140,16 +142,54 @@ def features(args: argparse.Namespace) -> dict[str, Any]:
     return {"item_features": args.item_features, "user_features": args.user_features}
 
 
-def add_lists(parser: argparse.ArgumentParser) -> None:
-    """Add the options that shape a ranked list."""
-    add = parser.add_argument
-    add("-n", type=int, default=10, help="the length of each list; default: 10")
-    add_shared(parser, "--by")
-    about = "never list this item; may repeat"
-    add("--exclude-item", dest="exclude_items", action="append", metavar="ID", help=about)
+@dataclass(frozen=True)
+class _File(os.PathLike[str]):
+    """A file of ids. Unlike a `pathlib.Path`, it leaves a URL as it is."""
+
+    name: str
+
+    def __fspath__(self) -> str:
+        return self.name
+
+
+def _cap(text: str) -> tuple[str, int]:
+    """Parse `--max-per`."""
+    column, _, number = text.rpartition("=")
+    if column and number.isdecimal():
+        return column, int(number)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a column and a number, such as brand=2")
+
+
+def add_filters(parser: argparse.ArgumentParser, *, by_id: bool = True) -> None:
+    """Add the options that say what a list may hold. Without `by_id`, there is no `--item`."""
+    add = parser.add_argument_group(
+        "what a list may hold (all but --min-ratings may repeat)"
+    ).add_argument
+    for flag, name, about in (
+        ("--item", "items", "list only"),
+        ("--exclude-item", "exclude_items", "never list"),
+    ):
+        if by_id or name != "items":
+            add(flag, dest=name, action="append", metavar="ID", help=f"{about} this item")
+        about += " the items of this file, which may have other columns"
+        add(f"{flag}s", dest=name, action="append", type=_File, metavar="FILE", help=about)
     about = "list only items with at least N training ratings"
     add("--min-ratings", type=int, metavar="N", help=about)
-    add_shared(parser, "--titles")
+    about = "list at most N items with one value of this column of the item features"
+    add("--max-per", action="append", type=_cap, metavar="COLUMN=N", help=about)
+
+
+def filters(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the options of `add_filters` as keyword arguments."""
+    named = {name: getattr(args, name) for name in ("items", "exclude_items", "min_ratings")}
+    return named | {"max_per": args.max_per and dict(args.max_per)}
+
+
+def add_lists(parser: argparse.ArgumentParser, *, by_id: bool = True) -> None:
+    """Add the options that shape a ranked list. `by_id` is as for `add_filters`."""
+    parser.add_argument("-n", type=int, default=10, help="the length of each list; default: 10")
+    add_shared(parser, "--by", "--titles")
+    add_filters(parser, by_id=by_id)
 
 
 def add_list_metrics(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     options.add_lists(parser)
     options.add_shared(parser, "--popularity", "--diversity", "--reasons")
-    add("--item", dest="items", action="append", metavar="ID", help="list only these; may repeat")
     add("--include-seen", action="store_true", help="also list what a user has rated")
     options.add_shared(parser, "--at")
     add("--out", metavar="FILE", help=f"{options.TABLE_HELP}, or else a Parquet folder")
@@ -44,13 +43,11 @@ def run(args: argparse.Namespace) -> None:
             diversity=args.diversity,
             reasons=args.reasons,
             exclude_seen=not args.include_seen,
-            items=args.items,
-            exclude_items=args.exclude_items,
-            min_ratings=args.min_ratings,
             history=read_history(args, model),
             at=args.at,
             titles=args.titles,
             out=out,
+            **options.filters(args),
         )
     if args.out and args.json:
         n_users = len(set(args.users)) if args.users else len(model.user_ids_)

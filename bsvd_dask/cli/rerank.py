@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_shared(parser, "--by", "--popularity", "--reasons")
     add("--exclude-seen", action="store_true", help="leave out what a user has rated")
     options.add_shared(parser, "--titles", "--at")
+    options.add_filters(parser)
     add("--out", metavar="FILE", help=f"{options.TABLE_HELP}, or else a Parquet folder")
     options.add_common(parser, "--history")
 
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> None:
             at=args.at,
             titles=args.titles,
             out=out,
+            **options.filters(args),
         )
     if args.out and args.json:
         show({"out": args.out}, as_json=True)

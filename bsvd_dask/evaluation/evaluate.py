@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,33 +23,25 @@ from bsvd_dask.serving.batches import (
     Selection,
     need_ratings,
 )
-from bsvd_dask.serving.queries import make_query, with_list_options
+from bsvd_dask.serving.choice import pool_size
+from bsvd_dask.serving.queries import ListOptions, make_query
 from bsvd_dask.serving.top_n import TopNQuery
 from bsvd_dask.tuning.metrics import LIST_LENGTH, Scores
 
 
-class ListArguments(NamedTuple):
-    """The options of `Recommender.evaluate` that concern lists, not yet checked."""
-
-    n: object = None
-    liked: object = None
-    exclude_seen: bool = True
-    popularity: object = None
-    diversity: object = 0
-
-
-def _list_query(model: Model, options: ListArguments) -> TopNQuery | None:
+def _list_query(model: Model, options: ListOptions, liked: object) -> TopNQuery | None:
     """Check the options, and return which lists to make, if any."""
     checks.choice("exclude_seen", options.exclude_seen, (True, False))
-    if options.n is None and Factors in model:
-        for name, default in ListArguments._field_defaults.items():
-            if getattr(options, name) != default:
-                message = f"{name}= is for the metrics of lists. Also pass their length as n=."
-                raise InputError(message, name, "n")
-        return None
-    query = make_query(model, LIST_LENGTH if options.n is None else options.n, None)
-    query = with_list_options(model, query, options.popularity, options.diversity)
-    return query._replace(exclude_seen=options.exclude_seen)
+    if options.n is not None:
+        return make_query(model, options)
+    if Factors not in model:
+        return make_query(model, options._replace(n=LIST_LENGTH))
+    for name, value in (options._asdict() | {"liked": liked}).items():
+        default = ListOptions._field_defaults.get(name)
+        if value is not None and (default is None or value != default):
+            message = f"{name}= is for the metrics of lists. Also pass their length as n=."
+            raise InputError(message, name, "n")
+    return None
 
 
 def _what_is_liked(model: Model, liked: object) -> tuple[float, list[str]]:
@@ -84,11 +75,16 @@ def _liked_or_negative(part: RatingColumns, types: EventTypes, liked: list[str])
 
 
 def evaluate(
-    ratings: Ratings, model: Model, runner: Runner, options: ListArguments, history: Ratings | None
+    ratings: Ratings,
+    model: Model,
+    runner: Runner,
+    options: ListOptions,
+    liked: object,
+    history: Ratings | None,
 ) -> Scores:
     """Score `model` on held-out `ratings`. `Recommender.evaluate` describes options and result."""
-    query = _list_query(model, options)
-    threshold, liked_types = _what_is_liked(model, options.liked)
+    query = _list_query(model, options, liked)
+    threshold, liked_types = _what_is_liked(model, liked)
     if query is not None:
         need_ratings(model, history)
     runner = runner.for_job(ratings, None if query is None else history)
@@ -104,7 +100,9 @@ def evaluate(
             return scores
         n_users, n_items = test.shape[0], model.shape[1]
         # The batches hold the users' training ratings and their lists.
-        n_entries = model.users.counts.sum() + ENTRIES_PER_RESULT * n_users * min(query.n, n_items)
+        n_entries = model.users.counts.sum() + ENTRIES_PER_RESULT * n_users * min(
+            pool_size(query), n_items
+        )
         n_scores = n_users * n_items
         batched_users = BatchedPass(
             model,

@@ -2,7 +2,8 @@
 
 Each user's list is chosen from the whole catalogue, with no sampled negatives. A held-out item is
 *relevant* if its rating reaches a threshold. A pair of events is relevant if its total is
-positive. While seen items are left out of the lists, it must not be one of them.
+positive. While seen items are left out of the lists, it must not be one of them. Nor is an item
+that the filters leave out relevant, since no list may offer it.
 
 Scores are means over users, and standard errors treat the users as independent.
 """
@@ -18,8 +19,9 @@ from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.evaluation.baselines import Baselines, own_favourites, popularity_baselines
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import take_or_zero
+from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.serving.batches import BatchedPass, UserBatch
-from bsvd_dask.serving.listing import steered_lists
+from bsvd_dask.serving.choice import choose, choose_items
 from bsvd_dask.serving.top_n import TopNQuery
 from bsvd_dask.tuning.metrics import (
     METRICS,
@@ -53,15 +55,27 @@ def _training_part(batch: UserBatch, test: CSR, model: Model) -> CSR:
     return history.where(~(has_extra[rows] & test.contains(rows, history.indices)))
 
 
+def _baseline_lists(index: TopKIndex, excluded: CSR, query: TopNQuery) -> np.ndarray:
+    """Return the lists of a popularity ranking, under the same filters and caps as the model's."""
+    index = index.among(query.filter.allowed)
+    return choose(
+        lambda _, own, pooled, barred: index.best_offsets(own, min(pooled.n, index.size), barred),
+        excluded,
+        query._replace(diversity=0),
+    ).rows
+
+
 def _score_batch(
     batch: UserBatch,
     model: Model,
     query: TopNQuery,
     baselines: Baselines,
+    passes: np.ndarray,
     threshold: float,
     test: CSR,
 ) -> _BatchResult:
     history, is_relevant = _training_part(batch, test, model), test.data >= np.float32(threshold)
+    is_relevant &= passes[test.indices]
     excluded = model.excluded(history, exclude_seen=query.exclude_seen)
     if model.events is not None:
         is_relevant &= test.data > 0
@@ -71,12 +85,12 @@ def _score_batch(
     scored = np.flatnonzero(relevant.counts)
     rows, history, relevant = batch.rows[scored], history.take(scored), relevant.take(scored)
     excluded = excluded.take(scored)
-    top_items = steered_lists(model, rows, history, excluded, query).rows
+    top_items = choose_items(model, rows, history, excluded, query).rows
 
     metrics = ranking_metrics(top_items, relevant, query.n)
     for name, index in zip(("baseline_ndcg", "recent_baseline_ndcg"), baselines, strict=True):
         if index is not None:
-            popular_items = index.best_offsets(excluded, top_items.shape[1]).rows
+            popular_items = _baseline_lists(index, excluded, query)
             metrics[name] = ndcg_of_lists(popular_items, relevant, query.n)
     if model.events is not None and not query.exclude_seen:
         popular_items = baselines.most_liked.best_offsets(excluded, top_items.shape[1]).rows
@@ -104,7 +118,7 @@ def _popularity_percentiles(counts: np.ndarray) -> np.ndarray:
     return percentiles
 
 
-def _summarise(results: list[_BatchResult], model: Model) -> Scores:
+def _summarise(results: list[_BatchResult], model: Model, allowed: np.ndarray | None) -> Scores:
     is_known = np.concatenate([batch.known for batch in results])
     known, new = {}, {}
     for name in results[0].metrics:
@@ -128,7 +142,8 @@ def _summarise(results: list[_BatchResult], model: Model) -> Scores:
         scores["new_item_share"] = _mean(known["new_item_share"])
         if (known_item_ndcg := _mean(known["known_item_ndcg"])) is not None:
             scores["known_item_ndcg"] = known_item_ndcg
-    scores["coverage"] = int(np.count_nonzero(exposure)) / len(exposure)
+    n_allowed = len(exposure) if allowed is None else int(allowed.sum())
+    scores["coverage"] = int(np.count_nonzero(exposure)) / n_allowed
     if exposure.any():
         percentiles = _popularity_percentiles(model.items.counts)
         scores["popularity"] = float(np.average(percentiles, weights=exposure))
@@ -153,10 +168,14 @@ def score_lists(
     model, runner = users.model, users.runner
     # An unknown item gets a column beyond the model's. It is relevant, but no list can hold it.
     columns = np.where(item_rows >= 0, item_rows, model.shape[1] + np.cumsum(item_rows < 0))
+    passes = np.zeros(columns.max(initial=0) + 1, bool)
+    passes[columns] = query.filter.passes(test.ids[1].values, item_rows)
     positions = [np.arange(test.shape[0]), columns]
     tested = ratings_by_batch(
         test, positions, users.batches, runner, events=model.event_types
     ).parts
-    sent = runner.send([query, popularity_baselines(model, users.history, threshold, runner)])
+    sent = runner.send(
+        [query, popularity_baselines(model, users.history, threshold, runner), passes]
+    )
     results = users.results(_score_batch, lambda number: (*sent, threshold, tested[number]))
-    return _summarise(list(results), model)
+    return _summarise(list(results), model, query.filter.allowed)

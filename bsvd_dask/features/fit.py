@@ -18,7 +18,13 @@ from bsvd_dask.factors.row_values import RidgePenalty, RowValues
 from bsvd_dask.features import content_fit
 from bsvd_dask.features.part import in_catalogue, side_features, with_side_features
 from bsvd_dask.features.regression import RegressionRows, fit_regression
-from bsvd_dask.features.side import FeatureWeights, LinearMap, PriorStrength, SideFeatures
+from bsvd_dask.features.side import (
+    FeatureWeights,
+    LinearMap,
+    PriorStrength,
+    SideFeatures,
+    take_cells,
+)
 from bsvd_dask.features.space import FeatureSpace
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.cpu.sorting import bincount
@@ -39,6 +45,7 @@ class Catalogue(NamedTuple):
     ids: pa.Array  # distinct
     space: FeatureSpace
     matrix: CSR  # a row for each of `ids`
+    cells: np.ndarray | None = None  # likewise; see `SideFeatures`
 
     @classmethod
     def of(cls, model: Model, axis: int) -> "Catalogue | None":
@@ -46,15 +53,18 @@ class Catalogue(NamedTuple):
         if (features := side_features(model, axis)) is None:
             return None
         rows = np.flatnonzero(in_catalogue(model, axis))
-        return cls(
-            model.sides[axis].ids.values.take(rows), features.space, features.matrix.take(rows)
-        )
+        own = features.take(rows)
+        return cls(model.sides[axis].ids.values.take(rows), own.space, own.matrix, own.cells)
+
+    def rows_for(self, side: Side) -> np.ndarray:
+        """Return the position of each of the side's ids in the catalogue, or -1."""
+        rows = np.full(len(side.ids) + 1, -1)  # the last entry collects the ids that the side lacks
+        rows[side.ids.locate(self.ids)] = np.arange(len(self.ids))
+        return rows[:-1]
 
     def matrix_for(self, side: Side) -> CSR:
         """Return the features of each of the side's ids. An id without any has an empty row."""
-        rows = np.full(len(side.ids) + 1, -1)  # the last entry collects the ids that the side lacks
-        rows[side.ids.locate(self.ids)] = np.arange(len(self.ids))
-        return self.matrix.take(rows[:-1])
+        return self.matrix.take(self.rows_for(side))
 
 
 Catalogues: TypeAlias = tuple[Catalogue | None, Catalogue | None]  # for users and for items
@@ -73,7 +83,7 @@ def _commonest_first(catalogue: Catalogue, side: Side) -> tuple[Catalogue, int]:
     columns[order] = np.arange(len(order))
     matrix = matrix.remap_columns(columns) if len(order) else matrix
     n_regressed = min(int(np.count_nonzero(frequencies > 1)), _MAX_FEATURES)
-    return Catalogue(catalogue.ids, catalogue.space.take(order), matrix), n_regressed
+    return catalogue._replace(space=catalogue.space.take(order), matrix=matrix), n_regressed
 
 
 def _row_like_unknown_id(fitted: Factors, axis: int) -> RowValues:
@@ -183,7 +193,9 @@ def with_ids(model: Model, axis: int, ids: pa.Array) -> Model:
 def _attach(model: Model, axis: int, catalogue: Catalogue, features: SideFeatures) -> Model:
     """Add the catalogue's other ids to the model, and the prior to all its rows."""
     grown = with_ids(model, axis, catalogue.ids)
-    features = replace(features, matrix=catalogue.matrix_for(grown.sides[axis]))
+    rows = catalogue.rows_for(grown.sides[axis])
+    cells = take_cells(catalogue.cells, rows)
+    features = replace(features, matrix=catalogue.matrix.take(rows), cells=cells)
     return with_side_features(grown, axis, features, np.arange(grown.shape[axis]), model)
 
 

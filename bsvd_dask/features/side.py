@@ -24,8 +24,14 @@ from bsvd_dask.factors.row_values import RowValues
 from bsvd_dask.features.space import FeatureSpace
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.memory import aligned_zeros
+from bsvd_dask.model.rows import take_or_zero
 
 _MIN_UNEXPLAINED = 0.1  # ratings can always overrule features
+
+
+def take_cells(cells: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+    """Return these `rows` of `SideFeatures.cells`. Row -1 has gaps."""
+    return None if cells is None else take_or_zero(cells, rows)
 
 
 class LinearMap(NamedTuple):
@@ -113,6 +119,9 @@ class SideFeatures:
     lists: LinearMap  # to an item's row of V, or to a user's mean projection x V
     weights: FeatureWeights
     n_changes: int = 0  # the rated rows whose features were replaced since the maps were learnt
+    # Items only, unless from an older file: uint32 (n, len(space.compared_whole)), a hash of each
+    # cell, or 0 for a gap. See cells.py.
+    cells: np.ndarray | None = None
 
     @property
     def maps(self) -> dict[str, LinearMap]:
@@ -125,7 +134,7 @@ class SideFeatures:
 
     def take(self, rows: np.ndarray) -> "SideFeatures":
         """Return the features of these `rows`. Row -1 has none."""
-        return replace(self, matrix=self.matrix.take(rows))
+        return replace(self, matrix=self.matrix.take(rows), cells=take_cells(self.cells, rows))
 
     def _shrinkages(self, rows: np.ndarray, counts: np.ndarray) -> list["_Shrinkage"]:
         """Return the shrinkage of `rows` for each field of `RowValues`, in order."""

@@ -33,6 +33,11 @@ class FeatureGroup(NamedTuple):
         first, last = self.columns[0], self.columns[-1]
         return first if len(self.columns) == 1 else f"{first} to {last}"
 
+    @property
+    def has_values(self) -> bool:
+        """Whether each of its features is one value of the column. Those of a path are not."""
+        return self.kind in (CATEGORY, TAGS) and self.separator != ">"
+
 
 @dataclass(frozen=True)
 class FeatureSpace:
@@ -55,6 +60,14 @@ class FeatureSpace:
     def group_of_feature(self) -> np.ndarray:
         """Each feature's position in `groups`."""
         return self.keys >> KEY_BITS
+
+    @property
+    def compared_whole(self) -> list[FeatureGroup]:
+        """A group for each column whose features do not say which cells are equal; see cells.py."""
+        told = {group.label for group in self.groups if group.has_values}
+        return [
+            g for g in self.groups if g.kind in (NUMBER, TEXT_WORDS, TAGS) and g.label not in told
+        ]
 
     def take(self, features: np.ndarray) -> "FeatureSpace":
         """Return the space of only these features, in this order."""

@@ -46,6 +46,7 @@ _WEIGHTS = {
 }
 _SPACE_ARRAYS = {"keys": "keys", "idf": "idf"}
 _MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
+_CELLS = {"cells": "cells"}
 _MAPS = {"biases": "biases", "factors": "factors", "lists": "lists"}  # each a _LINEAR_MAP
 _LINEAR_MAP = {"mean": "mean", "coefficients": "coefficients", "explained": "explained"}
 
@@ -64,6 +65,7 @@ def write_features(sides: Sequence[SideFeatures | None]) -> Stored:
         header[f"{side}_{_KEY}"] = own
         named = to_json(space, _SPACE_ARRAYS) | to_json(features.matrix, _MATRIX)
         arrays |= {prefix + stored: array for stored, array in named.items()}
+        arrays |= name_arrays(vars(features), _CELLS, prefix)
         for field, linear in features.maps.items():
             arrays |= name_arrays(linear._asdict(), _LINEAR_MAP, f"{prefix}{_MAPS[field]}_")
     return Stored(header, arrays)
@@ -91,6 +93,10 @@ def _validate(features: SideFeatures, model: Model, axis: int) -> None:
     if not (
         maps_fit
         and has_shape(matrix, model.shape[axis], ())
+        and (
+            features.cells is None
+            or features.cells.shape == (len(matrix), len(space.compared_whole))
+        )
         and space.keys.shape == space.idf.shape
         and (matrix.indices < len(space.keys)).all()
         and np.isin(space.group_of_feature, range(len(space.groups))).all()
@@ -116,6 +122,7 @@ def read_side_features(archive: Archive, model: Model, axis: int) -> SideFeature
         matrix=CSR(**read_arrays(archive, _MATRIX, prefix)),
         weights=FeatureWeights(**from_json(header, _WEIGHTS)),
         **maps,
+        **read_arrays(archive, _CELLS, prefix),
         **from_json(header, _FEATURES),
     )
     _validate(features, model, axis)

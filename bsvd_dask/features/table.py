@@ -44,7 +44,7 @@ class FeatureTable(NamedTuple):
 
     def as_fitted(self, space: FeatureSpace) -> "FeatureTable":
         """Return the table with the names that its columns had in `fit`, or refuse them."""
-        fitted = _fitted_names(self.columns, space)
+        fitted = fitted_names(self.columns, space)
         for name in self.columns:
             is_id = name_key(name) == name_key(space.id_column)
             if name not in fitted and not is_id and not is_row_label(name):
@@ -64,7 +64,7 @@ def is_row_label(name: str) -> bool:
     return name == INDEX or is_index_name(name)
 
 
-def _fitted_names(names: Iterable[str], space: FeatureSpace) -> dict[str, str]:
+def fitted_names(names: Iterable[str], space: FeatureSpace) -> dict[str, str]:
     """Return the name in `fit` of each of `names` that the model has a column for."""
     known = {name_key(name): name for name in space.column_names}
     known |= {name: name for name in space.column_names}
@@ -299,7 +299,7 @@ def later_table(given: GivenTable, space: FeatureSpace, role: str) -> FeatureTab
 
     They are in the column that had them in `fit`, or else in one that holds none of the features.
     """
-    fitted = _fitted_names(given.columns, space)
+    fitted = fitted_names(given.columns, space)
     unknown = [name for name in given.columns if name not in fitted or is_row_label(name)]
     as_before = [name for name in unknown if name_key(name) == name_key(space.id_column)]
     candidates = as_before or [name for name in unknown if not is_index_name(name)]
@@ -313,7 +313,7 @@ def later_table(given: GivenTable, space: FeatureSpace, role: str) -> FeatureTab
     # However few its rows, a column is one of properties if it names a column of the model.
     for key, value in permutations(others if len(others) == 2 else [], 2):
         cells = table.columns[key]
-        if is_text(cells) and _fitted_names(pc.unique(cells).drop_null().to_pylist(), space):
+        if is_text(cells) and fitted_names(pc.unique(cells).drop_null().to_pylist(), space):
             return _pivoted(table, key, value)
     return _pivoted(table, *pair) if (pair := _property_and_value(table, others)) else table
 

@@ -28,6 +28,8 @@ def differing(side: Side, features: SideFeatures, catalogue: Catalogue) -> np.nd
     alike = np.flatnonzero(~differs)
     old, new = old.take(alike), new.take(alike)
     differs[alike[new.rows[(old.indices != new.indices) | ~np.isclose(old.data, new.data)]]] = True
+    if features.cells is not None:
+        differs |= (features.cells[rows] != catalogue.cells).any(axis=1)
     marks: np.ndarray = differs & (rows >= 0)
     return marks
 
@@ -44,10 +46,14 @@ def set_features(model: Model, axis: int, catalogue: Catalogue, chosen: np.ndarr
     others = np.arange(len(side.ids))
     others[rows] = -1
     parts = [old.matrix.take(others), catalogue.matrix.take(np.flatnonzero(chosen))]
+    if (cells := old.cells) is not None and catalogue.cells is not None:
+        cells = cells.copy()
+        cells[rows] = catalogue.cells[chosen]
     features = replace(
         old,
         space=catalogue.space,
         matrix=CSR.join(len(others), parts, [slice(None), rows]),
+        cells=cells,
         n_changes=old.n_changes + int(np.count_nonzero(side.counts[rows])),
     )
     return with_side_features(grown, axis, features, rows, model)

@@ -25,7 +25,7 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.evaluation.evaluate import ListArguments, evaluate
+from bsvd_dask.evaluation.evaluate import evaluate
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
 from bsvd_dask.io.read.sources import open_source
@@ -58,9 +58,10 @@ from bsvd_dask.recommender.features import (
 )
 from bsvd_dask.recommender.tables import deliver_lists, deliver_neighbors, open_destination
 from bsvd_dask.recommender.titles import Titles, TitlesLike
+from bsvd_dask.serving.lookup import count_unknown
 from bsvd_dask.serving.predict import pair_options, predict, predict_source
 from bsvd_dask.serving.predict_stream import PairCounts, write_predictions
-from bsvd_dask.serving.queries import count_unknown, make_query, require_blend, with_list_options
+from bsvd_dask.serving.queries import ListOptions, make_query, require_blend
 from bsvd_dask.serving.recommend import Recommendations, recommend_for
 from bsvd_dask.serving.rerank import Reranking
 from bsvd_dask.training.checkpoint_files import delete_finished
@@ -349,6 +350,10 @@ class Recommender:
         exclude_seen: bool = True,
         popularity: float | None = None,
         diversity: float = 0,
+        items: IdsLike | None = None,
+        exclude_items: IdsLike | None = None,
+        min_ratings: int | None = None,
+        max_per: Mapping[str, int] | None = None,
     ) -> dict[str, float | None]:
         """Measure the prediction error on the ratings `X` and, with `n`, the top-`n` lists.
 
@@ -365,6 +370,8 @@ class Recommender:
             With False, lists may hold what a user already has, and repeat purchases count as hits.
         popularity, diversity
             As for `recommend`.
+        items, exclude_items, min_ratings, max_per
+            Likewise, and for the baselines too. An item that the filters leave out is no hit.
 
         Returns
         -------
@@ -375,8 +382,9 @@ class Recommender:
         with self._runner() as runner:
             model = self._fitted()
             ratings, earlier = ratings_of(X, model=model), optional_ratings(history, model)
-            arguments = ListArguments(n, liked, exclude_seen, popularity, diversity)
-            return evaluate(ratings, model, runner, arguments, earlier)
+            filters = items, exclude_items, min_ratings, max_per
+            options = ListOptions(n, None, popularity, diversity, False, exclude_seen, *filters)
+            return evaluate(ratings, model, runner, options, liked, earlier)
 
     def score(self, X: RatingsLike, y: object = None) -> float:
         """Return the negative RMSE or, for events, NDCG@10, so that greater is better."""
@@ -398,6 +406,7 @@ class Recommender:
         items: IdsLike | None = None,
         exclude_items: IdsLike | None = None,
         min_ratings: int | None = None,
+        max_per: Mapping[str, int] | None = None,
         history: RatingsLike | None = None,
         at: object = None,
         titles: TitlesLike | None = None,
@@ -430,6 +439,10 @@ class Recommender:
             Both also shape the list. Without kept ratings, `history` must hold all of them.
         items, exclude_items, min_ratings
             List only these items, none of those, and only items with so many training ratings.
+            Ids may come in a table or a `pathlib.Path`. Filters that no item passes are refused.
+        max_per
+            Such as {"brand": 2}: each rank takes the best item that keeps at most so many in the
+            list with one value, or one tag, of that column of `item_features`. Gaps are not capped.
         at
             A time, for a "temporal" model.
         titles
@@ -441,10 +454,9 @@ class Recommender:
             fsspec's options for an `out` that is a URL.
         """
         model = self._fitted()
-        query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
-        query = with_list_options(
-            model, query, popularity, diversity, reasons=reasons, exclude_seen=exclude_seen
-        )
+        filters = items, exclude_items, min_ratings, max_per
+        options = ListOptions(n, by, popularity, diversity, reasons, exclude_seen, *filters, at)
+        query = make_query(model, options)
         titled = Titles.read(titles, model.items.ids, "item")
         with self._runner() as runner:
             earlier = optional_ratings(history, model)
@@ -465,6 +477,7 @@ class Recommender:
         items: IdsLike | None = None,
         exclude_items: IdsLike | None = None,
         min_ratings: int | None = None,
+        max_per: Mapping[str, int] | None = None,
         at: object = None,
         titles: TitlesLike | None = None,
     ) -> pd.DataFrame:
@@ -475,10 +488,9 @@ class Recommender:
         The other options are those of `recommend`. The model does not change.
         """
         model = self._fitted()
-        query = make_query(model, n, by, items, exclude_items, min_ratings, at=at)
-        query = with_list_options(
-            model, query, popularity, diversity, reasons=reasons, exclude_seen=exclude_seen
-        )
+        filters = items, exclude_items, min_ratings, max_per
+        options = ListOptions(n, by, popularity, diversity, reasons, exclude_seen, *filters, at)
+        query = make_query(model, options)
         titled = Titles.read(titles, model.items.ids, "item")
         encoded = visitor_features(model, features)
         return titled.add_to_frame(recommend_for(model, ratings, query, encoded))
@@ -492,6 +504,10 @@ class Recommender:
         popularity: float | None = None,
         reasons: bool = False,
         exclude_seen: bool = False,
+        items: IdsLike | None = None,
+        exclude_items: IdsLike | None = None,
+        min_ratings: int | None = None,
+        max_per: Mapping[str, int] | None = None,
         history: RatingsLike | None = None,
         at: object = None,
         titles: TitlesLike | None = None,
@@ -504,13 +520,12 @@ class Recommender:
         once. Users come in the order of their ids, each with their best `n` candidates, or all.
         An item that the model has not seen is scored as one that nobody has, with a warning.
 
-        The other options are those of `recommend`, but seen items stay by default.
+        The other options are those of `recommend`, but seen and marked items stay by default.
         """
         model = self._fitted()
-        query = make_query(model, MAX_IDS if n is None else n, by, at=at)
-        query = with_list_options(
-            model, query, popularity, reasons=reasons, exclude_seen=exclude_seen
-        )
+        n, filters = MAX_IDS if n is None else n, (items, exclude_items, min_ratings, max_per)
+        options = ListOptions(n, by, popularity, 0, reasons, exclude_seen, *filters, at)
+        query = make_query(model, options)
         titled = Titles.read(titles, model.items.ids, "item")
         with self._runner() as runner:
             source = open_source(as_table(X), pair_options(model))
@@ -542,7 +557,7 @@ class Recommender:
             As for `recommend`.
         """
         model = self._fitted()
-        query = with_list_options(model, make_query(model, 1, None, at=at), popularity)
+        query = make_query(model, ListOptions(popularity=popularity, at=at))
         require_blend(query, "An explanation")
         limit = None if n is None else checks.whole("n", n, 1)
         row, titled = item_row(model, item), Titles.read(titles, model.items.ids, "item")
@@ -558,6 +573,7 @@ class Recommender:
         among: IdsLike | None = None,
         exclude_items: IdsLike | None = None,
         min_ratings: int | None = None,
+        max_per: Mapping[str, int] | None = None,
         titles: TitlesLike | None = None,
         out: Destination | None = None,
         storage_options: StorageOptions | None = None,
@@ -566,10 +582,11 @@ class Recommender:
 
         The score is a cosine, times m / (m + 20) for a neighbour with m ratings. `by="rating"`
         compares factors alone, and "blend" also who rates the items. `among` limits the neighbours.
-        `titles` names them. `out` is a file or a function, as for `recommend`.
+        The other options are those of `recommend`, but `out` is no folder.
         """
         model = self._fitted()
-        query = make_query(model, n, by, among, exclude_items, min_ratings, axis=_ITEMS)
+        options = ListOptions(n, by, items=among, exclude_items=exclude_items, max_per=max_per)
+        query = make_query(model, options._replace(min_ratings=min_ratings))
         with self._runner() as runner:
             return deliver_neighbors(
                 model, _ITEMS, items, query, runner, out, storage_options, titles
@@ -589,7 +606,8 @@ class Recommender:
     ) -> pd.DataFrame | None:
         """Return the nearest neighbours of `users`, as `similar_items` does for items."""
         model = self._fitted()
-        query = make_query(model, n, by, among, exclude_users, min_ratings, axis=_USERS)
+        options = ListOptions(n, by, items=among, exclude_items=exclude_users)
+        query = make_query(model, options._replace(min_ratings=min_ratings), _USERS)
         with self._runner() as runner:
             return deliver_neighbors(model, _USERS, users, query, runner, out, storage_options)
 

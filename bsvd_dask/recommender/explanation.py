@@ -13,7 +13,7 @@ from bsvd_dask.recommender.arguments import RatingsLike, optional_ratings
 from bsvd_dask.serving.batches import one_user
 from bsvd_dask.serving.explain import explain
 from bsvd_dask.serving.listing import labels_or_none
-from bsvd_dask.serving.queries import locate, select_ids
+from bsvd_dask.serving.lookup import locate, select_ids
 from bsvd_dask.serving.recommend import as_visitor
 from bsvd_dask.serving.top_n import TopNQuery
 
@@ -22,7 +22,7 @@ def item_row(model: Model, item: object) -> int:
     """Return the row of one item, which the model must know."""
     if item is None or is_list_like(item):
         raise InputError(f"item must be one id, not a {type(item).__name__}.", "item")
-    (row,) = locate(model.items, item, "item").rows
+    (row,) = locate(model.items.ids, item, "item").rows
     if row < 0:
         raise InputError(f"The model has not seen the item {item!r}. Check the id, or fold it in.")
     return int(row)

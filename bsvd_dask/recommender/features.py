@@ -12,6 +12,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError, InputWarning, warn
+from bsvd_dask.features.cells import hash_cells
 from bsvd_dask.features.fit import Catalogue, Catalogues, learn_features
 from bsvd_dask.features.part import side_features
 from bsvd_dask.features.side import SideFeatures
@@ -52,7 +53,9 @@ def _fit_and_encode(given: GivenTable, rated: Ids, role: str) -> Catalogue:
     message = "%s: the %s ids are in %s. Took %s."
     logger.info(message, table.name, role, space.id_column, ", ".join(taken))
     _check_ids(table.ids.ids, rated, role)
-    return Catalogue(table.ids.ids, space, matrix)
+    return Catalogue(
+        table.ids.ids, space, matrix, hash_cells(space, table) if role == "item" else None
+    )
 
 
 def _encoded(tables: Sequence[_Pending], rated: Sequence[Ids]) -> Catalogues:
@@ -153,12 +156,14 @@ def _fitted_features(model: Model, axis: int, option: str) -> SideFeatures:
     return features
 
 
-def _encode_as_fitted(
-    features: SideFeatures, table: FeatureTable, earlier: CSR | None = None
-) -> Catalogue:
+def _encode_as_fitted(earlier: SideFeatures, table: FeatureTable) -> Catalogue:
+    """Encode a later table, whose ids have had the features `earlier` so far."""
     from bsvd_dask.features.encoding import encode
 
-    return Catalogue(table.ids.ids, *encode(features.space, table, earlier))
+    space, cells = earlier.space, earlier.cells
+    if cells is not None:
+        cells = hash_cells(space, table.as_fitted(space), cells)
+    return Catalogue(table.ids.ids, *encode(space, table, earlier.matrix), cells)
 
 
 def _tables(source: FeaturesLike | None, model: Model, axis: int) -> list[FeaturesLike]:
@@ -184,7 +189,7 @@ def add_features(model: Model, given: GivenFeatures, *, replacing: bool) -> Mode
             side, features = model.sides[axis], _fitted_features(model, axis, "any now")
             table = later_table(read_table(source, f"{role}_features", role), features.space, role)
             rows = side.ids.locate(table.ids.ids)
-            catalogue = _encode_as_fitted(features, table, features.matrix.take(rows))
+            catalogue = _encode_as_fitted(features.take(rows), table)
             differs = differing(side, features, catalogue)
             n_unused += 0 if replacing else int(np.count_nonzero(differs))
             model = set_features(model, axis, catalogue, (rows < 0) | differs & replacing)
@@ -201,7 +206,7 @@ def visitor_features(model: Model, features: object) -> CSR | None:
     """Encode the argument `features` of `recommend_for`, as a matrix of one row."""
     if features is None:
         return None
-    fitted = _fitted_features(model, 0, "a visitor's features")
+    fitted = _fitted_features(model, 0, "a visitor's features").take(np.array([-1]))
     matrix = _encode_as_fitted(fitted, one_row(read_visitor(features))).matrix
     return matrix if len(matrix.indices) else None
 

@@ -80,7 +80,7 @@ def deliver_neighbors(
     if ids is None:
         everyone, size = model.sides[axis].ids.values, max(_ROWS_AT_ONCE // query.n, 1)
         batches = [everyone[first : first + size] for first in range(0, len(everyone), size)]
-    with open_destination(out, storage_options, [titled.path]) as write:
+    with open_destination(out, storage_options, [titled.path, *query.filter.paths]) as write:
         for batch in batches:
             write(titled.add_to_table(similar(model, axis, batch, query, runner).to_arrow()))
     return None

@@ -22,7 +22,7 @@ from bsvd_dask.recommender.arguments import (
     warn_of_input,
 )
 from bsvd_dask.recommender.features import FeaturesLike, GivenFeatures
-from bsvd_dask.serving.queries import locate
+from bsvd_dask.serving.lookup import locate
 from bsvd_dask.updates.batch import Batch, with_folded
 from bsvd_dask.updates.fold_in import fold_in
 from bsvd_dask.updates.forget import forget
@@ -94,7 +94,7 @@ def _take_out(model: Model, axis: int, ids: IdsLike | None) -> tuple[Model, np.n
     if ids is None:
         return model, np.empty(0, np.int64)
     name = ("users", "items")[axis]
-    given, rows = locate(model.sides[axis], ids, name)
+    given, rows = locate(model.sides[axis].ids, ids, name)
     unknown = rows < 0
     if model.marks is not None:
         unknown &= model.marks.ids[axis].locate(given) < 0

@@ -20,7 +20,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.cpu.gram import Sparse
 from bsvd_dask.kernels.cpu.sorting import take
-from bsvd_dask.kernels.cpu.topk import PANEL, Panels, SparseTerm, TopK, row_norms, top_k
+from bsvd_dask.kernels.cpu.topk import PANEL, Barred, Panels, SparseTerm, TopK, row_norms, top_k
 from bsvd_dask.kernels.devices import has_gpu, use_gpu
 from bsvd_dask.kernels.memory import aligned_zeros, as_float32
 
@@ -81,6 +81,14 @@ class TopKIndex:
         bounds[:, -1] = panel_offsets.max(axis=1)
         return replace(self, panels=Panels(vectors, rows, panel_offsets, bounds))
 
+    def among(self, allowed: np.ndarray | None) -> "TopKIndex":
+        """Return an index that finds only the rows in the mask `allowed`, if there is one."""
+        if allowed is None:
+            return self
+        offsets = np.empty(self.size, np.float32)
+        offsets[self.panels.rows.ravel()[: self.size]] = self.panels.offsets.ravel()[: self.size]
+        return self.with_offsets(np.where(allowed, offsets, -np.inf))
+
     def with_matrix(self, matrix: CSR, scales: np.ndarray) -> "TopKIndex":
         """Return an index that shares these vectors, and has a sparse term."""
         if not len(matrix.indices):
@@ -97,11 +105,13 @@ class TopKIndex:
         k: int,
         weights: CSR | None = None,
         device_name: str = "cpu",
+        barred: Barred | None = None,
     ) -> TopK:
         """Return the `k` best rows for each query. `queries` is in groups, like the vectors.
 
         Row q of `excluded` has an entry for each row of the index that query q must not find.
-        `weights` has the queries of the sparse term. A process that lacks the device uses its CPU.
+        `weights` has the queries of the sparse term. A process that lacks the device uses its CPU,
+        as does a search with `barred` rows.
         """
         sparse = None
         if self.matrix and self.scales is not None and weights and len(weights.indices):
@@ -110,13 +120,13 @@ class TopKIndex:
         # With a clipped product, or without vectors, many rows have nearly equal scores. The GPU's
         # float32 scores could not order them, so those searches stay on the CPU.
         suits_gpu = self.max_product == np.inf and self.panels.vectors.size and len(excluded) and k
-        if device_name != "cpu" and suits_gpu and has_gpu():
+        if device_name != "cpu" and suits_gpu and barred is None and has_gpu():
             use_gpu(device_name)
             from bsvd_dask.kernels.cuda import topk as cuda_topk
 
             return cuda_topk.top_k(queries, self.panels, skipped, k, sparse)
-        return top_k(queries, self.panels, skipped, k, self.max_product, sparse)
+        return top_k(queries, self.panels, skipped, k, self.max_product, sparse, barred)
 
-    def best_offsets(self, excluded: CSR, k: int) -> TopK:
+    def best_offsets(self, excluded: CSR, k: int, barred: Barred | None = None) -> TopK:
         """`search` for an index without vectors."""
-        return self.search([np.empty((len(excluded), 0), np.float32)], excluded, k)
+        return self.search([np.empty((len(excluded), 0), np.float32)], excluded, k, barred=barred)

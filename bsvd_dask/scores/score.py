@@ -7,7 +7,7 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.cpu import pair_scores
-from bsvd_dask.kernels.cpu.topk import TopK, row_norms
+from bsvd_dask.kernels.cpu.topk import Barred, TopK, row_norms
 from bsvd_dask.scores.cache import Cache
 from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.scores.terms import Dense, Offsets, Sparse, Term
@@ -20,6 +20,14 @@ def _stack(terms: Sequence[Sparse]) -> CSR:
     return CSR.stack(
         *(CSR(m.indptr, m.indices, m.data * scales[m.indices]) for _, m, scales in terms)
     )
+
+
+def _as_entries(barred: Barred) -> CSR:
+    """Return a row for each query, with an entry for each item that it bars."""
+    owners = np.repeat(np.arange(len(barred.row_indptr) - 1), np.diff(barred.row_indptr))
+    bars = np.split(barred.query_values, barred.query_indptr[1:-1])
+    rows = (np.unique(owners[np.isin(barred.row_values, own)]).astype(np.uint32) for own in bars)
+    return CSR.stack(*(CSR(np.array([0, len(r)]), r, np.ones(len(r), np.float32)) for r in rows))
 
 
 class Score:
@@ -107,7 +115,12 @@ class Score:
         return index if sparse is None else index.with_matrix(sparse.matrix, sparse.scales)
 
     def search(
-        self, n: int, excluded: CSR, allowed: np.ndarray | None = None, device_name: str = "cpu"
+        self,
+        n: int,
+        excluded: CSR,
+        allowed: np.ndarray | None = None,
+        device_name: str = "cpu",
+        barred: Barred | None = None,
     ) -> TopK:
         """Return each user's `n` best items, from an index. The first search builds it.
 
@@ -121,11 +134,13 @@ class Score:
         else:
             index = built.with_offsets(self._allowed_offsets(allowed))
         queries, sparse = [term.queries for term in self._dense], self._joined_sparse
-        top = index.search(queries, excluded, n, sparse and sparse.queries, device_name)
+        top = index.search(queries, excluded, n, sparse and sparse.queries, device_name, barred)
         top.scores[:] += self._constants[:, None]
         return top
 
-    def scan(self, n: int, excluded: CSR, allowed: np.ndarray | None = None) -> TopK:
+    def scan(
+        self, n: int, excluded: CSR, allowed: np.ndarray | None = None, barred: Barred | None = None
+    ) -> TopK:
         """Return what `search` does by a linear scan, which makes no copy of the items."""
 
         def measure() -> np.ndarray:
@@ -133,6 +148,8 @@ class Score:
             pairs = zip(self._dense, scales, strict=True)
             return np.stack([row_norms(term.vectors) * scale for term, scale in pairs])
 
+        if barred is not None:
+            excluded = excluded.merged(_as_entries(barred))
         norms, seen = self._cache.get("norms", measure), (excluded.indptr, excluded.indices)
         return pair_scores.scan(self._for_kernels(allowed), norms, seen, n)
 

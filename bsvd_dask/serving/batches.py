@@ -67,9 +67,8 @@ class UserBatch(NamedTuple):
         return cls(number, users.rows, history, marked)
 
     def excluded(self, model: Model, *, exclude_seen: bool) -> CSR:
-        """Return the items to leave out of each user's list."""
-        own = model.excluded(self.history, exclude_seen=exclude_seen)
-        return own.merged(self.marked) if exclude_seen else own
+        """Return the items to leave out of each user's list. Marks hold in either case."""
+        return model.excluded(self.history, exclude_seen=exclude_seen).merged(self.marked)
 
 
 def check_history(

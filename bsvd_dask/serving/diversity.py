@@ -7,9 +7,9 @@ within the pool. The similarity of two items is the cosine of neighbours.py, wit
 import numpy as np
 
 from bsvd_dask.kernels.cpu import mmr
+from bsvd_dask.kernels.cpu.caps import Limits
 from bsvd_dask.kernels.cpu.topk import TopK
-from bsvd_dask.model.model import Model
-from bsvd_dask.serving.neighbours import similarity
+from bsvd_dask.serving.neighbours import Similarity
 from bsvd_dask.serving.top_n import TopNQuery
 
 _MIN_POOL = 100
@@ -18,9 +18,9 @@ _POOL_PER_RESULT = 5
 _RELEVANCE_RANGE = 1 / 3
 
 
-def pool_size(query: TopNQuery) -> int:
-    """Return how many of each user's best items it takes to make their list."""
-    return max(_MIN_POOL, _POOL_PER_RESULT * query.n) if query.diversity else query.n
+def pool_size(n: int) -> int:
+    """Return how many of a user's best items a list of `n` is chosen from."""
+    return max(_MIN_POOL, _POOL_PER_RESULT * n)
 
 
 def _relevance(pools: TopK) -> np.ndarray:
@@ -35,20 +35,26 @@ def _relevance(pools: TopK) -> np.ndarray:
     return relevance
 
 
-def _similarity(model: Model, by: str, items: np.ndarray) -> mmr.Similarity:
-    of_all = similarity(model, 1, by)
-    units, scales = of_all.unit_vectors(items)
-    vectors = np.concatenate(units, axis=1, dtype=np.float32)
-    return mmr.Similarity(vectors, scales.astype(np.float32), items, of_all.links.triple)
+def select(pools: TopK, n_begun: int, n: int, query: TopNQuery, alike: Similarity) -> np.ndarray:
+    """Return the positions in each pool of a list of `n`, within any caps and padded with -1.
 
-
-def diversify(model: Model, pools: TopK, query: TopNQuery) -> TopK:
-    """Choose each user's list from their `pool_size` best items. The items keep their scores."""
+    The first `n_begun` columns of `pools` hold what each list has already taken.
+    """
     filled = pools.rows >= 0
     items, codes = np.unique(pools.rows[filled], return_inverse=True)
-    coded = np.full(filled.shape, -1)
+    coded, chosen = np.full(filled.shape, -1), np.full((len(filled), n), -1)
     coded[filled] = codes
-    alike, n = _similarity(model, query.by, items), min(query.n, filled.shape[1])
-    chosen = mmr.select(coded, _relevance(pools), alike, query.diversity, n)
-    scores, rows = (np.take_along_axis(array, chosen, axis=1) for array in pools)
-    return TopK(np.where(chosen >= 0, scores, -np.inf), np.where(chosen >= 0, rows, -1))
+    chosen[:, :n_begun] = np.where(filled[:, :n_begun], np.arange(n_begun), -1)
+    relevance = np.zeros(filled.shape)
+    relevance[:, n_begun:] = _relevance(TopK(pools.scores[:, n_begun:], pools.rows[:, n_begun:]))
+
+    units, scales = alike.unit_vectors(items)
+    vectors = np.concatenate(units, axis=1, dtype=np.float32)
+    similarity = mmr.Similarity(vectors, scales.astype(np.float32), items, alike.links.triple)
+    limits = Limits(
+        np.zeros(len(items) + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.int64)
+    )
+    if query.caps is not None:
+        limits = query.caps.limits(items)
+    mmr.select(coded, relevance, similarity, query.diversity, limits, chosen)
+    return chosen

@@ -16,7 +16,8 @@ from bsvd_dask.factors.part import Factors
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.serving.batches import UserBatch, map_users, need_ratings
-from bsvd_dask.serving.queries import make_query, select_ids
+from bsvd_dask.serving.lookup import select_ids
+from bsvd_dask.serving.queries import ListOptions, make_query
 
 PRIVACY_NOTICE = (
     "This export holds each user's seen items and vector, so it reveals who rated what. Protect "
@@ -61,7 +62,7 @@ def list_arrays(
     model: Model, sides: list[str], history: Ratings | None, runner: Runner
 ) -> dict[str, np.ndarray]:
     """Return the arrays, by name, for the default lists. `sides` holds "user", "item" or both."""
-    by = make_query(model, 1, None).by
+    by = make_query(model, ListOptions()).by
     if by == "rating" and model[Factors].max_product is not None:
         raise InputError(
             "This model clips its products, so its scores are no inner products. To export lists, "

@@ -10,15 +10,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bsvd_dask.data.csr import CSR
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.ids import is_whole
 from bsvd_dask.kernels.cpu.topk import TopK
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.serving.batches import Selection, UserBatch
-from bsvd_dask.serving.diversity import diversify, pool_size
+from bsvd_dask.serving.choice import choose_items
 from bsvd_dask.serving.explain import main_reasons
-from bsvd_dask.serving.top_n import TopNQuery, best_items
+from bsvd_dask.serving.top_n import TopNQuery
 
 
 class ListColumns(NamedTuple):
@@ -67,19 +66,11 @@ def with_details(
     return lists._replace(predicted_rating=factors.predict(users, items, seconds))
 
 
-def steered_lists(
-    model: Model, rows: np.ndarray, history: CSR, excluded: CSR, query: TopNQuery
-) -> TopK:
-    """Return the best items of the users at `rows`, under the query's popularity and diversity."""
-    top = best_items(model, rows, history, excluded, query._replace(n=pool_size(query)))
-    return diversify(model, top, query) if query.diversity else top
-
-
 def recommend_rows(model: Model, batch: UserBatch, query: TopNQuery) -> ListColumns:
     """Return the lists of a batch of users, with predicted ratings if there are any."""
     rows = batch.rows
     excluded = batch.excluded(model, exclude_seen=query.exclude_seen)
-    lists = ListColumns.of(steered_lists(model, rows, batch.history, excluded, query))
+    lists = ListColumns.of(choose_items(model, rows, batch.history, excluded, query))
     return with_details(model, batch, query, lists, lists.listed)
 
 

@@ -20,7 +20,7 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.features.part import in_catalogue
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.kernels.cpu.topk import TopK, row_norms
+from bsvd_dask.kernels.cpu.topk import Barred, TopK, row_norms
 from bsvd_dask.model.model import Model
 from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.serving.top_n import TopNQuery
@@ -77,19 +77,17 @@ class Similarity:
         index = TopKIndex.build(units, np.zeros_like(self.shrinkage), [1.0] * len(units))
         return index.with_matrix(self.links, scales * self.shrinkage)
 
-    def nearest(self, rows: np.ndarray, query: TopNQuery) -> TopK:
-        """Return the nearest other rows to `rows`.
+    def nearest(
+        self, rows: np.ndarray, excluded: CSR, query: TopNQuery, barred: Barred | None
+    ) -> TopK:
+        """Return the nearest rows to `rows`, apart from those in each one's row of `excluded`.
 
         The score of a neighbour with n ratings is `cosine * n / (n + _SHRINKAGE)`.
         """
-        index = self._index
-        if query.allowed is not None:
-            index = index.with_offsets(np.where(query.allowed, 0, -np.inf))
+        index = self._index.among(query.filter.allowed)
         queries, scales = self.unit_vectors(rows)
-        # Each query's one-hot row serves twice: it selects the query's row of R, and it excludes
-        # the query from its own neighbours.
-        itself = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), scales)
-        return index.search(queries, itself, min(query.n, index.size), itself)
+        one_hot = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), scales)  # selects rows of R
+        return index.search(queries, excluded, min(query.n, index.size), one_hot, barred=barred)
 
 
 def _list_vectors(lists: ListModel, rows: np.ndarray, links: CSR) -> _Vectors:

@@ -27,7 +27,6 @@ from bsvd_dask.io.write import writers
 from bsvd_dask.io.write.parquet_folder import part_path, replacing_folder
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
-from bsvd_dask.serving import queries
 from bsvd_dask.serving.batches import (
     ENTRIES_PER_RESULT,
     Selection,
@@ -35,8 +34,10 @@ from bsvd_dask.serving.batches import (
     map_users,
     need_ratings,
 )
-from bsvd_dask.serving.diversity import pool_size
+from bsvd_dask.serving.choice import choose, pool_size
+from bsvd_dask.serving.filters import ids_in
 from bsvd_dask.serving.listing import ListColumns, Listing, consume_concatenating, recommend_rows
+from bsvd_dask.serving.lookup import locate, select_ids
 from bsvd_dask.serving.neighbours import Similarity, similarity
 from bsvd_dask.serving.search_device import search_device
 from bsvd_dask.serving.top_n import TopNQuery
@@ -108,7 +109,7 @@ class Recommendations:
         device: str = "cpu",
     ) -> None:
         self.model = model
-        self._set_users(queries.select_ids(model.users, users, "users"), query, history)
+        self._set_users(select_ids(model.users, users, "users"), query, history)
         n_users, n_items = len(self.selection), model.shape[1]
         self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
         device_name = search_device(device, self.runner, n_users * n_items)
@@ -120,7 +121,7 @@ class Recommendations:
     def _set_users(self, users: Selection, query: TopNQuery, history: Ratings | None) -> None:
         self.selection, self.query = users, query
         # The files that the job reads, which its output must not overwrite.
-        self.inputs = [] if history is None else list(history.origin.paths)
+        self.inputs = [*query.filter.paths, *(() if history is None else history.origin.paths)]
         uses_history = query.exclude_seen or query.by == "blend"
         self.history = history if uses_history and len(users) else None
         if uses_history and (users.rows >= 0).any():
@@ -203,7 +204,7 @@ def _visitor_ratings(model: Model, ratings: object) -> CSR:
             f"Give a visitor's ratings as {{item: rating}}, not as a {type(ratings).__name__}."
         )
     items, cells = zip(*ratings.items(), strict=True) if len(ratings) else ((), ())
-    rows = queries.locate(model.items, items, "items").rows
+    rows = locate(model.items.ids, items, "items").rows
     values = to_ratings(to_arrow(list(cells)), None, lambda n: f"The item {items[n]!r}")
     if model.events is not None:
         usable = np.flatnonzero((rows >= 0) & (np.abs(values) > 0))
@@ -241,14 +242,15 @@ def recommend_for(
 
 
 def _neighbours_batch(rows: np.ndarray, alike: Similarity, query: TopNQuery) -> ListColumns:
-    return ListColumns.of(alike.nearest(rows, query))
+    itself = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), np.ones(len(rows), np.float32))
+    return ListColumns.of(choose(lambda at, *args: alike.nearest(rows[at], *args), itself, query))
 
 
 def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runner) -> Listing:
     """Return the nearest neighbours of the users (axis 0) or items `ids`, or of all for None."""
     alike = similarity(model, axis, query.by)
     side, name = model.sides[axis], _SIDE_NAMES[axis]
-    selection = queries.select_ids(side, ids, f"{name}s")
+    selection = select_ids(side, ids_in(ids, side.ids, f"{name}s", name), f"{name}s")
     if (selection.rows < 0).any():
         first = selection.ids[int(np.argmax(selection.rows < 0))].as_py()
         raise ValueError(
@@ -257,7 +259,7 @@ def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runn
     n_queries, n_candidates = len(selection), len(side.ids)
     n_scores = n_queries * n_candidates
     runner = runner.for_job(n_scores=n_scores)
-    entries = ENTRIES_PER_RESULT * n_queries * min(query.n, n_candidates)
+    entries = ENTRIES_PER_RESULT * n_queries * min(pool_size(query), n_candidates)
     batches = Batches.of(n_queries, entries, n_scores, runner)
 
     def attempt() -> list[ListColumns]:

@@ -22,12 +22,13 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputWarning, NoRatingsError, warn
 from bsvd_dask.io.chunk import Chunk, Source
 from bsvd_dask.io.ids import Ids
+from bsvd_dask.kernels.cpu.caps import admit
 from bsvd_dask.kernels.cpu.sorting import take
 from bsvd_dask.kernels.memory import indptr_from_counts
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.serving.batches import ENTRIES_PER_RESULT, Selection, UserBatch
 from bsvd_dask.serving.listing import ListColumns, with_details
-from bsvd_dask.serving.queries import select_ids
+from bsvd_dask.serving.lookup import select_ids
 from bsvd_dask.serving.recommend import Recommendations
 from bsvd_dask.serving.top_n import TopNQuery, score_pairs
 
@@ -70,14 +71,20 @@ def rerank_rows(
     query: TopNQuery,
     candidates: CSR,
     item_rows: np.ndarray,
+    passes: np.ndarray,
     marks: tuple[CSR, np.ndarray] | None = None,
 ) -> ListColumns:
     """Return the lists of a batch of users. Column c of `candidates` is the item `item_rows[c]`.
 
-    `batch` has no column for a marked item that the model lacks. Where that matters, `marks` has
-    all of the users' marks, and each candidate's column among them or -1.
+    `passes` marks the columns that pass the filters. `batch` has no column for a marked item that
+    the model lacks. Where that matters, `marks` has all of the users' marks, and each candidate's
+    column among them or -1.
     """
     columns = np.where(item_rows >= 0, item_rows, model.shape[1]).astype(np.uint32)
+    if not passes.all():
+        candidates = candidates.where(passes.take(candidates.indices))
+    if not query.exclude_seen:  # The caller chose these pairs, and may well rank held-out ones.
+        batch = batch._replace(marked=CSR.empty(len(candidates)))
     excluded = batch.excluded(model, exclude_seen=query.exclude_seen)
     if query.exclude_seen or len(excluded.indices):
         seen = excluded.contains(candidates.rows, take(columns, candidates.indices))
@@ -88,11 +95,15 @@ def rerank_rows(
     pairs = CSR(candidates.indptr, take(columns, candidates.indices), candidates.data)
     scores = score_pairs(model, batch.rows, batch.history, pairs, query)
 
+    order = best_first(pairs.counts, scores)
+    if query.caps is not None:
+        ranked = candidates.indices.take(order)
+        fits = admit(pairs.indptr, ranked, query.caps.limits(item_rows), query.n) > 0
+        order, pairs = order[fits], pairs.where(fits)
     lengths = np.minimum(pairs.counts, query.n)
     kept = indptr_from_counts(lengths)
     ranks = np.arange(1, kept[-1] + 1)
     ranks -= np.repeat(kept[:-1], lengths)
-    order = best_first(pairs.counts, scores)
     if len(ranks) < len(order):
         order = order.take(np.repeat(pairs.indptr[:-1] - 1, lengths) + ranks)
     listed = candidates.indices.take(order)
@@ -203,16 +214,17 @@ class Reranking(Recommendations):
 
     def _batch_inputs(self) -> Sequence[Sequence[Handle]]:
         assert self.items is not None
+        of_items = self.items.rows, self.query.filter.passes(self.items.ids, self.items.rows)
         if self._one_batch is not None:
-            return [self.runner.send([self._one_batch, self.items.rows])]
+            return [self.runner.send([self._one_batch, *of_items])]
         # The first call uses the pairs that planning has read. A later call is a retry after a
         # worker was lost, perhaps with some of those pairs, so it reads them again.
         pairs, self._prefetched_pairs = self._prefetched_pairs, None
         pairs = self._read() if pairs is None else pairs
         candidates = ratings_by_batch(pairs, self._positions, self.batches, self.runner).parts
-        (item_rows,) = self.runner.send([self.items.rows])
+        shared = self.runner.send(of_items)
         if (marks := self.model.marks) is None or self.items.rows.min() >= 0:
-            return [(matrix, item_rows) for matrix in candidates]
+            return [(matrix, *shared) for matrix in candidates]
         columns, users = marks.items.locate(self.items.ids), self.selection.ids
         sent = self.runner.send((marks.of_users(users[s]), columns) for s in self.batches.slices)
-        return [(matrix, item_rows, own) for matrix, own in zip(candidates, sent, strict=True)]
+        return [(matrix, *shared, own) for matrix, own in zip(candidates, sent, strict=True)]

@@ -7,10 +7,12 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import is_mapped
-from bsvd_dask.kernels.cpu.topk import TopK
+from bsvd_dask.kernels.cpu.topk import Barred, TopK
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.score import Score
+from bsvd_dask.serving.caps import Caps
+from bsvd_dask.serving.filters import Filter
 
 _FEW_USERS = 16  # For up to this many, a memory-mapped model is searched without an index.
 
@@ -21,7 +23,8 @@ class TopNQuery(NamedTuple):
     n: int  # the length of each list
     by: str = "blend"  # or "rating"
     popular_if_unknown: bool = True  # whether unknown users get the blend, whatever `by` is
-    allowed: np.ndarray | None = None  # a mask of the rows that may be listed
+    filter: Filter = Filter()
+    caps: Caps | None = None
     seconds: float | None = None  # the time for which to score, if biases vary with time
     exclude_seen: bool = True
     popularity: float = 0.0  # see `ScoreSpec`
@@ -46,27 +49,34 @@ def _scores(
 
 
 def best_items(
-    model: Model, rows: np.ndarray, history: CSR, excluded: CSR, query: TopNQuery
+    model: Model,
+    rows: np.ndarray,
+    history: CSR,
+    excluded: CSR,
+    query: TopNQuery,
+    barred: Barred | None = None,
 ) -> TopK:
     """Return the best items for the users at `rows`, where -1 is an unknown user.
 
     For the user `rows[n]`, row n of `history` has their ratings or events, and row n of `excluded`
-    has the items to leave out.
+    has the items to leave out. Of the query's rules, only its filter applies; see choice.py.
     """
     n = min(query.n, model.shape[1])
     # Processes share the arrays of a memory-mapped model. An index would be a private copy of them.
     scans = len(rows) <= _FEW_USERS and is_mapped(model.items.counts)
 
-    def best(score: Score, excluded: CSR) -> TopK:
+    def best(score: Score, excluded: CSR, barred: Barred | None) -> TopK:
         if scans:
-            return score.scan(n, excluded, query.allowed)
-        return score.search(n, excluded, query.allowed, query.device_name)
+            return score.scan(n, excluded, query.filter.allowed, barred)
+        return score.search(n, excluded, query.filter.allowed, query.device_name, barred)
 
     top = TopK(np.empty((len(rows), n)), np.empty((len(rows), n), np.int64))
     for at, score in _scores(model, rows, history, query):
         if len(at) == len(rows):
-            return best(score, excluded)
-        top.scores[at], top.rows[at] = best(score, excluded.take(at))
+            return best(score, excluded, barred)
+        top.scores[at], top.rows[at] = best(
+            score, excluded.take(at), barred and barred.of_queries(at)
+        )
     return top
 
 

@@ -116,8 +116,8 @@ def test_filters_combine_and_never_pad(fitted, train):
     assert 0 < allowed.sum() < 10
     assert_lists(fitted.recommend(by="rating", **filters), scores, fitted, 10)
     assert set(fitted.recommend_for({}, **filters).item) == set(fitted.item_ids_[allowed])
-    for empty in (fitted.recommend(items=[]), fitted.recommend([])):
-        assert (list(empty), len(empty)) == (COLUMNS, 0)
+    empty = fitted.recommend([])
+    assert (list(empty), len(empty)) == (COLUMNS, 0)
 
 
 @pytest.mark.parametrize("ranking", [True, False])

@@ -104,7 +104,7 @@ def test_diversity_keeps_to_the_filters(kind):
     assert set(zip(plain.user, plain.item, strict=True)) == set(
         zip(diverse.user, diverse.item, strict=True)
     )
-    assert model.recommend(users, items=[], diversity=0.5).empty
+    assert model.recommend([], diversity=0.5).empty
 
 
 def test_a_visitor_is_steered_as_a_user_is():

@@ -9,12 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import pyarrow as pa
+
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.chunk import OpenFile
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.read.csv_blocks import parse_whole
 from bsvd_dask.io.read.delimited import open_delimited
-from bsvd_dask.io.read.dialect import sniff
+from bsvd_dask.io.read.dialect import sniff, split_lines
 from bsvd_dask.io.read.files import FROM_SQL, File
 from bsvd_dask.io.read.frames import Table, to_table
 from bsvd_dask.io.read.json_records import all_records, open_json
@@ -23,6 +25,7 @@ from bsvd_dask.io.read.parquet import open_parquet, parquet_table
 from bsvd_dask.io.read.text import HEAD_BYTES, TextFile, open_text
 from bsvd_dask.io.read.xlsx import sheet_as_text
 from bsvd_dask.io.roles import MATRIX_ROLES, Schema
+from bsvd_dask.io.spelling import TEXT
 
 _PARQUET_MAGIC, _ZIP_MAGIC = b"PAR1", b"PK\x03\x04"
 _JSON_START = re.compile(rb'\{\s*"|\[\s*(\{|\[|\]\s*$)')  # but [a],b,3 is delimited text
@@ -118,6 +121,18 @@ def open_file(file: File, options: Options, first: Schema | None = None) -> Open
         raise InputError(f"{file.name} numbers its users from 1, like the file before. Join them.")
     opened = open_delimited(dialect, options)
     return opened._replace(kind="workbook") if is_workbook else opened
+
+
+def read_lines(file: File) -> pa.Array | None:
+    """The lines of a text file or a workbook that are not blank, each read as one cell of a CSV."""
+    if (identified := _identify(file, Options(pairs=True))) is None or identified.is_json:
+        return None
+    text = b"".join(block.data for block in identified.text.blocks()).decode(errors="replace")
+    lines = (line.strip() for line in text.splitlines())
+    cells = (
+        next(split_lines([c], "\0", strict=False))[0] if c[0] == '"' else c for c in lines if c
+    )
+    return pa.array(list(cells), TEXT)
 
 
 def read_whole_table(file: File) -> Table:

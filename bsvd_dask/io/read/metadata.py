@@ -160,11 +160,16 @@ def _from_matrix(name: str, ids: ArrayLike, matrix: object) -> GivenTable:
 
 
 def read_table(
-    source: object, name: str, role: str, storage_options: StorageOptions | None = None
+    source: object,
+    name: str,
+    role: str,
+    storage_options: StorageOptions | None = None,
+    *,
+    only_ids: bool = False,
 ) -> GivenTable:
     """Read the argument `name`, which describes the `role` "user" or "item".
 
-    docs/features.md lists the sources.
+    docs/features.md lists the sources. With `only_ids`, one column is enough.
     """
     if is_matrix(source):
         return _from_matrix(name, None, source)
@@ -177,7 +182,7 @@ def read_table(
     else:
         table = _in_memory(source, name, role)
     names = table.schema.names or [f"column {n}" for n in range(len(table.columns))]
-    if len(names) < 2:
+    if len(names) < 2 - only_ids:
         what = "titles" if name == "titles" else "features"
         raise InputError(f"{table.name} needs a column of ids, and at least one of {what}.", name)
     if len(set(names)) < len(names):

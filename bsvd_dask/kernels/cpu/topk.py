@@ -38,7 +38,7 @@ from bsvd_dask.kernels.cpu.jit import (
     read_only,
 )
 from bsvd_dask.kernels.cpu.simd import INT, ZEROS, fma, greatest, load_vectors, splat, vectors_at
-from bsvd_dask.kernels.memory import LANES, aligned_zeros
+from bsvd_dask.kernels.memory import LANES, aligned_zeros, indptr_from_counts
 
 PANEL = 2 * LANES  # vectors in a panel
 _GROUP = 4  # queries in one call of the micro-kernel
@@ -64,6 +64,27 @@ class SparseTerm(NamedTuple):
     weights: Sparse
     matrix: Sparse  # its columns are positions in the panels
     scales: np.ndarray  # float32 (n_panels, PANEL)
+
+
+class Barred(NamedTuple):
+    """Rows that a query must not find, because they have a value that it bars.
+
+    These are the `indptr` and `indices` of two CSR matrices.
+    """
+
+    row_indptr: np.ndarray
+    row_values: np.ndarray
+    query_indptr: np.ndarray
+    query_values: np.ndarray
+
+    def of_queries(self, queries: np.ndarray) -> "Barred":
+        """Return the bars of the queries at these ascending positions."""
+        counts = np.diff(self.query_indptr)
+        values = self.query_values[np.repeat(np.isin(np.arange(len(counts)), queries), counts)]
+        return Barred(*self[:2], indptr_from_counts(counts[queries]), values)
+
+
+_NOTHING_BARRED = Barred(*(np.empty(0, kind) for kind in (np.int64, np.uint32) * 2))
 
 
 class TopK(NamedTuple):
@@ -191,6 +212,7 @@ def _collect_candidates(
     panels: tuple[np.ndarray, ...],
     own: tuple[np.ndarray, np.ndarray],
     seen: tuple[np.ndarray, np.ndarray],
+    barred: tuple[np.ndarray, ...],
     max_product: float,
     heaps: tuple[np.ndarray, np.ndarray],
     scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
@@ -205,6 +227,7 @@ def _collect_candidates(
     offsets, offset_maxima = own
     per_query = len(offsets) > 1
     indptr, indices = seen
+    row_indptr, row_values, bar_indptr, bars = barred
     scores, keys = heaps
     thresholds, score_bounds, products = scratch
     n_parts = len(query_norms)
@@ -243,6 +266,13 @@ def _collect_candidates(
                     key, worst = row << 32 | panel * PANEL + lane, scores[query, 0]
                     if score < worst or (score == worst and key > keys[query, 0]):
                         continue
+                    if len(bars):
+                        is_barred = False
+                        for entry in range(row_indptr[row], row_indptr[row + 1]):
+                            for bar in range(bar_indptr[query], bar_indptr[query + 1]):
+                                is_barred |= bars[bar] == row_values[entry]
+                        if is_barred:
+                            continue
                     found = bisect_left(indices, indptr[query], indptr[query + 1], row)
                     if found == indptr[query + 1] or indices[found] != row:  # the row is not seen
                         heap_replace(scores, keys, query, score, key)
@@ -348,6 +378,7 @@ def top_k(
     n: int,
     max_product: float,
     sparse: SparseTerm | None = None,
+    barred: Barred | None = None,
 ) -> TopK:
     """Return each query's n best rows. Among equal scores, the lower row comes first.
 
@@ -364,6 +395,7 @@ def top_k(
 
     packed = tuple(map(read_only, panels))
     indptr, indices = map(read_only, seen)
+    row_indptr, row_values, bar_indptr, bars = map(read_only, barred or _NOTHING_BARRED)
     best = TopK(np.empty((n_queries, n)), np.empty((n_queries, n), np.int64))
     thresholds, score_bounds = np.zeros((2, _BATCH), np.float32)
     scratch = thresholds, score_bounds, aligned_zeros(_GROUP, PANEL)
@@ -388,7 +420,10 @@ def top_k(
         heaps = np.full(shape, -np.inf), np.full(shape, -1, np.int64)
         norms = query_norms[:, first : first + _BATCH].copy()
         rest, batch_seen = queries[first:], (indptr[first:], indices)
-        _collect_candidates(rest, norms, packed, own, batch_seen, max_product, heaps, scratch)
+        batch_bars = row_indptr, row_values, bar_indptr[first:], bars
+        _collect_candidates(
+            rest, norms, packed, own, batch_seen, batch_bars, max_product, heaps, scratch
+        )
         out = best.scores[first:stop], best.rows[first:stop]
         _rescore_and_sort(rest, packed[0], own[0], max_product, heaps[1], final_heap, out)
     return best
