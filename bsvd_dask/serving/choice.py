@@ -23,14 +23,16 @@ from bsvd_dask.serving.top_n import TopNQuery, best_items
 # that are barred as well. Returns each owner's best items among those that the query allows.
 Search: TypeAlias = Callable[[np.ndarray, CSR, TopNQuery, Barred | None], TopK]
 
-_POOL_PER_CAPPED_RESULT = 2  # decides the speed of capped lists, and never their items
 
 
 def pool_size(query: TopNQuery) -> int:
-    """Return how many of each owner's best items one search fetches."""
+    """Return how many of each owner's best items a search fetches."""
     if query.diversity:
         return diversity.pool_size(query.n)
-    return query.n if query.caps is None else _POOL_PER_CAPPED_RESULT * query.n
+    if query.caps is None:
+        return query.n
+    # This decides only the speed. A list that needs most of the values reaches deeper for them.
+    return query.n * (3 if query.caps.longest < 2 * query.n else 2)
 
 
 def _continued(begun: TopK, pools: TopK, query: TopNQuery, alike: Similarity | None) -> TopK:
