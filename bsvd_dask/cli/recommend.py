@@ -1,4 +1,4 @@
-"""List the best items for users."""
+"""List the best items for users, or the likeliest users for items."""
 
 import argparse
 
@@ -14,6 +14,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--user", dest="users", action="append", metavar="ID", help="may repeat; default: all users"
     )
+    about = "list users instead: those who are likeliest to take this item; may repeat"
+    add("--for-item", dest="for_items", action="append", metavar="ID", help=about)
     options.add_lists(parser)
     options.add_shared(parser, "--popularity", "--diversity", "--reasons")
     add("--include-seen", action="store_true", help="also list what a user has rated")
@@ -22,11 +24,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_common(parser, "--history")
 
 
+def _list_audiences(args: argparse.Namespace) -> None:
+    shaping = args.users, args.by, args.popularity, args.diversity, args.reasons, args.include_seen
+    if any((*shaping, args.at, *options.filters(args).values())):
+        raise ValueError(
+            "--for-item lists users, so it goes only with -n, --history, --titles and --out. Leave "
+            "out the options that shape lists of items."
+        )
+    model = load(args)
+    check_table(args.out, [args.model, args.history, args.titles])
+    with connected(args), out_or_printer(args.out, args.json) as out:
+        history = read_history(args, model)
+        model.recommend_users(args.for_items, args.n, history=history, titles=args.titles, out=out)
+    if args.out and args.json:
+        show({"out": args.out, "items": len(set(args.for_items))}, as_json=True)
+
+
 def run(args: argparse.Namespace) -> None:
     import pyarrow as pa
 
     from bsvd_dask.io.ids import TEXT, integers_if_plain
 
+    if args.for_items:
+        _list_audiences(args)
+        return
     model = load(args)
     check_table(args.out, [args.model, args.history, args.titles], or_folder=True)
     users = args.users

@@ -22,8 +22,11 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.part import ListModel, present_of
+from bsvd_dask.kernels.cpu.topk import Barred, TopK
 from bsvd_dask.model.model import Model
 from bsvd_dask.scores.index import TopKIndex
+from bsvd_dask.serving.choice import choose
+from bsvd_dask.serving.top_n import TopNQuery
 
 
 class Baselines(NamedTuple):
@@ -90,16 +93,47 @@ def popularity_baselines(
     return Baselines(TopKIndex.of_offsets(likes), TopKIndex.of_offsets(ranks))
 
 
-def own_favourites(model: Model, totals: CSR, excluded: CSR, popular: np.ndarray) -> np.ndarray:
-    """Return lists of each user's own items, by their `totals`, and then by their popularity.
+def own_totals(model: Model, totals: CSR) -> CSR:
+    """Return the pairs with a positive total. Values rank them by it, and then by popularity."""
+    own = totals.where(totals.data > 0)
+    order = np.lexsort((-model[ListModel].likes[own.indices], -own.data, own.rows))
+    ranks = np.empty(len(order), np.float32)
+    ranks[order] = np.arange(len(order)) - np.repeat(own.indptr[:-1], own.counts)
+    return CSR(own.indptr, own.indices, ranks)
 
-    `popular` has a list for each user, as the result does. Its other items fill up short lists.
+
+def baseline_lists(
+    index: TopKIndex, excluded: CSR, query: TopNQuery, own: CSR | None = None
+) -> np.ndarray:
+    """Return the lists of a popularity ranking, under the same filters and caps as the model's.
+
+    Any items of `own`, which is from `own_totals`, come first.
     """
-    own = totals.where((totals.data > 0) & ~excluded.contains(totals.rows, totals.indices))
+    index, allowed = index.among(query.filter.allowed), query.filter.allowed
+
+    def search(owners: np.ndarray, excluded: CSR, pooled: TopNQuery, barred: Barred | None) -> TopK:
+        popular = index.best_offsets(excluded, min(pooled.n, index.size), barred)
+        if own is None:
+            return popular
+        first = own.take(owners)
+        fits = ~excluded.contains(first.rows, first.indices)
+        if allowed is not None:
+            fits &= allowed[first.indices]
+        if barred is not None and query.caps is not None:
+            values = query.caps.values.take(first.indices.astype(np.int64))
+            full = CSR(barred.query_indptr, barred.query_values, barred.query_values)
+            fits[values.rows[full.contains(first.rows[values.rows], values.indices)]] = False
+        return popular._replace(rows=_own_first(first.where(fits), popular.rows))
+
+    return choose(search, excluded, query._replace(diversity=0)).rows
+
+
+def _own_first(own: CSR, popular: np.ndarray) -> np.ndarray:
+    """Return lists of each user's `own` items by their ranks, and then of their `popular` ones."""
     rows, ranks = np.nonzero(popular >= 0)
     is_other = ~own.contains(rows.astype(np.uint32), popular[rows, ranks].astype(np.uint32))
     rows, ranks = rows[is_other], ranks[is_other]
-    best_first = np.lexsort((-model[ListModel].likes[own.indices], -own.data))
+    best_first = np.argsort(own.data)
     items = np.concatenate([own.indices[best_first], popular[rows, ranks]])
     rows = np.concatenate([own.rows[best_first], rows])
     by_user = np.argsort(rows, kind="stable")

@@ -16,12 +16,16 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.grouping import ratings_by_batch
-from bsvd_dask.evaluation.baselines import Baselines, own_favourites, popularity_baselines
+from bsvd_dask.evaluation.baselines import (
+    Baselines,
+    baseline_lists,
+    own_totals,
+    popularity_baselines,
+)
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import take_or_zero
-from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.serving.batches import BatchedPass, UserBatch
-from bsvd_dask.serving.choice import choose, choose_items
+from bsvd_dask.serving.choice import choose_items
 from bsvd_dask.serving.top_n import TopNQuery
 from bsvd_dask.tuning.metrics import (
     METRICS,
@@ -55,16 +59,6 @@ def _training_part(batch: UserBatch, test: CSR, model: Model) -> CSR:
     return history.where(~(has_extra[rows] & test.contains(rows, history.indices)))
 
 
-def _baseline_lists(index: TopKIndex, excluded: CSR, query: TopNQuery) -> np.ndarray:
-    """Return the lists of a popularity ranking, under the same filters and caps as the model's."""
-    index = index.among(query.filter.allowed)
-    return choose(
-        lambda _, own, pooled, barred: index.best_offsets(own, min(pooled.n, index.size), barred),
-        excluded,
-        query._replace(diversity=0),
-    ).rows
-
-
 def _score_batch(
     batch: UserBatch,
     model: Model,
@@ -90,11 +84,12 @@ def _score_batch(
     metrics = ranking_metrics(top_items, relevant, query.n)
     for name, index in zip(("baseline_ndcg", "recent_baseline_ndcg"), baselines, strict=True):
         if index is not None:
-            popular_items = _baseline_lists(index, excluded, query)
+            popular_items = baseline_lists(index, excluded, query)
             metrics[name] = ndcg_of_lists(popular_items, relevant, query.n)
     if model.events is not None and not query.exclude_seen:
-        popular_items = baselines.most_liked.best_offsets(excluded, top_items.shape[1]).rows
-        favourites = own_favourites(model, history, excluded, popular_items)
+        favourites = baseline_lists(
+            baselines.most_liked, excluded, query, own_totals(model, history)
+        )
         metrics["repeat_baseline_ndcg"] = ndcg_of_lists(favourites, relevant, query.n)
     known_items = relevant.where(relevant.indices < model.shape[1])
     metrics["new_item_share"] = 1 - known_items.counts / relevant.counts

@@ -56,8 +56,14 @@ from bsvd_dask.recommender.features import (
     visitor_features,
     with_features,
 )
-from bsvd_dask.recommender.tables import deliver_lists, deliver_neighbors, open_destination
+from bsvd_dask.recommender.tables import (
+    deliver_audiences,
+    deliver_lists,
+    deliver_neighbors,
+    open_destination,
+)
 from bsvd_dask.recommender.titles import Titles, TitlesLike
+from bsvd_dask.serving.audience import Audiences
 from bsvd_dask.serving.lookup import count_unknown
 from bsvd_dask.serving.predict import pair_options, predict, predict_source
 from bsvd_dask.serving.predict_stream import PairCounts, write_predictions
@@ -494,6 +500,28 @@ class Recommender:
         titled = Titles.read(titles, model.items.ids, "item")
         encoded = visitor_features(model, features)
         return titled.add_to_frame(recommend_for(model, ratings, query, encoded))
+
+    def recommend_users(
+        self,
+        items: IdsLike,
+        n: int = 10,
+        *,
+        history: RatingsLike | None = None,
+        titles: TitlesLike | None = None,
+        out: Destination | None = None,
+        storage_options: StorageOptions | None = None,
+    ) -> pd.DataFrame | None:
+        """Return the `n` users who are likeliest to take each item: item, user, rank and score.
+
+        Users who have seen the item are left out. An item may be new, with only features. The score
+        grows with a user's activity and with their taste for the item, so it is not that of
+        `recommend`. The other options are those of `recommend`, but `out` is no folder.
+        """
+        model, n = self._fitted(), checks.whole("n", n, 1, MAX_IDS)
+        titled = Titles.read(titles, model.items.ids, "item")
+        with self._runner() as runner:
+            job = Audiences(model, items, n, optional_ratings(history, model), runner)
+            return deliver_audiences(job, titled, out, storage_options)
 
     def rerank(
         self,

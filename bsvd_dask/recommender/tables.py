@@ -13,6 +13,7 @@ from bsvd_dask.io.write import writers
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import Destination, IdsLike
 from bsvd_dask.recommender.titles import Titles, TitlesLike
+from bsvd_dask.serving.audience import Audiences
 from bsvd_dask.serving.recommend import Recommendations, similar
 from bsvd_dask.serving.top_n import TopNQuery
 
@@ -59,6 +60,20 @@ def deliver_lists(
     else:
         with open_destination(out, storage_options, [titled.path, *lists.inputs]) as write:
             lists.stream(write, titled.add_to_table)
+    return None
+
+
+def deliver_audiences(
+    job: Audiences, titled: Titles, out: Destination | None, storage_options: StorageOptions | None
+) -> pd.DataFrame | None:
+    """Find the audiences of `job`, and return them or else send them to `out`."""
+    if out is None:
+        frames = [listing.to_pandas() for listing in job.listings()]
+        return titled.add_to_frame(pd.concat(frames, ignore_index=True))
+    inputs = titled.path, *(() if job.history is None else job.history.origin.paths)
+    with open_destination(out, storage_options, inputs) as write:
+        for listing in job.listings():
+            write(titled.add_to_table(listing.to_arrow()))
     return None
 
 

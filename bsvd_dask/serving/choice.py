@@ -24,7 +24,6 @@ from bsvd_dask.serving.top_n import TopNQuery, best_items
 Search: TypeAlias = Callable[[np.ndarray, CSR, TopNQuery, Barred | None], TopK]
 
 
-
 def pool_size(query: TopNQuery) -> int:
     """Return how many of each owner's best items a search fetches."""
     if query.diversity:

@@ -19,7 +19,8 @@ from bsvd_dask.io.read.formats import read_lines
 from bsvd_dask.io.read.metadata import id_names, read_table
 from bsvd_dask.io.roles import name_key
 from bsvd_dask.model.model import Side
-from bsvd_dask.serving.lookup import Located, locate
+from bsvd_dask.serving.batches import Selection
+from bsvd_dask.serving.lookup import Located, locate, select_ids
 
 _NO_IDS = pa.array([], pa.int64())
 _FEW_AMOUNTS = 3  # Up to so many numbers in one row may match ids by chance.
@@ -67,10 +68,10 @@ def _paths(given: object) -> list[str]:
     return [os.fspath(each) for each in entries if isinstance(each, os.PathLike)]
 
 
-def ids_in(given: object, known: Ids, name: str, role: str) -> object:
+def _ids_in(given: object, known: Ids, name: str, role: str) -> object:
     """Return the ids of a table, of a file, or of a list with files. Other ids stay as they are."""
     if isinstance(given, list) and _paths(given):
-        parts = (ids_in(each, known, name, role) for each in given)
+        parts = (_ids_in(each, known, name, role) for each in given)
         return join(*(locate(known, part, name).ids for part in parts))
     if not isinstance(given, os.PathLike) and not hasattr(given, "columns"):
         return given
@@ -79,6 +80,17 @@ def ids_in(given: object, known: Ids, name: str, role: str) -> object:
         cells = cells[1:]
     (codes, distinct), _ = encode_ids(cells) if len(cells) else (([], _NO_IDS), None)
     return distinct.take(pa.array(codes, pa.uint32()))
+
+
+def select_known(side: Side, given: object, role: str) -> Selection:
+    """`select_ids` for ids that may be in a table or a file, and that the model must all know."""
+    selection = select_ids(side, _ids_in(given, side.ids, f"{role}s", role), f"{role}s")
+    if (selection.rows < 0).any():
+        first = selection.ids[int(np.argmax(selection.rows < 0))].as_py()
+        raise InputError(
+            f"The model has not seen the {role} {first!r}. Check the id, or fold it in."
+        )
+    return selection
 
 
 def _named(known: Ids, given: object, name: str, role: str) -> Located:
@@ -91,7 +103,7 @@ def _named(known: Ids, given: object, name: str, role: str) -> Located:
             "candidates, pass them to rerank as pairs of user and item.",
             name,
         )
-    ids, rows = located = locate(known, ids_in(given, known, name, role), name)
+    ids, rows = located = locate(known, _ids_in(given, known, name, role), name)
     missing = ids.filter(rows < 0).unique()
     example = missing[0].as_py() if len(missing) else None
     if str(example).lower().endswith(_FILE_ENDINGS) and len(rows) == 1:

@@ -35,7 +35,7 @@ from bsvd_dask.serving.batches import (
     need_ratings,
 )
 from bsvd_dask.serving.choice import choose, pool_size
-from bsvd_dask.serving.filters import ids_in
+from bsvd_dask.serving.filters import select_known
 from bsvd_dask.serving.listing import ListColumns, Listing, consume_concatenating, recommend_rows
 from bsvd_dask.serving.lookup import locate, select_ids
 from bsvd_dask.serving.neighbours import Similarity, similarity
@@ -250,12 +250,7 @@ def similar(model: Model, axis: int, ids: object, query: TopNQuery, runner: Runn
     """Return the nearest neighbours of the users (axis 0) or items `ids`, or of all for None."""
     alike = similarity(model, axis, query.by)
     side, name = model.sides[axis], _SIDE_NAMES[axis]
-    selection = select_ids(side, ids_in(ids, side.ids, f"{name}s", name), f"{name}s")
-    if (selection.rows < 0).any():
-        first = selection.ids[int(np.argmax(selection.rows < 0))].as_py()
-        raise ValueError(
-            f"The model has not seen the {name} {first!r}. Check the id, or fold it in."
-        )
+    selection = select_known(side, ids, name)
     n_queries, n_candidates = len(selection), len(side.ids)
     n_scores = n_queries * n_candidates
     runner = runner.for_job(n_scores=n_scores)

@@ -1,6 +1,6 @@
 """The figures on serving: steering, speed, exports and memory-mapped models.
 
-python examples/benchmarks/serving.py DATA [popularity] [diversity] [speed] [export] [mmap]
+python examples/benchmarks/serving.py DATA [popularity] [diversity] [speed] [rules] [export] [mmap]
 """
 
 import argparse
@@ -10,13 +10,14 @@ import tempfile
 import warnings
 import zlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import psutil
 import pyarrow as pa
-from common import best_of, header, median_seconds, real_sets, row, seconds
+from common import best_of, header, median_seconds, real_sets, row, seconds, synthetic
 from list_peers import ndcg
 from sklearn.preprocessing import normalize
 
@@ -91,6 +92,30 @@ def speed(data):
         ("A generated shop, with 100 candidates for each of 50,000 users", shop, some),
     ):
         row(name, f"{len(pairs) / best_of(ranker.rerank, pairs) / 1e6:.1f}")
+
+
+def rules(_):
+    ratings, rng = synthetic("S10M"), np.random.default_rng(0)
+    products = pd.DataFrame({"item": ratings.item.unique()})
+    sizes = 50, 10, 5
+    for size in sizes:
+        products[f"of {size}"] = [f"brand{n}" for n in rng.integers(0, size, len(products))]
+    model = Recommender().fit(ratings, item_features=products)
+    model.recommend(model.user_ids_[:100], max_per={"of 5": 1})  # builds the index
+    header("S10M (synthetic)", "Time", "Times the plain lists")
+    plain = best_of(model.recommend)
+    with tempfile.TemporaryDirectory() as name:
+        products.sample(frac=0.7, random_state=0).to_csv(stock := Path(name) / "stock.csv")
+        calls = {"Lists for all users": model.recommend}
+        for size in sizes:
+            title = f"With 70% in stock, and at most 2 of each of {size} brands"
+            calls[title] = partial(model.recommend, items=stock, max_per={f"of {size}": 2})
+        calls["Lists for a twentieth of the users"] = partial(
+            model.recommend, model.user_ids_[::20]
+        )
+        calls["One item's audience"] = partial(model.recommend_users, model.item_ids_[0])
+        for title, call in calls.items():
+            row(title, seconds(taken := best_of(call)), f"{taken / plain:.3f}")
 
 
 def exported(model, folder):
@@ -207,7 +232,7 @@ def mmap(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (popularity, diversity, speed, export, mmap)}
+    parts = {part.__name__: part for part in (popularity, diversity, speed, rules, export, mmap)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with ml-latest-small and lastfm")
     parser.add_argument("parts", nargs="*", default=list(parts), help="default: all")

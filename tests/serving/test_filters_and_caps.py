@@ -291,6 +291,20 @@ def test_evaluate_scores_the_filtered_lists_on_the_items_that_pass():
     assert scores["baseline_ndcg"] == pytest.approx(np.mean(gains))
 
 
+def test_the_baseline_of_repeats_keeps_to_filters_and_caps():
+    own = pd.DataFrame(
+        {"user": 5, "item": [i for i in range(0, 100, 5) for _ in range(3)] + [1, 1]}
+    )
+    model = BlockSVD(4).fit(pd.concat([CLICKS[CLICKS.user != 5], own]), item_features=CATALOGUE)
+    test = pd.DataFrame({"user": [5], "item": [1]})
+
+    def ndcg(**options):
+        return model.evaluate(test, n=2, exclude_seen=False, **options)["repeat_baseline_ndcg"]
+
+    assert (ndcg(), ndcg(items=[1, 2, 3])) == (0, 1)
+    assert ndcg(max_per={"kind": 1}) == pytest.approx(1 / np.log2(3))
+
+
 def test_the_commands_take_files_and_caps(bsvd):
     model = model_of("events")
     model.save("e.bsvd")
