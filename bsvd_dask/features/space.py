@@ -35,7 +35,13 @@ class FeatureGroup(NamedTuple):
 
     @property
     def has_values(self) -> bool:
-        """Whether each of its features is one value of the column. Those of a path are not."""
+        """Whether each of its features is one value of the column.
+
+        The steps of a path are not, nor the words of a name such as a brand's. Words count as
+        values where the column's name says that it has several.
+        """
+        if self.kind == TAGS and self.separator == " ":
+            return self.label.lower().endswith(("s", "seq", "list", "tag", "genre"))
         return self.kind in (CATEGORY, TAGS) and self.separator != ">"
 
 

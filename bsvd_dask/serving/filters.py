@@ -14,6 +14,7 @@ from bsvd_dask import checks
 from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.features.table import encode_ids, find_ids
 from bsvd_dask.io.ids import Ids, join
+from bsvd_dask.io.read.dask_frames import is_dask_frame
 from bsvd_dask.io.read.files import list_files
 from bsvd_dask.io.read.formats import read_lines
 from bsvd_dask.io.read.metadata import id_names, read_table
@@ -41,14 +42,17 @@ def _id_column(source: object, known: Ids, name: str, role: str) -> pa.Array:
                 return _NO_IDS
             if n_known > (_FEW_AMOUNTS if known.numeric else 1):
                 return row
+    if is_dask_frame(source):
+        source = source.compute()  # type: ignore[attr-defined]
     if isinstance(source, pd.DataFrame) and source.shape[1] == 1 and not any(source.index.names):
-        source = source.set_index(source.columns[0]).rename_axis(f"{role}_id").reset_index()
+        source = source.set_axis([f"{role}_id"], axis=1)  # or its index might pass for the ids
     table = read_table(source, name, role, only_ids=True)
     if not any(map(len, table.columns.values())):
         return _NO_IDS
     header = find_ids(table, known, role, name)
     cells: pa.Array = table.columns[header]
-    if isinstance(source, os.PathLike) and known.position(header) >= 0:  # it is no header
+    # A word above numbers looks like a header. So does 0, but pandas really names a column so.
+    if isinstance(source, os.PathLike) and not header.isdecimal() and known.position(header) >= 0:
         return pa.array([header, *cells.to_pylist()], cells.type)
     return cells
 

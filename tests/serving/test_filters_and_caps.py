@@ -37,6 +37,7 @@ def make_catalogue():
                 "|".join(rng.choice(list("abcdefgh"), rng.integers(1, 4), False)) for _ in ids
             ],
             "price": rng.choice([0.5, 9.99, 10, 1e3, 1e3 + 1, np.nan, *rng.random(40)], N_ITEMS),
+            "maker": [f"{'ABCDEFG'[i % 7]}old {'HIJKLM'[i % 6]}ome" for i in ids],
             "series": [f"The long saga of volume {i % 9}" for i in ids],
         }
     )
@@ -197,6 +198,7 @@ STOCK_FILES = [
     ",warehouse,name,product_id\n0,1,Mug,7\n1,1,Red hat,30\n2,2,Pen,112\n",
     '[{"id": 7}, {"id": 30}, {"id": 112}]',
     "7,30,112,7",
+    ",0\n0,7\n1,30\n2,112\n",
 ]
 
 
