@@ -80,6 +80,38 @@ def shop(invoice_lines):
     return bought[bought.timestamp < "2011-11-01"], bought[later]
 
 
+def takers_found(model, train, test, n):
+    """How many takers of the test's items are among the audiences, and the most active users."""
+    takers = test[PAIR].drop_duplicates()
+    takers = takers[takers.item.isin(model.item_ids_)]
+    found = model.recommend_users(takers.item.unique(), n).merge(takers)
+    seen = pd.crosstab(train.user, train.item) > 0
+    seen = seen.loc[seen.sum(axis=1).sort_values(ascending=False, kind="stable").index]
+    unseen = ~seen.reindex(columns=takers.item.unique(), fill_value=False)
+    users, items = np.nonzero(unseen & (unseen.cumsum() <= n))
+    active = pd.DataFrame({"user": unseen.index[users], "item": unseen.columns[items]})
+    return len(found), len(active.merge(takers))
+
+
+def test_audiences_beat_the_most_active_users(shop, real_data):
+    ratings = read_ratings(real_data / "ml-1m.dat.gz").to_pandas()
+    old, new = ratings[ratings.item % 10 > 0], ratings[ratings.item % 10 == 0]
+    films = pd.read_csv(
+        real_data / "ml-1m-movies.dat.gz",
+        sep="::",
+        engine="python",
+        encoding="latin-1",
+        names=["item", "title", "genres"],
+    )
+    for model, train, test in (
+        (BlockSVD(method="implicit").fit(shop[0]), *shop),
+        (BlockSVD().fit(old, item_features=films[["item", "genres"]]), old, new),
+    ):
+        for n in 10, 100:
+            found, by_activity = takers_found(model, train, test, n)
+            assert found > by_activity
+
+
 def ndcg_of_events(train, test):
     return BlockSVD(method="implicit").fit(train).evaluate(test, n=10)["ndcg"]
 

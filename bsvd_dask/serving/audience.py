@@ -18,9 +18,10 @@ import numpy as np
 from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
-from bsvd_dask.item_item.confidence import decay
+from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.cpu.topk import TopK
@@ -32,8 +33,9 @@ from bsvd_dask.serving.batches import Selection, UserBatch, map_users, need_rati
 from bsvd_dask.serving.filters import select_known
 from bsvd_dask.serving.listing import ListColumns, Listing, consume_concatenating
 
-_TASTE = 3  # the weight of z, chosen on validation cuts of Online Retail and MovieLens 1M
-_TRENDS_PER_FADING = 4  # A user's events fade with a half-life of so many of the items' trend.
+# These two were chosen on validation cuts of Online Retail and MovieLens 1M.
+_TASTE = 3  # the weight of z
+_HALF_LIFE = 180 * SECONDS_A_DAY  # of an event's weight, unless the model has its own
 _MAX_PAIRS = 2**22  # of an item of a history and a wanted item, in one pass over the users
 _ENTRIES_AT_A_TIME = 2**17  # whose weights stay in the processor's cache
 
@@ -67,13 +69,11 @@ def _evidence(single: Score, counts: np.ndarray, items: np.ndarray) -> np.ndarra
     return (1 + _TASTE * z.T).astype(np.float32)
 
 
-def _weights(lists: ListModel, history: CSR) -> np.ndarray:
+def _weights(confidence: Confidence, history: CSR) -> np.ndarray:
     """Return w for each entry. Older events count less, since their users may have left."""
-    confidence, half_life = lists.confidence, lists.settings.trend_half_life
-    weights = confidence.for_scoring(history)
-    if history.times is not None and half_life and confidence.now and not confidence.half_life:
-        weights *= decay(history.times, confidence.now, _TRENDS_PER_FADING * half_life)
-    return weights
+    if confidence.half_life is None and not confidence.positions:
+        confidence = confidence._replace(half_life=_HALF_LIFE)
+    return confidence.for_scoring(history)
 
 
 class _Entries(NamedTuple):
@@ -95,11 +95,12 @@ class _Entries(NamedTuple):
 def _best_of_batch(
     batch: UserBatch, model: Model, items: np.ndarray, evidence: np.ndarray, n: int
 ) -> ListColumns:
-    history, lists, evidence = batch.history, model[ListModel], aligned_columns(evidence)
+    history, confidence = batch.history, model[ListModel].confidence
+    evidence = aligned_columns(evidence)
     scores = np.empty((len(items), len(history)), np.float32)
     pieces = Batches(len(history), len(history.indices) // _ENTRIES_AT_A_TIME + 1)
     for rows, piece in zip(pieces.slices, history.split(pieces.bounds), strict=True):
-        sums = spmm_csr(piece.indptr, piece.indices, _weights(lists, piece), evidence)
+        sums = spmm_csr(piece.indptr, piece.indices, _weights(confidence, piece), evidence)
         scores[:, rows] = sums[:, : len(items)].T
     for left_out in model.excluded(history, exclude_seen=True), batch.marked:
         by_item = left_out.transposed(model.shape[1], items)

@@ -17,7 +17,7 @@ from bsvd_dask.io.ids import Ids, join
 from bsvd_dask.io.read.dask_frames import is_dask_frame
 from bsvd_dask.io.read.files import list_files
 from bsvd_dask.io.read.formats import read_lines
-from bsvd_dask.io.read.metadata import id_names, read_table
+from bsvd_dask.io.read.metadata import GivenTable, id_names, read_table
 from bsvd_dask.io.roles import name_key
 from bsvd_dask.model.model import Side
 from bsvd_dask.serving.batches import Selection
@@ -51,10 +51,16 @@ def _id_column(source: object, known: Ids, name: str, role: str) -> pa.Array:
         return _NO_IDS
     header = find_ids(table, known, role, name)
     cells: pa.Array = table.columns[header]
-    # A word above numbers looks like a header. So does 0, but pandas really names a column so.
-    if isinstance(source, os.PathLike) and not header.isdecimal() and known.position(header) >= 0:
+    if list(table.columns) == ["column 0", "column 1"] and _is_saved_series(table):
+        return cells[1:]
+    if isinstance(source, os.PathLike) and known.position(header) >= 0:  # it is no header
         return pa.array([header, *cells.to_pylist()], cells.type)
     return cells
+
+
+def _is_saved_series(table: GivenTable) -> bool:
+    """Whether the first row is ",0", which is the header that pandas gives a Series."""
+    return [str(cells[0]) for cells in table.columns.values()] in (["", "0"], ["None", "0"])
 
 
 def _is_name(cell: object, known: Ids, role: str) -> bool:

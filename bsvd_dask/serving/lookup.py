@@ -1,4 +1,4 @@
-"""From the ids that a caller gives to rows of the model.
+"""Looking up the ids that a caller gives among the rows of a model.
 
 Wherever a function takes `name`, it is the parameter that an error message should blame.
 """
