@@ -30,7 +30,7 @@ from bsvd_dask.model.model import Model
 from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.score import Score
 from bsvd_dask.serving.batches import Selection, UserBatch, map_users, need_ratings
-from bsvd_dask.serving.filters import select_known
+from bsvd_dask.serving.id_tables import select_known
 from bsvd_dask.serving.listing import ListColumns, Listing, consume_concatenating
 
 # These two were chosen on validation cuts of Online Retail and MovieLens 1M.

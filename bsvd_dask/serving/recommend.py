@@ -35,7 +35,7 @@ from bsvd_dask.serving.batches import (
     need_ratings,
 )
 from bsvd_dask.serving.choice import choose, pool_size
-from bsvd_dask.serving.filters import select_known
+from bsvd_dask.serving.id_tables import select_known
 from bsvd_dask.serving.listing import ListColumns, Listing, consume_concatenating, recommend_rows
 from bsvd_dask.serving.lookup import locate, select_ids
 from bsvd_dask.serving.neighbours import Similarity, similarity
