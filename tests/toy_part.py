@@ -39,7 +39,9 @@ class OwnKind(Part):
         identity = CSR(np.arange(n_items + 1), np.arange(n_items, dtype=np.uint32), ones)
         return (
             Dense(
-                queries, self.kinds, projection=Projection(weights, self.kinds, np.ones(10, "f4"))
+                queries,
+                self.kinds,
+                projections=lambda: [Projection(weights, self.kinds, np.ones(10, "f4"))],
             ),
             Sparse(CSR(histories.indptr, histories.indices, weights), identity, ones),
             Offsets(self.rarity, self.weight),

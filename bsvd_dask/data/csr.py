@@ -164,25 +164,29 @@ class CSR:
 
     def where(self, keep: np.ndarray) -> "CSR":
         """Return the same rows with only the entries where the mask `keep` (nnz,) is true."""
-        kept_before = indptr_from_counts(keep)
-        return CSR.of(kept_before[self.indptr], *(array[keep] for array in self.arrays))
+        kept = np.flatnonzero(keep)
+        arrays = (array.take(kept, axis=0) for array in self.arrays)
+        return CSR.of(np.searchsorted(kept, self.indptr), *arrays)
 
-    def distinct(self) -> "CSR":
-        """Drop duplicates: of the entries with the same row and column, keep the last."""
+    def _ends_run(self) -> np.ndarray:
+        """Mark the last of the entries with the same row and column."""
         is_last = np.ones(len(self.indices), bool)
         is_last[:-1] = self.indices[1:] != self.indices[:-1]
         is_last[self.indptr[1:][self.counts > 0] - 1] = True  # the last entry of each row
-        return self if is_last.all() else self.where(is_last)
+        return is_last
+
+    def distinct(self) -> "CSR":
+        """Drop duplicates: of the entries with the same row and column, keep the last."""
+        return self if (is_last := self._ends_run()).all() else self.where(is_last)
 
     def sum_duplicates(self) -> "CSR":
         """Make one entry of those with the same row and column.
 
         It has their sum, their latest time and all their types.
         """
-        last = self.distinct()
-        if last is self:
+        if (is_last := self._ends_run()).all():
             return self
-        starts = find_entries(self.indptr, self.indices, last.rows, last.indices)[0]
+        starts = np.append(0, np.flatnonzero(is_last)[:-1] + 1)
         sizes = sums = np.add.reduceat(self.data, starts, dtype=np.float64)
         if self.data.min() < 0:
             sizes = np.add.reduceat(np.abs(self.data), starts, dtype=np.float64)
@@ -191,7 +195,7 @@ class CSR:
         totals[np.abs(sums) <= _CANCELLATION * sizes] = 0
         times = None if self.times is None else np.fmax.reduceat(self.times, starts)
         types = None if self.types is None else np.bitwise_or.reduceat(self.types, starts)
-        return CSR(last.indptr, last.indices, totals, times, types)
+        return CSR(np.searchsorted(starts, self.indptr), self.indices[starts], totals, times, types)
 
     def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Return whether there is an entry at (`rows[n]`, `columns[n]`), for each n."""

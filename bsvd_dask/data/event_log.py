@@ -4,11 +4,13 @@ Timed events are identical if their user, item, time, type and count are. Identi
 often as they occur in the batch that holds most of them.
 
 To know that, a model keeps *recent events* beside the totals: a matrix with an entry for each event
-of a pair's last weeks. Every pair has its own window, so nobody's clock moves that of another. A
-pair with a single event has no entry, since its total and its time are that event. An entry with a
-count of 0 stands for unknown events up to its time. Positions have no weeks, so all events stay.
+of a pair's last weeks, and for the one before those. Every pair has its own window, so nobody's
+clock moves that of another. A pair with a single event has no entry, since its total and its time
+are that event. An entry with a count of 0 stands for unknown events up to its time. Positions have
+no weeks, so all events stay.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -60,9 +62,33 @@ def repeated_events(events: CSR) -> CSR:
 
 
 def within_window(events: CSR, clock: Clock) -> CSR:
-    """Return the timed events of each pair's last weeks."""
+    """Return the timed events of each pair's last weeks, and its latest from before them."""
+    assert events.times is not None
     pairs = events.sum_duplicates()
-    return events.where(clock.window_starts(pairs.times)[_positions(pairs, events)] <= events.times)
+    positions = _positions(pairs, events)
+    is_recent = clock.window_starts(pairs.times)[positions] <= events.times
+    before = replace(events, times=np.where(is_recent, np.nan, events.times)).sum_duplicates().times
+    assert before is not None
+    return events.where(is_recent | (events.times == before[positions]))
+
+
+def single_events(pairs: CSR, recent: CSR) -> CSR:
+    """Return an entry for each event behind the totals `pairs`, as far as `recent` tells them.
+
+    What a total has beyond its recent events becomes one event. That has no time, unless the pair's
+    latest event is missing from `recent`.
+    """
+    recent = recent.where(recent.data != 0)
+    if not len(recent.indices):
+        return pairs
+    known = recent.sum_duplicates()
+    at, is_single = _positions(pairs, known), np.ones(len(pairs.indices), bool)
+    is_single[at], totals = False, pairs.data[at]
+    assert pairs.times is not None
+    times = np.where(pairs.times[at] > known.times, pairs.times[at], np.nan)
+    rest = replace(known, data=totals - known.data, times=times)
+    rest = rest.where(np.abs(rest.data) > _ROUNDING * np.abs(totals))
+    return _together(len(pairs), pairs.where(is_single), rest, recent)
 
 
 def unknown_events(pairs: CSR) -> CSR:

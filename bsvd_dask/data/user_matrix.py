@@ -162,6 +162,15 @@ class UserMatrix:
         joined: CSR = self.runner.local.call(CSR.join, self.n_users, parts, self.users)
         return joined
 
+    def only(self, users: np.ndarray | None) -> "UserMatrix":
+        """Return the matrix of some ascending `users`, or of all for None."""
+        if users is None:
+            return self
+        rows = self.locate(users)
+        found = self.map(CSR.take, each=rows)
+        found.bounds = np.cumsum([0, *map(len, rows)]).tolist()
+        return found
+
     def with_any_of(self, items: np.ndarray) -> "UserMatrix":
         """Return the rows of only those users who have one of `items`."""
         marked = np.zeros(self.n_items, np.uint32)

@@ -36,7 +36,7 @@ def _grid(model: BlockSVD, fitted: Model) -> list[Parameters]:
         factors += [min(max(int(size * m), 1), MAX_FACTORS) for m in _FACTOR_MULTIPLES]
     if model.n_neighbors is None and lists is not None:
         neighbors += _NEIGHBORS
-    if model.half_life == "auto" and lists and (recent := lists.settings.trend_half_life):
+    if model.half_life == "auto" and lists and (recent := lists.trend_half_life):
         half_lives += [float(f"{recent * m / SECONDS_A_DAY:.3g}") for m in _HALF_LIFE_MULTIPLES]
     points = sorted(product(*(range(len(axis)) for axis in axes)), key=sum)
     return [

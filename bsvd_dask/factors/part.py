@@ -2,7 +2,7 @@
 
     prediction = clip(offset + b_u + b_i + p_u . q_i + any time-dependent biases)
 
-To the blend it adds `rating_weight (b_i + p_u . q_i)`, in units of the ratings' standard deviation.
+To the blend it adds b_i and p_u . q_i, each with its weight from the list model's `Weights.rating`.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,8 @@ from bsvd_dask.factors.side import FactorSide
 from bsvd_dask.factors.storage import read_factors, write_factors
 from bsvd_dask.factors.time_bias import TimeBias, TimeBinning
 from bsvd_dask.io.archive import Archive
-from bsvd_dask.item_item.part import ListModel, z_scores
+from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.score import z_scores
 from bsvd_dask.kernels.cpu.sddmm import add_dots
 from bsvd_dask.kernels.cpu.topk import row_norms
 from bsvd_dask.model.change import Addition, Change
@@ -225,10 +226,10 @@ class Factors(Part):
             weight, max_product = 1.0, np.inf if self.max_product is None else self.max_product
             offsets = Offsets(bias, constants=self._constants(users, of_baseline, spec.seconds))
         else:
-            lists = model.get(ListModel)
-            weight = _WEIGHT_WITHOUT_LISTS if lists is None else lists.settings.rating_weight
-            weight, max_product = weight / self.scale, np.inf
-            offsets = Offsets(bias, weight)
+            lists, max_product = model.get(ListModel), np.inf
+            both = [_WEIGHT_WITHOUT_LISTS] * 2 if lists is None else lists.weights_for(spec).rating
+            bias_weight, weight = (float(each) / self.scale for each in both)
+            offsets = Offsets(bias, bias_weight)
         if spec.known:
             queries, norm = (
                 self.users.factors[users] * np.float32(weight),

@@ -23,7 +23,9 @@ from bsvd_dask.factors.row_values import RowValues
 from bsvd_dask.features.content_scores import content_shares, nearest_by_content
 from bsvd_dask.features.regression import RegressionRows, fit_regression, sample_rows
 from bsvd_dask.features.side import FeatureWeights, SideFeatures
-from bsvd_dask.item_item.part import ListModel, z_scores
+from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.score import z_scores
+from bsvd_dask.item_item.weights import Matrix
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.tuning.metrics import LIST_LENGTH, STANDARD_ERRORS, standard_error
@@ -84,8 +86,8 @@ def learn_for_users(
     """Regress the mean projection of the items in a user's history on the user's features."""
     model = sampler.model
     rows = rows.take(sampler.draw(model.users.counts[rows.positions], _REGRESSED_USERS))
-    profiles = model[ListModel].profiles(sampler.histories(rows.positions))
-    evidence = np.maximum(profiles.evidence, 1e-6)
+    profiles = model[ListModel].scorer(model).profiles(sampler.histories(rows.positions))
+    evidence = np.maximum(profiles.evidence[:, 0], 1e-6)
     means = profiles.projections / evidence[:, None]
     return replace(features, lists=fit_regression(rows, means, evidence / (1 + evidence)).linear)
 
@@ -119,11 +121,14 @@ class _ColdStart(NamedTuple):
 
     def terms(self, histories: CSR) -> tuple[np.ndarray, np.ndarray]:
         """Return the content score's terms: that of the regression, and that of the neighbours."""
-        profiles, n_items = self.lists.profiles(histories), self.model.shape[1]
-        gain = self.lists.coefficients(profiles).gain[:, None]
-        regression = (profiles.projections * self.lists.spectrum * gain) @ self.predicted.T
-        neighbors = _to_scipy(profiles.weights, n_items) @ _to_scipy(self.nearest, n_items).T
-        return regression, neighbors.toarray() * gain
+        score, n_items = self.lists.score(self.model, ScoreSpec()), self.model.shape[1]
+        profiles = score.profiles(histories)
+        shares = score.shares(profiles)
+        regression = score.queries(profiles, shares) @ self.predicted.T
+        x = score.scorer.entries(
+            profiles, Matrix.NEIGHBORS, shares[Matrix.NEIGHBORS] / self.lists.settings.sparse
+        )
+        return regression, (_to_scipy(x, n_items) @ _to_scipy(self.nearest, n_items).T).toarray()
 
     def needed_exposures(self, scores: np.ndarray) -> np.ndarray:
         """Return the least exposure that lifts a hidden item into a user's list, for each pair.
@@ -136,14 +141,18 @@ class _ColdStart(NamedTuple):
         listed = model.score(ScoreSpec(), self.users, histories).search(length, histories)
         last_place, rivals = listed.scores[:, -1], listed.rows[:, -1]
 
-        popularity_weight = lists.coefficients(lists.profiles(histories)).popularity_weight
+        score = lists.score(model, ScoreSpec())
+        popularity_weight = score.scorer.audiences(
+            score.profiles(histories)
+        ) @ score.weights.popular.sum(axis=0)
         unpopular = z_scores(np.append(lists.likes, 0), slice(-1))[-1]
         shortfalls = (last_place - popularity_weight * unpopular).astype(np.float32)[:, None]
         if (fitted := model.get(Factors)) is not None:
             unrated = RowValues.zeros(len(self.hidden), fitted.n_factors)
             prior = self.features.with_prior(unrated, self.hidden, np.zeros(len(self.hidden)))
-            ratings = prior.bias + fitted.users.factors[self.users] @ prior.factors.T
-            shortfalls = shortfalls - lists.settings.rating_weight / fitted.scale * ratings
+            of_bias, of_product = score.weights.rating / fitted.scale
+            products = fitted.users.factors[self.users] @ prior.factors.T
+            shortfalls = shortfalls - of_bias * prior.bias - of_product * products
 
         # The item in the last place may gain from its own features too.
         rival_shares = content_shares(self.features.matrix.take(rivals), model.items.counts[rivals])
@@ -221,7 +230,7 @@ def learn_for_items(
     hidden = sample_rows(len(rows.positions), step)
     fit = fit_regression(rows, lists.vectors[rows.positions], np.ones(len(rows.positions)), hidden)
     weights = features.weights._replace(
-        history=float(lists.input_scales.mean()), exposures=_EXPOSURE_RANGE[:1]
+        history=float(lists.scorer(model).input_scales.mean()), exposures=_EXPOSURE_RANGE[:1]
     )
     features = replace(features, lists=fit.linear, weights=weights)
     if len(hidden) < 2:

@@ -1,7 +1,7 @@
 """The list model with features: content-based scores for what has few interactions or none.
 
 An item's features give it a predicted row of V, and its nearest neighbours by tf-idf cosine, C.
-In the terms of item_item/part.py, the item i with n_i users gets::
+In the terms of item_item/score.py, the item i with n_i users gets::
 
     S_i += share(n_i) exposure (x V diag(...) predicted_i + neighbors sum_j x_j C_ij)
 
@@ -14,16 +14,15 @@ A user's features act as a few pseudo-items in their history. The row of V for t
 from the features by a regression. They fade by the same `share`.
 """
 
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.features.side import SideFeatures
 from bsvd_dask.features.space import TOKEN_KINDS
-from bsvd_dask.item_item.part import ListModel, Profiles, z_scores
-from bsvd_dask.kernels.cpu.gram import NO_ENTRY, keep_largest_cooccurrences
+from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.score import Content, Profiles
+from bsvd_dask.item_item.weights import Weighting
+from bsvd_dask.kernels.cpu.gram import NO_ENTRY, keep_largest_cooccurrences, unpack_largest
 from bsvd_dask.kernels.cpu.sorting import bincount
 
 _FADING_COUNT = 4  # with so many interactions, the features keep a quarter of their weight
@@ -70,11 +69,7 @@ def nearest_by_content(features: SideFeatures, items: np.ndarray) -> CSR:
     best = np.full((len(items), k), NO_ENTRY)
     by_feature = searched.transposed(len(features.space.keys))
     keep_largest_cooccurrences(searched.take(items).triple, items, by_feature.triple, n_items, best)
-    best.sort()  # by column, which is the high half of an entry
-    indptr = np.append(0, np.count_nonzero(best != NO_ENTRY, axis=1).cumsum())
-    entries = best[best != NO_ENTRY]
-    columns = (entries >> np.uint64(32)).astype(np.uint32)
-    return CSR(indptr, columns, entries.astype(np.uint32).view(np.float32))
+    return CSR(*unpack_largest(best))
 
 
 def _add(left: CSR, right: CSR) -> CSR:
@@ -97,60 +92,21 @@ def _content_links(features: SideFeatures, counts: np.ndarray, weights: np.ndarr
     return own.transposed(len(counts)).merged(of_cold)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ContentListModel(ListModel):
-    """A `ListModel` for scoring only, whose V and R include the items' content scores.
-
-    The size of a user's scores and the z-scores of popularity go by the items that have users. So a
-    large catalogue of new items does not change how the others compete.
-    """
-
-    history_vectors: np.ndarray  # V for the items of a history; `vectors` is V for the items scored
-    has_users: np.ndarray  # bool (n_items,)
-    collaborative: ListModel  # the model without features
-
-    @classmethod
-    def of(cls, lists: ListModel, features: SideFeatures, counts: np.ndarray) -> "ContentListModel":
-        """Add the content scores to `lists`. `counts` are the items' numbers of users."""
-        weights, shares = features.weights, content_shares(features.matrix, counts)
-        exposure = np.interp(len(counts), weights.catalogue_sizes, weights.exposures)
-        predicted = features.lists.predict(features.matrix)
-        predicted *= shares[:, None]
-        history_vectors = predicted * np.float32(weights.history)
-        history_vectors += lists.vectors
-        predicted *= np.float32(exposure)
-        predicted += lists.vectors
-        neighbors = lists.neighbors
-        if weights.neighbors:
-            scale = np.float32(exposure * weights.neighbors / lists.settings.sparse)
-            neighbors = _add(neighbors, _content_links(features, counts, shares * scale))
-        scoring = replace(lists, vectors=predicted, neighbors=neighbors)
-        return cls(
-            **{each.name: getattr(scoring, each.name) for each in fields(ListModel)},
-            history_vectors=history_vectors,
-            has_users=counts > 0,
-            collaborative=lists,
-        )
-
-    @property
-    def input_vectors(self) -> np.ndarray:
-        return self.history_vectors
-
-    @cached_property
-    def popularity(self) -> np.ndarray:
-        return z_scores(self.likes * self._trend_factors, self.has_users)
-
-    @cached_property
-    def _row_energy(self) -> np.ndarray:
-        return np.where(self.has_users, self.collaborative._row_energy, super()._row_energy)
-
-    @cached_property
-    def _column_energy(self) -> np.ndarray:
-        return self.collaborative._column_energy
-
-    @cached_property
-    def _energy_to_mean_square(self) -> float:
-        return self._mean_square_factor(self.has_users)
+def item_content(lists: ListModel, features: SideFeatures, counts: np.ndarray) -> Content:
+    """Return V and R with the content scores. `counts` are the items' numbers of users."""
+    weights, shares = features.weights, content_shares(features.matrix, counts)
+    exposure = np.interp(len(counts), weights.catalogue_sizes, weights.exposures)
+    predicted = features.lists.predict(features.matrix)
+    predicted *= shares[:, None]
+    history_vectors = predicted * np.float32(weights.history)
+    history_vectors += lists.vectors
+    predicted *= np.float32(exposure)
+    predicted += lists.vectors
+    neighbors = lists.neighbors
+    if weights.neighbors:
+        scale = np.float32(exposure * weights.neighbors / lists.settings.sparse)
+        neighbors = _add(neighbors, _content_links(features, counts, shares * scale))
+    return Content(predicted, history_vectors, neighbors, counts > 0)
 
 
 def with_user_features(profiles: Profiles, features: SideFeatures, rows: np.ndarray) -> Profiles:
@@ -158,9 +114,10 @@ def with_user_features(profiles: Profiles, features: SideFeatures, rows: np.ndar
     if features.lists.is_constant:
         return profiles
     own = features.matrix.take(rows)
-    added = _PSEUDO_ITEMS * content_shares(own, profiles.weights.counts)
+    added = _PSEUDO_ITEMS * content_shares(own, profiles.histories.counts)
+    projections = profiles.projections + added[:, None] * features.lists.predict(own)
+    evidence = profiles.evidence.copy()
+    evidence[:, Weighting.ALL] += added
     return profiles._replace(
-        projections=profiles.projections + added[:, None] * features.lists.predict(own),
-        evidence=profiles.evidence + added,
-        liking=profiles.liking + added,
+        projections=projections, evidence=evidence, liking=profiles.liking + added
     )

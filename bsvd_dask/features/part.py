@@ -13,11 +13,12 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.factors.side import HasRowPriors
-from bsvd_dask.features.content_scores import ContentListModel, with_user_features
+from bsvd_dask.features.content_scores import item_content, with_user_features
 from bsvd_dask.features.side import SideFeatures
 from bsvd_dask.features.storage import read_side_features, write_features
 from bsvd_dask.io.archive import Archive
-from bsvd_dask.item_item.part import AddsContent, ListModel, Profiles
+from bsvd_dask.item_item.part import AddsContent, ListModel
+from bsvd_dask.item_item.score import Content, Profiles
 from bsvd_dask.model.change import Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Part, Stored, register
@@ -60,10 +61,10 @@ class Features(Part, HasRowPriors, AddsContent):
     def row_prior(self, axis: int) -> SideFeatures | None:
         return self.sides[axis]
 
-    def add_to_lists(self, lists: ListModel, counts: np.ndarray) -> ListModel:
+    def content_for(self, lists: ListModel, counts: np.ndarray) -> Content | None:
         if lists.confidence.types.weights:  # a few light events must not displace the features
             counts = lists.likes
-        return lists if self.items is None else ContentListModel.of(lists, self.items, counts)
+        return None if self.items is None else item_content(lists, self.items, counts)
 
     def add_to_profiles(self, profiles: Profiles, users: np.ndarray) -> Profiles:
         return profiles if self.users is None else with_user_features(profiles, self.users, users)

@@ -34,7 +34,8 @@ class Confidence(NamedTuple):
     types: EventTypes = EventTypes()  # of the events
     positions: bool = False  # whether the events' times only give their order
 
-    def _z_scores(self, ratings: np.ndarray) -> np.ndarray:
+    def z_scores(self, ratings: np.ndarray) -> np.ndarray:
+        """Return the ratings in standard deviations from their mean, without outliers."""
         with np.errstate(over="ignore"):
             z = (ratings - np.float32(self.mean)) / np.float32(self.scale)
         return np.clip(z, -_MAX_DEVIATIONS, _MAX_DEVIATIONS, out=z)
@@ -65,10 +66,15 @@ class Confidence(NamedTuple):
             return (pairs.data > 0).astype(np.float32)
         return self.full_events(pairs).clip(0, 1)
 
+    def all_strengths(self, pairs: CSR) -> np.ndarray:
+        """Return `strengths` as an array, even if all are 1."""
+        strengths = self.strengths(pairs)
+        return np.ones(len(pairs.indices), np.float32) if strengths is None else strengths
+
     def for_fitting(self, pairs: CSR) -> np.ndarray:
         """Return a new array with a float32 weight for each entry. What is no event gets 0."""
         if not self.events:
-            return np.clip(0.7 + 0.3 * self._z_scores(pairs.data), 0.001, 1.1)
+            return np.clip(0.7 + 0.3 * self.z_scores(pairs.data), 0.001, 1.1)
         return self._for_events(pairs, self.full_events(pairs).clip(0))
 
     def for_scoring(self, pairs: CSR) -> np.ndarray:
@@ -79,7 +85,7 @@ class Confidence(NamedTuple):
             totals = self.full_events(pairs) * ((pairs.data > 0) | self.types.disliked(pairs))
             signed: np.ndarray = np.copysign(self._for_events(pairs, np.abs(totals)), totals)
             return signed
-        z = self._z_scores(pairs.data)
+        z = self.z_scores(pairs.data)
         # The slope of `for_fitting`, doubled from 1.5 deviations below the mean, and with no floor.
         weights: np.ndarray = np.minimum(0.7 + 0.3 * z, 1.1) + 0.3 * np.minimum(z + 1.5, 0)
         return weights

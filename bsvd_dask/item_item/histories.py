@@ -1,6 +1,5 @@
 """All users' histories as the list model takes them: their partitions, and statistics of items."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +8,13 @@ from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import power_of_two
-from bsvd_dask.item_item.confidence import Confidence, decay
+from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.kernels.cpu.sorting import bincount
 
 _PARTITION_ENTRIES = 2**21
 # A partition's tasks return a row for every item, so it has at least this many entries for each.
 _MIN_ENTRIES_PER_ITEM = 32
 _MAX_PARTITIONS = 2**10
-_TREND_PRIOR = 3  # Each item counts as having this many more users, with no trend.
 
 
 def partitions_for(shape: tuple[int, int], n_entries: int) -> Batches:
@@ -58,53 +56,7 @@ def user_degrees(histories: UserMatrix, confidence: Confidence) -> np.ndarray:
     return np.concatenate(histories.compute(row_degrees, confidence))
 
 
-def _decayed_counts(
-    part: CSR,
-    n_items: int,
-    confidence: Confidence,
-    now: float,
-    half_lives: Sequence[float],
-    between: tuple[float, float],
-) -> np.ndarray:
-    """Return each item's number of users, and below that the same under each half-life."""
-    assert part.times is not None
-    counted = ~((part.times < between[0]) | (part.times >= between[1]))
-    items, times = part.indices[counted].astype(np.intp), part.times[counted]
-    strengths = confidence.strengths(part)
-    strengths = None if strengths is None else strengths[counted]
-    sums = [np.bincount(items, strengths, n_items)]
-    for half_life in half_lives:
-        weights = decay(times, now, half_life)
-        sums.append(
-            np.bincount(items, weights if strengths is None else weights * strengths, n_items)
-        )
-    return np.stack(sums, dtype=np.float64)
-
-
 def item_counts(histories: UserMatrix, confidence: Confidence) -> ItemCounts:
     """Count each item's users and likes."""
     counts = histories.reduce(count_items, histories.n_items, confidence)
     return ItemCounts(*counts.astype(np.float32))
-
-
-def item_trends(
-    histories: UserMatrix,
-    confidence: Confidence,
-    now: float,
-    half_lives: Sequence[float],
-    between: tuple[float, float],
-) -> np.ndarray:
-    """Return `ListModel.trend` for each half-life, as (half-lives, items).
-
-    A trend is an item's exponentially decayed number of users over its plain number, with
-    additive smoothing. It is 1 for an item that keeps pace with all items. Only the pairs
-    `between` two times count, the second excluded. A user counts once for an item, at their latest
-    time, so that nobody can push one by repeating an event.
-    """
-    sums = histories.reduce(
-        _decayed_counts, histories.n_items, confidence, now, half_lives, between
-    )
-    counts, decayed = sums[0], sums[1:]
-    recent = decayed * (counts.sum() / decayed.sum(axis=1, keepdims=True).clip(1e-30))
-    trends: np.ndarray = (recent + _TREND_PRIOR) / (counts + _TREND_PRIOR)
-    return trends.astype(np.float32)

@@ -1,4 +1,4 @@
-"""The small validation sample on which the list model tunes itself."""
+"""The validation sample on which the list model learns its weights."""
 
 from typing import NamedTuple
 
@@ -6,41 +6,58 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.period import Period
-from bsvd_dask.kernels.cpu.sorting import sort_by_pair
+from bsvd_dask.item_item.confidence import Confidence
+from bsvd_dask.kernels.cpu.sorting import best_first
 from bsvd_dask.kernels.hashing import Stream, random_bits
+from bsvd_dask.model.score_spec import Horizon
 
+MIN_USERS = 50  # A smaller sample decides nothing.
 # Users with few pairs say little each, so more of them are drawn.
 _WANTED_PAIRS = 40_000
 _FEWEST_DRAWN, _MOST_DRAWN = 2_000, 6_000
 _MAX_USER_PAIRS = 4096  # A user with more is not typical, and would fill the sample.
-_ONE_IN = 5  # One in this many of a user's pairs is held out.
-_LATEST_SHARE = 0.1  # This share of all pairs lies after the cut in time.
-_OVERSAMPLING_BY_TIME = 4  # Most users have no pairs on one side of that cut, so more are drawn.
+HELD_SHARE = 0.2  # of a user's pairs or events
+_LATEST_SHARE = 1 / 7  # This share of all events lies after the cut in time.
+_AHEAD_ONE_IN = 4
+OVERSAMPLING_BY_TIME = 4  # Most users have no pairs on one side of that cut, so more are drawn.
 
 
 class Holdout(NamedTuple):
-    """Some users' pairs, in two parts. Each user has a pair in both."""
+    """Some users' events in two parts, each with a row for every user and a total for each pair."""
 
     users: np.ndarray  # ascending
-    history: CSR  # a row for each of `users`
-    held: CSR  # likewise
+    history: CSR
+    held: CSR
+    # For each horizon, the held-out pairs that answer it. Some users may have none.
+    targets: dict[Horizon, CSR]
     weights: np.ndarray  # how much each user counts in the mean of a metric
-    cut: float | None = None  # if set, `held` has the pairs from this time on
+    cut: float | None = None  # if set, the targets of "ahead" are the events from this time on
 
     def take(self, rows: np.ndarray) -> "Holdout":
         """Return the sample of only some users. `rows` are their positions in `users`."""
+        targets = {horizon: pairs.take(rows) for horizon, pairs in self.targets.items()}
         history, held = self.history.take(rows), self.held.take(rows)
-        return Holdout(self.users[rows], history, held, self.weights[rows], self.cut)
+        return Holdout(self.users[rows], history, held, targets, self.weights[rows], self.cut)
 
     def thinned(self, step: int) -> "Holdout":
         """Return the sample of every `step`-th user."""
         return self.take(np.arange(0, len(self.users), step))
 
+    def usable(self) -> "Holdout":
+        """Return the sample of the users who have pairs in both parts."""
+        return self.take(np.flatnonzero((self.history.counts > 0) & (self.held.counts > 0)))
 
-def draw_users(counts: np.ndarray, seed: int, *, by_time: bool) -> np.ndarray:
-    """Draw users who have enough pairs to spare one. `counts` has every user's number of pairs."""
-    wanted = int(np.clip(_WANTED_PAIRS / counts.mean(), _FEWEST_DRAWN, _MOST_DRAWN))
-    wanted *= _OVERSAMPLING_BY_TIME if by_time else 1
+
+def sample_size(counts: np.ndarray, multiple: int = 1) -> int:
+    """Return how many users to hold events out of. `counts` has every user's number of pairs.
+
+    It aims at this `multiple` of the usual number of pairs.
+    """
+    return int(np.clip(multiple * _WANTED_PAIRS / counts.mean(), _FEWEST_DRAWN, _MOST_DRAWN))
+
+
+def draw_users(counts: np.ndarray, wanted: int, seed: int) -> np.ndarray:
+    """Draw up to `wanted` users who have enough pairs to spare one."""
     eligible = np.flatnonzero((counts >= 2) & (counts <= _MAX_USER_PAIRS))
     if len(eligible) <= wanted:
         return eligible
@@ -48,40 +65,116 @@ def draw_users(counts: np.ndarray, seed: int, *, by_time: bool) -> np.ndarray:
     return eligible[lots < np.partition(lots, wanted)[wanted]]
 
 
-def _split(
-    users: np.ndarray, rows: CSR, is_held: np.ndarray, weights: np.ndarray, most: int
+def lots_of(pairs: CSR, seed: int) -> np.ndarray:
+    """Return a uniform random number in [0, 1) for each entry."""
+    bits = random_bits(np.arange(len(pairs.indices)), seed, Stream.HOLDOUT + 1)
+    return np.asarray((bits >> np.uint64(11)) * 2.0**-53)
+
+
+def ranks_in_rows(pairs: CSR, keys: np.ndarray) -> np.ndarray:
+    """Return each entry's place in its row, from 0, by descending finite `keys`."""
+    ranks = np.empty(len(keys), np.int64)
+    ranks[best_first(pairs.counts, keys)] = np.arange(len(keys)) - np.repeat(
+        pairs.indptr[:-1], pairs.counts
+    )
+    return ranks
+
+
+def hold_out_at_random(
+    users: np.ndarray, pairs: CSR, item_counts: np.ndarray, confidence: Confidence, seed: int
 ) -> Holdout:
-    """Split `rows` by the mask `is_held`. Keep up to `most` users who have pairs in both parts."""
-    history, held = rows.where(~is_held), rows.where(is_held)
-    usable = np.flatnonzero((history.counts > 0) & (held.counts > 0))
-    step = max(-(-len(usable) // most), 1)
-    return Holdout(users, history, held, weights).take(usable[::step])
+    """Hold out a fifth of the `pairs` of `users`, and at least one pair of each.
 
-
-def hold_out_at_random(users: np.ndarray, rows: CSR, item_counts: np.ndarray, seed: int) -> Holdout:
-    """Hold out a fifth of the `rows` of `users`, and at least one pair of each.
-
-    A short row thus gives more than its share, and its user gets a lower weight to match.
+    A short row thus gives more than its share, and its user gets a lower weight to match. Of a pair
+    that stays and has several events, a fifth of those is held out by chance, as repeats.
     """
-    positions = np.arange(len(rows.indices)) - np.repeat(rows.indptr[:-1], rows.counts)
-    lots = random_bits(np.arange(len(positions)), seed, Stream.HOLDOUT + 1) >> np.uint64(32)
-    _, _, shuffled = sort_by_pair([(rows.rows, lots.astype(np.uint32))], (len(rows), 2**32))
-    is_held = np.zeros(len(positions), bool)
-    is_held[shuffled[positions % _ONE_IN == 0]] = True
-    is_held &= item_counts[rows.indices] > 1
-    weights = np.minimum(rows.counts / _ONE_IN, 1)
-    return _split(users, rows, is_held, weights, _MOST_DRAWN)
+    lots = lots_of(pairs, seed)
+    is_held = ranks_in_rows(pairs, lots) % round(1 / HELD_SHARE) == 0
+    is_held &= item_counts[pairs.indices] > 1
+    history, held = pairs.where(~is_held), pairs.where(is_held)
+    if confidence.events:
+        n_events = confidence.full_events(history).round()
+        chance = (n_events > 1) * (1 - (1 - HELD_SHARE) ** n_events.clip(1))
+        held = held.merged(history.where(lots_of(history, seed + 1) < chance))
+    weights = np.minimum(pairs.counts * HELD_SHARE, 1)
+    return Holdout(users, history, held, {"ahead": held}, weights).usable()
 
 
-def hold_out_latest(users: np.ndarray, rows: CSR, period: Period) -> Holdout:
-    """Hold out the latest tenth of the `rows` of `users`, by one cut in time for all of them.
+def _liked(events: CSR, confidence: Confidence) -> tuple[CSR, np.ndarray]:
+    """Return the events that would be hits and have a time, and those times."""
+    assert events.times is not None
+    is_liked = confidence.liked(events) & np.isfinite(events.times)
+    return events.where(is_liked), events.times[is_liked]
 
-    Pairs that are dated after the horizon of the `period` go into neither part.
+
+def _row_extremes(extreme: np.ufunc, events: CSR, times: np.ndarray) -> np.ndarray:
+    """Return each row's `np.fmin` or `np.fmax` of `times`, or NaN if it has none."""
+    found, filled = np.full(len(events), np.nan), events.counts > 0
+    found[filled] = extreme.reduceat(times, events.indptr[:-1][filled])
+    return found
+
+
+def _split(
+    users: np.ndarray, events: CSR, cuts: np.ndarray, confidence: Confidence, ahead: np.ndarray
+) -> Holdout:
+    """Hold out each user's `events` from their time in `cuts` on.
+
+    Their first basket with a hit answers "next". All answer "ahead", for the users whom the mask
+    `ahead` marks.
     """
-    assert rows.times is not None
-    rows = rows.where(~(rows.times > period.horizon))
-    assert rows.times is not None
-    known_times = rows.times[rows.times >= period.lowest]
-    cut = float(np.quantile(known_times, 1 - _LATEST_SHARE)) if len(known_times) else np.inf
-    holdout = _split(users, rows, rows.times >= cut, np.ones(len(users)), 2 * _FEWEST_DRAWN)
-    return holdout._replace(cut=cut)
+    totals, is_held = confidence.types.totals, events.times >= np.repeat(cuts, events.counts)
+    later = events.where(is_held)
+    firsts = _row_extremes(np.fmin, *_liked(later, confidence))
+    held, first = totals(later), totals(later.where(np.repeat(firsts, later.counts) == later.times))
+    targets: dict[Horizon, CSR] = {"ahead": held.mask_rows(ahead), "next": first}
+    return Holdout(
+        users, totals(events.where(~is_held)), held, targets, np.ones(len(users))
+    ).usable()
+
+
+def hold_out_last(users: np.ndarray, events: CSR, confidence: Confidence) -> Holdout:
+    """Hold out each user's last basket or, for one user in four, the latest fifth of their events.
+
+    Only the latter answer "ahead".
+    """
+    liked, times = _liked(events, confidence)
+    cuts, filled = np.full(len(users), np.inf), liked.counts > 0
+    ahead = np.arange(len(users)) % _AHEAD_ONE_IN == 0
+    places = liked.indptr[:-1] + (ahead * HELD_SHARE * (liked.counts - 1)).astype(np.int64)
+    cuts[filled] = times[best_first(liked.counts, times)[places[filled]]]
+    return _split(users, events, cuts, confidence, ahead)
+
+
+def _spread(marks: np.ndarray, most: int) -> np.ndarray:
+    """Return up to `most` positions of the mask `marks`, evenly spaced."""
+    positions = np.flatnonzero(marks)
+    n = min(most, len(positions))
+    return positions[np.arange(n) * len(positions) // max(n, 1)]
+
+
+def hold_out_by_time(
+    users: np.ndarray, events: CSR, confidence: Confidence, period: Period, size: int
+) -> Holdout | None:
+    """Hold out the latest seventh of `events`, by one cut in time, for up to `size` of `users`.
+
+    Users who were last active before the cut are added, and give their last basket. Returns None
+    if too few users have events on both sides. Events after the period's horizon are dropped.
+    """
+    assert events.times is not None
+    events = events.where(~(events.times > period.horizon))
+    liked, times = _liked(events, confidence)
+    if not len(known_times := times[times >= period.lowest]):
+        return None
+    cut = float(np.quantile(known_times, 1 - _LATEST_SHARE))
+    assert events.times is not None
+    firsts, lasts = (
+        _row_extremes(np.fmin, events, events.times),
+        _row_extremes(np.fmax, liked, times),
+    )
+    spanning = _spread((firsts < cut) & (cut <= lasts), size)
+    if len(spanning) < MIN_USERS:
+        return None
+    earlier = _spread((firsts < lasts) & (lasts < cut), max(size - len(spanning), size // 3))
+    rows = np.union1d(spanning, earlier)
+    cuts, ahead = np.minimum(lasts[rows], cut), lasts[rows] >= cut
+    return _split(users[rows], events.take(rows), cuts, confidence, ahead)._replace(cut=cut)

@@ -1,4 +1,4 @@
-"""The normalized matrix B of item_item/part.py, and the two parts of its Gram matrix G = B'B.
+"""The normalized matrix B of item_item/score.py, and the two parts of its Gram matrix G = B'B.
 
 V comes from randomized subspace iteration (Halko, Martinsson and Tropp 2011), and R from a sparse
 product that keeps each row's largest entries. B stays on the workers, and G is never formed.
@@ -28,7 +28,7 @@ from bsvd_dask.kernels.cpu.rows import add_noise
 from bsvd_dask.kernels.cpu.sddmm import sampled_dots
 from bsvd_dask.kernels.cpu.sorting import sort_by_pair
 from bsvd_dask.kernels.hashing import Stream, random_bits
-from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros, indptr_from_counts
+from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros
 
 # The budget of products for G: so many for each pair, and at least so many in all.
 _PRODUCTS_PER_PAIR = 80
@@ -187,12 +187,9 @@ def _search_panel(
 def _residuals(best: np.ndarray, items: np.ndarray, eigenpairs: Eigenpairs) -> CSR:
     """Return the rows `items` of R, from the packed largest entries of G."""
     vectors, values = eigenpairs
-    best = np.sort(best)  # by column, with the gaps last
-    filled = best != gram.NO_ENTRY
-    entries, indptr = best[filled], indptr_from_counts(np.count_nonzero(filled, axis=1))
-    columns, bits = (entries >> np.uint64(32)).astype(np.uint32), entries.astype(np.uint32)
+    indptr, columns, cooccurrences = gram.unpack_largest(best)
     residuals = sampled_dots(indptr, columns, vectors[items] * values, vectors)
-    np.subtract(bits.view(np.float32), residuals, out=residuals)
+    np.subtract(cooccurrences, residuals, out=residuals)
     residuals /= values[values > 0].min(initial=np.inf)
 
     rows = CSR(indptr, columns, residuals)
@@ -204,7 +201,7 @@ def _residuals(best: np.ndarray, items: np.ndarray, eigenpairs: Eigenpairs) -> C
     # Carry over the lowest bit of G's entry, which flags a co-occurrence in one user alone.
     residual_bits = residuals.view(np.uint32)
     residual_bits &= ~np.uint32(1)
-    residual_bits |= bits & np.uint32(1)
+    residual_bits |= cooccurrences.view(np.uint32) & np.uint32(1)
     return rows
 
 

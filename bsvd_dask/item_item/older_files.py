@@ -1,15 +1,20 @@
-"""The top-N vectors of model files of version 2, as a `ListModel`.
+"""The list models of older files, as fixed weights on today's terms. Their lists stay the same.
+
+Version 3 had one set of tuned settings, and one trend. With S the sum of today's low-rank term and
+`sparse` times that of the neighbours, and t the cold-start weight::
+
+    list score = (1 - fallback) (S n_i^popularity trend_i^trend + cold_start t z) + fallback z
 
 Version 2 stored a PureSVD model of rank 64. An item's row is y = n_i^0.25 V. A user's row is their
-projection x, then a gain, then the cold-start weight t. With the eigenvalues e::
+projection x, then a gain, then t. With the eigenvalues e::
 
     list score = gain x . (y e^0.4) + 1.25 t z
 
-That is the dense part of today's score under other settings. So the file's users keep their exact
-lists for as long as their rows stay, and anyone else is scored from their history.
+That is version 3's score under other settings. So the file's users keep their exact lists for as
+long as their rows stay, and anyone else is scored from their history.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -18,43 +23,61 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.settings import Settings
+from bsvd_dask.item_item.weights import Audience, Matrix, Task, Weighting, Weights
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.model.rows import take_or_zero
-from bsvd_dask.scores.terms import Dense
+from bsvd_dask.scores.terms import Dense, Term
 
 _RANK = 64
-_SETTINGS = Settings(
-    spectrum=0.4,
-    sparse=0.0,
-    popularity=0.25,
-    user_power=0.4,
-    item_power=0.25,
-    cold_start=1.25,
-    rating_weight=1.25,
-)
-# Version 2's vectors were fitted under another normalization. With this `n_changes`, the next
-# update refits them instead of adding rows.
-_ALWAYS_STALE = 2**62
+_SETTINGS = Settings(spectrum=0.4, sparse=0.0, user_power=0.4, item_power=0.25, dislike_discount=0)
+_VERSION_2 = {
+    "sparse": 0,
+    "popularity": 0.25,
+    "fallback": 0,
+    "cold_start": 1.25,
+    "rating_weight": 1.25,
+}
+# With this `n_changes`, the next update fits the list model anew, and so learns its weights.
+ALWAYS_STALE = 2**62
+
+
+def convert_settings(stored: Mapping[str, Any], trend: np.ndarray) -> dict[str, Any]:
+    """Return the fields of a `ListModel` for version 3's `stored` settings and `trend`."""
+
+    def weights(kind: int) -> Weights:
+        found, personal = Weights.zeros(), 1 - stored["fallback"]
+        found.personal[Weighting.ALL, Matrix.LOW_RANK] = personal
+        found.personal[Weighting.ALL, Matrix.NEIGHBORS] = personal * stored["sparse"]
+        found.popular[kind, Audience.EVERYONE] = stored["fallback"]
+        found.popular[kind, Audience.SHORT_HISTORY] = personal * stored["cold_start"]
+        found.rating[:], found.exponents[:2] = stored["rating_weight"], (stored["popularity"], kind)
+        return found
+
+    return {
+        "weights": {Task(): weights(1), Task("unknown"): weights(1), Task("timeless"): weights(0)},
+        "trends": trend[:, None] ** np.float32(stored.get("trend", 0)),
+        "repeat_rates": np.ones_like(trend),
+        "transitions": CSR.empty(len(trend)),
+        "n_changes": ALWAYS_STALE,
+    }
 
 
 def convert_items(
     item_rows: np.ndarray, eigenvalues: Sequence[float], counts: np.ndarray, confidence: Confidence
 ) -> dict[str, Any]:
-    """Return the fields of a `ListModel`. `counts` has each item's number of ratings."""
+    """Return the fields of a `ListModel` for version 2. `counts` are the items' ratings."""
     counts = counts.astype(np.float32)
     if item_rows.shape != (len(counts), _RANK):
         raise ValueError("the items' ranking vectors have the wrong shape")
-    scales = np.maximum(counts, 1)[:, None] ** _SETTINGS.popularity
-    return {
+    scales = np.maximum(counts, 1)[:, None] ** _VERSION_2["popularity"]
+    return convert_settings(_VERSION_2, np.ones_like(counts)) | {
         "vectors": aligned_columns(item_rows / scales),
         "eigenvalues": np.array(eigenvalues, np.float32),
         "neighbors": CSR.empty(len(counts)),
         "counts": counts,
         "likes": counts,
-        "trend": np.ones(len(counts), np.float32),
         "confidence": confidence,
         "settings": _SETTINGS,
-        "n_changes": _ALWAYS_STALE,
     }
 
 
@@ -83,9 +106,10 @@ class StoredUsers:
         """Return the queries of these `users`. Row -1 has none."""
         return replace(self, rows=take_or_zero(self.rows, users))
 
-    def overwrite(self, dense: Dense, popularity: Dense, eigenvalues: np.ndarray) -> None:
-        """Write these queries over those of the two dense terms, which are of the same users."""
+    def overwrite(self, terms: Sequence[Term], eigenvalues: np.ndarray) -> None:
+        """Write these queries over those of the two dense `terms`, which are of the same users."""
+        dense, popularity = (term for term in terms if isinstance(term, Dense))
         stored = np.flatnonzero(self.rows[:, -1] > 0)
         projections, gain, cold_start = np.split(self.rows[stored], [_RANK, _RANK + 1], axis=1)
         dense.queries[stored] = projections * gain * eigenvalues ** np.float32(_SETTINGS.spectrum)
-        popularity.queries[stored] = cold_start * _SETTINGS.cold_start
+        popularity.queries[stored] = cold_start

@@ -5,6 +5,7 @@ A user is judged against what a quorum of users reach, so fewer than a quorum st
 """
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,17 +57,21 @@ def _find_outliers(
     return marks
 
 
-def without_outliers(
-    histories: UserMatrix, confidence: Confidence, *, timed: bool
-) -> tuple[UserMatrix, Period | None]:
-    """Return the rows of the users to learn from and, if `timed`, the period of those rows."""
+class Usual(NamedTuple):
+    """The users to learn from."""
+
+    histories: UserMatrix  # their rows
+    period: Period | None  # of those rows
+    users: np.ndarray | None = None  # their positions among all users, or None if they are all
+
+
+def without_outliers(histories: UserMatrix, confidence: Confidence, *, timed: bool) -> Usual:
+    """Return the users to learn from. They get a period only if `timed`."""
     period = period_of(histories) if timed else None
     if np.count_nonzero(histories.counts) < _FEWEST_USERS:
-        return histories, period
+        return Usual(histories, period)
     if not (marks := _find_outliers(histories, confidence, period)).any():
-        return histories, period
+        return Usual(histories, period)
     logger.info("The lists do not learn from %d users who lie far from all others.", marks.sum())
-    rows = histories.locate(np.flatnonzero(~marks))
-    usual = histories.map(CSR.take, each=rows)
-    usual.bounds = np.cumsum([0, *map(len, rows)]).tolist()
-    return usual, period and period_of(usual)
+    usual = histories.only(users := np.flatnonzero(~marks))
+    return Usual(usual, period and period_of(usual), users)

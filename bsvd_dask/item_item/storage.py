@@ -10,19 +10,20 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.confidence import Confidence
-from bsvd_dask.item_item.older_files import StoredUsers, convert_items
+from bsvd_dask.item_item.older_files import StoredUsers, convert_items, convert_settings
 from bsvd_dask.item_item.settings import ListOptions, Settings
+from bsvd_dask.item_item.weights import N_POPULARITIES, Task, Weights
 from bsvd_dask.kernels.memory import LANES
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Stored
-from bsvd_dask.model.records import from_json, has_shape, read_arrays, to_json
+from bsvd_dask.model.records import from_json, has_shape, name_arrays, read_arrays, to_json
 
 if TYPE_CHECKING:
     from bsvd_dask.item_item.part import ListModel
 
 # All its numbers are in this one object of header.json.
 _KEY = "lists"
-_LISTS = {"n_changes": "changes"}
+_LISTS = {"n_changes": "changes", "trend_half_life": "trend_half_life"}
 _N_NEIGHBORS = "neighbors"  # Files that lack it have the number among their options.
 _CONFIDENCE = {
     "events": "events",
@@ -34,14 +35,17 @@ _CONFIDENCE = {
 _SETTINGS = {
     "spectrum": "spectrum",
     "sparse": "sparse",
-    "popularity": "popularity",
-    "trend": "trend",
-    "trend_half_life": "trend_half_life",
-    "fallback": "fallback",
     "user_power": "user_power",
     "item_power": "item_power",
-    "cold_start": "cold_start",
-    "rating_weight": "rating_weight",
+    "dislike_discount": "dislike_discount",
+}
+_WEIGHTS_KEY = "weights"  # a list of objects, each with the keys of the next two
+_TASK = {"horizon": "horizon", "repeats": "repeats"}
+_WEIGHTS = {
+    "personal": "personal",
+    "popular": "popular",
+    "rating": "rating",
+    "exponents": "exponents",
 }
 _OPTIONS = {
     "rank": "asked_rank",
@@ -54,14 +58,13 @@ _ARRAYS = {
     "eigenvalues": "lists_eigenvalues",
     "counts": "lists_counts",
     "likes": "lists_likes",
-    "trend": "lists_trend",
+    "trends": "lists_trends",
+    "repeat_rates": "lists_repeat_rates",
 }
-_NEIGHBORS = {
-    "indptr": "lists_neighbors_indptr",
-    "indices": "lists_neighbors_indices",
-    "data": "lists_neighbors_data",
-}
+_MATRICES = {"neighbors": "lists_neighbors_", "transitions": "lists_transitions_"}  # prefixes of:
+_MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
 
+_VERSION_3_TREND = "lists_trend"
 # Version 2 had these in place of the list model. Its users' rows are saved again as they were.
 _VERSION_2_EIGENVALUES = "strengths"
 _USER_ROWS, _ITEM_ROWS = VERSION_2_ARRAYS = "user_picks", "item_picks"
@@ -72,23 +75,38 @@ def write_lists(lists: "ListModel") -> Stored:
     header = to_json(lists, _LISTS) | to_json(lists.confidence, _CONFIDENCE)
     header[_N_NEIGHBORS] = lists.n_neighbors
     header |= to_json(lists.settings, _SETTINGS) | to_json(lists.options, _OPTIONS)
-    arrays = to_json(lists, _ARRAYS) | to_json(lists.neighbors, _NEIGHBORS)
+    header[_WEIGHTS_KEY] = [
+        to_json(task, _TASK) | {k: v.tolist() for k, v in to_json(weights, _WEIGHTS).items()}
+        for task, weights in lists.weights.items()
+    ]
+    arrays = to_json(lists, _ARRAYS)
+    for field, prefix in _MATRICES.items():
+        arrays |= name_arrays(vars(getattr(lists, field)), _MATRIX, prefix)
     if lists.stored_users is not None:
         arrays[_USER_ROWS] = lists.stored_users.rows
     return Stored({_KEY: header}, arrays)
 
 
+def _read_weights(stored: dict[str, Any]) -> tuple[Task, Weights]:
+    arrays = {field: np.array(v, np.float32) for field, v in from_json(stored, _WEIGHTS).items()}
+    return Task(**from_json(stored, _TASK)), Weights(**arrays)
+
+
 def _validate(fields: dict[str, Any], n_items: int) -> None:
-    rank = len(fields["eigenvalues"])
+    rank, shapes = len(fields["eigenvalues"]), list(map(np.shape, Weights.zeros()))
     if not (
         rank
         and rank % LANES == 0
         and has_shape(fields["vectors"], n_items, (rank,))
         and all(
-            has_shape(fields[n], n_items, ()) for n in ("counts", "likes", "trend", "neighbors")
+            has_shape(fields[name], n_items, ())
+            for name in ("counts", "likes", "repeat_rates", *_MATRICES)
         )
+        and any(has_shape(fields["trends"], n_items, (n,)) for n in range(N_POPULARITIES))
         and all(fields[name].dtype == np.float32 for name in _ARRAYS)
-        and fields["neighbors"].indices.max(initial=0) < n_items
+        and all(fields[name].indices.max(initial=0) < n_items for name in _MATRICES)
+        and Task() in fields["weights"]
+        and all(list(map(np.shape, each)) == shapes for each in fields["weights"].values())
     ):
         raise ValueError("the arrays of its lists have the wrong shape")
 
@@ -98,7 +116,14 @@ def read_lists(archive: Archive, model: Model) -> dict[str, Any] | None:
     header = archive.header
     if stored := header.get(_KEY):
         fields = read_arrays(archive, _ARRAYS) | from_json(stored, _LISTS)
-        fields["neighbors"] = CSR(**read_arrays(archive, _NEIGHBORS))
+        for field, prefix in _MATRICES.items():
+            if arrays := read_arrays(archive, _MATRIX, prefix):
+                fields[field] = CSR(**arrays)
+        if _WEIGHTS_KEY in stored:
+            fields["weights"] = dict(map(_read_weights, stored[_WEIGHTS_KEY]))
+        else:
+            stored = stored | {_SETTINGS["dislike_discount"]: 0}
+            fields |= convert_settings(stored, archive.array(_VERSION_3_TREND))
         fields["confidence"] = Confidence(**from_json(stored, _CONFIDENCE))
         if (log := model.events) is not None:
             fields["confidence"] = fields["confidence"]._replace(

@@ -3,9 +3,11 @@
 Nothing is stored for users, since their lists are computed from their histories. For items:
 
 - Likes and trends are counted again.
-- A new or rare item whose number of users has changed gets new rows of V and R from the histories
-  of its users (folding-in; Berry, Dumais and O'Brien 1995). An established item keeps its rows: R
-  is a small difference of large numbers there, which is right only for the G that V came from.
+- A new or rare item whose number of users has changed gets new rows of V, R and F from the
+  histories of its users (folding-in; Berry, Dumais and O'Brien 1995). An established item keeps its
+  rows: R is a small difference of large numbers there, which is right only for the G that V came
+  from.
+- The weights stay.
 
 `refit_reason` decides when that no longer suffices, and the whole list model is fitted anew.
 """
@@ -17,11 +19,13 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.item_item.fit import with_current_likes
 from bsvd_dask.item_item.histories import item_counts, partitions_for
 from bsvd_dask.item_item.matrix import Eigenpairs, NormalizedMatrix, RowLimits, row_limit
+from bsvd_dask.item_item.older_files import ALWAYS_STALE
 from bsvd_dask.item_item.outliers import without_outliers
 from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.transitions import gather_sequences, sequence_limit, transitions
+from bsvd_dask.item_item.trends import trend_sums, trends_from
 from bsvd_dask.kernels.memory import aligned_columns
 from bsvd_dask.model.change import Change
 from bsvd_dask.model.model import Model
@@ -38,19 +42,17 @@ def _matrix(
     lists: ListModel, counts: np.ndarray, users: UserMatrix, limits: RowLimits
 ) -> NormalizedMatrix:
     """Return the rows of B for `users`, as a fit would make them for items with these `counts`."""
-    options = lists.options
-    fixed = options.half_life if isinstance(options.half_life, float) else None
-    confidence = lists.confidence._replace(half_life=fixed)  # a tuned one acts only on scores
+    confidence, options = lists.confidence, lists.options
     return NormalizedMatrix.of(
         users, confidence, counts, settings=lists.settings, limits=limits, seed=options.seed
     )
 
 
-def _other_rows(neighbors: CSR, items: np.ndarray) -> CSR:
-    """Return R with the rows `items` emptied."""
-    rows = np.arange(len(neighbors))
+def _other_rows(matrix: CSR, items: np.ndarray) -> CSR:
+    """Return `matrix` with the rows `items` emptied."""
+    rows = np.arange(len(matrix))
     rows[items] = -1
-    return neighbors.take(rows)
+    return matrix.take(rows)
 
 
 def _fold_in_items(
@@ -74,6 +76,23 @@ def _fold_in_items(
     return replace(lists, vectors=vectors, neighbors=neighbors, counts=all_counts)
 
 
+def _with_transitions_of(
+    lists: ListModel, items: np.ndarray, users: UserMatrix, limit: int
+) -> ListModel:
+    """Return `lists` with new rows and columns of F for `items`, as `_fold_in_items` takes them."""
+    latest, n_items = gather_sequences(users, limit, lists.confidence), len(lists.counts)
+    rows, columns = (
+        CSR.join(
+            n_items,
+            [transitions(latest, lists.counts, items, users.runner.local, backward=b)],
+            [items],
+        )
+        for b in (False, True)
+    )
+    others = _other_rows(lists.transitions, items)
+    return replace(lists, transitions=others.merged(columns.transposed(n_items).merged(rows)))
+
+
 def _stale_items(lists: ListModel, counts: np.ndarray) -> np.ndarray:
     """Mark the items whose rows were computed for numbers of users far from `counts`."""
     is_stale: np.ndarray = np.abs(counts - lists.counts) > _STALE_GROWTH * lists.counts
@@ -83,6 +102,8 @@ def _stale_items(lists: ListModel, counts: np.ndarray) -> np.ndarray:
 def refit_reason(model: Model, change: Change) -> str | None:
     """Say why the list model cannot learn `change` by an update, or return None if it can."""
     lists = model[ListModel]
+    if lists.n_changes >= ALWAYS_STALE:
+        return "an older version fitted the lists"
     share = (lists.n_changes + change.size) / model.users.counts.sum()
     if share > _MAX_CHANGED_PAIRS:
         return f"the changes since the last fit amount to {share:.0%} of the pairs"
@@ -99,7 +120,7 @@ def refit_reason(model: Model, change: Change) -> str | None:
 def update_lists(lists: ListModel, change: Change) -> ListModel:
     """Return `lists` brought up to date with `change`."""
     timed = lists.confidence.now is not None
-    histories, period = without_outliers(change.by_user, lists.confidence, timed=timed)
+    histories, period, _ = without_outliers(change.by_user, lists.confidence, timed=timed)
     if period is not None:
         lists = replace(lists, confidence=lists.confidence._replace(now=period.end))
     counts = item_counts(histories, lists.confidence)
@@ -108,8 +129,13 @@ def update_lists(lists: ListModel, change: Change) -> ListModel:
     if len(items := np.flatnonzero(is_stale & is_rare)):
         users, limits = histories.with_any_of(items), RowLimits.of(histories, lists.confidence)
         lists = _fold_in_items(lists, items, counts.users[items], users, limits)
-    lists = with_current_likes(lists, histories, counts, period)
-    return lists.after_changes(change.size)
+        if lists.knows_order:
+            limit = sequence_limit(histories.counts, histories.n_items)
+            lists = _with_transitions_of(lists, items, users, limit)
+    if lists.knows_order:
+        arguments = histories.n_items, lists.confidence, period, lists.trend_half_life
+        lists = replace(lists, **trends_from(histories.reduce(trend_sums, *arguments)))
+    return replace(lists, likes=counts.likes, n_changes=lists.n_changes + change.size)
 
 
 def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
@@ -118,6 +144,7 @@ def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
     Without kept ratings, only `added` is known of their users, until the next update.
     """
     lists, n_items = model[ListModel], model.shape[1]
+    lists = replace(lists, n_changes=lists.n_changes + len(added.indices))
     of_new_items = added.where(lists.counts[added.indices] == 0)
     if len(items := np.unique(of_new_items.indices).astype(np.int64)):
         rated = added if model.users.rated is None else model.users.rated
@@ -129,9 +156,12 @@ def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
         refreshed = _fold_in_items(
             lists, items, counts.users[items], users, RowLimits(row_limit(model.users.counts))
         )
+        if lists.knows_order and pairs.times is not None:
+            limit = sequence_limit(model.users.counts, n_items)
+            refreshed = _with_transitions_of(refreshed, items, users, limit)
         # Rows from partial histories keep their count of zero, so that an update makes them again.
         lists = (
             refreshed if model.users.rated is not None else replace(refreshed, counts=lists.counts)
         )
-        return model.with_part(replace(lists, likes=likes).after_changes(len(added.indices)))
-    return model.with_part(lists.after_changes(len(added.indices)), same_items=True)
+        return model.with_part(replace(lists, likes=likes))
+    return model.with_part(lists, same_items=True)

@@ -24,6 +24,8 @@ class Change(NamedTuple):
     per_user: np.ndarray
     per_item: np.ndarray
     size: float  # what it adds to `Drift.changed`
+    # Gives the single events of the pairs that have several, as far as they are known.
+    repeated: "Callable[[], UserMatrix | None]"
 
 
 class History(NamedTuple):

@@ -204,13 +204,12 @@ class Model:
         """
         parts = self.parts if spec.by == "blend" else self.parts[:1]
         terms = [term for part in parts for term in part.terms(self, spec, users, histories)]
-        cache = self.items.cache.variant(spec.popularity)
-        return Score(
-            terms,
-            (len(users), self.shape[1]),
-            cache.get((spec.by, spec.known), Cache),
-            offsets_vary=spec.seconds is not None,
-        )
+        shape, varies = (len(users), self.shape[1]), spec.seconds is not None
+        return Score(terms, shape, self.cache_for(spec), offsets_vary=varies)
+
+    def cache_for(self, spec: ScoreSpec) -> Cache:
+        """Return the cache of what has been computed from the items for scores like `spec`."""
+        return self.items.cache.variant(spec.popularity).get(spec._replace(seconds=None), Cache)
 
     # Ratings and their times
 

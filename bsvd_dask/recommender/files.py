@@ -12,7 +12,7 @@ import numpy as np
 from bsvd_dask.errors import ConflictError, InputError
 from bsvd_dask.io.archive import read_checksum
 from bsvd_dask.io.location import Location
-from bsvd_dask.item_item.fit import in_days
+from bsvd_dask.item_item.options import in_days
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.storage import SavedModel, load_model, save_model

@@ -13,7 +13,7 @@ from bsvd_dask.engine.resources import Resources
 from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.factors.methods.registry import make_solver
 from bsvd_dask.io.location import Location, StorageOptions, locate
-from bsvd_dask.item_item.fit import list_options
+from bsvd_dask.item_item.options import list_options
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
 from bsvd_dask.recommender.arguments import RatingsLike, validation_ratings

@@ -15,11 +15,9 @@ from bsvd_dask.scores.terms import Dense, Offsets, Sparse, Term
 _UNSCALED = np.empty(0, np.float32)  # This is how the kernels take a term without scales.
 
 
-def _stack(terms: Sequence[Sparse]) -> CSR:
-    """Return the matrices of `terms`, one below the other, with their scales multiplied in."""
-    return CSR.stack(
-        *(CSR(m.indptr, m.indices, m.data * scales[m.indices]) for _, m, scales in terms)
-    )
+def _scaled(term: Sparse) -> CSR:
+    matrix = term.matrix
+    return CSR(matrix.indptr, matrix.indices, matrix.data * term.scales[matrix.indices])
 
 
 def _as_entries(barred: Barred) -> CSR:
@@ -51,7 +49,7 @@ class Score:
         self._dense = [term for term in terms if isinstance(term, Dense)] or [
             Dense(np.empty((self.n_users, 0), np.float32), np.empty((self.n_items, 0), np.float32))
         ]
-        self._sparse = [term for term in terms if isinstance(term, Sparse)]
+        self._terms = terms
         self._offsets = [term for term in terms if isinstance(term, Offsets)]
         self.max_product = float(min(term.max_product for term in self._dense))
         if self.max_product < np.inf and len(self._dense) > 1:
@@ -77,29 +75,34 @@ class Score:
         return sum(given, np.zeros(self.n_users))
 
     @cached_property
-    def _joined_sparse(self) -> Sparse | None:
-        """All the sparse terms as one, which is what the kernels take."""
-        terms = self._sparse
-        if len(terms) < 2:
-            return terms[0] if terms else None
+    def _sparse(self) -> list[Sparse]:
+        """The sparse terms, all with the same scales, which is what the kernels take."""
+        terms = [term for term in self._terms if isinstance(term, Sparse)]
+        if all(term.scales is terms[0].scales for term in terms):
+            return terms
+        matrices = self._cache.get("matrices", lambda: list(map(_scaled, terms)))
+        ones = self._cache.get("scales", lambda: np.ones(self.n_items, np.float32))
+        return [Sparse(t.queries, matrix, ones) for t, matrix in zip(terms, matrices, strict=True)]
+
+    def _sparse_queries(self) -> CSR | None:
+        """Return the queries of the sparse terms side by side, for their stacked matrices."""
+        queries = [term.queries for term in self._sparse]
+        if len(queries) < 2:
+            return queries[0] if queries else None
         shifted = [
-            CSR(queries.indptr, queries.indices + np.uint32(n * self.n_items), queries.data)
-            for n, (queries, _, _) in enumerate(terms)
+            CSR(each.indptr, each.indices + np.uint32(n * self.n_items), each.data)
+            for n, each in enumerate(queries)
         ]
-        return Sparse(
-            CSR.join(self.n_users, shifted, [slice(None)] * len(terms)),
-            self._cache.get("matrix", lambda: _stack(terms)),
-            self._cache.get("scales", lambda: np.ones(self.n_items, np.float32)),
-        )
+        return CSR.join(self.n_users, shifted, [slice(None)] * len(queries))
 
     def _allowed_offsets(self, allowed: np.ndarray | None) -> np.ndarray:
         return self.offsets if allowed is None else np.where(allowed, self.offsets, -np.inf)
 
     def _for_kernels(self, allowed: np.ndarray | None = None) -> pair_scores.Terms:
-        sparse, dense = self._joined_sparse, self._dense
+        dense, factors = self._dense, [(t.queries.triple, t.matrix.triple) for t in self._sparse]
         return pair_scores.Terms(
             [(t.queries, t.vectors, _UNSCALED if t.scales is None else t.scales) for t in dense],
-            sparse and (sparse.queries.triple, sparse.matrix.triple, sparse.scales),
+            (factors, self._sparse[0].scales) if factors else None,
             self._allowed_offsets(allowed),
             self._constants,
             self.max_product,
@@ -111,8 +114,9 @@ class Score:
         vectors = [term.scaled_vectors() for term in self._dense]
         norms = [term.typical_norm for term in self._dense]
         index = TopKIndex.build(vectors, self.offsets, norms, self.max_product)
-        sparse = self._joined_sparse
-        return index if sparse is None else index.with_matrix(sparse.matrix, sparse.scales)
+        if not (sparse := self._sparse):
+            return index
+        return index.with_matrix(CSR.stack(*(term.matrix for term in sparse)), sparse[0].scales)
 
     def search(
         self,
@@ -133,8 +137,8 @@ class Score:
             index = self._cache.get("usual index", lambda: built.with_offsets(self.offsets))
         else:
             index = built.with_offsets(self._allowed_offsets(allowed))
-        queries, sparse = [term.queries for term in self._dense], self._joined_sparse
-        top = index.search(queries, excluded, n, sparse and sparse.queries, device_name, barred)
+        queries = [term.queries for term in self._dense]
+        top = index.search(queries, excluded, n, self._sparse_queries(), device_name, barred)
         top.scores[:] += self._constants[:, None]
         return top
 
@@ -184,8 +188,7 @@ class Score:
         """
         total = np.zeros(len(entries.indices), np.float32)
         for term in self._dense + self._sparse:
-            if (values := term.contributions(entries, items)) is not None:
-                total += values
+            total += term.contributions(entries, items)
         return total
 
     # The export. `user_vectors() @ item_vectors().T` is the score without its sparse terms.

@@ -9,6 +9,7 @@ row for each item and is the same for all users. A term only refers to it, so ma
 Arrays are float32.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,10 +21,7 @@ from bsvd_dask.kernels.memory import LANES, aligned_columns
 
 
 class Projection(NamedTuple):
-    """How dense queries follow from histories: `(weights @ vectors) * spectrum`.
-
-    An explanation shows a dense term without one only in its remainder.
-    """
+    """How dense queries follow from histories: `(weights @ vectors) * spectrum`."""
 
     weights: np.ndarray  # one for each entry of the histories
     vectors: np.ndarray  # (n_items, k)
@@ -38,7 +36,8 @@ class Dense(NamedTuple):
     scales: np.ndarray | None = None  # (n_items,)
     # The norm of a typical query. It decides the speed of a search, and never its result.
     typical_norm: float = 1.0
-    projection: Projection | None = None  # If set, an explanation can take the term apart.
+    # Returns the projections that the queries are the sum of. An explanation itemizes only those.
+    projections: Callable[[], Sequence[Projection]] = tuple
     is_popularity: bool = False  # If set, an unknown item gets the lowest value, and otherwise 0.
     # If finite, the product is clipped to [0, max_product]. No other term may then be dense.
     max_product: float = np.inf
@@ -47,19 +46,18 @@ class Dense(NamedTuple):
         """Return the vectors with their scales multiplied in."""
         return self.vectors if self.scales is None else self.vectors * self.scales[:, None]
 
-    def contributions(self, entries: CSR, items: np.ndarray) -> np.ndarray | None:
-        """See `Score.contributions`. Returns None if the term does not follow from histories."""
-        if self.projection is None:
-            return None
-        weights, sources, spectrum = self.projection
-        targets = self.vectors[items] * spectrum
-        if self.scales is not None:
-            targets *= self.scales[items, None]
-        if targets.shape[1] % LANES:  # The kernel takes whole SIMD vectors.
-            targets, sources = aligned_columns(targets), aligned_columns(sources)
-        links = sampled_dots(entries.indptr, entries.indices, targets, sources)
-        links *= weights.take(entries.data)
-        return links
+    def contributions(self, entries: CSR, items: np.ndarray) -> np.ndarray:
+        """See `Score.contributions`."""
+        total = np.zeros(len(entries.indices), np.float32)
+        for weights, sources, spectrum in self.projections():
+            targets = self.vectors[items] * spectrum
+            if self.scales is not None:
+                targets *= self.scales[items, None]
+            if targets.shape[1] % LANES:  # The kernel takes whole SIMD vectors.
+                targets, sources = aligned_columns(targets), aligned_columns(sources)
+            links = sampled_dots(entries.indptr, entries.indices, targets, sources)
+            total += links * weights.take(entries.data)
+        return total
 
 
 class Sparse(NamedTuple):

@@ -19,7 +19,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.errors import InputError
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.features.part import in_catalogue
-from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.part import ListModel, with_content
 from bsvd_dask.kernels.cpu.topk import Barred, TopK, row_norms
 from bsvd_dask.model.model import Model
 from bsvd_dask.scores.index import TopKIndex
@@ -92,7 +92,7 @@ class Similarity:
 
 def _list_vectors(lists: ListModel, rows: np.ndarray, links: CSR) -> _Vectors:
     """Turn rows of V, or of x V, into those of W or x W, with the module's lengths."""
-    weights = np.sqrt(lists.eigenvalues / lists.last_eigenvalue)
+    weights = np.sqrt(lists.relative_eigenvalues)
     largest, filled = np.zeros(len(rows), np.float32), links.counts > 0
     largest[filled] = np.maximum.reduceat(links.data, links.indptr[:-1][filled])
     return _Vectors(rows, weights, np.hypot(row_norms(rows * weights), np.sqrt(largest.clip(0))))
@@ -103,7 +103,9 @@ def _user_projections(model: Model, lists: ListModel) -> np.ndarray | None:
         return lists.stored_users.projections
     if (rated := model.users.rated) is None:
         return None
-    return lists.profiles_of(model, np.arange(len(rated)), rated).projections
+    return with_content(
+        model, lists.scorer(model).profiles(rated), np.arange(len(rated))
+    ).projections
 
 
 def _build_similarity(model: Model, axis: int, by: str) -> Similarity:
@@ -112,9 +114,9 @@ def _build_similarity(model: Model, axis: int, by: str) -> Similarity:
         own = factors.sides[axis].factors
         vectors.append(_Vectors(own, None, row_norms(own)))
     if by == "blend" and ListModel in model:
-        lists = model[ListModel].for_scoring(model)
-        rows = lists.vectors if axis else _user_projections(model, model[ListModel])
-        links = lists.neighbors if axis else links
+        lists = model[ListModel]
+        rows = lists.scorer(model).vectors if axis else _user_projections(model, lists)
+        links = lists.scorer(model).neighbors if axis else links
         if rows is not None:
             vectors.append(_list_vectors(lists, rows, links))
     if not vectors and factors is None:

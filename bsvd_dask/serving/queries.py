@@ -52,7 +52,7 @@ def make_query(model: Model, options: ListOptions, axis: int = 1) -> TopNQuery:
     """Check the options for top-N lists of items (axis 1) or of users (axis 0)."""
     by, popularity = options.by, options.popularity
     checks.choice("reasons", options.reasons, (True, False))
-    checks.choice("by", by, (None, "blend", "rating"))
+    checks.choice("by", by, (None, "blend", "rating", "next"))
     if by == "blend" and not model.can_blend:
         raise InputError(
             'by="blend" needs the list model. Fit with ranking=True, or use by="rating".',
@@ -65,12 +65,14 @@ def make_query(model: Model, options: ListOptions, axis: int = 1) -> TopNQuery:
     passing = Filter.of(model.sides[axis], "item" if axis else "user", *filters)
     query = TopNQuery(
         n=checks.whole("n", options.n, 1, MAX_IDS),
-        by=by or ("blend" if model.can_blend else "rating"),
+        by="blend" if model.can_blend and by != "rating" else "rating",
+        horizon="next" if by == "next" else "ahead",
         popular_if_unknown=by != "rating",
         filter=passing,
         caps=Caps.of(model, options.max_per, passing.allowed),
         seconds=_time_in_seconds(model, options.at),
         exclude_seen=options.exclude_seen,
+        repeats=model.events is not None and not options.exclude_seen,
         popularity=0.0 if popularity is None else checks.between("popularity", popularity, -1, 1),
         diversity=checks.between("diversity", options.diversity, 0, 1),
         reasons=options.reasons,

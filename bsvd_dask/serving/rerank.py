@@ -23,7 +23,7 @@ from bsvd_dask.errors import InputWarning, NoRatingsError, warn
 from bsvd_dask.io.chunk import Chunk, Source
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.kernels.cpu.caps import admit
-from bsvd_dask.kernels.cpu.sorting import take
+from bsvd_dask.kernels.cpu.sorting import best_first, take
 from bsvd_dask.kernels.memory import indptr_from_counts
 from bsvd_dask.model.model import Model, Side
 from bsvd_dask.serving.batches import ENTRIES_PER_RESULT, Selection, UserBatch
@@ -34,35 +34,6 @@ from bsvd_dask.serving.top_n import TopNQuery, score_pairs
 
 _FEW_PAIRS = 2**15
 _SCORES_PER_PAIR = 128  # a pair takes about as long as so many scores in a search
-
-
-def best_first(counts: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Return the stable order by falling score within each run of `counts[n]` consecutive scores.
-
-    This is a segmented argsort. It gives the result of `np.lexsort` many times quicker, because
-    NumPy sorts plain integers with SIMD. Each score becomes one packed int64 key. From the high
-    bits to the low, the key holds the run's number, the quantised score and the score's position.
-    """
-    if not len(scores):
-        return np.empty(0, np.int64)
-    position_bits = len(scores).bit_length()
-    score_bits = min(63 - position_bits - len(counts).bit_length(), 50)
-    distances = scores.max() - scores
-    distances *= (2**score_bits - 1) / max(distances.max(), 1e-100)
-    keys = distances.astype(np.int64)
-    keys |= np.repeat(np.arange(len(counts)) << score_bits, counts)
-    keys <<= position_bits
-    keys |= np.arange(len(keys))
-    keys.sort()
-    order = keys & (2**position_bits - 1)
-
-    # Scores that were rounded to the same key are in the order of their positions. Sort them again.
-    keys >>= position_bits
-    ties = np.flatnonzero(keys[1:] == keys[:-1])
-    if (scores[order[ties]] < scores[order[ties + 1]]).any():
-        tied = np.union1d(ties, ties + 1)
-        order[tied] = order[tied][np.lexsort((-scores[order[tied]], keys[tied]))]
-    return order
 
 
 def rerank_rows(

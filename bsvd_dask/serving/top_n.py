@@ -9,7 +9,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.kernels.cpu.topk import Barred, TopK
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.score_spec import ScoreSpec
+from bsvd_dask.model.score_spec import Horizon, ScoreSpec
 from bsvd_dask.scores.score import Score
 from bsvd_dask.serving.caps import Caps
 from bsvd_dask.serving.filters import Filter
@@ -28,6 +28,8 @@ class TopNQuery(NamedTuple):
     seconds: float | None = None  # the time for which to score, if biases vary with time
     exclude_seen: bool = True
     popularity: float = 0.0  # see `ScoreSpec`
+    horizon: Horizon = "ahead"  # likewise
+    repeats: bool = False  # likewise
     diversity: float = 0.0  # see diversity.py
     reasons: bool = False  # whether to name the main reason for each listed item
     device_name: str = "cpu"  # see search_device.py
@@ -35,7 +37,7 @@ class TopNQuery(NamedTuple):
     def spec(self, *, known: bool) -> ScoreSpec:
         """Return which score the known users get, or the unknown ones."""
         by = self.by if known else "blend" if self.popular_if_unknown else "rating"
-        return ScoreSpec(by, known, self.seconds, self.popularity)
+        return ScoreSpec(by, known, self.seconds, self.popularity, self.horizon, self.repeats)
 
 
 def _scores(

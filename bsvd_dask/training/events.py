@@ -101,19 +101,19 @@ def train_on_events(
         log = EventLog(unit, types=_with_unit(types, raw, events.origin.name))
         histories = raw.map(types.totals)
         keeps = keeps_ratings(keep_ratings, events, histories.n_entries, runner)
-        repeated = raw.map(repeated_events) if keeps and unit is not None else None
+        repeated = raw.map(repeated_events) if unit is not None else None
         del raw
         confidence = Confidence(events=True, types=log.types, positions=log.positions)
         item_counts = histories.column_counts()
         on_device.plan(FitSize(histories.n_entries))
         if on_device.uses_gpu:
             on_device.call(unchanged, None)  # any task makes the GPU take its self-test
-        lists = fit_lists(histories, confidence, options, on_device.device_name)
+        lists = fit_lists(histories, confidence, options, on_device.device_name, repeated)
 
         users = Side(user_ids, histories.counts)
         if keeps:
             users = replace(users, rated=histories.gather())
-        if repeated is not None:
+        if keeps and repeated is not None:
             recent = repeated.map(within_window, Clock(unit, lists.confidence.now))
             users = replace(users, recent_events=recent.gather())
         return Model(users, Side(item_ids, item_counts), IMPLICIT, (lists,), log)

@@ -18,6 +18,7 @@ from bsvd_dask.data.event_log import (
     deduplicate,
     holds_events,
     not_among,
+    repeated_events,
     unknown_events,
 )
 from bsvd_dask.data.event_types import EventTypes
@@ -138,12 +139,16 @@ def _encoded_history(
     return encoded, rows, n_unknown
 
 
-def learnt_history(model: Model, history: Ratings, runner: Runner) -> UserMatrix:
+def learnt_history(
+    model: Model, history: Ratings, runner: Runner, *, raw: bool = False
+) -> UserMatrix:
     """Return the ratings in `history` of the users and items that the model has learnt."""
     encoded, rows, _ = _encoded_history(model, history, runner)
     batches = Batches.for_ratings(model.shape[0], len(encoded), runner)
     events = model.event_types
-    found = ratings_by_batch(encoded, rows, batches, runner, unit=model.time_unit, events=events)
+    found = ratings_by_batch(
+        encoded, rows, batches, runner, unit=model.time_unit, events=events, raw=raw
+    )
     return replace(found, n_items=model.shape[1])
 
 
@@ -188,6 +193,16 @@ def _overlay_history(
 def _final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> UserMatrix:
     """Return `history` with the `new` ratings over it, in the model's numbering."""
     return _overlay_history(model, new, history, runner)[0]
+
+
+def _repeated_events(model: Model, history: Ratings | None, runner: Runner) -> UserMatrix | None:
+    """Return `Change.repeated`: the model's recent events, or else those of `history`."""
+    if model.events is None or model.time_unit is None:
+        return None
+    if (recent := recent_events_of(model)) is not None:
+        return UserMatrix.of(recent, model.shape[1], runner)
+    assert history is not None
+    return learnt_history(model, history, runner, raw=True).map(repeated_events)
 
 
 def check_complete(model: Model, user_counts: np.ndarray, n_unknown: int = 0) -> None:
@@ -256,7 +271,8 @@ def merge(
         drift = drift.plus(0, factors.count_out_of_range(changed.data))
         model = model.with_part(factors.with_wider_bounds(changed.data))
     size = drift.changed - model.drift.changed
-    change = Change(before, by_user, reread, per_user, per_item, size)
+    repeated = partial(_repeated_events, model, history, runner)
+    change = Change(before, by_user, reread, per_user, per_item, size, repeated)
     model = with_returned(with_first_events(model, new), new)
     model = _with_counts(model, user_counts, item_counts)
     return Merged(replace(model, drift=drift), change, len(changed.data))

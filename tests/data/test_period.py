@@ -42,7 +42,7 @@ def test_one_user_cannot_move_the_present(model, call, time):
 def test_a_clock_that_is_weeks_ahead_moves_neither_the_present_nor_a_trend(model):
     spoilt = copy.copy(model).update(one_user(END + 20 * DAY))
     assert present_of(spoilt._model) == present_of(model._model)
-    assert np.array_equal(spoilt._model[ListModel].trend, model._model[ListModel].trend)
+    assert np.array_equal(spoilt._model[ListModel].trends, model._model[ListModel].trends)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_placeholder_of_many_users_does_not_stretch_the_period(model, time, sh
     with pytest.warns(InputWarning, match=f"^{n_odd:,} of"):
         spoilt = BlockSVD(8).fit(events)
     assert present_of(spoilt._model) == pytest.approx(END, abs=2 * DAY)
-    assert spoilt._model[ListModel].settings.trend_half_life < YEAR / 5
+    assert spoilt._model[ListModel].trend_half_life < YEAR / 5
 
 
 @pytest.mark.filterwarnings("error")

@@ -71,7 +71,7 @@ def test_a_dislike_is_never_listed_and_pushes_its_kind_down(model):
     assert (everything.item[-10:] % 5 == 2).all()
     assert model.rerank([(900, 2), (900, 1)]).item.tolist() == [1]
     shares = model.explain(900, 27, None).set_index("item").contribution
-    assert (shares[[2, 7, 12, 17, 22]] < 0).all()
+    assert shares[[2, 7, 12, 17, 22]].sum() < -1
 
 
 def test_only_some_types_count_as_seen_also_in_the_file_and_the_export(model, tmp_path):
@@ -241,7 +241,8 @@ def test_positions_give_an_order_and_nothing_else():
     _, last = events.split(per_user=1, by="time")
     assert last.to_pandas().position.sum() == log.groupby("user").position.max().sum()
     model = BlockSVD(16).fit(events)
-    assert model.recommend().equals(BlockSVD(16).fit(PAIRS).recommend())
+    evenly = read_ratings(log.assign(position=log.groupby("user").cumcount()), position="position")
+    assert model.recommend().equals(BlockSVD(16).fit(evenly).recommend())
     assert "recent_baseline_ndcg" not in model.evaluate(clicks(seed=1).assign(position=1))
     assert model.update(log[:100]).last_update_.skipped_ratings == 100
     with pytest.raises(ValueError, match="have positions"):

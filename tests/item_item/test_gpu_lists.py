@@ -21,7 +21,8 @@ from bsvd_dask.training import setup
 
 def assert_same_list_models(gpu, cpu):
     on_gpu, on_cpu = gpu._fitted()[ListModel], cpu._fitted()[ListModel]
-    assert on_gpu.settings == on_cpu.settings
+    for task, weights in on_cpu.weights.items():
+        np.testing.assert_allclose(on_gpu.weights[task].to_vector(), weights.to_vector(), atol=0.01)
     np.testing.assert_array_equal(on_gpu.neighbors.indices, on_cpu.neighbors.indices)
     np.testing.assert_allclose(on_gpu.eigenvalues, on_cpu.eigenvalues, rtol=1e-3)
     assert_same_lists(gpu.recommend(), cpu.recommend())

@@ -15,14 +15,13 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.blas import single_threaded_blas
-from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.item_item import fit as list_fit
-from bsvd_dask.item_item import histories
+from bsvd_dask.item_item import histories, validation
 from bsvd_dask.item_item import matrix as list_matrix
-from bsvd_dask.item_item import tuning as list_tuning
 from bsvd_dask.item_item.part import ListModel, rests_on_one_user
+from bsvd_dask.item_item.weights import Audience, Matrix, Task, Weights
 from bsvd_dask.kernels.cpu import gram, topk
 
 
@@ -94,27 +93,35 @@ def test_the_fitted_parts_are_those_of_the_gram_matrix(model, stars):
     assert ((r != 0).sum(1) == (g > 0).sum(1).clip(max=128)).all()
 
 
-@pytest.mark.parametrize("fallback", [0, 0.25])
-def test_lists_equal_the_documented_formula(model, stars, fallback, monkeypatch):
+@pytest.mark.parametrize("for_everyone", [0, 0.25])
+def test_lists_equal_the_documented_formula(model, stars, for_everyone, monkeypatch):
     monkeypatch.setattr(topk, "_MAX_OWN_OFFSETS", 2**12)  # several small batches
     lists = model._model[ListModel]
-    s = lists.settings._replace(fallback=fallback)
-    model = copy.copy(model)._set_model(model._model.with_part(replace(lists, settings=s)))
+    s, w = lists.settings, Weights.zeros()
+    w.personal[0, : Matrix.TRANSITIONS], w.rating[:], w.exponents[0] = (
+        (0.9, -0.2, 0.5),
+        (0.3, 0.7),
+        0.25,
+    )
+    w.popular[0, [Audience.EVERYONE, Audience.SHORT_HISTORY]] = for_everyone, 0.8
+    model = copy.copy(model)._set_model(model._model.with_part(replace(lists, weights={Task(): w})))
     matrix = stars.pivot(index="user", columns="item").to_numpy()
     z = (matrix - stars.rating.mean()) / (scale := stars.rating.std(ddof=0))
     a = np.nan_to_num(np.minimum(0.7 + 0.3 * z, 1.1) + 0.3 * np.minimum(z + 1.5, 0))
     n, likes = np.isfinite(z).sum(0), (z >= 0).sum(0)
     x, v, r = a / n**0.3, lists.vectors.astype("f8"), dense(lists.neighbors, len(n))
-    projections = x @ v * (lists.eigenvalues / lists.last_eigenvalue) ** s.spectrum
-    personal = (projections @ v.T + s.sparse * x @ r) * n**s.popularity
+    projections = x @ v * (lists.relative_eigenvalues) ** s.spectrum
+    assumed = (projections @ v.T + s.sparse * x @ r) * n**0.25
+    personal = (0.9 * projections @ v.T - 0.2 * x @ v @ v.T + 0.5 * x @ r) * n**0.25
     energy = (projections**2 @ (v**2).T + s.sparse**2 * x**2 @ r**2) @ n**0.3
-    size = np.sqrt(energy * (n @ n ** (2 * s.popularity)) / (n @ n**0.3) / len(n))
-    assert np.median(np.sqrt((personal**2).mean(1)) / size) == pytest.approx(1, abs=0.2)
+    size = np.sqrt(energy * (n @ n**0.5) / (n @ n**0.3) / len(n))
+    assert np.median(np.sqrt((assumed**2).mean(1)) / size) == pytest.approx(1, abs=0.2)
     t, cold = 1 / (1 + np.abs(a).sum(1)), 1 / (1 + a.clip(0).sum(1))
+    cold *= 1 + 0.7 * a.clip(max=0).sum(1) * t
     popular = (likes - likes.mean()) / likes.std()
     scores = ((1 - t) / size)[:, None] * personal + 0.8 * np.outer(cold, popular)
-    scores = (1 - fallback) * scores + fallback * popular
-    scores += 0.7 * (model.user_factors_ @ model.item_factors_.T + model.item_bias_) / scale
+    scores += for_everyone * popular
+    scores += (0.7 * model.user_factors_ @ model.item_factors_.T + 0.3 * model.item_bias_) / scale
 
     scores[np.isfinite(z)] = -np.inf
     found = model.recommend(n=7)
@@ -140,27 +147,11 @@ def test_a_dislike_turns_the_list_away(model):
     assert (hater % 5 == 0).sum() <= 1
 
 
-def test_without_structure_the_lists_fall_back_to_the_most_liked():
+def test_without_structure_the_lists_are_as_good_as_the_most_liked():
     ratings = make_ratings(3000, 300, 12_000)  # who rates what depends on popularity alone
     model = BlockSVD(0).fit(ratings[3000:])
     scores = model.evaluate(ratings[:3000], n=10)
-    assert model._model[ListModel].settings.fallback >= 0.5
     assert scores["ndcg"] > 0.97 * scores["baseline_ndcg"]
-
-
-def test_tuning_moves_only_for_a_sure_gain():
-    class Judge(list_tuning._Evaluator):
-        def __init__(self, slope):
-            self.slope, self._ndcg, self.runner = slope, {}, Threads(1)
-
-        def ndcg(self, trial):
-            noise = np.random.default_rng(round(100 * trial.spectrum)).normal(0, 0.1, 400)
-            return 0.3 + noise - noise.mean() - self.slope * abs(trial.spectrum - 0.7)
-
-    start = list_tuning.Point(0.35, 1.0, 0.2, 0.0, None, 0.0, None)
-    grid = {"spectrum": list_tuning._SCORE_GRID["spectrum"]}
-    assert list_tuning._ascend(Judge(0.3), start, grid, 0).spectrum == 0.7
-    assert list_tuning._ascend(Judge(0.01), start, grid, 0) == start
 
 
 def test_a_bot_costs_bounded_work_and_does_no_harm():
@@ -255,7 +246,7 @@ def test_pairs_that_train_held_out_are_not_listed_but_still_count_as_hits(bsvd, 
 def test_similar_items_equal_the_documented_cosine(model):
     lists, q, counts = model._model[ListModel], model.item_factors_, model._model.items.counts
     v, r = lists.vectors.astype("f8"), dense(lists.neighbors, 200)
-    v *= np.sqrt(lists.eigenvalues / lists.last_eigenvalue)
+    v *= np.sqrt(lists.relative_eigenvalues)
     lengths = np.sqrt((v**2).sum(1) + r.max(1).clip(0))
     q = q / np.linalg.norm(q, axis=1, keepdims=True).clip(1e-30)
     scores = (q @ q.T + (v @ v.T + r) / np.outer(lengths, lengths)) / 2 * counts / (counts + 20)
@@ -280,16 +271,16 @@ def movielens(real_split):
 
 
 def test_a_large_catalogue_is_factorized_once_on_a_thinner_sample(monkeypatch):
-    pairs, factorize, omitted = clicks(12_000, 400, 10), list_fit._factorize, []
+    pairs, factorize, omitted = clicks(12_000, 400, 10), list_fit._with_matrices, []
 
     def spy(*args):
-        omitted.append(args[6:])
+        omitted.append(args[3:])
         return factorize(*args)
 
-    monkeypatch.setattr(list_fit, "_factorize", spy)
+    monkeypatch.setattr(list_fit, "_with_matrices", spy)
     BlockSVD(16).fit(pairs)
     assert len(omitted) == 2
-    monkeypatch.setattr(list_fit, "_COSTLY_NEIGHBORS", 0)
+    monkeypatch.setattr(validation, "_COSTLY_NEIGHBORS", 0)
     lists = BlockSVD(16).fit(pairs).recommend()
     assert len(omitted) == 3
     assert 0 < len(omitted[2][0].indices) <= 0.015 * len(pairs.drop_duplicates())

@@ -42,7 +42,11 @@ def test_an_outlier_is_found_in_any_partition(model, monkeypatch):
     monkeypatch.setattr(histories, "_PARTITION_ENTRIES", 2000)
     monkeypatch.setattr(histories, "_MIN_ENTRIES_PER_ITEM", 1)
     spoilt = fitted(with_outlier(EVENTS, KINDS[-1]).replace({"user": {-1: 10**4}}))
-    assert_same_lists(spoilt.recommend(USERS), model.recommend(USERS))
+    ours, theirs = spoilt._model[ListModel], model._model[ListModel]
+    np.testing.assert_array_equal(ours.counts, theirs.counts)
+    np.testing.assert_allclose(ours.trends, theirs.trends, rtol=1e-5)
+    np.testing.assert_allclose(ours.eigenvalues, theirs.eigenvalues, rtol=1e-4)
+    np.testing.assert_allclose(ours.transitions.data, theirs.transitions.data, rtol=1e-5)
 
 
 def test_a_user_may_become_an_outlier_while_an_item_has_no_other():

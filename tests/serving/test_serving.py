@@ -29,8 +29,8 @@ from bsvd_dask.errors import InputError, InputWarning
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.kernels.cpu.sorting import best_first
 from bsvd_dask.scores.index import TopKIndex
-from bsvd_dask.serving.rerank import best_first
 
 EXAMPLES = ROOT / "examples"
 RATINGS = make_ratings(120, 150, 3000)

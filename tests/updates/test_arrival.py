@@ -102,12 +102,19 @@ def test_a_day_of_dates_may_come_in_two_batches():
 
 def test_before_the_window_a_whole_log_is_skipped_and_a_doubtful_event_is_reported():
     log = timed_log(np.random.default_rng(1))
-    own = pd.DataFrame({"user": 99, "item": 1, "rating": 1, "timestamp": [START, START + 79 * DAY]})
+    own = pd.DataFrame(
+        {
+            "user": 99,
+            "item": 1,
+            "rating": 1,
+            "timestamp": [START, START + 9 * DAY, START + 79 * DAY],
+        }
+    )
     model = fit(log := pd.concat([log, own]))
     assert model.update(log).last_update_.skipped_ratings == len(log)
     with pytest.warns(match="1 events .* counted as new"):
         model.update(own[:1].assign(timestamp=START + DAY))
-    assert totals(model)[99, 1] == 3
+    assert totals(model)[99, 1] == 4
 
 
 def test_untimed_events_always_count_but_a_file_counts_once(tmp_path):

@@ -32,7 +32,7 @@ Sparse: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 NO_ENTRY = np.uint64(2**64 - 1)  # see `keep_largest_cooccurrences`
 _PREFETCHED = 32
-_BINS = 2**12  # one for each value of a float32's exponent and first four bits of mantissa
+HISTOGRAM_BINS = 2**12  # one for each value of a float32's exponent and first four bits of mantissa
 _BIN_SHIFT = 19
 
 
@@ -245,7 +245,9 @@ def _sort_key(column: np.uint32, bits: np.uint32) -> np.uint64:
 
 
 @kernel
-def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: np.ndarray) -> None:
+def pack_largest(
+    columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: np.ndarray
+) -> None:
     """Pack the entries with the largest values into `out`, leaving out zeros.
 
     `bits` are the positive float32 values as integers, which sort the same way. Among equal ones,
@@ -254,7 +256,7 @@ def _select(columns: np.ndarray, bits: np.ndarray, histogram: np.ndarray, out: n
     size, count = len(out), len(columns)
     least, edge = np.uint32(2), 0  # zero is 0, or 1 with the mark of a single user
     if count > size:  # a radix select: the histogram narrows the threshold down to one bin
-        top, bottom = np.uint32(0), np.uint32(_BINS)
+        top, bottom = np.uint32(0), np.uint32(HISTOGRAM_BINS)
         for n in range(count):
             bin_ = np.uint32(bits[n] >> _BIN_SHIFT)
             histogram[bin_] += 1
@@ -290,7 +292,7 @@ def _largest(
 ) -> None:
     sums, first_terms = np.zeros(n_items, np.float32), np.empty(n_items + 1, np.float32)
     touched, bits = np.empty(n_items + 1, np.uint32), np.empty(n_items + 1, np.uint32)
-    sum_bits, histogram = sums.view(np.uint32), np.zeros(_BINS, np.int32)
+    sum_bits, histogram = sums.view(np.uint32), np.zeros(HISTOGRAM_BINS, np.int32)
     item_indptr, all_users, all_weights = by_item
     user_indptr = by_user[0]
     for row, item in enumerate(items):
@@ -315,7 +317,7 @@ def _largest(
             column = touched[n]
             bits[n] = sum_bits[column] & 0xFFFFFFFE | (sums[column] == first_terms[n])
             sums[column] = 0
-        _select(touched[:count], bits[:count], histogram, best[row])
+        pack_largest(touched[:count], bits[:count], histogram, best[row])
 
 
 def keep_largest_cooccurrences(
@@ -333,6 +335,15 @@ def keep_largest_cooccurrences(
     _largest(read_only_sparse(by_item), read_only(items), read_only_sparse(by_user), n_items, best)
 
 
+def unpack_largest(best: np.ndarray) -> Sparse:
+    """Return the matrix of the entries that `keep_largest_cooccurrences` has packed."""
+    best = np.sort(best)  # by column, with the gaps last
+    filled = best != NO_ENTRY
+    entries, indptr = best[filled], indptr_from_counts(np.count_nonzero(filled, axis=1))
+    columns = (entries >> np.uint64(32)).astype(np.uint32)
+    return indptr, columns, entries.astype(np.uint32).view(np.float32)
+
+
 @kernel
 def add_row_product(left: Sparse, row: int, right: Sparse, sums: np.ndarray) -> None:
     """Add one row of the sparse product `left @ right` to the dense vector `sums`."""
@@ -340,7 +351,11 @@ def add_row_product(left: Sparse, row: int, right: Sparse, sums: np.ndarray) -> 
     indptr, indices, data = right
     for at in range(left_indptr[row], left_indptr[row + 1]):
         inner, weight = left_indices[at], left_data[at]
-        _prefetch_row(right, left_indices[min(at + 2, len(left_indices) - 1)])
+        ahead = min(at + 2, len(left_indices) - 1)
+        if left_data[ahead]:
+            _prefetch_row(right, left_indices[ahead])
+        if not weight:
+            continue
         for n in range(np.uint64(indptr[inner]), np.uint64(indptr[inner + 1])):
             sums[indices[n]] += weight * data[n]
 

@@ -1,6 +1,6 @@
 """Scores straight from the arrays of their terms, without the index that topk.py searches.
 
-    score = sum of query . (vector * scale) + (weights @ matrix) * scale + offset + constant
+    score = sum of query . (vector * scale) + (sum of weights @ matrix) * scale + offset + constant
 
 Each term is rounded where topk.py rounds it, so both put items in the same order.
 """
@@ -17,7 +17,7 @@ from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.cpu.topk import TopK, clip_product, heap_replace, row_norms
 
 _Dense = tuple[np.ndarray, np.ndarray, np.ndarray]  # queries, vectors, and scales or an empty array
-_SparseTerm = tuple[Sparse, Sparse, np.ndarray]  # weights, matrix and scales
+_SparseTerm = tuple[Sequence[tuple[Sparse, Sparse]], np.ndarray]  # (weights, matrix), and scales
 
 _BLOCK = 256  # A scan compares so many items with the heap's threshold, and then scores them.
 _MARGIN = np.float32(1.001)  # A bound is raised by this factor, to allow for rounding.
@@ -39,11 +39,11 @@ def _no_entries(n_rows: int) -> Sparse:
 
 def _arguments(terms: Terms) -> tuple[object, ...]:
     """Return the first arguments of `_score_pairs` and `_scan`."""
-    nothing = _no_entries(len(terms.constants)), _no_entries(0), np.empty(0, np.float32)
-    weights, matrix, scales = terms.sparse or nothing
+    nothing = [(_no_entries(len(terms.constants)), _no_entries(0))], np.empty(0, np.float32)
+    products, scales = terms.sparse or nothing
     return (
         tuple(tuple(map(read_only, term)) for term in terms.dense),
-        (read_only_sparse(weights), read_only_sparse(matrix), read_only(scales)),
+        (tuple(tuple(map(read_only_sparse, pair)) for pair in products), read_only(scales)),
         read_only(terms.offsets),
         terms.max_product,
     )
@@ -83,13 +83,14 @@ def _score_pairs(
     wanted: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    weights, matrix, scales = sparse
+    factors, scales = sparse
     sums = np.zeros(len(offsets), np.float32)
     for user in range(len(indptr) - 1):
         first, stop = np.uint64(indptr[user]), np.uint64(indptr[user + 1])
         for n in range(first, stop):  # other items hold leftovers, which nothing reads
             sums[wanted[n]] = 0
-        add_row_product(weights, user, matrix, sums)
+        for term in range(len(factors)):
+            add_row_product(factors[term][0], user, factors[term][1], sums)
         _products(dense, user, wanted[first:stop], out[first:stop])
         for n in range(first, stop):
             offset = _offset(sums, scales, offsets, wanted[n])
@@ -113,14 +114,15 @@ def _scan(
     seen: tuple[np.ndarray, np.ndarray],
     heaps: tuple[np.ndarray, np.ndarray],
 ) -> None:
-    weights, matrix, scales = sparse
+    factors, scales = sparse
     user_norms, item_norms = norms
     indptr, indices = seen
     scores, rows = heaps
     items, products = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK)
     for user in range(len(scores)):
         sums = np.zeros(len(offsets), np.float32)
-        add_row_product(weights, user, matrix, sums)
+        for term in range(len(factors)):
+            add_row_product(factors[term][0], user, factors[term][1], sums)
         for first in range(0, len(offsets), _BLOCK):
             count = 0
             for item in range(np.uint64(first), np.uint64(min(first + _BLOCK, len(offsets)))):

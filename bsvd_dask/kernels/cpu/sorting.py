@@ -263,3 +263,32 @@ def unique_inverse(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     order, ranks = np.argsort(distinct), np.empty(len(distinct), np.uint32)
     ranks[order] = np.arange(len(distinct), dtype=np.uint32)
     return distinct[order], take(ranks, encoded.indices.to_numpy().view(np.uint32))
+
+
+def best_first(counts: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Return the stable order by falling score within each run of `counts[n]` consecutive scores.
+
+    This is a segmented argsort. It gives the result of `np.lexsort` many times quicker, because
+    NumPy sorts plain integers with SIMD. Each score becomes one packed int64 key. From the high
+    bits to the low, the key holds the run's number, the quantised score and the score's position.
+    """
+    if not len(scores):
+        return np.empty(0, np.int64)
+    position_bits = len(scores).bit_length()
+    score_bits = min(63 - position_bits - len(counts).bit_length(), 50)
+    distances = scores.max() - scores
+    distances *= (2**score_bits - 1) / max(distances.max(), 1e-100)
+    keys = distances.astype(np.int64)
+    keys |= np.repeat(np.arange(len(counts)) << score_bits, counts)
+    keys <<= position_bits
+    keys |= np.arange(len(keys))
+    keys.sort()
+    order = keys & (2**position_bits - 1)
+
+    # Scores that were rounded to the same key are in the order of their positions. Sort them again.
+    keys >>= position_bits
+    ties = np.flatnonzero(keys[1:] == keys[:-1])
+    if (scores[order[ties]] < scores[order[ties + 1]]).any():
+        tied = np.union1d(ties, ties + 1)
+        order[tied] = order[tied][np.lexsort((-scores[order[tied]], keys[tied]))]
+    return order

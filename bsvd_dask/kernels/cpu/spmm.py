@@ -72,7 +72,8 @@ def _csr_kernel(width: int) -> Callable[..., None]:
             for n in range(indptr[row], indptr[row + 1]):
                 at = np.uint64(n)
                 fetch_row(width, dense, indices[np.uint64(min(n + PREFETCH_DISTANCE, last))])
-                add_row(width, out, row, dense, indices[at], weights[at])
+                if weights[at]:
+                    add_row(width, out, row, dense, indices[at], weights[at])
 
     return kernel(spmm, width)
 

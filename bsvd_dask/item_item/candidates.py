@@ -1,0 +1,188 @@
+"""What the weights are learnt from: held-out users' candidate items, and each term's value there.
+
+One search finds each user's candidates. Any weights then only rank those anew.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bsvd_dask.data.csr import CSR
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.item_item.holdout import Holdout, lots_of, ranks_in_rows
+from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.score import Scorer, WeightedScore
+from bsvd_dask.item_item.weightings import weigh
+from bsvd_dask.item_item.weights import Matrix, Weighting, Weights
+from bsvd_dask.kernels.cpu.gram import sampled_product
+from bsvd_dask.kernels.cpu.sddmm import sampled_dots
+from bsvd_dask.model.score_spec import Horizon
+from bsvd_dask.scores.cache import Cache
+from bsvd_dask.scores.index import TopKIndex
+from bsvd_dask.scores.score import Score
+from bsvd_dask.tuning.metrics import find_hits
+
+# So many candidates are new to the user, and so many are from their history. Both are multiples of
+# `LANES`. The new ones are a few of each kind of popularity, and else the best by personal terms.
+N_UNSEEN, _N_OWN = 64, 32
+_N_POPULAR = 8
+_USERS_PER_TASK = 512
+_SHORT, _SHORT_ONE_IN = 2, 8  # One in eight users also comes with only up to two items.
+
+
+class Sample(NamedTuple):
+    """Held-out users as the weights are learnt on them. Each matrix has a row for each."""
+
+    history: CSR  # what their scores are computed from
+    past: CSR  # all that they had before their hits
+    liked: dict[Horizon, CSR]  # their held-out hits
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, holdout: Holdout, lists: ListModel) -> "Sample":
+        """Return the users who have a hit.
+
+        Some come a second time with only their latest item or two, as a visitor would. Otherwise a
+        log of long histories could not tell what suits a short one.
+        """
+        history, is_liked = holdout.history, lists.confidence.liked
+        liked = {horizon: held.where(is_liked(held)) for horizon, held in holdout.targets.items()}
+        rows = np.flatnonzero(sum(each.counts for each in liked.values()))
+        again = rows[history.counts[rows] > 2 * _SHORT][::_SHORT_ONE_IN]
+        long = history.take(again)
+        long = long.where(is_liked(long))
+        keys = lots_of(long, lists.options.seed)
+        if long.times is not None:
+            keys += np.nan_to_num(long.times, posinf=0, neginf=0)
+        short = long.where(ranks_in_rows(long, keys) <= long.rows % _SHORT)
+        both = cls(history, history, liked, holdout.weights).take(np.append(rows, again))
+        return both._replace(history=CSR.stack(history.take(rows), short))
+
+    def take(self, rows: np.ndarray) -> "Sample":
+        """Return the sample of only some `rows`."""
+        liked = {horizon: pairs.take(rows) for horizon, pairs in self.liked.items()}
+        return Sample(self.history.take(rows), self.past.take(rows), liked, self.weights[rows])
+
+
+class Candidates(NamedTuple):
+    """The candidates of those users who have a hit among them. The users' own items come last."""
+
+    values: np.ndarray  # float32 (users, terms, candidates), for weights of 1 and scales of 1
+    filled: np.ndarray  # bool (users, candidates): False for padding
+    seen: np.ndarray  # likewise: whether the user has seen the candidate
+    hits: np.ndarray  # bool (users, horizons, candidates), in the order of `Sample.liked`
+    n_liked: np.ndarray  # (users, horizons, 2): their hits among all unseen items, and among all
+    weights: np.ndarray  # (users,)
+
+
+def _own_items(history: CSR, scorer: Scorer) -> np.ndarray:
+    """Return the items of each history that it has most often and most lately, padded with -1."""
+    lists = scorer.lists
+    weightings = Weighting.ALL, Weighting.FADING, Weighting.YOUNG
+    weights = weigh(history, lists.confidence, lists.trend_half_life, weightings)
+    keys = weights.sum(axis=0, dtype=np.float64) + 1e-6 * np.log1p(lists.likes[history.indices])
+    ranks, items = ranks_in_rows(history, keys), np.full((len(history), _N_OWN), -1)
+    chosen = (ranks < _N_OWN) & (history.data > 0)
+    items[history.rows[chosen], ranks[chosen]] = history.indices[chosen]
+    return items
+
+
+def _first_distinct(items: np.ndarray, n: int) -> np.ndarray:
+    """Return the first `n` distinct items of each row, where -1 is a gap. This changes `items`."""
+    order = np.argsort(items, kind="stable")
+    rows, repeats = np.nonzero(np.diff(np.take_along_axis(items, order, 1)) == 0)
+    items[rows, order[rows, repeats + 1]] = -1
+    return np.take_along_axis(items, np.argsort(items < 0, kind="stable")[:, :n], 1)
+
+
+def centred_mean_square(scorer: Scorer, exponents: np.ndarray) -> float:
+    """Return `Scorer.energy_to_mean_square` for the scales in which a typical item has 1."""
+    typical = np.exp(scorer.mean_logs @ exponents[: len(scorer.mean_logs)])
+    return scorer.energy_to_mean_square(scorer.output_scales(exponents) / typical)
+
+
+class CandidateSearch:
+    """Finds candidates under the weights `start`, and computes the terms that `wanted` marks.
+
+    `biases` has each item's bias, if ratings are a term. The logarithms are centred, so that a
+    change of an exponent leaves the size of the scores about the same.
+    """
+
+    def __init__(
+        self, scorer: Scorer, start: Weights, wanted: Weights, biases: np.ndarray | None
+    ) -> None:
+        self.scorer, self.score, self.wanted = scorer, WeightedScore(scorer, start), wanted
+        self.biases, self._cache = biases, Cache()
+        self.energy_to_mean_square = centred_mean_square(scorer, start.exponents)
+        self._allowed = scorer.lists.counts > 0
+        kinds = np.flatnonzero(start.popular.any(axis=1))
+        self._popular = [
+            TopKIndex.of_offsets(np.where(self._allowed, offsets, -np.inf))
+            for offsets in scorer.popularities.T[kinds]
+        ]
+
+    def _find(self, sample: Sample) -> np.ndarray:
+        """Return a row of distinct candidates for each user, in which gaps are -1."""
+        shape = len(sample.history), len(self._allowed)
+        score = Score(self.score.terms(self.score.profiles(sample.history)), shape, self._cache)
+        found = [index.best_offsets(sample.past, _N_POPULAR).rows for index in self._popular]
+        found.append(score.search(N_UNSEEN - _N_POPULAR, sample.past, self._allowed).rows)
+        items = _first_distinct(np.hstack(found), N_UNSEEN)
+        if self.wanted.personal[:, Matrix.IDENTITY].any():
+            return np.hstack([items, _own_items(sample.history, self.scorer)])
+        return items
+
+    def _values(self, history: CSR, items: np.ndarray) -> np.ndarray:
+        """Return the wanted terms at `items`, in the order of `Weights.to_vector`."""
+        scorer, wanted = self.scorer, self.wanted
+        weightings = [k for k in Weighting if wanted.personal[k].any()]
+        profiles = scorer.profiles(history, weightings)
+        gains = scorer.gains(profiles, self.energy_to_mean_square)
+        pattern = np.arange(len(items) + 1) * items.shape[1], items.ravel().astype(np.uint32)
+        values = np.empty((len(items), wanted.to_vector().sum(), items.shape[1]), np.float32)
+        columns = iter(values.transpose(1, 0, 2))
+        for k, matrix in np.argwhere(wanted.personal[weightings]):
+            shares = np.zeros_like(profiles.evidence)
+            shares[:, k] = gains[:, k, matrix]
+            if matrix < Matrix.NEIGHBORS:
+                queries = scorer.queries(profiles, matrix, shares)
+                products = sampled_dots(*pattern, queries, scorer.vectors)
+            else:
+                left, right = scorer.entries(profiles, matrix, shares), scorer.sparse_matrix(matrix)
+                products = sampled_product(left.triple, right.triple, *pattern)
+            next(columns)[:] = products.reshape(items.shape)
+        audiences = scorer.audiences(profiles)
+        for kind, audience in np.argwhere(wanted.popular):
+            next(columns)[:] = scorer.popularities[:, kind][items] * audiences[:, audience, None]
+        if self.biases is not None:
+            next(columns)[:] = self.biases[items]
+        for kind in np.flatnonzero(wanted.exponents):
+            next(columns)[:] = scorer.logs[:, kind][items] - scorer.mean_logs[kind]
+        return values
+
+    def _of_some(self, sample: Sample) -> Candidates:
+        items = self._find(sample)
+        hits = np.stack([find_hits(items, liked) for liked in sample.liked.values()], axis=1)
+        rows = np.flatnonzero(hits.any(axis=(1, 2)))
+        sample, items, types = sample.take(rows), items[rows], self.scorer.lists.confidence.types
+        seen = types.excluded(sample.past, exclude_seen=True)
+        n_liked = [
+            (liked.where(~seen.contains(liked.rows, liked.indices)).counts, liked.counts)
+            for liked in sample.liked.values()
+        ]
+        return Candidates(
+            self._values(sample.history, items.clip(0)),
+            items >= 0,
+            find_hits(items, seen),
+            hits[rows],
+            np.transpose(n_liked, (2, 0, 1)),
+            sample.weights,
+        )
+
+    def run(self, sample: Sample, runner: Runner) -> Candidates:
+        """Return the candidates of all users of `sample`, computed on this process's threads."""
+        self._find(sample.take(np.arange(1)))  # builds the index that the tasks share
+        rows = np.arange(len(sample.weights))
+        parts = [sample.take(rows[at : at + _USERS_PER_TASK]) for at in rows[::_USERS_PER_TASK]]
+        found = runner.local.map(self._of_some, parts)
+        return Candidates(*map(np.concatenate, zip(*found, strict=True)))
