@@ -59,14 +59,10 @@ def start_of(lists: ListModel, task: Task) -> Weights:
 
 
 def only_popular(start: Weights) -> Weights:
-    """Return the weights like `start` under which lists are the most popular items.
-
-    Taste only breaks ties. The product of the factors, whose weight is not learnt, stays.
-    """
-    popular = np.zeros_like(start.popular)
-    popular[:, Audience.EVERYONE] = start.popular.sum(axis=1) / start.popular.sum()
-    personal, rating = _TIE_BREAK * start.personal, start.rating * (np.arange(2) > 0)
-    return Weights(personal, popular, rating, start.exponents)
+    """Return the weights under which lists are the most popular items, of the kinds in `start`."""
+    weights = Weights.zeros()
+    weights.popular[:, Audience.EVERYONE] = start.popular.sum(axis=1) / start.popular.sum()
+    return weights
 
 
 def lowest_of(task: Task) -> Weights:

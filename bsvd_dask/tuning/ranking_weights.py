@@ -13,8 +13,8 @@ from bsvd_dask.tuning.metrics import LIST_LENGTH
 _TEMPERATURE = 4
 # The strength of a Gaussian prior around the start. The loss is a sum over users, so the fewer
 # there are, the closer the weights stay to the start.
-_PRIOR = 20
-_ITERATIONS = 12
+_PRIOR = 12
+_MAX_ITERATIONS = 20
 # A term that is nearly absent from the sample must not get a weight that would swamp other users.
 _MAX_UNIT = 10
 _MEASURED_USERS = 256  # The sizes of the terms are estimated from so many users.
@@ -73,7 +73,7 @@ def learn_weights(problem: RankingProblem, start: np.ndarray, lowest: np.ndarray
         return value + _PRIOR * steps @ steps, gradient * units + 2 * _PRIOR * steps
 
     # A fixed number of iterations, unlike a tolerance, does not depend on rounding.
-    options = {"maxiter": _ITERATIONS, "ftol": 0}
+    options = {"maxiter": min(2 * len(start), _MAX_ITERATIONS), "ftol": 0}
     bounds = Bounds((lowest - start) / units.clip(1e-30))
     found = minimize(loss, np.zeros(len(start)), jac=True, bounds=bounds, options=options)
     return np.asarray(start + found.x * units)
