@@ -81,6 +81,9 @@ def _own_items(history: CSR, scorer: Scorer) -> np.ndarray:
     weightings = Weighting.ALL, Weighting.FADING, Weighting.YOUNG
     weights = weigh(history, lists.confidence, lists.trend_half_life, weightings)
     keys = weights.sum(axis=0, dtype=np.float64) + 1e-6 * np.log1p(lists.likes[history.indices])
+    if not (is_seen := lists.confidence.types.seen(history)).all():  # Those get half the places.
+        unseen_first = ranks_in_rows(history, keys - is_seen * np.ptp(keys) * 2)
+        keys += (~is_seen & (unseen_first < _N_OWN // 2)) * np.ptp(keys) * 2
     ranks, items = ranks_in_rows(history, keys), np.full((len(history), _N_OWN), -1)
     chosen = (ranks < _N_OWN) & (history.data > 0)
     items[history.rows[chosen], ranks[chosen]] = history.indices[chosen]

@@ -24,11 +24,10 @@ from bsvd_dask.item_item.matrix_gpu import on_device
 from bsvd_dask.item_item.outliers import without_outliers
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.item_item.settings import ListOptions, Settings
-from bsvd_dask.item_item.tasks import start_of
+from bsvd_dask.item_item.tasks import start_of, tasks_of
 from bsvd_dask.item_item.transitions import gather_sequences, sequence_limit, transitions
 from bsvd_dask.item_item.trends import HALF_LIFE_SHARE, trend_sums, trends_from
 from bsvd_dask.item_item.validation import Log, Order
-from bsvd_dask.item_item.weights import Task
 
 logger = logging.getLogger("bsvd_dask")
 
@@ -76,6 +75,10 @@ def _with_matrices(
     return replace(lists, vectors=vectors, eigenvalues=eigenvalues, neighbors=neighbors)
 
 
+def _has_repeats(pairs: CSR, confidence: Confidence) -> bool:
+    return bool(pairs.data.max(initial=0) > 1.5 * (confidence.types.unit or 1))
+
+
 def _before_matrices(
     histories: UserMatrix, repeated: UserMatrix | None, confidence: Confidence, options: ListOptions
 ) -> tuple[Log, ListModel]:
@@ -104,10 +107,10 @@ def _before_matrices(
         settings=Settings() if confidence.events else _SETTINGS_FOR_RATINGS,
         weights={},
         trend_half_life=half_life,
+        fitted_until=confidence.now,
         options=options,
         n_neighbors=_n_neighbors(histories, confidence, options),
     )
-    tasks = [Task("ahead"), Task("unknown")]
     if is_ordered:
         sums = histories.reduce(trend_sums, n_items, confidence, period, half_life)
         limit = sequence_limit(histories.counts, n_items)
@@ -116,7 +119,8 @@ def _before_matrices(
             order.latest, counts.users, np.arange(n_items), histories.runner.local
         )
         lists = replace(lists, transitions=forward, **trends_from(sums))
-        tasks += [Task("next"), Task("timeless")]
+    repeats = confidence.events and any(histories.compute(_has_repeats, confidence))
+    tasks = tasks_of(ordered=is_ordered, repeats=repeats)
     lists = replace(lists, weights={task: start_of(lists, task) for task in tasks})
     return Log(histories, repeated and repeated.only(users), period, order), lists
 

@@ -108,7 +108,7 @@ def _liked(events: CSR, confidence: Confidence) -> tuple[CSR, np.ndarray]:
 
 
 def _row_extremes(extreme: np.ufunc, events: CSR, times: np.ndarray) -> np.ndarray:
-    """Return each row's `np.fmin` or `np.fmax` of `times`, or NaN if it has none."""
+    """Return each row's `np.minimum` or `np.maximum` of `times`, or NaN if it has none."""
     found, filled = np.full(len(events), np.nan), events.counts > 0
     found[filled] = extreme.reduceat(times, events.indptr[:-1][filled])
     return found
@@ -124,7 +124,7 @@ def _split(
     """
     totals, is_held = confidence.types.totals, events.times >= np.repeat(cuts, events.counts)
     later = events.where(is_held)
-    firsts = _row_extremes(np.fmin, *_liked(later, confidence))
+    firsts = _row_extremes(np.minimum, *_liked(later, confidence))
     held, first = totals(later), totals(later.where(np.repeat(firsts, later.counts) == later.times))
     targets: dict[Horizon, CSR] = {"ahead": held.mask_rows(ahead), "next": first}
     return Holdout(
@@ -152,25 +152,24 @@ def _spread(marks: np.ndarray, most: int) -> np.ndarray:
     return positions[np.arange(n) * len(positions) // max(n, 1)]
 
 
+def cut_in_time(pairs: CSR, confidence: Confidence, period: Period) -> float:
+    """Return the time from which the latest seventh of `pairs` date, or infinity if none does."""
+    _, times = _liked(pairs, confidence)
+    times = times[(times >= period.lowest) & (times <= period.horizon)]
+    return float(np.quantile(times, 1 - _LATEST_SHARE)) if len(times) else np.inf
+
+
 def hold_out_by_time(
-    users: np.ndarray, events: CSR, confidence: Confidence, period: Period, size: int
+    users: np.ndarray, events: CSR, confidence: Confidence, cut: float, size: int
 ) -> Holdout | None:
-    """Hold out the latest seventh of `events`, by one cut in time, for up to `size` of `users`.
+    """Hold out the `events` from the time `cut` on, for up to `size` of `users`.
 
     Users who were last active before the cut are added, and give their last basket. Returns None
-    if too few users have events on both sides. Events after the period's horizon are dropped.
+    if too few users have events on both sides.
     """
     assert events.times is not None
-    events = events.where(~(events.times > period.horizon))
-    liked, times = _liked(events, confidence)
-    if not len(known_times := times[times >= period.lowest]):
-        return None
-    cut = float(np.quantile(known_times, 1 - _LATEST_SHARE))
-    assert events.times is not None
-    firsts, lasts = (
-        _row_extremes(np.fmin, events, events.times),
-        _row_extremes(np.fmax, liked, times),
-    )
+    firsts = _row_extremes(np.minimum, events, np.nan_to_num(events.times, nan=-np.inf))
+    lasts = _row_extremes(np.maximum, *_liked(events, confidence))
     spanning = _spread((firsts < cut) & (cut <= lasts), size)
     if len(spanning) < MIN_USERS:
         return None

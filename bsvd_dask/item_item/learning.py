@@ -20,30 +20,37 @@ from bsvd_dask.tuning.metrics import STANDARD_ERRORS
 from bsvd_dask.tuning.ranking_weights import gain_in_errors, learn_weights, ndcg_per_dcg, ndcg_under
 
 _TOLERATED_LOSS = 0.03  # Personal lists may lose this share of the most popular items' NDCG.
-_MIN_HITS = 20  # A task is learnt only if so many users have a hit that bears on it.
+_MIN_HITS = 20  # A task is learnt only if so many users have a hit among their candidates.
 
 
 def _solve(lists: ListModel, task: Task, problem: RankingProblem) -> Weights:
-    """Learn the weights of `task`. Return the most popular items' if those may be better."""
+    """Learn the weights of `task`. On weak data, return those of the most popular items.
+
+    Learning flatters its result. So unless the start is ahead of the most popular items already,
+    the learnt weights must show that they are not clearly behind.
+    """
     used, start = terms_of(lists, task).to_vector(), start_of(lists, task)
-    learnt, popular = start.to_vector(), only_popular(start).to_vector()
-    learnt[used] = learn_weights(problem, learnt[used], lowest_of(task).to_vector()[used])
-    ours, theirs = (ndcg_under(problem, each[used]) for each in (learnt, popular))
-    is_safe = gain_in_errors(ours, theirs, _TOLERATED_LOSS) > STANDARD_ERRORS
-    return Weights.from_vector(learnt if is_safe else popular)
+    first, popular = start.to_vector(), only_popular(lists, start).to_vector()
+    learnt = first.copy()
+    learnt[used] = learn_weights(problem, first[used], lowest_of(task).to_vector()[used])
+    of_first, of_popular = (ndcg_under(problem, each[used]) for each in (first, popular))
+    if of_first.sum() <= of_popular.sum():
+        gain = gain_in_errors(ndcg_under(problem, learnt[used]), of_popular, _TOLERATED_LOSS)
+        return Weights.from_vector(learnt if gain > STANDARD_ERRORS else popular)
+    return Weights.from_vector(learnt)
 
 
 def _for_known_users(
     search: CandidateSearch, found: Candidates, task: Task, target: int
 ) -> Weights | None:
-    """Return the weights of `task`, or None if too few users have a hit that bears on it.
+    """Return the weights of `task`, or None if too few users have a hit.
 
     `target` is the position of its hits among the horizons of `found`.
     """
     scorer, used = search.scorer, terms_of(search.scorer.lists, task)
     allowed = found.filled if task.repeats else found.filled & ~found.seen
     hits = found.hits[:, target] & allowed
-    if np.count_nonzero((hits & found.seen if task.repeats else hits).any(axis=1)) < _MIN_HITS:
+    if np.count_nonzero(hits.any(axis=1)) < _MIN_HITS:
         return None
     mask = used.to_vector()
     problem = RankingProblem(
@@ -69,7 +76,7 @@ def _for_unknown_users(scorer: Scorer, sample: Sample, biases: np.ndarray | None
     columns = scorer.popularities.T[kinds]
     items = np.argsort(-columns.max(axis=0), kind="stable")[:N_UNSEEN]
     terms = columns if biases is None else np.vstack([columns, biases])
-    # DCG is a sum over hits, so each candidate stands for all the users who have it as one.
+    # The loss is a sum over hits, so each candidate stands for all the users who have it as one.
     worth = np.repeat(sample.weights * ndcg_per_dcg(liked.counts), liked.counts)
     if not (worth := np.bincount(liked.indices, worth, columns.shape[1])[items]).any():
         return start_of(scorer.lists, task)
@@ -92,13 +99,10 @@ def learn_tasks(
     scorer, sample = Scorer(lists), Sample.of(holdout, lists)
     if len(sample.weights) < MIN_USERS:
         return {}
-    targets: dict[Task, int] = {}
-    for target, (horizon, liked) in enumerate(sample.liked.items()):
-        targets[Task(horizon)] = target
-        if sample.past.contains(liked.rows, liked.indices).any():
-            targets[Task(horizon, repeats=True)] = target
-        if horizon == "next":  # Its hits lie all over the log.
-            targets[Task("timeless")] = target
+    # The hits of "next" lie all over the log, so they serve "timeless" too.
+    positions = {horizon: n for n, horizon in enumerate(sample.liked)}
+    positions["timeless"] = len(positions) - 1
+    targets = {task: positions[task.horizon] for task in lists.weights if task.horizon in positions}
     masks = zip(*(terms_of(lists, task) for task in targets), strict=True)
     wanted = Weights(*(np.any(each, axis=0) for each in masks))
     starts = [start_of(lists, Task(horizon)).to_vector() for horizon in sample.liked]

@@ -68,6 +68,7 @@ class ListModel(Part):
     settings: Settings
     weights: Mapping[Task, Weights]  # It has at least the tasks "ahead" and "unknown".
     trend_half_life: float | None = None  # in seconds, for the slowest trend and `Weighting.YOUNG`
+    fitted_until: float | None = None  # `confidence.now`, as it was at the fit
     options: ListOptions = ListOptions()  # noqa: RUF009
     n_neighbors: int = 0  # the entries in a row of R, as given or as the fit chose
     n_changes: float = 0  # the pairs that were added, changed or removed since V was computed

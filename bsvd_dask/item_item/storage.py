@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 # All its numbers are in this one object of header.json.
 _KEY = "lists"
-_LISTS = {"n_changes": "changes", "trend_half_life": "trend_half_life"}
+_LISTS = {
+    "n_changes": "changes",
+    "trend_half_life": "trend_half_life",
+    "fitted_until": "fitted_until",
+}
 _N_NEIGHBORS = "neighbors"  # Files that lack it have the number among their options.
 _CONFIDENCE = {
     "events": "events",
@@ -64,6 +68,7 @@ _ARRAYS = {
 _MATRICES = {"neighbors": "lists_neighbors_", "transitions": "lists_transitions_"}  # prefixes of:
 _MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
 
+_NOT_IN_VERSION_3 = {"dislike_discount": 0, "fitted_until": None}
 _VERSION_3_TREND = "lists_trend"
 # Version 2 had these in place of the list model. Its users' rows are saved again as they were.
 _VERSION_2_EIGENVALUES = "strengths"
@@ -115,6 +120,7 @@ def read_lists(archive: Archive, model: Model) -> dict[str, Any] | None:
     """Return the fields of `ListModel` from a file of any version, or None if it has none."""
     header = archive.header
     if stored := header.get(_KEY):
+        stored = _NOT_IN_VERSION_3 | stored
         fields = read_arrays(archive, _ARRAYS) | from_json(stored, _LISTS)
         for field, prefix in _MATRICES.items():
             if arrays := read_arrays(archive, _MATRIX, prefix):
@@ -122,7 +128,6 @@ def read_lists(archive: Archive, model: Model) -> dict[str, Any] | None:
         if _WEIGHTS_KEY in stored:
             fields["weights"] = dict(map(_read_weights, stored[_WEIGHTS_KEY]))
         else:
-            stored = stored | {_SETTINGS["dislike_discount"]: 0}
             fields |= convert_settings(stored, archive.array(_VERSION_3_TREND))
         fields["confidence"] = Confidence(**from_json(stored, _CONFIDENCE))
         if (log := model.events) is not None:

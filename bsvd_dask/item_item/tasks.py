@@ -4,12 +4,20 @@ import numpy as np
 
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.item_item.weights import Audience, Matrix, Task, Weighting, Weights
+from bsvd_dask.model.score_spec import Horizon
 
 _ENDS, _RECENT = 1, slice(2, None)  # kinds of popularity: see trends.py
 _SIMILARITIES = [Matrix.LOW_RANK, Matrix.NEIGHBORS, Matrix.TRANSITIONS]
 _BY_ORDER = [Weighting.FADING, Weighting.LAST]
 # A weight that is at least this breaks ties: by taste, or for unknown users by popularity.
 _TIE_BREAK = 1e-3
+
+
+def tasks_of(*, ordered: bool, repeats: bool) -> list[Task]:
+    """Return the tasks of a log that has an order or not, and repeated events or not."""
+    horizons: list[Horizon] = ["ahead", "next"] if ordered else ["ahead"]
+    tasks = [Task(horizon, again) for horizon in horizons for again in sorted({False, repeats})]
+    return [*tasks, Task("unknown"), *[Task("timeless")] * ordered]
 
 
 def terms_of(lists: ListModel, task: Task) -> Weights:
@@ -48,7 +56,7 @@ def start_of(lists: ListModel, task: Task) -> Weights:
     personal, popular, _, exponents = start
     personal[Weighting.ALL, [Matrix.LOW_RANK, Matrix.NEIGHBORS]] = 1, lists.settings.sparse
     personal[Weighting.FADING, : Matrix.BACKWARD] = 1 if task.horizon == "next" else 0.3
-    personal[Weighting.FREQUENT, Matrix.IDENTITY] = 0.2 * task.repeats
+    personal[Weighting.FREQUENT, Matrix.IDENTITY] = 0.7 * task.repeats
     exponents[0], exponents[_RECENT] = 0.2 if lists.confidence.events else 0.15, 0.3
     popular[[0, _ENDS, _RECENT.start + 1], Audience.SHORT_HISTORY] = 0.4
     if task.horizon == "unknown":
@@ -58,10 +66,11 @@ def start_of(lists: ListModel, task: Task) -> Weights:
     return start
 
 
-def only_popular(start: Weights) -> Weights:
+def only_popular(lists: ListModel, start: Weights) -> Weights:
     """Return the weights under which lists are the most popular items, of the kinds in `start`."""
     weights = Weights.zeros()
     weights.popular[:, Audience.EVERYONE] = start.popular.sum(axis=1) / start.popular.sum()
+    weights.personal[:] = _TIE_BREAK * start.personal * lists.confidence.events
     return weights
 
 

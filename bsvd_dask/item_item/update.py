@@ -17,6 +17,8 @@ from dataclasses import replace
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.data.period import period_of
+from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.item_item.histories import item_counts, partitions_for
@@ -36,6 +38,9 @@ _ESTABLISHED = 20  # An item with at least this many users is established.
 _MAX_CHANGED_PAIRS = 0.04
 # It is also fitted anew once its stale established items exceed this number and this share of all.
 _MAX_OUTGROWN, _MAX_OUTGROWN_SHARE = 10, 0.01
+# What is trending, and the weights that suit it, change from day to day. So a log with times of at
+# most this many pairs, whose fit takes about a second, is fitted anew after half a day.
+_SMALL_LOG, _MAX_AGE = 2**20, SECONDS_A_DAY / 2
 
 
 def _matrix(
@@ -107,6 +112,10 @@ def refit_reason(model: Model, change: Change) -> str | None:
     share = (lists.n_changes + change.size) / model.users.counts.sum()
     if share > _MAX_CHANGED_PAIRS:
         return f"the changes since the last fit amount to {share:.0%} of the pairs"
+    if lists.fitted_until is not None and change.by_user.n_entries <= _SMALL_LOG:
+        period = period_of(change.by_user)
+        if period is not None and period.end - lists.fitted_until > _MAX_AGE:
+            return "the log has moved on by over half a day, and is small enough to fit daily"
     established = lists.counts >= _ESTABLISHED
     counts = model.items.counts
     if lists.confidence.events:  # whose pairs may count less than 1

@@ -15,6 +15,7 @@ from bsvd_dask.item_item.holdout import (
     MIN_USERS,
     OVERSAMPLING_BY_TIME,
     Holdout,
+    cut_in_time,
     draw_users,
     hold_out_at_random,
     hold_out_by_time,
@@ -49,10 +50,15 @@ class Log(NamedTuple):
     period: Period | None  # if they have real times
     order: Order | None  # if they have times or positions that are to be used
 
-    def events_of(self, users: np.ndarray) -> CSR:
-        """Return an entry for each event of some ascending `users`."""
-        pairs = self.histories.take(users)
-        return pairs if self.repeated is None else single_events(pairs, self.repeated.take(users))
+    def events_of(self, users: np.ndarray, pairs: CSR) -> CSR:
+        """Return an entry for each event of some ascending `users`, whose rows are `pairs`.
+
+        Events that are dated after the horizon of the period are left out.
+        """
+        events = pairs if self.repeated is None else single_events(pairs, self.repeated.take(users))
+        if self.period is None or events.times is None:
+            return events
+        return events.where(~(events.times > self.period.horizon))
 
 
 def _draw(log: Log, lists: ListModel) -> Holdout:
@@ -60,11 +66,13 @@ def _draw(log: Log, lists: ListModel) -> Holdout:
     size = sample_size(counts)
     if log.period is not None:
         users = draw_users(counts, OVERSAMPLING_BY_TIME * size, seed)
-        if found := hold_out_by_time(users, log.events_of(users), confidence, log.period, size):
+        pairs = log.histories.take(users)
+        cut, events = cut_in_time(pairs, confidence, log.period), log.events_of(users, pairs)
+        if found := hold_out_by_time(users, events, confidence, cut, size):
             return found
     if log.order is not None:  # It has positions, or sessions that are too short to span a cut.
         users = draw_users(counts, sample_size(counts, OVERSAMPLING_BY_TIME), seed)
-        found = hold_out_last(users, log.events_of(users), confidence)
+        found = hold_out_last(users, log.events_of(users, log.histories.take(users)), confidence)
         if len(found.users) >= MIN_USERS:
             return found
     users = draw_users(counts, size, seed)

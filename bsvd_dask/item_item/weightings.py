@@ -9,7 +9,7 @@ from bsvd_dask.item_item.confidence import Confidence, decay
 from bsvd_dask.item_item.weights import Weighting
 from bsvd_dask.kernels.cpu.sequences import latest_baskets
 
-_DEPTH = 16  # Earlier baskets have faded to nothing.
+_DEPTH = 12  # Earlier baskets have faded to nothing.
 _FADING = np.append(0.7 ** np.arange(_DEPTH), 0).astype(np.float32)  # by the later baskets
 
 
