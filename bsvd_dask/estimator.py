@@ -48,7 +48,7 @@ class BlockSVD(Recommender, RegressorMixin, BaseEstimator):
         sets of events. With 0, a score is one inner product.
     half_life
         For events with times: the days, or the `timedelta`, in which an event loses half its
-        weight. "auto" chooses it on the latest events. None ignores the times.
+        weight. "auto" learns how histories fade, from the latest events. None ignores the times.
     n_blocks
         Stripes per side, rounded up to a power of two, or "auto".
     n_jobs

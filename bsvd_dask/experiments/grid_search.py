@@ -1,12 +1,11 @@
 """The trials of `tune` for top-N lists: a small grid, scored by NDCG.
 
-Each fit already tunes the settings of its scores. What is left to search needs a fit for each
-trial: the number of factors and of neighbours and, for events with times, the half-life.
+Each fit already learns the weights of its score. What is left to search needs a fit for each trial:
+the numbers of factors and of neighbours.
 """
 
 from itertools import product
 
-from bsvd_dask.data.time_units import SECONDS_A_DAY
 from bsvd_dask.estimator import BlockSVD
 from bsvd_dask.experiments.folds import Fold, Parameters, score_parameters
 from bsvd_dask.factors.methods.hyperparameters import MAX_FACTORS
@@ -15,20 +14,19 @@ from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
 from bsvd_dask.tuning.tuner import Tuner
 
-_PARAMETERS = "n_factors", "n_neighbors", "half_life"
+_PARAMETERS = "n_factors", "n_neighbors"
 _FACTOR_MULTIPLES = (2, 0.5, 0.25)
 _NEIGHBORS = (64, 256, 512)
-_HALF_LIFE_MULTIPLES = (27, 9)  # These multiply the half-life of the items' trends.
 
 
 def _grid(model: BlockSVD, fitted: Model) -> list[Parameters]:
     """Return the grid of trials, starting with the model's own settings.
 
-    Points are sorted by the sum of their positions on the three axes. `fitted` is the model of the
+    Points are sorted by the sum of their positions on the two axes. `fitted` is the model of the
     first trial, which shows what the defaults came to. A parameter that the user has set is fixed.
     """
     lists = fitted.get(ListModel)
-    factors, neighbors, half_lives = axes = [[getattr(model, name)] for name in _PARAMETERS]
+    factors, neighbors = axes = [[getattr(model, name)] for name in _PARAMETERS]
     if model.n_factors is None:
         size = (
             fitted[Factors].n_factors if Factors in fitted else len(fitted[ListModel].eigenvalues)
@@ -36,8 +34,6 @@ def _grid(model: BlockSVD, fitted: Model) -> list[Parameters]:
         factors += [min(max(int(size * m), 1), MAX_FACTORS) for m in _FACTOR_MULTIPLES]
     if model.n_neighbors is None and lists is not None:
         neighbors += _NEIGHBORS
-    if model.half_life == "auto" and lists and (recent := lists.trend_half_life):
-        half_lives += [float(f"{recent * m / SECONDS_A_DAY:.3g}") for m in _HALF_LIFE_MULTIPLES]
     points = sorted(product(*(range(len(axis)) for axis in axes)), key=sum)
     return [
         {name: axis[step] for name, axis, step in zip(_PARAMETERS, axes, point, strict=True)}

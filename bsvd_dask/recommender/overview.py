@@ -14,13 +14,14 @@ def overview(model: Model, n_epochs: int) -> dict[str, str]:
     kept = "no" if model.users.rated is None else "yes"
     facts = {"Method": model.method, "Users": f"{model.shape[0]:,}", "Items": f"{model.shape[1]:,}"}
     if (factors := model.get(Factors)) is None:
-        half_life = model[ListModel].confidence.half_life
+        lists = model[ListModel]
+        half_life, unfixed = lists.confidence.half_life, "learnt" if lists.knows_order else "none"
         if model.reading and (weights := model.reading.event_weights):
             facts["Event weights"] = ", ".join(f"{name} {weight:g}" for name, weight in weights)
         return facts | {
             "Pairs": n_pairs,
-            "Rank": str(np.count_nonzero(model[ListModel].eigenvalues)),
-            "Half-life": "none" if half_life is None else f"{half_life / SECONDS_A_DAY:.3g} days",
+            "Rank": str(np.count_nonzero(lists.eigenvalues)),
+            "Half-life": unfixed if half_life is None else f"{half_life / SECONDS_A_DAY:.3g} days",
             "Events kept": kept,
         }
     return facts | {

@@ -1,1 +1,1 @@
-"""Choosing settings on held-out data: the metrics of lists, and the one tuner."""
+"""Choosing settings on held-out data: the metrics of lists, learning to rank, and the tuner."""

@@ -1,7 +1,7 @@
 """The trial loop of every search for settings on held-out data.
 
-A search supplies the candidates, and a function that scores one. The candidates may be a grid, the
-steps of a coordinate ascent, or the draws of a sampler that learns from the trials so far.
+A search supplies the candidates, and a function that scores one. The candidates may be a grid, or
+the draws of a sampler that learns from the trials so far.
 """
 
 import time

@@ -71,7 +71,7 @@ def test_a_dislike_is_never_listed_and_pushes_its_kind_down(model):
     assert (everything.item[-10:] % 5 == 2).all()
     assert model.rerank([(900, 2), (900, 1)]).item.tolist() == [1]
     shares = model.explain(900, 27, None).set_index("item").contribution
-    assert shares[[2, 7, 12, 17, 22]].sum() < -1
+    assert (shares[[2, 7, 12, 17, 22]] < 0).all()
 
 
 def test_only_some_types_count_as_seen_also_in_the_file_and_the_export(model, tmp_path):
