@@ -76,7 +76,7 @@ def hold_out(ratings: "Ratings", args: argparse.Namespace) -> "tuple[Ratings, Ra
 
 def fit(
     model: "Recommender",
-    ratings: "Ratings",
+    ratings: "Ratings | None",
     validation: "Ratings | None" = None,
     **features: Any,
 ) -> dict[str, object]:
@@ -94,7 +94,7 @@ def fit(
 
 
 def score_held_out(
-    model: "Recommender", ratings: "Ratings", test: "Ratings | None"
+    model: "Recommender", ratings: "Ratings | None", test: "Ratings | None"
 ) -> dict[str, float | None]:
     """Score a model that was fitted on `ratings`, and keep the `test` pairs out of its lists."""
     if test is None:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from bsvd_dask.cli import fitting, options
 from bsvd_dask.cli.connection import connected
 from bsvd_dask.cli.files import input_results, is_of_events, read
-from bsvd_dask.cli.output import show
+from bsvd_dask.cli.output import note, show
+from bsvd_dask.errors import NoRatingsError
 
 if TYPE_CHECKING:
     from bsvd_dask import Recommender
@@ -38,7 +39,13 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--by says which rows --test-size holds out. Give that too.")
     model = Recommender(**fitting.parameters(args))
     with connected(args):
-        ratings, test = fitting.hold_out(read(args.ratings, args), args)
+        ratings = test = None
+        try:
+            ratings, test = fitting.hold_out(read(args.ratings, args), args)
+        except NoRatingsError as error:
+            if not args.item_features or args.test_size is not None:
+                raise
+            note(f"{error} Until an update brings some, the model goes by the features alone.")
         validation = read(args.validation, args) if args.validation else None
         results = fitting.fit(model, ratings, validation, **options.features(args))
         results |= _features_taken(model)

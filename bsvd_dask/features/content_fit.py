@@ -1,10 +1,12 @@
 """Learning how features enter the top-N scores of features/content_scores.py.
 
-For items, the weights come from a simulated cold start. Some items are treated as if nobody had
-them, and are ranked by their content scores for a sample of users. That shows which mixture of
-regression and neighbours ranks best, and how much better than chance. New items that ranked
-perfectly would get as many places in ordinary lists as other items do, and the rest get fewer.
-The multiplier on the content score that gives them those places is called the exposure.
+For items, the weights of each task come from a simulated cold start. Some items are treated as if
+nobody had them, and the list model's learner finds the weights that rank them best for a sample of
+users. Its loss ignores their common scale, the exposure, which decides how often new items are
+listed. New items that ranked perfectly would get as many places in ordinary lists as other items
+do, and the rest get fewer.
+
+Few events can prove nothing, so the neighbours also get a prior weight, which fades with evidence.
 """
 
 from dataclasses import replace
@@ -20,16 +22,18 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.factors.row_values import RowValues
-from bsvd_dask.features.content_scores import content_shares, nearest_by_content
-from bsvd_dask.features.regression import RegressionRows, fit_regression, sample_rows
-from bsvd_dask.features.side import FeatureWeights, SideFeatures
+from bsvd_dask.features.content_scores import ContentSearch, content_shares, prior_share, to_scipy
+from bsvd_dask.features.regression import RegressionRows, fit_regression, sample_rows, shuffled
+from bsvd_dask.features.side import SideFeatures, TaskWeights
+from bsvd_dask.item_item.candidates import N_UNSEEN
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.item_item.score import z_scores
-from bsvd_dask.item_item.weights import Matrix
+from bsvd_dask.item_item.weights import ContentWeights, Task
+from bsvd_dask.kernels.cpu.softmax_loss import RankingProblem
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.tuning.metrics import LIST_LENGTH, STANDARD_ERRORS, standard_error
-from bsvd_dask.tuning.tuner import Tuner
+from bsvd_dask.tuning.ranking_weights import learn_weights, ndcg_per_dcg
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -37,8 +41,8 @@ if TYPE_CHECKING:
 _REGRESSED_USERS, _SIMULATED_USERS = 2**15, 2**10
 _MAX_SAMPLED_PAIRS = 2**21
 _HIDE_ONE_IN, _MAX_SIMULATED_ITEMS = 4, 2**12
-_NEIGHBOR_WEIGHTS = (0, 0.125, 0.25, 0.5, 1, 2, 4)  # At 1, both terms have the same size.
-_EXPOSURE_RANGE = (0.01, 16)
+_EXPOSURE_RANGE = (0.01, 16)  # At 1, a user's best new items get a content score of about 1.
+_PRIOR_WEIGHT = 64  # Before any evidence, this lets like content outweigh popularity.
 _CATALOGUE_GROWTH = 2.0 ** np.arange(11)
 
 
@@ -92,10 +96,10 @@ def learn_for_users(
     return replace(features, lists=fit_regression(rows, means, evidence / (1 + evidence)).linear)
 
 
-def _to_scipy(matrix: CSR, n_columns: int) -> "csr_array":
-    from scipy.sparse import csr_array  # slow to import
-
-    return csr_array(matrix.triple[::-1], (len(matrix), n_columns))
+def _scores(terms: list[np.ndarray], weights: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return the weighted sum of `terms`, at some `columns` of each row."""
+    taken = [np.take_along_axis(term, columns, 1) for term in terms]
+    return np.asarray(np.einsum("t,tuc->uc", weights, taken))
 
 
 class _ColdStart(NamedTuple):
@@ -105,74 +109,90 @@ class _ColdStart(NamedTuple):
     """
 
     model: Model
-    lists: ListModel
     features: SideFeatures
     users: np.ndarray
     histories: CSR  # a row for each of `users`
     hidden: np.ndarray  # the items
     predicted: np.ndarray  # their rows of V, by a regression without them
-    nearest: CSR  # their nearest items by content: their rows of C
+    nearest: "csr_array"  # a column for each, with its nearest items by content
 
     def marked(self, pairs: CSR) -> np.ndarray:
         """Return whether `pairs`, a part of the histories, has each hidden item."""
-        ones = _to_scipy(replace(pairs, data=np.ones_like(pairs.data)), self.model.shape[1])
+        ones = to_scipy(replace(pairs, data=np.ones_like(pairs.data)), self.model.shape[1])
         marks: np.ndarray = ones[:, self.hidden].toarray() > 0
         return marks
 
-    def terms(self, histories: CSR) -> tuple[np.ndarray, np.ndarray]:
-        """Return the content score's terms: that of the regression, and that of the neighbours."""
-        score, n_items = self.lists.score(self.model, ScoreSpec()), self.model.shape[1]
+    def split(self, task: Task) -> tuple[CSR, np.ndarray]:
+        """Return the histories without the hidden items, and a mask of the hits among those.
+
+        For the next event, a user's hits are their latest ones, and the history ends there.
+        """
+        histories = self.histories
+        is_hidden = np.isin(histories.indices, self.hidden)
+        is_hit, is_past = is_hidden & self.model[ListModel].confidence.liked(histories), ~is_hidden
+        if task.horizon == "next" and histories.times is not None:
+            latest = np.full(len(histories), np.nan)
+            np.fmax.at(latest, histories.rows[is_hit], histories.times[is_hit])
+            is_hit &= histories.times == latest[histories.rows]
+            is_past &= ~(histories.times >= latest[histories.rows])
+        return histories.where(is_past), self.marked(histories.where(is_hit))
+
+    def terms(self, spec: ScoreSpec, histories: CSR) -> list[np.ndarray]:
+        """Return the term of each of the `ContentWeights`."""
+        score = self.model[ListModel].score(self.model, spec)
         profiles = score.profiles(histories)
         shares = score.shares(profiles)
-        regression = score.queries(profiles, shares) @ self.predicted.T
-        x = score.scorer.entries(
-            profiles, Matrix.NEIGHBORS, shares[Matrix.NEIGHBORS] / self.lists.settings.sparse
-        )
-        return regression, (_to_scipy(x, n_items) @ _to_scipy(self.nearest, n_items).T).toarray()
+        terms = [score.queries(profiles, shares) @ self.predicted.T]
+        for weights in ContentWeights(neighbors=1), ContentWeights(plain_neighbors=1):
+            entries = score.content_entries(profiles, shares, weights)
+            terms.append((to_scipy(entries, self.model.shape[1]) @ self.nearest).toarray())
+        return terms
 
-    def needed_exposures(self, scores: np.ndarray) -> np.ndarray:
-        """Return the least exposure that lifts a hidden item into a user's list, for each pair.
+    def needed_exposures(
+        self, spec: ScoreSpec, weights: np.ndarray, columns: np.ndarray
+    ) -> np.ndarray:
+        """Return, in ascending order, the exposures that lift hidden items into users' lists.
 
-        `scores` are the content scores, (users, hidden items). The result is flat. It leaves out
-        the pairs that the user already has, and those that no exposure would lift.
+        `columns` has some hidden items for each user. Those that the user has are left out.
         """
-        model, lists, histories = self.model, self.lists, self.histories
+        histories = self.histories
+        scores = _scores(self.terms(spec, histories), weights, columns)
+        model, lists = self.model, self.model[ListModel]
         length = min(LIST_LENGTH, model.shape[1] // 4 + 1)
-        listed = model.score(ScoreSpec(), self.users, histories).search(length, histories)
+        seen = model.excluded(histories, exclude_seen=not spec.repeats)
+        listed = model.score(spec, self.users, histories).search(length, seen)
         last_place, rivals = listed.scores[:, -1], listed.rows[:, -1]
 
-        score = lists.score(model, ScoreSpec())
-        popularity_weight = score.scorer.audiences(
-            score.profiles(histories)
-        ) @ score.weights.popular.sum(axis=0)
-        unpopular = z_scores(np.append(lists.likes, 0), slice(-1))[-1]
-        shortfalls = (last_place - popularity_weight * unpopular).astype(np.float32)[:, None]
+        score = lists.score(model, spec)
+        likes = lists.likes, *(lists.likes * trend for trend in lists.trends.T)
+        unpopular = np.array([z_scores(np.append(each, 0), slice(-1))[-1] for each in likes])
+        by_audience = unpopular @ score.weights.popular[: len(likes)]
+        popularity = score.scorer.audiences(score.profiles(histories)) @ by_audience
+        shortfalls = np.broadcast_to((last_place - popularity)[:, None], scores.shape)
         if (fitted := model.get(Factors)) is not None:
             unrated = RowValues.zeros(len(self.hidden), fitted.n_factors)
             prior = self.features.with_prior(unrated, self.hidden, np.zeros(len(self.hidden)))
             of_bias, of_product = score.weights.rating / fitted.scale
             products = fitted.users.factors[self.users] @ prior.factors.T
-            shortfalls = shortfalls - of_bias * prior.bias - of_product * products
+            ratings = of_bias * prior.bias + of_product * products
+            shortfalls = shortfalls - np.take_along_axis(ratings, columns, 1)
 
         # The item in the last place may gain from its own features too.
         rival_shares = content_shares(self.features.matrix.take(rivals), model.items.counts[rivals])
         gains = scores * (1 - rival_shares)[:, None]
-        can_rise = (gains > 0) & (rivals >= 0)[:, None] & ~self.marked(histories)
-        needed: np.ndarray = np.broadcast_to(shortfalls, gains.shape)[can_rise] / gains[can_rise]
-        return needed
+        can_rise = (gains > 0) & (rivals >= 0)[:, None]
+        can_rise &= ~np.take_along_axis(self.marked(histories), columns, 1)
+        return np.sort(shortfalls[can_rise] / gains[can_rise])
 
 
-def _skill_score(scores: np.ndarray, liked: np.ndarray) -> float:
+def _skill_score(ranked: np.ndarray, liked: np.ndarray) -> float:
     """Return a lower confidence bound on precision, rescaled so that chance is 0 and the best 1.
 
-    `scores` and the mask `liked` are both (users, items). Each user's list is as long as their
-    number of liked items (R-precision), up to `LIST_LENGTH`.
+    `ranked` has each user's best columns of the mask `liked`, in order. Their list is as long as
+    their number of liked items (R-precision), up to `LIST_LENGTH`.
     """
-    n_liked, n_items = liked.sum(axis=1), liked.shape[1]
-    length = min(LIST_LENGTH, n_items)
-    top = np.argpartition(-scores, length - 1)[:, :length]
-    top = np.take_along_axis(top, np.argsort(-np.take_along_axis(scores, top, 1)), 1)
-    is_listed = np.arange(length) < n_liked[:, None]
+    n_liked, n_items, top = liked.sum(axis=1), liked.shape[1], ranked[:, :LIST_LENGTH]
+    is_listed = np.arange(top.shape[1]) < n_liked[:, None]
     is_hit = np.take_along_axis(liked, top, 1) & is_listed
     chance = is_listed.sum(axis=1) * n_liked / n_items
     gains = is_hit.sum(axis=1) - chance
@@ -183,59 +203,80 @@ def _skill_score(scores: np.ndarray, liked: np.ndarray) -> float:
     return float((gains.sum() - margin) / max((is_listed.sum(axis=1) - chance).sum(), 1))
 
 
-def _root_mean_square(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values), dtype=np.float64)))
+def _unit_weight(values: np.ndarray) -> float:
+    """Return what gives `values` a root mean square of 1, or 0 if they are all 0."""
+    size = float(np.sqrt(np.mean(np.square(values), dtype=np.float64)))
+    return 1 / size if size else 0.0
 
 
-def _choose_mixture(cold: _ColdStart) -> tuple[float, float]:
-    """Search a grid of weights for the neighbours' term, and return the best (skill, weight)."""
-    histories = cold.histories
-    liked = cold.marked(histories.where(cold.lists.confidence.liked(histories)))
-    regression, neighbors = cold.terms(histories.where(~np.isin(histories.indices, cold.hidden)))
-    tried = [0.0]
-    if cold.lists.n_neighbors and (size := _root_mean_square(neighbors)):
-        unit = (_root_mean_square(regression) or size) / size
-        tried = [unit * weight for weight in _NEIGHBOR_WEIGHTS]
-    best = Tuner[float]().run(tried, lambda w: _skill_score(regression + w * neighbors, liked))
-    return best.score, best.settings
+def _learn_mixture(terms: list[np.ndarray], liked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights of `terms` that rank the `liked` items best, and users' candidates."""
+    units, n = np.array([*map(_unit_weight, terms)], np.float32), min(N_UNSEEN, liked.shape[1])
+    start = np.array([1, 0.5, 0.5], np.float32)  # The regression counts as much as the neighbours.
+    scores = sum(weight * term for weight, term in zip(start * units, terms, strict=True))
+    columns = np.argpartition(-scores, n - 1)[:, :n]
+    values = np.zeros((len(liked), len(terms), N_UNSEEN), np.float32)
+    values[..., :n] = np.stack([np.take_along_axis(term, columns, 1) for term in terms], axis=1)
+    values *= units[:, None]
+    allowed, hits = np.zeros((2, len(liked), N_UNSEEN), bool)
+    allowed[:, :n], hits[:, :n] = True, np.take_along_axis(liked, columns, 1)
+    worth = (hits.any(axis=1) & values.any(axis=(1, 2))) * ndcg_per_dcg(liked.sum(axis=1))
+    problem = RankingProblem(values, np.arange(len(terms)), (0, len(terms)), allowed, hits, worth)
+    learnt = learn_weights(problem, start, np.zeros(len(terms))) if worth.any() else start
+    return learnt * units, columns
 
 
-def _tune_weights(cold: _ColdStart) -> FeatureWeights:
-    """Choose the weight of the neighbours, and the exposure for each size of the catalogue."""
-    skill, neighbor_weight = _choose_mixture(cold)
-    if skill <= 0:
-        return cold.features.weights
-    regression, neighbors = cold.terms(cold.histories)
-    scores = regression + neighbor_weight * neighbors
-    needed = np.sort(cold.needed_exposures(scores))
-    needed = np.append(needed, np.inf).clip(*_EXPOSURE_RANGE)
-    sizes = cold.model.shape[1] * _CATALOGUE_GROWTH
-    # An average item is in `LIST_LENGTH / size` of all lists. New items get that times the skill,
-    # so the exposure is the matching quantile of the needed ones.
-    n_listed = skill * LIST_LENGTH / sizes * scores.size
-    exposures = needed[np.minimum(n_listed.astype(np.int64), len(needed) - 1)]
-    return cold.features.weights._replace(
-        neighbors=neighbor_weight,
-        catalogue_sizes=tuple(sizes.tolist()),
-        exposures=tuple(exposures.tolist()),
-    )
+def _learn_task(cold: _ColdStart, task: Task) -> TaskWeights:
+    """Learn the mixture of the terms, and find the exposure for each size of the catalogue."""
+    spec = ScoreSpec(horizon=task.horizon, repeats=task.repeats)
+    histories, liked = cold.split(task)
+    terms = cold.terms(spec, histories)
+    weights, columns = _learn_mixture(terms, liked)
+    scores = _scores(terms, weights, columns)
+    unit = _unit_weight(scores.max(axis=1))
+    skill = _skill_score(np.take_along_axis(columns, np.argsort(-scores), 1), liked)
+    exposures = np.zeros(len(_CATALOGUE_GROWTH))
+    if skill > 0:
+        needed = np.append(cold.needed_exposures(spec, unit * weights, columns), np.inf)
+        # An average item is in `LIST_LENGTH / size` of all lists. New items get that times the
+        # skill, so the exposure is the matching quantile of the needed ones.
+        n_listed = skill * LIST_LENGTH * liked.size / (cold.model.shape[1] * _CATALOGUE_GROWTH)
+        exposures = needed[np.minimum(n_listed.astype(np.int64), len(needed) - 1)]
+    mixture = ContentWeights(*(unit * weights).tolist())
+    return TaskWeights(mixture, tuple(exposures.clip(*_EXPOSURE_RANGE).tolist()))
 
 
 def learn_for_items(
     sampler: UserSampler, features: SideFeatures, rows: RegressionRows
 ) -> SideFeatures:
-    """Regress the rows of V on the items' features, and tune the weights of content scores."""
+    """Regress the rows of V on the items' features, and learn the weights of their terms."""
     model, lists = sampler.model, sampler.model[ListModel]
     step = max(_HIDE_ONE_IN, len(rows.positions) // _MAX_SIMULATED_ITEMS + 1)
-    hidden = sample_rows(len(rows.positions), step)
+    # In the order of the ids, which may follow popularity, ties would pass for skill.
+    hidden = shuffled(len(rows.positions))[::step]
     fit = fit_regression(rows, lists.vectors[rows.positions], np.ones(len(rows.positions)), hidden)
     weights = features.weights._replace(
-        history=float(lists.scorer(model).input_scales.mean()), exposures=_EXPOSURE_RANGE[:1]
+        history=float(lists.scorer(model).input_scales.mean()),
+        catalogue_sizes=tuple((model.shape[1] * _CATALOGUE_GROWTH).tolist()),
     )
     features = replace(features, lists=fit.linear, weights=weights)
-    if len(hidden) < 2:
-        return features
-    users, items = sampler.draw(model.users.counts, _SIMULATED_USERS), rows.positions[hidden]
-    histories, nearest = sampler.histories(users), nearest_by_content(features, items)
-    cold = _ColdStart(model, lists, features, users, histories, items, fit.held_out, nearest)
-    return replace(features, weights=_tune_weights(cold))
+    tasks = {Task(): TaskWeights(ContentWeights(), (0.0,) * len(_CATALOGUE_GROWTH))}
+    if len(hidden) > 1 and model.users.counts.any():
+        users, items = sampler.draw(model.users.counts, _SIMULATED_USERS), rows.positions[hidden]
+        nearest = CSR.empty(len(items))
+        if lists.n_neighbors:
+            nearest = ContentSearch.of(features).nearest(items)
+        by_column, histories = (
+            to_scipy(nearest, model.shape[1]).T.tocsr(),
+            sampler.histories(users),
+        )
+        predicted = fit.held_out * (not fit.linear.is_constant)
+        cold = _ColdStart(model, features, users, histories, items, predicted, by_column)
+        # Each task has its own copy of the model, so that no index outlives it.
+        tasks = {
+            task: _learn_task(cold._replace(model=model.with_part(lists)), task)
+            for task in lists.weights
+            if task.horizon != "unknown"
+        }
+    prior = _PRIOR_WEIGHT * prior_share(model.users.counts) if lists.n_neighbors else 0.0
+    return replace(features, tasks={k: each._replace(prior=prior) for k, each in tasks.items()})

@@ -1,18 +1,19 @@
 """The list model with features: content-based scores for what has few interactions or none.
 
 An item's features give it a predicted row of V, and its nearest neighbours by tf-idf cosine, C.
-In the terms of item_item/score.py, the item i with n_i users gets::
+In the terms of item_item/score.py, the item i with n_i users gets these further terms::
 
-    S_i += share(n_i) exposure (x V diag(...) predicted_i + neighbors sum_j x_j C_ij)
+    scale_i share(n_i) (regression q . predicted_i + sum_j (neighbors x_j + plain y_j) C_ij)
 
-`share` is 1 for a cold item, which nobody has, and falls as users arrive. `exposure` scales the
-whole content score, and so decides how often cold items are listed. `neighbors` weighs C against
-the regression. features/content_fit.py chooses both. The two terms have the same form as those of
-S, so they are added to V and R, and scoring needs no other code.
+q is the user's query for the dense term. x is their history with the gains of that term, and y the
+same with gains that go only by its length. `share` is 1 for a cold item, which nobody has, and
+falls as users arrive. content_fit.py learns the three `ContentWeights` of each task.
 
 A user's features act as a few pseudo-items in their history. The row of V for those is predicted
 from the features by a regression. They fade by the same `share`.
 """
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,12 +26,16 @@ from bsvd_dask.item_item.weights import Weighting
 from bsvd_dask.kernels.cpu.gram import NO_ENTRY, keep_largest_cooccurrences, unpack_largest
 from bsvd_dask.kernels.cpu.sorting import bincount
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 _FADING_COUNT = 4  # with so many interactions, the features keep a quarter of their weight
 _MAX_USERS_FOR_NEIGHBORS = 32  # an item with more users gets no content neighbours
 _MAX_NEIGHBORS, _FEWEST_NEIGHBORS = 64, 8
 _MAX_ENTRIES = 2**23  # of C, unless that leaves an item too few
 _MIN_PRODUCTS, _PRODUCTS_PER_ITEM = 2**24, 256  # the budget of the search for neighbours
 _IMPORTANCE_FLOOR = 0.002  # is added to each group's explained variance
+_PRIOR_PAIRS = 200  # each further so many pairs halve an unproven belief in the features
 _PSEUDO_ITEMS = 4  # that the features of a user without a history are worth
 
 
@@ -43,15 +48,31 @@ def content_shares(features: CSR, counts: np.ndarray) -> np.ndarray:
     return np.where(features.counts > 0, shares, 0).astype(np.float32)
 
 
+def prior_share(user_counts: np.ndarray) -> float:
+    """Return how far features are believed without proof, given the users' numbers of pairs.
+
+    A user's first pair links no items, so it is no evidence.
+    """
+    return float(0.5 ** ((user_counts.sum() - np.count_nonzero(user_counts)) / _PRIOR_PAIRS))
+
+
+def trust(features: SideFeatures, user_counts: np.ndarray) -> float:
+    """Return how surely the features bear on taste, from 0 to 1."""
+    explained = float(features.lists.explained.sum())
+    return max(explained / (explained + _IMPORTANCE_FLOOR), prior_share(user_counts))
+
+
 def _searched_features(features: SideFeatures) -> CSR:
     """Return the tokens by which items are compared, each group scaled by its importance.
+
+    Without any tokens, numbers and vectors stand in.
 
     A token that m items have costs m^2 products, so the commonest tokens are dropped until the
     search fits its budget. Little is lost, since the regression learns common tokens best.
     """
     matrix, space = features.matrix, features.space
-    is_token = [group.kind in TOKEN_KINDS for group in space.groups]
-    importance = (features.lists.explained + _IMPORTANCE_FLOOR) * is_token
+    is_token = np.array([group.kind in TOKEN_KINDS for group in space.groups])
+    importance = (features.lists.explained + _IMPORTANCE_FLOOR) * (is_token | ~is_token.any())
     scales = np.sqrt(importance / max(importance.sum(), _IMPORTANCE_FLOOR))[space.group_of_feature]
     frequencies = bincount(matrix.indices, len(scales)) * (scales > 0)
     ascending = np.sort(frequencies)
@@ -62,51 +83,66 @@ def _searched_features(features: SideFeatures) -> CSR:
     return CSR(matrix.indptr, matrix.indices, values).where(values > 0)
 
 
-def nearest_by_content(features: SideFeatures, items: np.ndarray) -> CSR:
-    """Return the rows of C for `items`: their largest cosines with any other item."""
-    searched, n_items = _searched_features(features), len(features.matrix)
+def to_scipy(matrix: CSR, n_columns: int) -> "csr_array":
+    """Return `matrix` as SciPy has it."""
+    from scipy.sparse import csr_array  # slow to import
+
+    return csr_array(matrix.triple[::-1], (len(matrix), n_columns))
+
+
+class ContentSearch(NamedTuple):
+    """Finds the nearest items by content."""
+
+    by_item: CSR
+    by_feature: CSR
+
+    @classmethod
+    def of(cls, features: SideFeatures) -> "ContentSearch":
+        searched = _searched_features(features)
+        return cls(searched, searched.transposed(len(features.space.keys)))
+
+    def cosines(self, items: np.ndarray) -> CSR:
+        """Return all cosines of `items` that are above 0. A row's columns are in no order."""
+        own = to_scipy(self.by_item.take(items), len(self.by_feature))
+        found = own @ to_scipy(self.by_feature, len(self.by_item))
+        return CSR(found.indptr.astype(np.int64), found.indices.astype(np.uint32), found.data)
+
+    def nearest(self, items: np.ndarray, k: int = _MAX_NEIGHBORS) -> CSR:
+        """Return the rows of C for `items`: their `k` largest cosines with any other item."""
+        best, own = np.full((len(items), k), NO_ENTRY), self.by_item.take(items).triple
+        keep_largest_cooccurrences(own, items, self.by_feature.triple, len(self.by_item), best)
+        return CSR(*unpack_largest(best))
+
+
+def _content_links(features: SideFeatures, counts: np.ndarray, shares: np.ndarray) -> CSR:
+    """Return the items x items matrix that has `shares[i] * C_ij` at row j and column i."""
+    items = np.flatnonzero((shares > 0) & (counts <= _MAX_USERS_FOR_NEIGHBORS))
     k = int(np.clip(_MAX_ENTRIES // max(len(items), 1), _FEWEST_NEIGHBORS, _MAX_NEIGHBORS))
-    best = np.full((len(items), k), NO_ENTRY)
-    by_feature = searched.transposed(len(features.space.keys))
-    keep_largest_cooccurrences(searched.take(items).triple, items, by_feature.triple, n_items, best)
-    return CSR(*unpack_largest(best))
-
-
-def _add(left: CSR, right: CSR) -> CSR:
-    """Return the sum of two square matrices."""
-    from scipy.sparse import csr_array
-
-    shape = len(left), len(left)
-    total = csr_array(left.triple[::-1], shape) + csr_array(right.triple[::-1], shape)
-    return CSR(total.indptr.astype(np.int64), total.indices.astype(np.uint32), total.data)
-
-
-def _content_links(features: SideFeatures, counts: np.ndarray, weights: np.ndarray) -> CSR:
-    """Return the items x items matrix to add to R: `weights[i] * C_ij` at row j and column i."""
-    items = np.flatnonzero((weights > 0) & (counts <= _MAX_USERS_FOR_NEIGHBORS))
-    nearest = nearest_by_content(features, items)
-    nearest.data[:] *= np.repeat(weights[items], nearest.counts)
+    nearest = ContentSearch.of(features).nearest(items, k)
+    nearest.data[:] *= np.repeat(shares[items], nearest.counts)
     own = CSR.join(len(counts), [nearest], [items])
-    # An item that nobody has also needs a row, for `similar_items` and for a visitor who has it.
-    of_cold = own.take(np.where(counts == 0, np.arange(len(counts)), -1))
-    return own.transposed(len(counts)).merged(of_cold)
+    # An item that nobody has also needs a row, for a visitor who has it.
+    return own.transposed(len(counts)).merged(own.mask_rows(counts == 0))
 
 
 def item_content(lists: ListModel, features: SideFeatures, counts: np.ndarray) -> Content:
-    """Return V and R with the content scores. `counts` are the items' numbers of users."""
-    weights, shares = features.weights, content_shares(features.matrix, counts)
-    exposure = np.interp(len(counts), weights.catalogue_sizes, weights.exposures)
-    predicted = features.lists.predict(features.matrix)
-    predicted *= shares[:, None]
-    history_vectors = predicted * np.float32(weights.history)
-    history_vectors += lists.vectors
-    predicted *= np.float32(exposure)
-    predicted += lists.vectors
-    neighbors = lists.neighbors
-    if weights.neighbors:
-        scale = np.float32(exposure * weights.neighbors / lists.settings.sparse)
-        neighbors = _add(neighbors, _content_links(features, counts, shares * scale))
-    return Content(predicted, history_vectors, neighbors, counts > 0)
+    """Return what the items' features add to `lists`. `counts` are the items' numbers of users."""
+    shares, sizes = content_shares(features.matrix, counts), features.weights.catalogue_sizes
+    weights = {task: each.at(len(counts), sizes) for task, each in features.tasks.items()}
+
+    def vectors(weight: float) -> np.ndarray:
+        if not weight:
+            return lists.vectors
+        predicted = features.lists.predict(features.matrix)
+        predicted *= (weight * shares)[:, None]
+        predicted += lists.vectors
+        return predicted
+
+    links = CSR.empty(len(counts))
+    if any(each.neighbors or each.plain_neighbors for each in weights.values()):
+        links = _content_links(features, counts, shares)
+    has_users = counts > 0 if counts.any() else counts == 0
+    return Content(vectors, vectors(features.weights.history), links, weights, has_users)
 
 
 def with_user_features(profiles: Profiles, features: SideFeatures, rows: np.ndarray) -> Profiles:

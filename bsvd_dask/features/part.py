@@ -1,7 +1,7 @@
 """The part that comes from features of users and items.
 
-It has no terms of its own. It is a prior on the factors and biases (side.py), and it adds to the
-vectors and neighbours of the list model (content_scores.py).
+It is a prior on the factors and biases (side.py), and it gives the list model its terms of content
+(content_scores.py).
 """
 
 from collections.abc import Sequence

@@ -33,7 +33,7 @@ _NO_ROWS = np.empty(0, np.int64)
 _SWEEPS = 50  # of the coordinate descent for the slopes
 
 
-def _shuffled(n_rows: int) -> np.ndarray:
+def shuffled(n_rows: int) -> np.ndarray:
     """Return a fixed pseudo-random permutation of `n_rows` rows."""
     return np.argsort(random_bits(np.arange(n_rows), 0, Stream.FEATURES))
 
@@ -43,7 +43,7 @@ def sample_rows(n_rows: int, one_in: int) -> np.ndarray:
 
     A fixed stride would miss whole categories if they cycle with the ids, as sizes of a shoe do.
     """
-    return np.arange(n_rows) if one_in == 1 else np.sort(_shuffled(n_rows)[::one_in])
+    return np.arange(n_rows) if one_in == 1 else np.sort(shuffled(n_rows)[::one_in])
 
 
 class RegressionRows(NamedTuple):
@@ -184,7 +184,7 @@ def _cross_validate(
     # Only the features that these rows have take part.
     used, columns = np.unique(features.indices, return_inverse=True)
     features, groups = CSR(features.indptr, columns.astype(np.uint32), features.data), groups[used]
-    fold_of_row = _shuffled(len(features)) % _FOLDS
+    fold_of_row = shuffled(len(features)) % _FOLDS
     folds = [np.flatnonzero(fold_of_row == fold) for fold in range(_FOLDS)]
     equations = [
         NormalEquations.of(features, len(used), targets, weights * (fold_of_row != fold))

@@ -14,7 +14,8 @@ shrinkage and applies the new. A row without ratings has s = s' = 1, and holds `
 content_scores.py describes how features enter the top-N scores.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.factors.row_values import RowValues
 from bsvd_dask.features.space import FeatureSpace
+from bsvd_dask.item_item.weights import ContentWeights, Task
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.memory import aligned_zeros
 from bsvd_dask.model.rows import take_or_zero
@@ -94,10 +96,8 @@ class FeatureWeights(NamedTuple):
     factor_ratings: float
     factor_directions: float
     # For items only; see content_scores.py.
-    neighbors: float = 0.0  # the weight of the content neighbours, relative to the regression
     history: float = 0.0  # the weight of an item's predicted vector, when it is in a history
     catalogue_sizes: tuple[float, ...] = (1.0,)  # ascending
-    exposures: tuple[float, ...] = (0.0,)  # the content score's weight at each catalogue size
 
     @property
     def bias_prior(self) -> PriorStrength:
@@ -106,6 +106,20 @@ class FeatureWeights(NamedTuple):
     @property
     def factor_prior(self) -> PriorStrength:
         return PriorStrength(self.factor_ratings, self.factor_directions)
+
+
+class TaskWeights(NamedTuple):
+    """How much the items' features count in the lists of one `Task`."""
+
+    mixture: ContentWeights
+    exposures: tuple[float, ...]  # what multiplies them at each of `FeatureWeights.catalogue_sizes`
+    prior: float = 0.0  # is then added to the weight `plain_neighbors`
+
+    def at(self, size: int, catalogue_sizes: tuple[float, ...]) -> ContentWeights:
+        """Return the weights for a catalogue of this `size`."""
+        exposure = float(np.interp(size, catalogue_sizes, self.exposures))
+        regression, neighbors, plain = (exposure * weight for weight in self.mixture)
+        return ContentWeights(regression, neighbors, plain + self.prior)
 
 
 @dataclass(frozen=True)
@@ -122,6 +136,9 @@ class SideFeatures:
     # Items only, unless from an older file: uint32 (n, len(space.compared_whole)), a hash of each
     # cell, or 0 for a gap. See cells.py.
     cells: np.ndarray | None = None
+    tasks: Mapping[Task, TaskWeights] = field(
+        default_factory=dict
+    )  # items only, if they have lists
 
     @property
     def maps(self) -> dict[str, LinearMap]:

@@ -10,10 +10,11 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.factors.part import Factors
-from bsvd_dask.features.side import FeatureWeights, LinearMap, SideFeatures
+from bsvd_dask.features.side import FeatureWeights, LinearMap, SideFeatures, TaskWeights
 from bsvd_dask.features.space import FeatureGroup, FeatureSpace
 from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.weights import ContentWeights, Task
 from bsvd_dask.kernels.memory import LANES, padded_width
 from bsvd_dask.model.file_names import SIDES
 from bsvd_dask.model.model import Model
@@ -39,11 +40,15 @@ _WEIGHTS = {
     "bias_ratings": "bias_ratings",
     "factor_ratings": "factor_ratings",
     "factor_directions": "factor_directions",
-    "neighbors": "neighbors",
     "history": "history",
     "catalogue_sizes": "catalogue_sizes",
-    "exposures": "exposures",
 }
+_TASKS_KEY = "tasks"  # a list of objects, each with the keys of the next three
+_TASK = {"horizon": "horizon", "repeats": "repeats"}
+_MIXTURE = {"regression": "regression", "neighbors": "neighbors", "plain_neighbors": "plain"}
+_TASK_WEIGHTS = {"exposures": "exposures", "prior": "prior"}
+# Version 3 had the weights of one task among the side's numbers, apart from these.
+_VERSION_3_TASK = {"horizon": "ahead", "repeats": False, "regression": 1, "plain": 0, "prior": 0}
 _SPACE_ARRAYS = {"keys": "keys", "idf": "idf"}
 _MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
 _CELLS = {"cells": "cells"}
@@ -62,6 +67,10 @@ def write_features(sides: Sequence[SideFeatures | None]) -> Stored:
         own = to_json(features, _FEATURES) | to_json(space, _SPACE)
         own |= to_json(features.weights, _WEIGHTS)
         own[_GROUPS_KEY] = [to_json(group, _GROUP) for group in space.groups]
+        own[_TASKS_KEY] = [
+            to_json(task, _TASK) | to_json(each.mixture, _MIXTURE) | to_json(each, _TASK_WEIGHTS)
+            for task, each in features.tasks.items()
+        ]
         header[f"{side}_{_KEY}"] = own
         named = to_json(space, _SPACE_ARRAYS) | to_json(features.matrix, _MATRIX)
         arrays |= {prefix + stored: array for stored, array in named.items()}
@@ -104,6 +113,16 @@ def _validate(features: SideFeatures, model: Model, axis: int) -> None:
         raise ValueError("the arrays of its features have the wrong shape")
 
 
+def _read_tasks(header: dict[str, Any]) -> dict[Task, TaskWeights]:
+    """Return `SideFeatures.tasks`."""
+    return {
+        Task(**from_json(each, _TASK)): TaskWeights(
+            ContentWeights(**from_json(each, _MIXTURE)), **from_json(each, _TASK_WEIGHTS)
+        )
+        for each in header.get(_TASKS_KEY, [header | _VERSION_3_TASK])
+    }
+
+
 def read_side_features(archive: Archive, model: Model, axis: int) -> SideFeatures | None:
     """Return the features of the users (axis 0) or the items, or None if the file has none."""
     if not (header := archive.header.get(f"{SIDES[axis]}_{_KEY}")):
@@ -121,6 +140,7 @@ def read_side_features(archive: Archive, model: Model, axis: int) -> SideFeature
         ),
         matrix=CSR(**read_arrays(archive, _MATRIX, prefix)),
         weights=FeatureWeights(**from_json(header, _WEIGHTS)),
+        tasks=_read_tasks(header),
         **maps,
         **read_arrays(archive, _CELLS, prefix),
         **from_json(header, _FEATURES),

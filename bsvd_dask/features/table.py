@@ -152,6 +152,8 @@ def _best_matches(matches: dict[str, _Match], known: Ids, expected: str, role: s
 def find_ids(table: GivenTable, known: Ids, role: str, option: str) -> str:
     """Return the column that matches the `known` ids best. A tie, or no match, is refused."""
     expected = _expected_ids(table.columns, role)
+    if not len(known):
+        return expected
     usable = {name: cells for name, cells in table.columns.items() if _can_be_ids(cells)}
     matches = {name: _Match.of(cells, known) for name, cells in usable.items()}
     if len(best := _best_matches(matches, known, expected, role)) > 1:

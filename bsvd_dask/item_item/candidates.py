@@ -149,7 +149,7 @@ class CandidateSearch:
             shares[:, k] = gains[:, k, matrix]
             if matrix < Matrix.NEIGHBORS:
                 queries = scorer.queries(profiles, matrix, shares)
-                products = sampled_dots(*pattern, queries, scorer.vectors)
+                products = sampled_dots(*pattern, queries, scorer.lists.vectors)
             else:
                 left, right = scorer.entries(profiles, matrix, shares), scorer.sparse_matrix(matrix)
                 products = sampled_product(left.triple, right.triple, *pattern)

@@ -27,6 +27,7 @@ from bsvd_dask.kernels.cpu.csr import find_entries
 from bsvd_dask.kernels.cpu.rows import add_noise
 from bsvd_dask.kernels.cpu.sddmm import sampled_dots
 from bsvd_dask.kernels.cpu.sorting import sort_by_pair
+from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.hashing import Stream, random_bits
 from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros
 
@@ -134,8 +135,11 @@ def _gram_product(part: CSR, table: np.ndarray) -> np.ndarray:
     return gram.gram_product(part.triple, table)
 
 
-def _column_squares(part: CSR, n_items: int) -> np.ndarray:
-    return np.bincount(part.indices, np.square(part.data), n_items)
+def _gram_rows(part: CSR, table: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return the rows `items` of G @ table, with G's diagonal as one more column."""
+    by_item = part.transposed(len(table), items)
+    rows = spmm_csr(*by_item.triple, spmm_csr(*part.triple, table))
+    return np.column_stack([rows, by_item.row_sums(np.square(by_item.data))])
 
 
 def _orthonormalize(table: np.ndarray, precision: type[np.floating], runner: Runner) -> Eigenpairs:
@@ -273,8 +277,8 @@ class NormalizedMatrix:
         So each row is held to what every true eigenvector basis obeys: sum(e V_i^2) <= G_ii.
         """
         vectors, values = eigenpairs
-        rows = self.gram_product(vectors)[items] / np.where(values, values, np.inf)
-        diagonal = self.rows.reduce(_column_squares, len(vectors))[items]
+        sums = self.rows.reduce(_gram_rows, *self.runner.send([vectors, items]))
+        rows, diagonal = sums[:, :-1] / np.where(values, values, np.inf), sums[:, -1]
         explained = np.maximum(np.square(rows) @ values, 1e-30)
         bounded: np.ndarray = rows * np.sqrt(np.minimum(diagonal / explained, 1))[:, None]
         return bounded

@@ -88,13 +88,17 @@ class ListModel(Part):
 
     # Scores
 
-    def weights_for(self, spec: ScoreSpec) -> Weights:
-        """Return the weights of a score. A task without its own gets those of the nearest one."""
+    def task_for(self, spec: ScoreSpec) -> Task:
+        """Return the task of a score or, if that has no weights, the nearest one that has."""
         horizon = spec.horizon if spec.known else "unknown"
         tasks = [Task(horizon), Task()]
         if spec.repeats and spec.known:
             tasks = [Task(horizon, repeats=True), Task(repeats=True), *tasks]
-        return self.weights[next(task for task in tasks if task in self.weights)]
+        return next(task for task in tasks if task in self.weights)
+
+    def weights_for(self, spec: ScoreSpec) -> Weights:
+        """Return the weights of a score."""
+        return self.weights[self.task_for(spec)]
 
     def scorer(self, model: Model) -> Scorer:
         """Return what the scores are made of, with any content that `model` adds."""
@@ -111,9 +115,10 @@ class ListModel(Part):
         """Return the list score that `spec` asks for."""
 
         def build() -> WeightedScore:
-            return WeightedScore(
-                self.scorer(model), self.weights_for(spec).steered(spec.popularity)
-            )
+            scorer, task = self.scorer(model), self.task_for(spec)
+            by_task = {} if scorer.content is None else scorer.content.weights
+            of_content = by_task.get(task, by_task.get(Task()))
+            return WeightedScore(scorer, self.weights[task].steered(spec.popularity), of_content)
 
         return model.cache_for(spec).get("lists", build)
 

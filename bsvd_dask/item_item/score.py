@@ -22,7 +22,7 @@ each product a root mean square of about t / (1 + t) over the items, where t is 
 So nothing is stored for users, and each item of a history adds an exact amount to a score.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,7 +30,7 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.item_item.weightings import activity, weigh
-from bsvd_dask.item_item.weights import Audience, Matrix, Weighting, Weights
+from bsvd_dask.item_item.weights import Audience, ContentWeights, Matrix, Task, Weighting, Weights
 from bsvd_dask.kernels.cpu.sorting import take
 from bsvd_dask.kernels.cpu.spmm import spmm_csr
 from bsvd_dask.kernels.cpu.topk import row_norms
@@ -69,11 +69,12 @@ class Profiles(NamedTuple):
 
 
 class Content(NamedTuple):
-    """The matrices of a model whose items also have scores from their features."""
+    """What the terms from the items' features are made of, and their weights."""
 
-    vectors: np.ndarray  # V, for the items that are scored
+    vectors: Callable[[float], np.ndarray]  # returns V plus its prediction times a weight
     history_vectors: np.ndarray  # V, for the items of a history
-    neighbors: CSR
+    neighbors: CSR  # C
+    weights: Mapping[Task, ContentWeights]  # A task that has none gets those of `Task()`.
     # The size of a user's scores and the z-scores of popularity go by the items that have users. So
     # a large catalogue of new items does not change how the others compete.
     has_users: np.ndarray
@@ -84,9 +85,7 @@ class Scorer:
 
     def __init__(self, lists: "ListModel", content: Content | None = None) -> None:
         self.lists, self.content = lists, content
-        self.vectors = lists.vectors if content is None else content.vectors
         self.history_vectors = lists.vectors if content is None else content.history_vectors
-        self.neighbors = lists.neighbors if content is None else content.neighbors
         self._usual: np.ndarray | slice = _ALL if content is None else content.has_users
         self.degrees = np.maximum(lists.counts, 1)
         self.input_scales = self.degrees ** np.float32(-lists.settings.item_power)
@@ -98,7 +97,7 @@ class Scorer:
     def sparse_matrix(self, matrix: Matrix) -> CSR:
         """Return R, F, F' or one of the diagonal matrices."""
         if matrix in (Matrix.NEIGHBORS, Matrix.TRANSITIONS):
-            return self.neighbors if matrix == Matrix.NEIGHBORS else self.lists.transitions
+            return self.lists.neighbors if matrix == Matrix.NEIGHBORS else self.lists.transitions
         if matrix == Matrix.BACKWARD:
             return self._backward
         n, rates = len(self.degrees), self.lists.repeat_rates
@@ -153,12 +152,11 @@ class Scorer:
     @cached_property
     def _neighbor_energies(self) -> np.ndarray:
         """The energy of each row of R, at the weight that the gain assumes for it."""
-        energies = self._row_energies(self.lists.neighbors)
-        if self.content is not None:
-            energies = np.where(
-                self.content.has_users, energies, self._row_energies(self.neighbors)
-            )
-        return energies * np.float32(self.lists.settings.sparse**2)
+        energies = self._row_energies(self.lists.neighbors) * self.lists.settings.sparse**2
+        if (content := self.content) is not None:  # An item without users has only its row of C.
+            of_content = self._row_energies(content.neighbors.mask_rows(~content.has_users))
+            energies += of_content * content.weights[Task()].neighbors ** 2
+        return energies
 
     @cached_property
     def _column_energies(self) -> np.ndarray:
@@ -248,8 +246,11 @@ class Scorer:
 class WeightedScore:
     """The score under one set of `Weights`. It leaves out the terms whose weight is 0."""
 
-    def __init__(self, scorer: Scorer, weights: Weights) -> None:
+    def __init__(
+        self, scorer: Scorer, weights: Weights, of_content: ContentWeights | None = None
+    ) -> None:
         self.scorer, self.weights = scorer, weights
+        self._of_content = of_content or ContentWeights()
         self.weightings = [k for k in Weighting if k == Weighting.ALL or weights.personal[k].any()]
         self._personal = weights.personal[self.weightings]
         used = [m for m in Matrix if m not in _DENSE and weights.personal[:, m].any()]
@@ -260,6 +261,12 @@ class WeightedScore:
         self._popular = popular[:, 1 : self._n_audiences].copy()
         self._for_everyone = [Offsets(popular[:, Audience.EVERYONE].copy(), is_popularity=True)]
         self.terms_without_history = [Offsets(popular.sum(axis=1), is_popularity=True)]
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        """The items' side of the dense term. The features' regression shares its queries."""
+        content, plain = self.scorer.content, self.scorer.lists.vectors
+        return plain if content is None else content.vectors(self._of_content.regression)
 
     @cached_property
     def output_scales(self) -> np.ndarray:
@@ -273,8 +280,8 @@ class WeightedScore:
     @cached_property
     def _typical_norm(self) -> float:
         """About the norm of a user's query for the dense term."""
-        norms = row_norms(self.scorer.vectors) * self.output_scales
-        mean_square = float(np.mean(norms**2)) / self.scorer.vectors.shape[1]
+        norms = row_norms(self.vectors) * self.output_scales
+        mean_square = float(np.mean(norms**2)) / self.vectors.shape[1]
         size = np.abs(self._personal[:, _DENSE]).max()
         return float(size / max(mean_square, 1e-30) ** 0.5)
 
@@ -293,6 +300,14 @@ class WeightedScore:
         low_rank += flat
         return low_rank
 
+    def content_entries(self, profiles: Profiles, shares: np.ndarray, of: ContentWeights) -> CSR:
+        """Return what multiplies C. The weightings are mixed as for the other similarities."""
+        mixture = self._personal[:, [Matrix.LOW_RANK, Matrix.NEIGHBORS]].sum(axis=1)
+        plain = profiles.evidence / (1 + profiles.evidence) / np.sqrt(profiles.squares.clip(1e-30))
+        plain *= of.plain_neighbors / max(float(mixture.sum()), 1e-30) * mixture
+        mixed = plain + of.neighbors * shares[Matrix.LOW_RANK]
+        return self.scorer.entries(profiles, Matrix.NEIGHBORS, mixed)
+
     def terms(self, profiles: Profiles) -> list[Term]:
         """Return the score of some users. It starts with the dense term, and that of popularity."""
         scorer, scales, shares = self.scorer, self.output_scales, self.shares(profiles)
@@ -305,9 +320,9 @@ class WeightedScore:
             return projections
 
         audiences = scorer.audiences(profiles, self._n_audiences)[:, 1:]
-        return [
+        terms: list[Term] = [
             Dense(
-                self.queries(profiles, shares), scorer.vectors, scales, self._typical_norm, project
+                self.queries(profiles, shares), self.vectors, scales, self._typical_norm, project
             ),
             Dense(audiences, self._popular, typical_norm=0.1, is_popularity=True),
             *self._for_everyone,
@@ -316,3 +331,7 @@ class WeightedScore:
                 for m, matrix in self._sparse.items()
             ),
         ]
+        if scorer.content is not None and len(scorer.content.neighbors.indices):
+            entries = self.content_entries(profiles, shares, self._of_content)
+            terms.append(Sparse(entries, scorer.content.neighbors, scales))
+        return terms

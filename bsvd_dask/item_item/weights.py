@@ -82,6 +82,14 @@ class Weights(NamedTuple):
         return self._replace(exponents=exponents, popular=popular)
 
 
+class ContentWeights(NamedTuple):
+    """The weights of the terms that items' features add; see features/content_scores.py."""
+
+    regression: float = 0.0
+    neighbors: float = 0.0  # with the gains of the low-rank term
+    plain_neighbors: float = 0.0  # with gains that need no events
+
+
 class Task(NamedTuple):
     """What a set of `Weights` is learnt for."""
 

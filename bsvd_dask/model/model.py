@@ -136,6 +136,11 @@ class Model:
     def shape(self) -> tuple[int, int]:
         return len(self.users.ids), len(self.items.ids)
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has no ratings or events, and so goes by features alone."""
+        return not self.users.counts.any()
+
     def rows_of(self, ids: tuple[Ids, Ids]) -> list[np.ndarray]:
         """Return the rows of some users, and those of some items. An unknown id gets -1."""
         return [side.ids.locate(own.values) for side, own in zip(self.sides, ids, strict=True)]

@@ -5,6 +5,8 @@ import numpy as np
 
 def take_or_zero(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return `values[rows]`, with zeros for row -1."""
+    if not len(values):
+        return np.zeros((len(rows), *values.shape[1:]), values.dtype)
     taken = values.take(rows, axis=0)
     taken[rows < 0] = 0
     return taken

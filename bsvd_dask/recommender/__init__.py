@@ -24,7 +24,7 @@ from bsvd_dask.data.encoded import MAX_IDS
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import InputError
+from bsvd_dask.errors import InputError, NoRatingsError, warn
 from bsvd_dask.evaluation.evaluate import evaluate
 from bsvd_dask.io.chunk import Source
 from bsvd_dask.io.location import Location, PathLike, StorageOptions, locate
@@ -33,7 +33,7 @@ from bsvd_dask.io.write.atomic import check_writable, locked
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.marks import Marks
 from bsvd_dask.model.model import Model
-from bsvd_dask.recommender import attributes, files, fitting, updating
+from bsvd_dask.recommender import attributes, blank, files, fitting, updating
 from bsvd_dask.recommender.arguments import (
     Destination,
     IdsLike,
@@ -131,7 +131,7 @@ class Recommender:
 
     def fit(
         self,
-        X: RatingsLike,
+        X: RatingsLike | None,
         y: object = None,
         *,
         item_features: FeaturesLike | None = None,
@@ -147,7 +147,7 @@ class Recommender:
         ----------
         X
             Anything that `read_ratings` takes, its result, or that of `to_blocks`. With `y`, two
-            columns of ids.
+            columns of ids. With `item_features`, it may be empty or None, until a first `update`.
         item_features, user_features
             A file or a table with a column of ids, and any numbers, categories, tags or text. Or a
             tuple of ids and a matrix. Ids that have features and no ratings join the model.
@@ -165,8 +165,45 @@ class Recommender:
         started, learnt_with = time.perf_counter(), self._learning_parameters()
         parameters, resources = self._parameters(), self._resources()
         fitting.check_options(parameters, callback)
-        source = training_data(self.method, X, y)
         features = GivenFeatures(user_features, item_features)
+        fit = None
+        of_input: dict[str, object] = {}
+        try:
+            if X is not None or item_features is None:
+                fit, of_input = self._fit_source(
+                    X, y, features, validation, callback, storage_options
+                )
+        except NoRatingsError as error:
+            if item_features is None:
+                raise
+            warn(f"{error} Until an update brings some, the model goes by the features alone.")
+        fit = fit or fitting.Fitted(
+            blank.fit_blank(features, parameters, storage_options, resources), "cpu"
+        )
+        model = fit.model
+        with self._write_lock():
+            for name in ("unused_ratings_", "last_update_", "feature_names_in_", "input_report_"):
+                vars(self).pop(name, None)
+            vars(self).update(of_input)
+            self._fit_parameters, self.device_ = learnt_with, fit.device
+            self._set_model(model, fit.epochs)
+            self._is_fresh_fit, self._checkpoint = True, fit.checkpoint_dir
+        message = "Fitted the method %r to %d users and %d items in %.1f s."
+        logger.info(message, model.method, *model.shape, time.perf_counter() - started)
+        return self
+
+    def _fit_source(
+        self,
+        X: RatingsLike,
+        y: object,
+        features: GivenFeatures,
+        validation: RatingsLike | None,
+        callback: Callable[[EpochReport], object] | None,
+        storage_options: StorageOptions | None,
+    ) -> tuple[fitting.Fitted, dict[str, object]]:
+        """Do the work of `fit`, and also return the attributes that describe its input."""
+        parameters, resources = self._parameters(), self._resources()
+        source = training_data(self.method, X, y)
         catalogues = read_for_fit(features, source, resources, storage_options)
         report = warn_of_input(source)
         if source.events:  # It has no rating column, or the method is "implicit".
@@ -180,16 +217,8 @@ class Recommender:
         with resources.open() as runner:
             model = fit_registered_parts(fit.model, source, runner)
         model = with_features(model, catalogues, source, resources)
-        with self._write_lock():
-            for name in ("unused_ratings_", "last_update_", "feature_names_in_"):
-                vars(self).pop(name, None)
-            vars(self).update(attributes.of_input(X, source, report))
-            self._fit_parameters, self.device_ = learnt_with, fit.device
-            self._set_model(replace(model, reading=source.origin.reading), fit.epochs)
-            self._is_fresh_fit, self._checkpoint = True, fit.checkpoint_dir
-        message = "Fitted the method %r to %d users and %d items in %.1f s."
-        logger.info(message, model.method, *model.shape, time.perf_counter() - started)
-        return self
+        model = replace(model, reading=source.origin.reading)
+        return fit._replace(model=model), attributes.of_input(X, source, report)
 
     @property
     def feature_report_(self) -> pd.DataFrame:
@@ -255,6 +284,8 @@ class Recommender:
         with self._write_lock():
             model = add_features(self._fitted(), features, replacing=True)
             model = with_featured_users(self._fitted(), model)
+            if model.is_blank:
+                return self._apply(blank.first_update(model, self.method, X))
             with self._runner() as runner:
                 batch = self._read_batch(X, runner)
                 outcome = updating.learn_batch(model, batch, features, history, runner)
@@ -831,7 +862,8 @@ class Recommender:
         """Fit `ratings` from scratch, learning as the last fit did and running as set now."""
         fresh = Recommender()
         vars(fresh).update(self._parameters() | self._fit_parameters)
-        fresh.method, fresh.keep_ratings = self.method_, self.keeps_ratings_
+        if not self._model.is_blank:
+            fresh.method, fresh.keep_ratings = self.method_, self.keeps_ratings_
         fresh.checkpoint_dir = None  # a checkpoint there would be of other ratings
         fresh.fit(ratings)
         return fresh._model, fresh._epochs

@@ -71,7 +71,7 @@ def ratings_of(
     `options` are the fields of `Options`.
     """
     source = unblocked(X)
-    if model is None:
+    if model is None or model.is_blank:
         return as_ratings(source, y, Options(**options))
     stored_ids = (model.users.ids, model.items.ids)
     ratings = as_ratings(source, y, Options(**options, remembered=model.reading), stored_ids)

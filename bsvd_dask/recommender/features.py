@@ -58,12 +58,21 @@ def _fit_and_encode(given: GivenTable, rated: Ids, role: str) -> Catalogue:
     )
 
 
-def _encoded(tables: Sequence[_Pending], rated: Sequence[Ids]) -> Catalogues:
+def encode_tables(tables: Sequence[_Pending], rated: Sequence[Ids]) -> Catalogues:
+    """Fit the encoders of each side's table, whose ids must match the `rated` ones."""
     users, items = (
         _fit_and_encode(table, ids, role) if isinstance(table, GivenTable) else table
         for table, ids, role in zip(tables, rated, _ROLES, strict=True)
     )
     return users, items
+
+
+def read_tables(given: GivenFeatures, storage_options: StorageOptions | None) -> Sequence[_Pending]:
+    """Read the table of each side that has one."""
+    return [
+        None if source is None else read_table(source, f"{role}_features", role, storage_options)
+        for source, role in zip(given, _ROLES, strict=True)
+    ]
 
 
 def read_for_fit(
@@ -76,14 +85,11 @@ def read_for_fit(
 
     They are encoded too, unless the ids of `ratings` will be known only after the fit.
     """
-    tables = [
-        None if source is None else read_table(source, f"{role}_features", role, storage_options)
-        for source, role in zip(given, _ROLES, strict=True)
-    ]
+    tables = read_tables(given, storage_options)
     if ratings.lazy or not any(tables):
         return tables
     with resources.open() as runner:
-        return _encoded(tables, ratings.load(runner).ids)
+        return encode_tables(tables, ratings.load(runner).ids)
 
 
 def _loose_spelling(ids: pa.Array) -> pd.Series:
@@ -112,6 +118,8 @@ def _misspellings(ids: pa.Array, unmatched: pa.Array, role: str) -> str:
 
 def _check_ids(ids: pa.Array, rated: Ids, role: str) -> None:
     """Warn if the `ids` of a table of features fit the `rated` ones badly."""
+    if not len(rated):
+        return
     rows = rated.locate(ids)
     others = ids.filter(rows < 0)
     unmatched = rated.values.filter(np.isin(np.arange(len(rated)), rows, invert=True))
@@ -139,7 +147,7 @@ def with_features(
     """Return a model that has just been fitted to `ratings`, with any features."""
     if not any(tables):
         return model
-    catalogues = _encoded(tables, [side.ids for side in model.sides])
+    catalogues = encode_tables(tables, [side.ids for side in model.sides])
     with resources.open() as runner:
         return learn_features(model, catalogues, ratings, runner)
 

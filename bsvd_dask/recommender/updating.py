@@ -134,6 +134,8 @@ def run_full_refit(
     catalogues = Catalogue.of(result.model, 0), Catalogue.of(result.model, 1)
     with resources.open() as runner:
         model = learn_features(model, catalogues, result.ratings, runner)
+    if result.model.is_blank:  # It has no log yet.
+        return model.with_marks(result.model.marks), epochs
     return carry_log(result.model, model), epochs
 
 

@@ -14,6 +14,7 @@ from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.ids import is_whole
 from bsvd_dask.kernels.cpu.topk import TopK
 from bsvd_dask.model.model import Model, Side
+from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.serving.batches import Selection, UserBatch
 from bsvd_dask.serving.choice import choose_items
 from bsvd_dask.serving.explain import main_reasons
@@ -123,7 +124,7 @@ class Listing:
 
 def _labels(side: Side, selection: Selection) -> np.ndarray:
     """Return the label of each selected id. An unknown one stays as the caller gave it."""
-    labels = side.labels[selection.rows]
+    labels = take_or_zero(side.labels, selection.rows)
     unknown = np.flatnonzero(selection.rows < 0)
     if not len(unknown):
         return labels

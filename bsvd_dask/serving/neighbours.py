@@ -7,9 +7,13 @@ between two users' projections x W, or for the items i and j::
 
 W = V diag(e / e_last)^0.5, so that the numerator is about G_ij / e_last. R has no diagonal, and
 each row's largest entry stands in for it.
+
+If items have features, "blend" mixes in a second similarity, the more so the rarer the item whose
+neighbours are wanted. That one is the mean of two cosines: of its vectors as its features predict
+them, and of the features themselves.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,7 +22,9 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.errors import InputError
 from bsvd_dask.factors.part import Factors
-from bsvd_dask.features.part import in_catalogue
+from bsvd_dask.features.content_scores import ContentSearch, trust
+from bsvd_dask.features.part import in_catalogue, side_features
+from bsvd_dask.features.side import LinearMap
 from bsvd_dask.item_item.part import ListModel, with_content
 from bsvd_dask.kernels.cpu.topk import Barred, TopK, row_norms
 from bsvd_dask.model.model import Model
@@ -27,6 +33,7 @@ from bsvd_dask.serving.top_n import TopNQuery
 
 _SHRINKAGE = 20  # A neighbour with this many ratings counts as half as similar.
 _RATINGS_FOR_FEATURES = 10  # Having features counts as having so many more ratings.
+_HALF_BY_FEATURES = 20  # With so many ratings, good features give half of the similarity.
 
 
 class _Vectors(NamedTuple):
@@ -41,6 +48,33 @@ class _Vectors(NamedTuple):
         return taken if self.column_weights is None else taken * self.column_weights
 
 
+class _ByFeatures(NamedTuple):
+    """What compares items by their features."""
+
+    matrix: CSR
+    maps: list[LinearMap]  # to each kind of `_Vectors`
+    search: ContentSearch
+    shares: np.ndarray  # of the features in each item's similarities
+
+    def mix_into(self, queries: list[np.ndarray], kinds: list[_Vectors], rows: np.ndarray) -> None:
+        """Move the `queries` of `rows` towards their predictions, in place."""
+        own, shares = self.matrix.take(rows), self.shares[rows, None]
+        for query, linear, kind in zip(queries, self.maps, kinds, strict=True):
+            query *= 1 - shares
+            if not linear.is_constant:
+                predicted = linear.predict(own)[:, : query.shape[1]]
+                predicted *= 1 if kind.column_weights is None else kind.column_weights
+                lengths = row_norms(predicted).clip(1e-15)[:, None] * len(kinds) ** 0.5
+                query += shares / 2 * predicted / lengths
+
+    def links(self, of_ratings: CSR, rows: np.ndarray) -> CSR:
+        """Mix the features' cosines into the links `of_ratings` of the same `rows`."""
+        shares = self.shares[rows]
+        parts = [(of_ratings, 1 - shares), (self.search.cosines(rows), shares / 2)]
+        scaled = [replace(m, data=m.data * np.repeat(weights, m.counts)) for m, weights in parts]
+        return CSR.join(len(rows), scaled, [slice(None)] * 2)
+
+
 @dataclass(frozen=True)
 class Similarity:
     """All that it takes to compare a model's users, or its items. Workers get this alone."""
@@ -48,6 +82,7 @@ class Similarity:
     vectors: list[_Vectors]  # the factors, then the rows of W or x W; at least one of the two
     links: CSR  # R, which belongs to the last of `vectors`, or a matrix without entries
     shrinkage: np.ndarray  # what multiplies each row's cosine when it is the neighbour
+    by_features: _ByFeatures | None = None
 
     def __sizeof__(self) -> int:  # Dask schedules by this size
         return sum(each.rows.nbytes for each in self.vectors) + self.links.__sizeof__()
@@ -70,12 +105,13 @@ class Similarity:
         return units, scales
 
     @cached_property
-    def _index(self) -> TopKIndex:
+    def _index(self) -> tuple[TopKIndex, np.ndarray]:
+        """The index of all rows, and their scales."""
         units, scales = self.unit_vectors(slice(None))
         for each in units:
             each *= self.shrinkage[:, None]
         index = TopKIndex.build(units, np.zeros_like(self.shrinkage), [1.0] * len(units))
-        return index.with_matrix(self.links, scales * self.shrinkage)
+        return index, scales
 
     def nearest(
         self, rows: np.ndarray, excluded: CSR, query: TopNQuery, barred: Barred | None
@@ -84,9 +120,15 @@ class Similarity:
 
         The score of a neighbour with n ratings is `cosine * n / (n + _SHRINKAGE)`.
         """
-        index = self._index.among(query.filter.allowed)
-        queries, scales = self.unit_vectors(rows)
-        one_hot = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), scales)  # selects rows of R
+        (index, all_scales), (queries, scales) = self._index, self.unit_vectors(rows)
+        links = self.links.take(rows)
+        cosines = links.data * all_scales[links.indices] * np.repeat(scales, links.counts)
+        links = replace(links, data=cosines)
+        if self.by_features is not None:
+            self.by_features.mix_into(queries, self.vectors, rows)
+            links = self.by_features.links(links, rows)
+        index, n = index.among(query.filter.allowed).with_matrix(links, self.shrinkage), len(rows)
+        one_hot = CSR(np.arange(n + 1), np.arange(n, dtype=np.uint32), np.ones(n, np.float32))
         return index.search(queries, excluded, min(query.n, index.size), one_hot, barred=barred)
 
 
@@ -115,8 +157,8 @@ def _build_similarity(model: Model, axis: int, by: str) -> Similarity:
         vectors.append(_Vectors(own, None, row_norms(own)))
     if by == "blend" and ListModel in model:
         lists = model[ListModel]
-        rows = lists.scorer(model).vectors if axis else _user_projections(model, lists)
-        links = lists.scorer(model).neighbors if axis else links
+        rows = lists.scorer(model).history_vectors if axis else _user_projections(model, lists)
+        links = lists.neighbors if axis else links
         if rows is not None:
             vectors.append(_list_vectors(lists, rows, links))
     if not vectors and factors is None:
@@ -132,8 +174,15 @@ def _build_similarity(model: Model, axis: int, by: str) -> Similarity:
     counts = model.sides[axis].counts
     if axis and model.events is not None and model.events.types.weights:
         counts = model[ListModel].likes  # in which light events count for little
+    by_features, features = None, side_features(model, axis)
+    if axis and by == "blend" and features is not None and ListModel in model:
+        maps = [features.factors, features.lists][-len(vectors) :]
+        worth = _HALF_BY_FEATURES * trust(features, model.users.counts)
+        shares = ((features.matrix.counts > 0) * worth / (worth + counts)).astype(np.float32)
+        by_features = _ByFeatures(features.matrix, maps, ContentSearch.of(features), shares)
     counts = counts + _RATINGS_FOR_FEATURES * in_catalogue(model, axis)
-    return Similarity(vectors, links, (counts / (counts + _SHRINKAGE)).astype(np.float32))
+    shrinkage = (counts / (counts + _SHRINKAGE)).astype(np.float32)
+    return Similarity(vectors, links, shrinkage, by_features)
 
 
 def similarity(model: Model, axis: int, by: str) -> Similarity:

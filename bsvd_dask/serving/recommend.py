@@ -27,6 +27,7 @@ from bsvd_dask.io.write import writers
 from bsvd_dask.io.write.parquet_folder import part_path, replacing_folder
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
+from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.serving.batches import (
     ENTRIES_PER_RESULT,
     Selection,
@@ -114,7 +115,7 @@ class Recommendations:
         self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
         device_name = search_device(device, self.runner, n_users * n_items)
         self.query = query._replace(device_name=device_name)
-        n_seen = model.users.counts[self.selection.rows].sum()
+        n_seen = take_or_zero(model.users.counts, self.selection.rows).sum()
         entries = n_seen + ENTRIES_PER_RESULT * n_users * min(pool_size(query), n_items)
         self.batches = Batches.of(n_users, entries, n_users * n_items, self.runner)
 

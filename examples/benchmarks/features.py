@@ -1,6 +1,6 @@
 """Items and users that have features and few ratings or none, beside cmfrec and LightFM.
 
-python examples/benchmarks/features.py DATA [cold] [thin] [users] [cost]
+python examples/benchmarks/features.py DATA [cold] [thin] [users] [similar] [cost]
 
 DATA is a folder with MovieLens (latest-small and 1M) and citeulike-a, and their feature files.
 The peers come with `pip install "bsvd-dask[bench]"`.
@@ -158,6 +158,31 @@ def users(folder):
     row("ml-1m", *(f"{ndcg(lists, liked, 10):.3f}" for lists in (most_liked, ours)))
 
 
+def thinned_neighbours(pairs, path, seed=0):
+    """Cut a fifth of the films to 10 ratings each, and compare their ten most similar ones.
+
+    Returns the share that a fit of all ratings lists too: by ratings, by features, and by both.
+    """
+    counts = pairs.item.value_counts().sort_index()
+    films = np.random.default_rng(seed).permutation(counts.index[counts >= 30])[: len(counts) // 5]
+    shuffled = pairs.sample(frac=1, random_state=seed)
+    places = shuffled.groupby("item").cumcount().where(shuffled.item.isin(films), -1)
+    few, none = shuffled[places < 10], shuffled[places < 0]
+
+    def neighbours(train, features=None):
+        model = BlockSVD().fit(train, item_features=features)
+        return model.similar_items(films, 10, among=counts.index)[["item", "neighbor"]]
+
+    truth = neighbours(pairs)
+    found = neighbours(few), neighbours(none, path), neighbours(few, path)
+    return [len(truth.merge(each)) / len(truth) for each in found]
+
+
+def similar(folder):
+    header("Films with 10 ratings", "By ratings alone", "By features alone", "By both")
+    row("ml-1m", *(f"{share:.1%}" for share in thinned_neighbours(*load(folder, "ml-1m"))))
+
+
 def _large_catalogue():
     """The seconds, and the bytes beyond the model, that a million items with features take."""
     ratings, features = synthetic("S10M"), random_features(np.arange(10**6), 100_000)
@@ -190,7 +215,7 @@ def cost(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cold, thin, users, cost)}
+    parts = {part.__name__: part for part in (cold, thin, users, similar, cost)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", help=f"some of {', '.join(parts)}; default: all")

@@ -334,7 +334,8 @@ def test_the_history_explains_all_of_a_content_score(files):
     model = BlockSVD.load(files / "events")
     one, other = (model.explain([1, 6, 206], item, n=None).contribution for item in (201, 202))
     assert one.iloc[-1] == pytest.approx(other.iloc[-1], abs=1e-4)
-    assert one.sum() > other.sum() + 0.5
+    assert one[:-1].sum() > 10 * abs(other[:-1].sum())
+    assert one.sum() - other.sum() > 0.5 * model.recommend_for([1, 6, 206]).score.iloc[-1] > 0
 
 
 def test_useless_features_do_no_harm(kind):
@@ -543,3 +544,14 @@ def test_cold_items_of_real_sets(real_data, ratings, features, bound):
     discounts = 1 / np.log2(np.arange(2, 22))
     ideal = discounts.cumsum()[test.user.value_counts().clip(upper=20)[hits.user] - 1]
     assert (discounts[hits["rank"] - 1] / ideal).sum() / test.user.nunique() > bound
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "next"}, {"exclude_seen": False}])
+def test_each_kind_of_list_learns_its_own_weights_for_features(options, tmp_path):
+    log = pd.concat([EVENTS, EVENTS[::3]]).sample(frac=1, random_state=0, ignore_index=True)
+    log["timestamp"] = pd.to_datetime(log.index, unit="h", origin="2024")
+    BlockSVD().fit(log, item_features=ITEMS).save(tmp_path / "model")
+    model = BlockSVD.load(tmp_path / "model")
+    lists = model.recommend(range(100), 3, items=COLD, **options)
+    assert own_genre_share(lists) > 0.8
+    assert (model.recommend(**options).item >= N_RATED).mean() < 0.3
