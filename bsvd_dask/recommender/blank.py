@@ -13,9 +13,11 @@ import pyarrow as pa
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.resources import Resources
-from bsvd_dask.errors import NoRatingsError
+from bsvd_dask.engine.runner import Runner
+from bsvd_dask.errors import InputError, NoRatingsError
 from bsvd_dask.factors.methods.registry import IMPLICIT
-from bsvd_dask.features.fit import learn_features
+from bsvd_dask.features.fit import Catalogue, learn_features
+from bsvd_dask.features.part import Features
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.location import StorageOptions
 from bsvd_dask.item_item.confidence import Confidence
@@ -26,6 +28,7 @@ from bsvd_dask.item_item.tasks import start_of
 from bsvd_dask.item_item.weights import Task
 from bsvd_dask.kernels.memory import LANES, aligned_zeros
 from bsvd_dask.model.model import EventLog, Model, Side
+from bsvd_dask.model.reindex import keep_rows
 from bsvd_dask.recommender.arguments import RatingsLike, training_data
 from bsvd_dask.recommender.features import GivenFeatures, encode_tables, read_tables
 from bsvd_dask.updates.update import FullRefit, Outcome, UpdateReport
@@ -67,6 +70,17 @@ def fit_blank(
     with resources.open() as runner:
         model = Model(users, items, IMPLICIT, (lists,), EventLog())
         return learn_features(model, catalogues, None, runner)
+
+
+def forget_blank(model: Model, users: np.ndarray, items: np.ndarray, runner: Runner) -> Outcome:
+    """Return a blank `model` without the rows `users` and `items`, and what only they had."""
+    if len(np.unique(items)) == model.shape[1]:
+        raise InputError("That would forget every item. Delete the model instead.")
+    for axis, rows in enumerate((users, items)):
+        model = keep_rows(model, axis, np.isin(np.arange(model.shape[axis]), rows, invert=True))
+    catalogues = Catalogue.of(model, 0), Catalogue.of(model, 1)
+    model = learn_features(model.without_part(Features), catalogues, None, runner)
+    return Outcome(model, UpdateReport())
 
 
 def first_update(model: Model, method: str, X: RatingsLike | None) -> Outcome:

@@ -21,6 +21,7 @@ from bsvd_dask.recommender.arguments import (
     ratings_of,
     warn_of_input,
 )
+from bsvd_dask.recommender.blank import forget_blank
 from bsvd_dask.recommender.features import FeaturesLike, GivenFeatures
 from bsvd_dask.serving.lookup import locate
 from bsvd_dask.updates.batch import Batch, with_folded
@@ -118,6 +119,8 @@ def forget_ids(
     model, user_rows = _take_out(model, 0, users)
     model, item_rows = _take_out(model, 1, items)
     with resources.open() as runner:
+        if model.is_blank:
+            return forget_blank(model, user_rows, item_rows, runner)
         return forget(model, user_rows, item_rows, optional_ratings(history, model), runner)
 
 

@@ -26,6 +26,7 @@ from bsvd_dask.kernels.cpu.caps import admit
 from bsvd_dask.kernels.cpu.sorting import best_first, take
 from bsvd_dask.kernels.memory import indptr_from_counts
 from bsvd_dask.model.model import Model, Side
+from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.serving.batches import ENTRIES_PER_RESULT, Selection, UserBatch
 from bsvd_dask.serving.listing import ListColumns, with_details
 from bsvd_dask.serving.lookup import select_ids
@@ -171,7 +172,7 @@ class Reranking(Recommendations):
             warn(InputWarning(message))
         if not len(pairs):
             self._one_batch = CSR.empty(0)
-        n_seen = self.model.users.counts[self.selection.rows].sum()
+        n_seen = take_or_zero(self.model.users.counts, self.selection.rows).sum()
         entries, work = n_seen + ENTRIES_PER_RESULT * len(pairs), _SCORES_PER_PAIR * len(pairs)
         self.batches = Batches.of(len(self.selection), entries, work, self.runner)
 

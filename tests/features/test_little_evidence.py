@@ -50,6 +50,17 @@ def test_a_fit_needs_events_or_features():
         BlockSVD().fit(LOG[:0])
 
 
+def test_a_model_of_features_alone_forgets():
+    people = {1: {"town": "Ambridge"}, 2: {"town": "Borchester"}}
+    model = BlockSVD().fit(None, item_features=GENRES, user_features=people)
+    model.forget(users=[1], items=[5])
+    assert model.user_ids_.tolist() == [2]
+    assert model.feature_report_.set_index("column").n_features["town"] == 1
+    reranked = model.rerank(pd.DataFrame({"user": 3, "item": [0, 1]}))
+    assert len(reranked) == 2
+    assert 5 not in model.recommend_for([0], 200).item.tolist()
+
+
 def test_the_commands_start_from_features_alone(bsvd):
     for name, table in {"none": LOG[:0], "young": LOG[:30], "genres": GENRES}.items():
         table.to_csv(f"{name}.csv", index=False)
