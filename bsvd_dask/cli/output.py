@@ -37,8 +37,8 @@ def note(message: str) -> None:
 
 def note_columns(source: "Source") -> None:
     """Print which column was taken for the user, the item and so on."""
-    taken = ", ".join(f"{role} = {column}" for role, column in source.roles.items())
-    unused = f". Not used: {', '.join(source.unused)}" if source.unused else ""
+    taken = ", ".join(f"{role} = {column}" for role, column in source.roles.labels.items())
+    unused = f". Not used: {', '.join(source.roles.unused)}" if source.roles.unused else ""
     note(f"Reading {source.name} as {source.kind}: {taken}{unused}")
 
 

@@ -44,6 +44,7 @@ _ONLY_IN_TRAINING_SETS = (
     "positions",
 )
 _ONLY_IN_RATINGS = ("constant", "counts", "repeats", "sentinel")
+_NAMES_OF_COUNTS = COUNT_NAMES | {"quantity", "qty"}
 _SKIP_CAUSES = {
     "user": "no user",
     "item": "no item",
@@ -305,7 +306,7 @@ def _id_findings(role: str, ids: Ids, n_ratings: int, sample: np.ndarray) -> Ite
 
 
 def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterator[Finding]:
-    yield from source.findings
+    yield from source.roles.findings
     n_rows = len(ratings) + ratings.skipped + ratings.repeats
     # What an option asks for is no surprise.
     if ratings.skip_causes.keys() & {"user", "item", "rating"}:
@@ -338,7 +339,7 @@ def _findings(source: Source, ratings: EncodedRatings, runner: Runner) -> Iterat
     sample = runner.reduce(_sample, ratings.parts, step, merge=_merge)
     yield from _id_findings("user", ratings.ids[0], len(ratings), sample.users)
     yield from _id_findings("item", ratings.ids[1], len(ratings), sample.items)
-    if name_key(column := source.roles.get("rating", "")) in COUNT_NAMES:
+    if name_key(column := source.roles.labels.get("rating", "")) in _NAMES_OF_COUNTS:
         yield Finding(
             "counts",
             f"The column {column!r} is read as ratings. If it counts plays or purchases, "
@@ -362,13 +363,13 @@ def make_report(source: Source, ratings: EncodedRatings, runner: Runner) -> Inpu
     return InputReport(
         source=source.name,
         format=source.kind,
-        columns=dict(source.roles),
+        columns=dict(source.roles.labels),
         ratings=len(ratings),
         users=ratings.shape[0],
         items=ratings.shape[1],
         skipped=ratings.skipped,
         repeats=ratings.repeats,
         findings=tuple(_findings(source, ratings, runner)),
-        unused_columns=source.unused,
+        unused_columns=source.roles.unused,
         event_types=dict(ratings.type_counts),
     )

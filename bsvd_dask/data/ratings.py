@@ -259,7 +259,7 @@ class Ratings:
         if by is not None:
             checks.choice("by", by, ("random", "time"))
             return by
-        if not (self.events and self.origin.roles.keys() & {"timestamp", "position"}):
+        if not (self.events and self.origin.roles.labels.keys() & {"timestamp", "position"}):
             return "random"
         if self.lazy:
             return "time"
@@ -326,7 +326,7 @@ def _events(
     """Return the rows that `read_rows` gives as events. `as_ratings` may have a report on them."""
     report = PendingReport()
     # A matrix has cells for pairs that never met. In a log, even a count of zero is a meeting.
-    is_matrix = origin.roles == MATRIX_ROLES.labels or origin.reading.layout == "wide"
+    is_matrix = origin.roles == MATRIX_ROLES or origin.reading.layout == "wide"
 
     def read(runner: Runner) -> EncodedRatings:
         rows = read_rows(runner)
@@ -334,7 +334,7 @@ def _events(
         n_rows = len(rows)
         events = consume_dropping_zeros(rows, origin.name, runner) if is_matrix else rows
         if report.value is None:
-            if "timestamp" in origin.roles and times_are_positions(events, runner):
+            if "timestamp" in origin.roles.labels and times_are_positions(events, runner):
                 base = base.with_positions()
             report.value = base.for_events(events, n_rows - len(events))
         return events
@@ -366,7 +366,9 @@ def as_ratings(
     def read_rows(runner: Runner) -> EncodedRatings:
         return encode_source(opened, runner, stored_ids)
 
-    is_counted = opened.roles.get("rating") == EVENT_COUNT and not (options and options.rating)
+    is_counted = opened.roles.labels.get("rating") == EVENT_COUNT and not (
+        options and options.rating
+    )
     reading = opened.reading
     if reading.events or reading.event_weights or reading.positions or is_counted:
         return _events(opened, read_rows, Resources(), report)

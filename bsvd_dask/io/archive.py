@@ -13,7 +13,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
@@ -55,20 +55,14 @@ class _StorageError(Exception):
     """
 
 
-class _Stream(io.RawIOBase):
+class _Stream:
     """A file whose read failures are raised as `_StorageError`."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def fileno(self) -> int:
-        return self._file.fileno()
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._file, name)
 
     def read(self, size: int = -1) -> bytes:
         try:
@@ -115,14 +109,11 @@ def read_checksum(location: Location) -> str | None:
 
     Only the zip's table of contents is read. A file that has none gets the empty string.
     """
-    try:
-        with _open_stream(location, block_size=2**16) as stream:
-            try:
-                return _checksum(zipfile.ZipFile(stream))
-            except _SIGNS_OF_DAMAGE:
-                return ""
-    except MissingFileError:
-        return None
+    with suppress(MissingFileError), _open_stream(location, block_size=2**16) as stream:
+        with suppress(*_SIGNS_OF_DAMAGE):
+            return _checksum(zipfile.ZipFile(stream))
+        return ""
+    return None
 
 
 def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:

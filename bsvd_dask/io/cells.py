@@ -139,17 +139,6 @@ def _parse_numbers(column: pa.Array, missing: MissingValues, where: Where) -> pa
     return pc.replace_substring(text, ",", ".").cast(pa.float64())
 
 
-def _are_ratings_already(numbers: np.ndarray) -> bool:
-    """Whether all numbers are float32 within the limit, and none is NaN or -0."""
-    if numbers.dtype != np.float32 or not len(numbers):
-        return False
-    lowest = numbers.min()
-    has_negative_zero = lowest <= 0 and numbers.view(np.int32).min() == -(2**31)
-    return bool(
-        -LARGEST_RATING <= lowest <= numbers.max() <= LARGEST_RATING and not has_negative_zero
-    )
-
-
 def _to_float32(column: pa.Array, missing: MissingValues, where: Where) -> np.ndarray:
     if is_text(column):
         column = _parse_numbers(column, missing, where)
@@ -162,13 +151,12 @@ def _to_float32(column: pa.Array, missing: MissingValues, where: Where) -> np.nd
                 "Name the right column with rating=.",
                 "rating",
             ) from None
-    numbers = column.to_numpy(zero_copy_only=False)
-    if not missing and _are_ratings_already(numbers):
-        return numbers
-    with np.errstate(over="ignore"):
-        ratings = np.add(numbers, np.float32(0), dtype=np.float32)  # a copy, in which -0 is 0
-        for value in missing:
-            if not isinstance(value, str):
+    ratings = numbers = np.asarray(column)
+    # A copy turns -0, whose bits are those of the lowest integer, into 0.
+    if missing or numbers.dtype != np.float32 or numbers.view(np.int32).min(initial=0) == -(2**31):
+        with np.errstate(over="ignore"):
+            ratings = np.add(numbers, np.float32(0), dtype=np.float32)
+            for value in (value for value in missing if not isinstance(value, str)):
                 ratings[ratings == np.float32(value)] = np.nan
     # fmin and fmax pass over NaN, and need no temporary array.
     largest = max(-np.fmin.reduce(ratings, initial=0), np.fmax.reduce(ratings, initial=0))

@@ -15,7 +15,7 @@ from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import Where, factorize, first_true, is_text, null_cells, to_ratings
 from bsvd_dask.io.ids import Column, encode
 from bsvd_dask.io.options import Options, Reading
-from bsvd_dask.io.roles import Finding, Roles
+from bsvd_dask.io.roles import Roles
 from bsvd_dask.io.spelling import TEXT, as_ids, cast_or_none, match_key
 from bsvd_dask.io.spreadsheets import repair_ids
 from bsvd_dask.io.times import ParsedTimes, to_positions, to_times
@@ -65,6 +65,10 @@ class OpenFile(NamedTuple):
     read: Reader  # reads all of it
     split: Callable[[], list[Reader]] | None = None  # cuts it into parts, if its format allows
 
+    def parts(self) -> list[Reader]:
+        """A reader for each part of the file."""
+        return self.split() if self.split else [self.read]
+
 
 @dataclass(frozen=True)
 class Source:
@@ -72,32 +76,20 @@ class Source:
 
     name: str
     parts: Sequence[Any]  # a `Reader` each or, for a Dask collection, a `Delayed` list of chunks
-    roles: Mapping[str, str] = field(default_factory=dict)  # each role's column, in words
     kind: str = "table"  # the format, in words
+    roles: Roles = field(default=Roles({}))
+    reading: Reading = field(default_factory=Reading)  # what a model is to remember of it
     lazy: bool = False  # whether a cluster's workers read it themselves
     small: bool = False  # whether, with no cluster, it may as well be read at once
     reachable: Callable[[], bool] | None = None  # says if the process that calls it can read it
     paths: tuple[str, ...] = ()  # as they were given, so that no result is written over them
-    width: int = 0  # its number of columns; 0 if it is not a table
-    unused: tuple[str, ...] = ()  # the columns that have no role
-    reading: Reading = field(default_factory=Reading)  # what a model is to remember of it
-    findings: tuple[Finding, ...] = ()  # the guesses that were made about its columns
 
     @classmethod
     def of(
         cls, name: str, parts: Sequence[Reader | Delayed], kind: str, roles: Roles, options: Options
     ) -> "Source":
         """A source in this process's memory, whose `roles` were found under `options`."""
-        return cls(
-            name,
-            parts,
-            roles.labels,
-            kind,
-            width=roles.schema.width,
-            unused=roles.unused,
-            reading=roles.to_reading(options),
-            findings=roles.findings,
-        )
+        return cls(name, parts, kind, roles, roles.to_reading(options))
 
     def readable_on(self, runner: Runner) -> bool:
         """Whether `runner`'s tasks should read this source themselves."""
@@ -236,7 +228,7 @@ def make_chunk(
             "with event=, or count all rows alike with event=False and no weights.",
             "event",
         )
-    if options.keeps_every_row:
+    if options.pairs and not options.beside_y:  # results line up with the rows, so none may go
         users, items = _without_gaps(users, "user", where), _without_gaps(items, "item", where)
     else:
         if nobody := options.setting("missing_ids"):

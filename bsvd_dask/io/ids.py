@@ -89,13 +89,6 @@ def union(*ids: pa.Array) -> pa.Array:
     return pc.unique(joined) if joined.type == TEXT else encode(joined).ids
 
 
-class _Aliases(NamedTuple):
-    """The ids that differ from their `match_key`, such as a stored "2.0"."""
-
-    keys: pa.Array
-    positions: np.ndarray
-
-
 @dataclass(frozen=True)
 class Ids:
     """Distinct ids, sorted: by value if all are integers, and otherwise by their UTF-8 bytes."""
@@ -163,11 +156,12 @@ class Ids:
         return memoryview(np.require(self.values.to_numpy(), requirements="A"))
 
     @cached_property
-    def _aliases(self) -> _Aliases:
+    def _aliases(self) -> tuple[pa.Array, np.ndarray]:
+        """The `match_key` and the position of each id that differs from it, such as "2.0"."""
         text = pa.array([], TEXT) if self._sorted_by_value else self.values
         keys = match_key(text)
         positions = np.flatnonzero(pc.not_equal(keys, text).to_numpy(zero_copy_only=False))
-        return _Aliases(keys.take(positions), positions)
+        return keys.take(positions), positions
 
     def _bisect(self, text: str) -> int:
         """The position of exactly this spelling, or -1, by binary search."""
@@ -205,7 +199,8 @@ class Ids:
         if len(missed := np.flatnonzero(found < 0)):
             keys = match_key(spelled := query.take(missed))
             again = found[missed] if keys.equals(spelled) else self._locate_exactly(keys)
-            as_alias = np.append(self._aliases.positions, -1)[_index_in(keys, self._aliases.keys)]
+            aliases, positions = self._aliases
+            as_alias = np.append(positions, -1)[_index_in(keys, aliases)]
             found[missed] = np.where(again >= 0, again, as_alias)
         return found
 

@@ -35,9 +35,8 @@ class Kind(Enum):
 
 def kind_of(values: Iterable[object]) -> Kind:
     """The kind of the column that starts with these values."""
-    if not (
-        cells := [c for value in values if (c := str(value).strip()).lower() not in NULL_WORDS]
-    ):
+    cells = [cell for value in values if (cell := str(value).strip()).lower() not in NULL_WORDS]
+    if not cells:
         return Kind.EMPTY
     half, enough = len(cells) / 2, len(cells) >= _ENOUGH_ROWS
     numbers = [float(cell.replace(",", ".")) for cell in cells if is_number(cell)]
@@ -57,7 +56,8 @@ def kind_of(values: Iterable[object]) -> Kind:
     if enough and any(x % 1 for x in distinct):
         return Kind.DECIMAL_SCALE if is_small else Kind.FRACTIONS
     # The first rows of a file that is sorted by an id also hold few values, but each in one run.
-    if enough and is_small and sum(step != 0 for step in steps) >= len(distinct):
+    is_mixed = sum(step != 0 for step in steps) >= len(distinct)
+    if enough and is_small and is_mixed and len(numbers) == len(cells):
         return Kind.SCALE
     return Kind.LARGE if largest > 100 else Kind.SMALL
 
@@ -86,10 +86,8 @@ def likely_options(kinds: Sequence[Kind], *, events: bool) -> str:
         found = [n for kind in suitable for n in reversed(free) if kinds[n] is kind]
         return free.pop(free.index(found[0])) if found and len(free) > 2 else False
 
-    time, rating = (
-        take(Kind.DATES, Kind.TIMES),
-        False if events else take(Kind.SCALE, Kind.DECIMAL_SCALE),
-    )
+    time = take(Kind.DATES, Kind.TIMES)
+    rating = False if events else take(Kind.SCALE, Kind.DECIMAL_SCALE)
     event = False if rating is not False else take(Kind.LABELS)
     if len(ids := [n for n in free if kinds[n] not in (Kind.FRACTIONS, Kind.EMPTY)]) < 2:
         return ""

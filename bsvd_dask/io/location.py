@@ -5,7 +5,7 @@ import posixpath
 import re
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -23,11 +23,6 @@ def display_name(path: PathLike) -> str:
     """A path for messages. A URL loses its password, and its query, which may be a signature."""
     name = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", os.fspath(path))
     return re.sub(r"(https?://[^?]*)\?.*", r"\1", name)
-
-
-def is_local(fs: fsspec.AbstractFileSystem) -> bool:
-    """Return whether the paths of `fs` are the operating system's own."""
-    return isinstance(fs, LocalFileSystem)  # `fs.local_file` also holds for a cache of remote files
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class Location:
     @property
     def is_local(self) -> bool:
         """Whether this is on a disk that the operating system has mounted."""
-        return is_local(self.fs)
+        return isinstance(self.fs, LocalFileSystem)  # `fs.local_file` also holds for a cache
 
     @property
     def url(self) -> str:
@@ -134,7 +129,6 @@ def locate(target: Target, storage_options: StorageOptions | None = None) -> Loc
     while isinstance(fs, CachingFileSystem):
         fs = fs.fs
     fs.invalidate_cache()  # fsspec reuses file systems, with the listings that they remember
-    location = Location(fs, path.rstrip("/") or path, name)
-    return (
-        replace(location, path=Path(path).resolve().as_posix()) if location.is_local else location
-    )
+    if isinstance(fs, LocalFileSystem):
+        path = Path(path).resolve().as_posix()
+    return Location(fs, path.rstrip("/") or path, name)

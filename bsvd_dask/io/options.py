@@ -156,11 +156,6 @@ class Options:
         return [role for role in ALL_ROLES if wanted.get(role, True)]
 
     @property
-    def keeps_every_row(self) -> bool:
-        """Whether results line up with the source's rows, so that none may be skipped."""
-        return self.pairs and not self.beside_y
-
-    @property
     def missing_values(self) -> MissingValues:
         """The values that stand for no rating: those given, or else those remembered."""
         return self.setting("missing") or ()
@@ -217,13 +212,10 @@ def _as_tuple(missing: object) -> MissingValues:
     values: list[float | str] = []
     for value in _listed(missing):
         try:
-            number = float(value)
-        except (TypeError, ValueError):
-            if not isinstance(value, str):
-                raise InputError(
-                    f"missing must be a number, text or a list of them, not {missing!r}.", "missing"
-                ) from None
-            values.append(value.strip())
-        else:
-            values += [number] if number == number else []  # NaN is always missing
-    return tuple(values)
+            values.append(float(value))
+        except ValueError:
+            values.append(as_text(value).strip())
+        except TypeError:
+            message = f"missing must be a number, text or a list of them, not {missing!r}."
+            raise InputError(message, "missing") from None
+    return tuple(value for value in values if value == value)  # NaN is always missing

@@ -325,11 +325,7 @@ class _Search:
         if is_usual and self.lacks("timestamp") and width - 1 in set(self.free()) - set(words):
             self.guessed["timestamp"] = width - 1
         if options.timed and width > 2 and self.lacks("timestamp"):
-            raise InputError(
-                f"{self.schema.source} has no header, so its times cannot be told from ratings. "
-                "Name the columns user, item and timestamp, or give timestamp= a position.",
-                "timestamp",
-            )
+            raise self.refusal("its times cannot be told from ratings. Give timestamp= a position")
         if options.pairs or not self.guessed.keys() & options.required_roles:
             return
         kinds = list(map(self.kind, range(width)))
@@ -355,12 +351,12 @@ class _Search:
                 message += f" It is likely read with {likely}."
         else:
             message = f"{source} has the columns {list_names(names)}, and {problem}."
-        if self.absent() == ["rating"]:
+        if "rating" in self.absent() and "rating=False" not in message:
             message += (
-                " If it counts plays or purchases, also pass method='implicit'. If each row is "
-                "just one click or purchase, pass rating=False."
+                " If the rating counts plays or purchases, also pass method='implicit'. If each "
+                "row is just one click or purchase, pass rating=False."
             )
-        elif self.absent() and width > 2:
+        if {"user", "item"} & set(self.absent()) and width > 2:
             message += ' For a table with a column per item, pass layout="wide".'
         if names and is_text_file and len(self.absent()) == len(ROLES) - 1:
             message += " If that line is not the header, leave it out with skip_rows=."

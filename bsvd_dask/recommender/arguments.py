@@ -39,7 +39,7 @@ def as_table(X: RatingsLike) -> RatingsLike:
 
 def _check_read_alike(events: Ratings, log: EventLog, reading: Reading | None) -> None:
     """Refuse `events` whose types or times mean something else than the model's do."""
-    name, roles = events.origin.name, events.origin.roles
+    name, roles = events.origin.name, events.origin.roles.labels
     given, own = dict(events.event_types.weights), dict(log.types.weights)
     if (given or (own and "event" in roles)) and not (
         given.keys() == own.keys() and np.allclose([*given.values()], [*own.values()], 1e-6, 0)

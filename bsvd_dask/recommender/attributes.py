@@ -41,7 +41,7 @@ def of_input(X: RatingsLike, ratings: Ratings, report: InputReport | None) -> di
     """Return `n_features_in_`, any `input_report_` and, for named columns, `feature_names_in_`."""
     shape: tuple[int, ...] = getattr(X, "shape", ())
     attributes: dict[str, object] = {
-        "n_features_in_": shape[1] if len(shape) == 2 else ratings.origin.width or 3
+        "n_features_in_": shape[1] if len(shape) == 2 else ratings.origin.roles.schema.width or 3
     }
     names = list(getattr(X, "column_names", getattr(X, "columns", ()))) if len(shape) == 2 else []
     if names and all(isinstance(name, str) for name in names):

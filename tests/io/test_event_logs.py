@@ -257,3 +257,21 @@ def test_near_misses_are_not_passed_over_in_silence(read):
 
 def test_a_first_row_with_an_odd_title_is_no_header(read):
     assert len(read("u1\ti1\tUp\nu2\ti2\tSong 2\n", user=0, item=2, rating=False)) == 2
+
+
+def test_a_column_with_words_among_its_numbers_is_not_offered_as_the_rating():
+    rows = [
+        f"{n // 4},2024-01-31T10:00Z,{900 + n % 7},{'S' if n == 9 else n % 3}" for n in range(40)
+    ]
+    expected = {"user": 0, "item": 2, "timestamp": 1, "rating": False}
+    assert read_as_advised("\n".join(rows)) == expected
+
+
+def test_one_refusal_tells_all_that_a_log_with_unusual_names_needs(read):
+    with pytest.raises(InputError, match=r"item=.*rating=False"):
+        read("userID,artistID,tagID\n1,2,3\n")
+
+
+def test_quantities_that_are_read_as_ratings_get_a_warning(read):
+    summary = read("user,item,Quantity\n1,2,6\n1,3,-6\n", rating="Quantity").describe()
+    assert ['method="implicit"' in warning for warning in summary["warnings"]] == [True]

@@ -91,7 +91,7 @@ def _records(
     with_digits = [n for n, cells in columns if all(map(DIGIT.search, cells))]
 
     def plain_row(line: str) -> Row | None:
-        row = next(split_lines([line], separator, quotechar=None), [])
+        row: Row = next(split_lines([line], separator, quotechar=None), [])
         return row if _fits(row, width) else None
 
     def are_rows(others: Sequence[str]) -> bool:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bsvd_dask.errors import InputError
-from bsvd_dask.io.cells import Where, is_number, to_ratings
+from bsvd_dask.io.cells import Where, is_number
 from bsvd_dask.io.chunk import Chunk, OpenFile, after_take, empty_cells, make_chunk
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.read.csv_blocks import DICTIONARY, parse_with_arrow, parse_with_python
@@ -149,14 +149,6 @@ class Jester(Delimited):
             counts, *cells = columns.values()
             grid = to_grid(cells, len(counts), self.options, where)
             grid[grid == JESTER_MISSING] = np.nan
-            claimed, found = to_ratings(counts, None, where), (~np.isnan(grid)).sum(axis=1)
-            counts_apply = set(self.options.missing_values) <= {JESTER_MISSING}
-            if counts_apply and (wrong := claimed != found).any():
-                row = int(np.argmax(wrong))
-                raise InputError(
-                    f"{where(row)}: the first cell counts {claimed[row]:g} ratings, but the row "
-                    f"has {found[row]}. Correct the row."
-                )
             users, items = np.arange(len(grid)) + next_user, np.arange(len(cells)) + 1
             chunk = melt(pa.array(users), pa.array(items), grid, self.options, where)
             next_user += len(grid)

@@ -3,12 +3,11 @@
 import importlib.util
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.cells import NULL_WORDS, is_number
@@ -17,9 +16,6 @@ from bsvd_dask.io.options import ROLES, Options
 from bsvd_dask.io.read.text import LONGEST_LINE, TextFile
 from bsvd_dask.io.read.wide import JESTER_MISSING
 from bsvd_dask.io.roles import are_placeholders, count_known_names
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 SEPARATORS = {
     "::": "'::'",
@@ -71,7 +67,7 @@ class Dialect:
 
     def skipped_data_row(self) -> bool:
         """Whether the last line that `skip_rows` left out has the form of the rows below it."""
-        rows = [record.cells for record in _records([self.text.last_skipped], self.separator)]
+        rows = [record.cells for record in _sample([self.text.last_skipped], self.separator)]
         shapes = [list(map(is_number, row[2:])) for row in rows + self.sample[:1]]
         return len(shapes) == 2 and shapes[0] == shapes[1] and self.names is None
 
@@ -86,7 +82,7 @@ class _Record(NamedTuple):
 
 def split_lines(
     lines: Iterable[str], separator: str, *, strict: bool = True, quotechar: str | None = '"'
-) -> "Reader":
+) -> Any:
     """A `csv.reader` for any of the separators."""
     if separator == "::":
         lines = (line.replace("::", "\x1f") for line in lines)
@@ -98,17 +94,15 @@ def split_lines(
     )
 
 
-def _records(lines: Sequence[str], separator: str) -> Iterator[_Record]:
-    reader, first_line = split_lines(lines, separator, strict=False), 0
-    with suppress(csv.Error):
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield _Record(first_line, reader.line_num, cells)
-            first_line = reader.line_num
-
-
 def _sample(lines: Sequence[str], separator: str) -> list[_Record]:
-    return list(islice(_records(lines, separator), SAMPLE_ROWS))
+    """The first records, as far as they can be parsed."""
+    reader, first_line, records = split_lines(lines, separator, strict=False), 0, list[_Record]()
+    with suppress(csv.Error):
+        while len(records) < SAMPLE_ROWS and (cells := next(reader, None)) is not None:
+            if any(cells := [cell.strip() for cell in cells]):
+                records.append(_Record(first_line, reader.line_num, cells))
+            first_line = reader.line_num
+    return records
 
 
 def _trimmed(row: Row) -> Row:
@@ -227,11 +221,7 @@ def _is_jester(rows: Sequence[Row]) -> bool:
 def _has_row_names(dialect: Dialect, first_line: str) -> bool:
     """Whether rows start with a name that has no header cell, as R's write.table gives them."""
     rows = dialect.sample
-    if (
-        not rows
-        or any(len(row) != dialect.width + 1 for row in rows)
-        or not any(r[-1] for r in rows)
-    ):
+    if {len(row) for row in rows} != {dialect.width + 1} or not any(row[-1] for row in rows):
         return False
     labels = [row[0] for row in rows]
     is_numbered = len(rows) > 1 and labels == [str(n) for n in range(1, len(rows) + 1)]

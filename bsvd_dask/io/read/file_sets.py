@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from fsspec.implementations.local import LocalFileSystem
+
 from bsvd_dask.errors import InputError, NoRatingsError
 from bsvd_dask.io.chunk import Chunk, OpenFile, Reader, Source
-from bsvd_dask.io.location import PathLike, display_name, is_local
+from bsvd_dask.io.location import PathLike, display_name
 from bsvd_dask.io.options import Options
 from bsvd_dask.io.read import text
 from bsvd_dask.io.read.files import File, list_files
@@ -33,14 +35,10 @@ def _open_as_remembered(
     return open_file(file, options, first), options
 
 
-def _name_roles_alike(one: Roles, other: Roles, options: Options) -> bool:
-    """Whether two files call the user, the item and the rating the same."""
-    if are_recommendations(one.schema.names) != are_recommendations(other.schema.names):
-        return False  # ratings may be called "score" too
-    return all(
-        name_key(one.labels.get(role)) == name_key(other.labels.get(role))
-        for role in options.required_roles
-    )
+def _role_names(roles: Roles, options: Options) -> list[str] | None:
+    """What a file calls the user, the item and the rating. Recommendations have none of them."""
+    names = [name_key(roles.labels.get(role)) for role in options.required_roles]
+    return None if are_recommendations(roles.schema.names) else names
 
 
 def _open_later(file: File, options: Options, first: Roles) -> OpenFile | None:
@@ -49,7 +47,7 @@ def _open_later(file: File, options: Options, first: Roles) -> OpenFile | None:
     if opened is None:
         return None
     names, first_names = opened.roles.schema.names, first.schema.names
-    if names and first_names and not _name_roles_alike(first, opened.roles, options):
+    if names and first_names and _role_names(first, options) != _role_names(opened.roles, options):
         raise InputError(
             f"{file.name} has the columns {list_names(names)}, but {first.schema.source} has "
             f"{list_names(first_names)}. Keep other tables apart from the ratings, or give the "
@@ -63,13 +61,6 @@ def _read_files(files: Sequence[File], options: Options, first: Roles) -> list[C
     return [chunk for opened in later if opened is not None for chunk in opened.read()]
 
 
-def _split(opened: OpenFile | None) -> list[Reader]:
-    """The parts of one file."""
-    if opened is None:
-        return []
-    return opened.split() if opened.split else [opened.read]
-
-
 def _later_parts(files: Sequence[File], options: Options, first: Roles) -> Iterator[Reader]:
     """Large files are cut up. Small ones share a part, and are not opened until it is read."""
     batch: list[File] = []
@@ -78,11 +69,11 @@ def _later_parts(files: Sequence[File], options: Options, first: Roles) -> Itera
         if batch and batch_size + file.size > text.PART_BYTES // 2:
             yield partial(_read_files, batch, options, first)
             batch, batch_size = [], 0
-        if file.size > 2 * text.PART_BYTES:
-            yield from _split(_open_later(file, options, first))
-        else:
+        if file.size <= 2 * text.PART_BYTES:
             batch.append(file)
             batch_size += file.size
+        elif opened := _open_later(file, options, first):
+            yield from opened.parts()
     if batch:
         yield partial(_read_files, batch, options, first)
 
@@ -92,7 +83,7 @@ def open_listed(files: Sequence[File], name: str, options: Options) -> Source:
     for n, file in enumerate(files):
         opened, used = _open_as_remembered(file, options, None)
         if opened is not None:
-            parts = [*_split(opened), *_later_parts(files[n + 1 :], options, opened.roles)]
+            parts = [*opened.parts(), *_later_parts(files[n + 1 :], options, opened.roles)]
             source = Source.of(name, parts, opened.kind, opened.roles, used)
             return replace(source, reachable=file.is_unchanged if file.content is None else None)
     raise NoRatingsError(f"{name} is empty: it has no ratings. Check the path.")
@@ -105,6 +96,6 @@ def open_files(paths: Sequence[PathLike], options: Options) -> Source:
     source = open_listed(files, name, options)
     large = sum(file.size for file in files) >= LAZY_BYTES
     system = files[0].system
-    one_local_file = len(paths) == 1 and is_local(system) and system.isfile(name)
+    one_local_file = len(paths) == 1 and isinstance(system, LocalFileSystem) and system.isfile(name)
     given = tuple(os.fspath(path) for path in paths)
     return replace(source, lazy=large or not one_local_file, small=not large, paths=given)

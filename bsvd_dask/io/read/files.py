@@ -73,19 +73,9 @@ class File:
         return cls(fsspec.filesystem("memory"), "", name, len(content), content=content)
 
     @property
-    def _file_name(self) -> str:
-        return urlsplit(self.path).path if _is_http(self.system) else self.path
-
-    @property
     def compression(self) -> str | None:
         """fsspec's name for the compression that the file's ending stands for."""
-        return infer_compression(self._file_name)
-
-    @property
-    def suffix(self) -> str:
-        """The ending of the unpacked file, in lower case: ".csv" for ratings.CSV.gz."""
-        name = posixpath.splitext(self._file_name)[0] if self.compression else self._file_name
-        return posixpath.splitext(self.member or name)[1].lower()
+        return infer_compression(urlsplit(self.path).path if _is_http(self.system) else self.path)
 
     @property
     def seekable(self) -> bool:
@@ -148,7 +138,7 @@ def _explain_errors(name: str) -> Iterator[None]:
         ) from error
 
 
-def _is_hidden(relative_path: str) -> bool:
+def is_hidden(relative_path: str) -> bool:
     """Whether a path has a part such as _SUCCESS or .crc, which Spark and Arrow also skip."""
     return any(part.startswith(("_", ".")) and "=" not in part for part in relative_path.split("/"))
 
@@ -162,21 +152,18 @@ def _table_in_zip(file: File) -> File:
     names = {
         member: posixpath.basename(member.filename).lower()
         for member in members
-        if not member.is_dir() and not _is_hidden(member.filename)
+        if not member.is_dir() and not is_hidden(member.filename)
     }
     tables = [member for member, name in names.items() if not name.startswith(("readme", "licen"))]
     usual = [m for m in tables if names[m].startswith("ratings.") or names[m] == "u.data"]
     tables = usual if len(usual) == 1 else tables
-    if not tables:
-        raise InputError(f"{file.name} is empty: it holds no table. Pass a file of ratings.")
-    if len(tables) > 1:
+    if len(tables) != 1:
+        listed = ", ".join(member.filename for member in tables[:20]) or "it is empty"
         raise InputError(
-            f"{file.name} holds several tables: {', '.join(m.filename for m in tables[:20])}. "
-            f"Unpack the one with the ratings, or pass zip://NAME::{file.name}."
+            f"{file.name} does not hold just one table: {listed}. Unpack the one with the "
+            f"ratings, or pass zip://NAME::{file.name}."
         )
     (table,) = tables
-    if table.flag_bits & 1:
-        raise InputError(f"{file.name} needs a password. Unpack it first.")
     check_unpacked(file.name, table.file_size, file.size)
     return replace(file, member=table.filename, name=f"{file.name} ({table.filename})")
 
@@ -188,7 +175,7 @@ def _files_below(
     files = []
     for path, entry in sorted(entries.items()):
         relative = path[len(root) :].lstrip("/")
-        if entry["type"] == "directory" or _is_hidden(relative):
+        if entry["type"] == "directory" or is_hidden(relative):
             continue
         size = system.size(path) if entry.get("islink") or entry["size"] is None else entry["size"]
         folders = re.findall(r"([^/=]+)=([^/]*)/", relative)

@@ -28,7 +28,7 @@ from bsvd_dask.io.roles import MATRIX_ROLES, Schema
 from bsvd_dask.io.spelling import TEXT
 
 _PARQUET_MAGIC, _ZIP_MAGIC = b"PAR1", b"PK\x03\x04"
-_JSON_START = re.compile(rb'\{\s*"|\[\s*(\{|\[|\]\s*$)')  # but [a],b,3 is delimited text
+_JSON_START = re.compile(rb'\{\s*[\'"]|\[\s*(\{|\[|\]\s*$)')  # but [a],b,3 is delimited text
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 _FILLER = b" \t\r\n,;|"  # a file that holds only these is blank
 
@@ -37,27 +37,19 @@ _AS_TABLE = "and pass the DataFrame"
 _OTHER_FORMATS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` to fetch it",
     rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer. Run `git annex get` to fetch it",
-    rb"SQLite format 3\0": f"an SQLite database. {FROM_SQL}",
-    rb".{8}DUCK.\0": f"a DuckDB database. {FROM_SQL}",
+    rb"SQLite format 3\0|.{8}DUCK.\0": f"an SQLite or DuckDB database. {FROM_SQL}",
     rb"PK\x03\x04.{26}[\w./-]+\.npy": (
         "a NumPy .npz archive. Open it with scipy.sparse.load_npz or numpy.load, and pass the "
         "matrix or the array"
     ),
     rb"PK\x03\x04.{26}header\.json": "a saved model. Check the order of the arguments",
-    rb"PK\x03\x04.{26}mimetypeapplication/vnd\.oasis": "an OpenDocument file. Save it as xlsx",
     rb"\x93NUMPY": "a NumPy .npy file. Open it with numpy.load, and pass the array",
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain xlsx",
     rb"ARROW1\0|FEA1\0": f"an Arrow (Feather) file. Read it with pandas.read_feather {_AS_TABLE}",
-    rb"ORC[\0-\x08\x11]": f"an ORC file. Read it with pandas.read_orc {_AS_TABLE}",
-    rb"Obj\x01": "an Avro file. Convert it to Parquet",
-    rb"\x89HDF": f"an HDF5 file. Read it with pandas.read_hdf {_AS_TABLE}",
-    rb"MATLAB \d": "a MATLAB file. Open it with scipy.io.loadmat, and pass the matrix",
+    rb"ORC[\0-\x08\x11]|Obj\x01|\x89HDF|MATLAB \d": f"ORC, Avro, HDF5 or MAT. Load it {_AS_TABLE}",
     rb"\x80[\x02-\x05]": f"a Python pickle. If you trust it, load it yourself {_AS_TABLE}",
-    rb"\x1f\x8b": "compressed with gzip. End its name in .gz",
-    rb"BZh\d1AY": "compressed with bzip2. End its name in .bz2",
-    rb"\xfd7zXZ": "compressed with xz. End its name in .xz",
-    rb".{257}ustar": "a tar archive. Unpack it first",
-    rb"7z\xbc\xaf|Rar!\x1a": "a 7z or RAR archive. Unpack it first",
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ": "a gzip, bzip2 or xz file. End its name in .gz, .bz2 or .xz",
+    rb".{257}ustar|7z\xbc\xaf|Rar!\x1a": "a tar, 7z or RAR archive. Unpack it first",
     rb"(?i)\s*<(!doctype html|html)": "a web page. Pass the address of the raw file",
     rb"<\?xml": f"XML. Read it with pandas.read_xml {_AS_TABLE}",
 }
@@ -69,10 +61,7 @@ class _Text(NamedTuple):
     text: TextFile
     start: bytes  # its first bytes, without leading white space
     is_workbook: bool
-
-    @property
-    def is_json(self) -> bool:
-        return bool(_JSON_START.match(self.start)) or self.text.file.suffix in _JSON_ENDINGS
+    is_json: bool
 
 
 def _identify(file: File, options: Options) -> _Text | None:
@@ -94,7 +83,8 @@ def _identify(file: File, options: Options) -> _Text | None:
             "give an archive its usual ending such as .gz, or name the encoding with encoding=.",
             "encoding",
         )
-    return _Text(text, start, is_workbook)
+    named_json = (file.member or file.name).lower().endswith(_JSON_ENDINGS)
+    return _Text(text, start, is_workbook, named_json or bool(_JSON_START.match(start)))
 
 
 def open_file(file: File, options: Options, first: Schema | None = None) -> OpenFile | None:
@@ -104,14 +94,14 @@ def open_file(file: File, options: Options, first: Schema | None = None) -> Open
     """
     if (identified := _identify(file, options)) is None:
         return open_parquet(file, options)
-    text, start, is_workbook = identified
+    text, start, is_workbook, is_json = identified
     if not start.strip(_FILLER):
         if any(block.data.strip(_FILLER) for block in text.blocks()):
             raise InputError(f"{file.name} starts with thousands of blank lines. Remove them.")
         return None
     if start.lower().startswith(b"%%matrixmarket"):
         return OpenFile("MatrixMarket", MATRIX_ROLES, partial(read_matrix_market, text, options))
-    if identified.is_json:
+    if is_json:
         return open_json(text, start, options)
     dialect = sniff(text, options)
     if first and first.is_text_file and not dialect.names and dialect.width == first.width:
@@ -127,11 +117,9 @@ def read_lines(file: File) -> pa.Array | None:
     """The lines of a text file or a workbook that are not blank, each read as one cell of a CSV."""
     if (identified := _identify(file, Options(pairs=True))) is None or identified.is_json:
         return None
-    text = b"".join(block.data for block in identified.text.blocks()).decode(errors="replace")
-    lines = (line.strip() for line in text.splitlines())
-    cells = (
-        next(split_lines([c], "\0", strict=False))[0] if c[0] == '"' else c for c in lines if c
-    )
+    text = identified.text.read().decode(errors="replace")
+    lines = filter(None, map(str.strip, text.splitlines()))
+    cells = (next(split_lines([c], "\0", strict=False))[0] if c[0] == '"' else c for c in lines)
     return pa.array(list(cells), TEXT)
 
 
@@ -143,10 +131,10 @@ def read_whole_table(file: File) -> Table:
     options = Options(pairs=True)
     if (identified := _identify(file, options)) is None:
         return parquet_table(file, options)
-    text, start, _ = identified
+    text, start, _, is_json = identified
     if not start:
         raise InputError(f"{file.name} is empty. It should have an id on each line.")
-    if identified.is_json:
+    if is_json:
         return to_table(all_records(text, start), file.name, options)
     try:
         dialect = sniff(text, options)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 from operator import length_hint
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -125,9 +125,8 @@ def to_table(source: object, name: str, options: Options) -> Table:
         return Table(name, source.columns, source.get_columns())  # type: ignore[attr-defined]
     if isinstance(source, tuple) and source and not isinstance(source[0], tuple):
         raise InputError("A tuple could hold rows or columns. Pass a list of rows, or a DataFrame.")
-    if isinstance(source, list | tuple) and not all(
-        isinstance(r, list | tuple | dict) for r in source
-    ):
+    row_types = list | tuple | dict
+    if isinstance(source, list | tuple) and not all(isinstance(row, row_types) for row in source):
         source = np.array(source, object)
     if isinstance(source, list | tuple | dict):
         source = pd.DataFrame(source, dtype=object) if source else pd.DataFrame(columns=range(3))
@@ -185,16 +184,14 @@ def open_table(source: object, options: Options, y: ArrayLike = None) -> Source:
     return Source.of(table.name, row_readers(columns, options, table.name), "table", roles, options)
 
 
-def few_pairs(table: object, options: Options, most: int) -> list[Sequence[int | str]] | None:
+def few_pairs(table: Any, options: Options, most: int) -> list[Sequence[int | str]] | None:
     """The users and the items of a table of at most `most` pairs, as two plain sequences.
 
     This is a short cut for single predictions. It gives None where the table needs a real reader:
     for other types of table or id, and for times.
     """
-    if (
-        not isinstance(table, pd.DataFrame | np.ndarray | list)
-        or not 0 < length_hint(table) <= most
-    ):
+    n_rows = length_hint(table) if isinstance(table, pd.DataFrame | np.ndarray | list) else 0
+    if not 0 < n_rows <= most:
         return None
     if isinstance(table, pd.DataFrame):
         names = table.columns.tolist()

@@ -23,15 +23,9 @@ Record = dict[str, object]
 _SAMPLE_LINES = 2000
 
 
-def _examples(records: Iterable[Record]) -> Record:
-    """Every key that occurs, each with a value that is not null if there is one."""
-    examples: Record = {}
-    for record in records:
-        examples |= {k: v for k, v in record.items() if v is not None or k not in examples}
-    return examples
-
-
-def _arrow_type(role: str, example: object) -> pa.DataType:
+def _arrow_type(role: str, key: str, records: Iterable[Record]) -> pa.DataType:
+    """The type in which to parse a key, going by its first value."""
+    example = next((record[key] for record in records if record.get(key) is not None), None)
     if isinstance(example, str):
         return pa.string()
     is_float = role == "rating" or (role == "timestamp" and not isinstance(example, int))
@@ -95,14 +89,13 @@ class JsonLines:
             if name not in map(name_key, set().union(*records)):
                 block = next((b for b in text.blocks() if _find_key(b, [name])), None)
                 records += _parse_lines(self.text, block).values() if block else []
-        examples = _examples(records)
-        keys = list(examples)
+        keys = list({key: None for record in records for key in record})
         schema = Schema(text.name, len(keys), keys)
         self.roles = find_roles(
             schema, options, lambda n: [r.get(keys[n]) for r in records[:SAMPLE_ROWS]]
         )
         labels = self.roles.labels
-        self.types = pa.schema({k: _arrow_type(role, examples[k]) for role, k in labels.items()})
+        self.types = pa.schema({k: _arrow_type(role, k, records) for role, k in labels.items()})
         lacking = [role for role in options.wanted_roles if role not in labels]
         if "rating" in labels or options.events:  # ratings have no types, and events need no rating
             lacking = [r for r in lacking if r != ("rating" if options.events else "event")]
@@ -170,10 +163,6 @@ def _load_records(text: TextFile) -> list[Record] | list[list[object]]:
     return document
 
 
-def _read_records(columns: dict[str, pa.Array], options: Options, name: str) -> list[Chunk]:
-    return [_make_chunk(columns, options, lambda n: f"{name}, record {n + 1}")]
-
-
 def _is_document(start: bytes) -> bool:
     """Whether JSON is an array, an indented object, or one line whose first array holds objects."""
     is_wrapper = b"\n" not in start.rstrip() and re.match(rb'\{\s*"\w+":\s*(\[\s*\{|\{"0":)', start)
@@ -189,7 +178,8 @@ def open_json(text: TextFile, start: bytes, options: Options) -> OpenFile | None
         return None
     roles, picked = pick_columns(to_table(records, text.name, options), options)
     columns = {role: to_arrow(column) for role, column in picked.items()}
-    return OpenFile("JSON", roles, partial(_read_records, columns, options, text.name))
+    convert = partial(_make_chunk, columns, options, lambda n: f"{text.name}, record {n + 1}")
+    return OpenFile("JSON", roles, lambda: [convert()])
 
 
 def all_records(text: TextFile, start: bytes) -> list[Record] | list[list[object]]:

@@ -24,17 +24,14 @@ def _normalise(data: bytes) -> bytes:
     """
     size = match.end() if (match := _HEADER.match(data)) else len(data)
     header = data[:size]
-    other_bytes = data.translate(None, _INTEGER_BYTES)[
-        len(header.translate(None, _INTEGER_BYTES)) :
-    ]
     is_real = b"real" in header.partition(b"\n")[0].lower().split()
-    if not other_bytes.translate(None, b".eE" if is_real else b""):
+    expected = _INTEGER_BYTES + (b".eE" if is_real else b"")
+    if data.translate(None, expected) == header.translate(None, expected):
         return data
     entries = data[size:].lower().replace(b"d", b"e")
-    if other_bytes.translate(None, b".eEdD"):
-        for number, line in enumerate(entries.splitlines(), header.count(b"\n") + 1):
-            if not _ENTRY.fullmatch(line):
-                raise ValueError(f"line {number} is not a row, a column and a number")
+    for number, line in enumerate(entries.splitlines(), header.count(b"\n") + 1):
+        if not _ENTRY.fullmatch(line):
+            raise ValueError(f"line {number} is not a row, a column and a number")
     return re.sub(rb"(?i)\binteger\b", b"real", header, count=1) + entries
 
 

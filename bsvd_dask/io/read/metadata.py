@@ -5,7 +5,7 @@ The columns are given as they are. features/table.py finds the ids among them.
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -114,16 +114,12 @@ def _index_holds_ids(frame: pd.DataFrame, role: str) -> bool:
     return is_fractional or pd.api.types.is_bool_dtype(first) or hasattr(first, "sparse")
 
 
-def _is_by_id(source: Mapping[object, object], role: str) -> bool:
-    """Whether a mapping is `{id: {column: value}}`, and not `{column: cells}`."""
-    names_ids = not id_names(role).isdisjoint(map(name_key, source))
-    return not names_ids and all(isinstance(row, Mapping) for row in source.values())
-
-
-def _in_memory(source: object, name: str, role: str) -> Table:
+def _in_memory(source: Any, name: str, role: str) -> Table:
     if is_dask_frame(source):
-        source = source.compute()  # type: ignore[attr-defined]
-    if isinstance(source, Mapping) and _is_by_id(source, role):
+        source = source.compute()
+    # A mapping is {id: {column: value}}, unless it names a column of ids or holds cells.
+    by_id = isinstance(source, Mapping) and id_names(role).isdisjoint(map(name_key, source))
+    if by_id and all(isinstance(row, Mapping) for row in source.values()):
         ids = pd.Index(list(source), name=f"{role}_id")
         source = pd.DataFrame(list(source.values()), ids, dtype=object)
     if isinstance(source, pd.Series):

@@ -21,10 +21,8 @@ def _open_stream(stream: Any, options: Options) -> Source:
     """Open a file object, such as a `StringIO`. What is left of it is read into memory."""
     content, name = stream.read(), getattr(stream, "name", None)
     if isinstance(content, str):
-        content, options = (
-            content.encode(errors="surrogateescape"),
-            replace(options, encoding="utf-8"),
-        )
+        content = content.encode(errors="surrogateescape")
+        options = replace(options, encoding="utf-8")
     file = File.from_bytes(content, name if isinstance(name, str) and name else "The stream")
     return open_listed([file], file.name, options)
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from bsvd_dask.errors import InputError
@@ -85,7 +86,10 @@ class TextFile:
             except UnicodeError:
                 raise self.wrong_encoding() from None
 
-    def _read_range(self, start: int, stop: int | None, size: int) -> Iterator[Block]:
+    def _read(self, start: int, stop: int | None, size: int) -> Iterator[Block]:
+        if self.transcoded:
+            yield from self._read_transcoded(size)
+            return
         with self.file.open() as stream:
             offset = start
             if start:  # the line that crosses `start` belongs to the range before
@@ -100,14 +104,12 @@ class TextFile:
                 yield Block(offset, data)
                 offset += len(data)
 
-    def _read(self, start: int, stop: int | None, size: int) -> Iterator[Block]:
-        return (
-            self._read_transcoded(size) if self.transcoded else self._read_range(start, stop, size)
-        )
+    def blocks(self, start: int = 0, stop: int | None = None, size: int = 0) -> Iterator[Block]:
+        """The lines that begin in the byte range [start, stop), about `size` bytes at a time.
 
-    def _wanted(self, start: int, stop: int | None, size: int) -> Iterator[Block]:
-        """`_read` without the lines before `self.start`, and with a limit on a line's length."""
-        for offset, data in self._read(start, stop, size):
+        Their ASCII bytes can be parsed as they are. What is kept of the rest needs `to_utf8`.
+        """
+        for offset, data in self._read(start, stop, size or BLOCK_BYTES):
             if len(data) - data.rfind(b"\n", 0, -1) - 1 > LONGEST_LINE:
                 line = self.line_at(offset) + data.count(b"\n", 0, -1)
                 raise InputError(
@@ -121,13 +123,6 @@ class TextFile:
         """Whole lines or cells of `blocks` as UTF-8."""
         return data if self.encoding else _as_utf8(data)
 
-    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Block]:
-        """The lines that begin in the byte range [start, stop). `split` gives the ranges.
-
-        Their ASCII bytes can be parsed as they are. What is kept of the rest needs `to_utf8`.
-        """
-        return self._wanted(start, stop, BLOCK_BYTES)
-
     def peek(self) -> bytes:
         """The first bytes to be read, which need not end with a line."""
         for offset, data in self._read(0, None, HEAD_BYTES):
@@ -137,19 +132,15 @@ class TextFile:
 
     def lines(self) -> Iterator[Block]:
         """The lines one by one. This is slow, and meant for the top of a file."""
-        for offset, data in self._wanted(0, None, HEAD_BYTES):
+        for offset, data in self.blocks(size=HEAD_BYTES):
             for line in data.splitlines(keepends=True):
                 yield Block(offset, self.to_utf8(line))
                 offset += len(line)
 
     def head(self, n_lines: int) -> list[Block]:
         """The first `n_lines` lines, or fewer if they are long."""
-        head: list[Block] = []
-        for line in self.lines():
-            if len(head) == n_lines or line.offset > self.start + 16 * HEAD_BYTES:
-                break
-            head.append(line)
-        return head
+        lines, end = islice(self.lines(), n_lines), self.start + 16 * HEAD_BYTES
+        return list(takewhile(lambda line: line.offset <= end, lines))
 
     def read(self) -> bytes:
         """The whole text, however long its lines are."""
@@ -182,9 +173,6 @@ def open_text(
         text = replace(text, start=len(codecs.BOM_UTF8))
     if not skip_rows:
         return text
-    previous = b""
-    for number, line in enumerate(text.lines()):
-        if number == skip_rows:
-            return replace(text, start=line.offset, last_skipped=previous.decode(errors="replace"))
-        previous = line.data
-    raise InputError(f"{file.name} has no lines below skip_rows={skip_rows}.", "skip_rows")
+    if len(lines := list(islice(text.lines(), skip_rows - 1, skip_rows + 1))) < 2:
+        raise InputError(f"{file.name} has no lines below skip_rows={skip_rows}.", "skip_rows")
+    return replace(text, start=lines[1].offset, last_skipped=lines[0].data.decode(errors="replace"))

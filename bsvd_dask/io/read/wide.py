@@ -55,9 +55,7 @@ def find_wide_roles(schema: Schema, options: Options) -> Roles:
                 role,
             )
     names, user = schema.names or (), _find_user(schema, options)
-    roles = Roles(
-        {"user": names[user] or f"column {user}", "item": "header"}, {"user": user}, schema
-    )
+    roles = Roles({"user": schema.label(user), "item": "header"}, {"user": user}, schema)
     items = [names[n] for n in item_positions(roles)]
     if len(set(items)) < len(items) or not all(items):
         raise InputError(
@@ -69,9 +67,7 @@ def find_wide_roles(schema: Schema, options: Options) -> Roles:
             f"{schema.source}: the column {summaries[0]!r} seems to sum up the others. Remove it "
             "or, if it is an item, pass the table with a row for each rating."
         )
-    looks_long = any(
-        name_key(item) in USUAL_NAMES["item"] | USUAL_NAMES["rating"] for item in items
-    )
+    looks_long = (USUAL_NAMES["item"] | USUAL_NAMES["rating"]) & set(map(name_key, items))
     remembered = options.remembered.columns.get("user") if options.remembered else None
     return replace(roles, as_remembered=names[user] == remembered and not looks_long)
 

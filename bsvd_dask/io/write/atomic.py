@@ -189,9 +189,6 @@ def publishing(
 
 
 def _rename(temporary: Location, target: Location, durable: bool) -> None:
-    if not target.is_local:
-        temporary.move_to(target)
-        return
     Path(temporary.path).replace(target.path)
     if durable:
         flush_folder(posixpath.dirname(target.path))
@@ -199,11 +196,7 @@ def _rename(temporary: Location, target: Location, durable: bool) -> None:
 
 @contextmanager
 def _create(temporary: Location, target: Location, durable: bool) -> Iterator[IO[bytes]]:
-    """Open the file that is to succeed `target`."""
-    if not target.is_local:
-        with target.fs.open(temporary.path, "wb") as stream:
-            yield stream
-        return
+    """Open the file that is to succeed the local `target`."""
     exists = target.exists()
     # A private file's successor must not be readable even for a moment.
     opener = partial(os.open, mode=0o600 if exists else 0o666)
@@ -216,22 +209,15 @@ def _create(temporary: Location, target: Location, durable: bool) -> Iterator[IO
             os.fsync(stream.fileno())
 
 
-def _is_upload(target: Location, upload_id: str) -> bool:
-    """Return whether the S3 object `target` is known to be the upload with this id."""
-    with suppress(Exception):
-        return bool(target.fs.metadata(target.path).get(_UPLOAD_ID) == upload_id)
-    return False
-
-
 @contextmanager
 def _replacing_on_s3(target: Location) -> Iterator[IO[bytes]]:
     # With If-Match, S3 itself refuses the upload if the object changes after the precondition.
-    condition = {}
+    fs, condition = target.fs, {}
     if target.precondition is not None and target.exists():
-        condition["IfMatch"] = target.fs.info(target.path)["ETag"]
+        condition["IfMatch"] = fs.info(target.path)["ETag"]
     upload_id = uuid.uuid4().hex
-    metadata = target.fs.s3_additional_kwargs.get("Metadata", {}) | {_UPLOAD_ID: upload_id}
-    stream = target.fs.open(target.path, "wb", Metadata=metadata, **condition)
+    metadata = fs.s3_additional_kwargs.get("Metadata", {}) | {_UPLOAD_ID: upload_id}
+    stream = fs.open(target.path, "wb", Metadata=metadata, **condition)
     try:
         yield stream
         _check_precondition(target)
@@ -241,9 +227,10 @@ def _replacing_on_s3(target: Location) -> Iterator[IO[bytes]]:
         with suppress(Exception):
             stream.discard()
         # If the reply to an upload is lost, the client repeats the request, and S3 refuses that.
-        if isinstance(error, Exception) and _is_upload(target, upload_id):
-            target.fs.invalidate_cache()
-            return
+        with suppress(Exception):
+            if isinstance(error, Exception) and fs.metadata(target.path)[_UPLOAD_ID] == upload_id:
+                fs.invalidate_cache()
+                return
         if isinstance(error, OSError):
             _check_precondition(target)  # its message is better than that of a refused If-Match
         raise
@@ -258,13 +245,14 @@ def replacing(path: Target, *, durable: bool = True) -> Iterator[IO[bytes]]:
     """
     target = locate(path)
     check_writable(target)
-    if "s3" in target.fs.protocol:
+    new = temporary_beside(target)
+    if target.is_local:
+        rename = partial(_rename, durable=durable)
+        with publishing(new, target, rename), _create(new, target, durable) as stream:
+            yield stream
+    elif "s3" in target.fs.protocol:
         with locked(target), _replacing_on_s3(target) as stream:
             yield stream
-        return
-    temporary = temporary_beside(target)
-    with (
-        publishing(temporary, target, partial(_rename, durable=durable)),
-        _create(temporary, target, durable) as stream,
-    ):
-        yield stream
+    else:
+        with publishing(new, target, Location.move_to), new.fs.open(new.path, "wb") as stream:
+            yield stream

@@ -18,6 +18,7 @@ from pathlib import Path
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
 from bsvd_dask.io.location import Location
+from bsvd_dask.io.read.files import is_hidden
 from bsvd_dask.io.write import atomic, writers
 
 _PART_NAME = re.compile(r"bsvd-part-\d+\.parquet")
@@ -30,14 +31,8 @@ def part_path(folder: Location, number: int) -> Location:
 
 
 def _names(folder: Location) -> list[str]:
-    if not folder.exists():
-        return []
-    return sorted(posixpath.basename(path) for path in folder.fs.ls(folder.path, detail=False))
-
-
-def _is_hidden(name: str) -> bool:
-    """Whether Parquet readers ignore a name. An object store may list the folder itself as ""."""
-    return not name or name.startswith(("_", "."))
+    paths = folder.fs.ls(folder.path, detail=False) if folder.exists() else []
+    return sorted(filter(None, map(posixpath.basename, paths)))  # a store may list the folder too
 
 
 def _parts(folder: Location) -> list[Location]:
@@ -45,7 +40,7 @@ def _parts(folder: Location) -> list[Location]:
 
 
 def _check_replaceable(out: Location) -> None:
-    names = [name for name in _names(out) if not _is_hidden(name)]
+    names = [name for name in _names(out) if not is_hidden(name)]
     if out.fs.isfile(out.path) or not all(map(_PART_NAME.fullmatch, names)):
         raise InputError(
             f"{out} holds something other than recommendations. Name a new or an empty folder, or "
@@ -64,14 +59,14 @@ def _publish_by_rename(new: Location, out: Location) -> bool:
     """Put the local folder `new` in the place of `out`, and return whether that was possible."""
     if Path.cwd().is_relative_to(out.path):  # the user's shell would be left in a deleted folder
         return False
-    for name in filter(_is_hidden, _names(new)):
+    for name in filter(is_hidden, _names(new)):
         atomic.discard(new / name)
     atomic.flush_folder(new.path)
     if not out.exists():
         Path(new.path).rename(out.path)
         return True
     # The user's own hidden files stay in the folder.
-    for name in filter(_is_hidden, _names(out)):
+    for name in filter(is_hidden, _names(out)):
         source, copy = Path(out.path, name), Path(new.path, name)
         if source.is_dir() and not source.is_symlink():
             shutil.copytree(source, copy, symlinks=True)

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 import pyarrow as pa
 import pyarrow.csv
@@ -124,19 +124,18 @@ def is_folder(out: Target) -> bool:
     return bool(target.fs.isdir(target.path))
 
 
-class FileIdentity(NamedTuple):
-    """A value that is equal for two spellings of the same file."""
+def identity(path: Target) -> tuple[type, object]:
+    """Return the type of a file's file system, and a value that is equal for all its spellings.
 
-    file_system: type
-    path: str
-
-
-def identity(path: Target) -> FileIdentity:
-    """Return the identity of a file. For a member of an archive, it is that of the archive."""
+    For a member of an archive, they are those of the archive.
+    """
     if "://" in str(path) and "::" in str(path):  # one of fsspec's chained URLs
         path = str(path).rpartition("::")[2]
     location = locate(path)
-    return FileIdentity(type(location.fs), location.path)
+    if location.is_local and Path(location.path).exists():  # where names may ignore case
+        status = Path(location.path).stat()
+        return type(location.fs), (status.st_dev, status.st_ino)
+    return type(location.fs), location.path
 
 
 def check_out(
@@ -155,21 +154,12 @@ def check_out(
         return
     written = identity(out)
     # Only the same kind of file system can hold the same file, and it takes the same options.
-    paths = [path for path in paths if identity(path).file_system is written.file_system]
+    paths = [path for path in paths if identity(path)[0] is written[0]]
     with suppress(ValueError):  # ratings in memory may outlive their files
         files = list_files(paths, target.fs.storage_options)
         paths += [file.system.unstrip_protocol(file.path) for file in files]
-    for other in map(identity, paths):
-        if (
-            target.is_local
-            and other.file_system is written.file_system
-            and Path(other.path).exists()
-        ):
-            same = Path(other.path).samefile(target.path)  # right also where names ignore case
-        else:
-            same = other == written
-        if same:
-            raise InputError(f"{out} is an input of this call. Choose another file to write.")
+    if written in map(identity, paths):
+        raise InputError(f"{out} is an input of this call. Choose another file to write.")
 
 
 @contextmanager
