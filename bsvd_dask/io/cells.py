@@ -26,7 +26,7 @@ NULL_WORDS = frozenset(
     ["", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", r"\n", "?", ".", "-", "--"]
 ) | {"\N{EN DASH}", "\N{EM DASH}"}
 _NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
-_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[,.]\d{3}$"
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -129,13 +129,17 @@ def _parse_numbers(column: pa.Array, missing: MissingValues, where: Where) -> pa
             "rating",
         )
     # 1,250 is one and a quarter only beside a cell such as 3,5 that shows the comma to be decimal.
+    # The same doubt arises for 1.250 among whole numbers such as 83.
     ambiguous = pc.match_substring_regex(text, _THOUSANDS)
-    decimal_comma = pc.any(pc.and_not(pc.match_substring(text, ","), ambiguous)).as_py()
-    if not decimal_comma and (row := first_true(ambiguous)) is not None:
-        raise InputError(
-            f"{where(row)}: the comma in the rating {text[row].as_py()!r} could mark thousands or "
-            "decimals. Save the ratings with a decimal point and no thousands separator."
-        )
+    for mark in ",." if pc.any(ambiguous).as_py() else "":
+        marked = pc.match_substring(text, mark)
+        in_doubt = mark == "," or pc.any(pc.match_substring_regex(text, r"^\d\d\d?$")).as_py()
+        if in_doubt and pc.all(ambiguous.filter(marked)).as_py():
+            row = first_true(marked) or 0
+            raise InputError(
+                f"{where(row)}: the {mark!r} in the rating {text[row].as_py()!r} could mark "
+                "thousands or decimals. Save all with a decimal point and no thousands separator."
+            )
     return pc.replace_substring(text, ",", ".").cast(pa.float64())
 
 

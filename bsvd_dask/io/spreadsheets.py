@@ -79,16 +79,14 @@ def repair_ids(column: Column, role: str, where: Where) -> pa.Array:
             "has been rounded, as spreadsheets do to long numbers. Export the ids again as text.",
         )
         return integers_if_plain(repaired)
+    if pc.all(pc.ends_with(ids, ",0")).as_py():  # whole floats, saved with a decimal comma
+        return integers_if_plain(pc.replace_substring_regex(ids, r"^(\d+),0$", r"\1"))
     if pc.any(grouped := pc.match_substring_regex(ids, _GROUPED)).as_py():
         all_numbers = pc.all(pc.or_(grouped, pc.match_substring_regex(ids, r"^\d{1,3}$"))).as_py()
         three_decimals = pc.all(pc.ends_with(ids, ".000")).as_py()
         if all_numbers and not three_decimals:
-            refuse(
-                first_true(grouped), "seems to have a thousands separator. Save ids without any."
-            )
+            refuse(first_true(grouped), "seems to have a thousands separator. Remove them all.")
     last = int(column.codes[-1])
     if is_summary_label(ids[last].as_py()) and np.count_nonzero(column.codes == last) == 1:
-        refuse(
-            last, "makes this look like a row of totals. Remove it or, if it is data, move it up."
-        )
+        refuse(last, "looks like a row of totals. Remove it or, if it is data, move it up.")
     return unescape_formulas(ids)

@@ -98,6 +98,7 @@ def test_dates_in_any_spelling(read, tiny_blocks, spelling):
         ("user,item,rating,date\n1,1,3,01/02/2024\n", "day or the month"),
         ("user,item,rating,date\n1,1,3,2024-01-01\n1,2,3,soon\n", "line 3: the time"),
         ('user,item,rating\n1,1,"1,250"\n', "line 2.*thousands"),
+        ("user;item;plays\n1;1;83\n1;2;1.250\n1;3;\n", "line 3.*thousands"),
         ("user,item,rating\n1,1,3,5\n", "line 2: 4 cell"),
         ('user,item,rating,note\n1,1,3,"open\n2,2,4,ok\n', "line 2: a quote"),
         ('user,item,rating,note\n1,1,3,"open\n2,2,4,"too\n3,3,3,ok\n', "line 2: a quote"),
@@ -134,6 +135,17 @@ def test_whole_numbers_in_other_formats(read):
         text = io.StringIO()
         np.savetxt(text, [[196, 7, 3.5], [0, 120, 1]], form)
         assert triples(read(text.getvalue())) == [("0", "120", 1), ("196", "7", 3.5)]
+
+
+def test_a_point_is_decimal_unless_large_whole_numbers_put_it_in_doubt(read):
+    for cells in (["3", "4.125"], ["83", "1.250", "0.5"], ["10.000", "1.250"]):
+        found = triples(read("".join(f"1,{n},{cell}\n" for n, cell in enumerate(cells, 3))))
+        assert [rating for _, _, rating in found] == list(map(float, cells))
+
+
+def test_ids_that_were_saved_as_floats_with_a_decimal_comma(read):
+    frame = pd.DataFrame({"user": [17850, None, 13047], "item": 1, "rating": 3.5})
+    assert triples(read(frame.to_csv(sep=";", decimal=","))) == triples(read_ratings(frame))
 
 
 def test_unusual_names_above_text_ids_are_no_pair(read, tmp_path):
