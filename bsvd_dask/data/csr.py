@@ -158,6 +158,16 @@ class CSR:
             copy_segments(array, starts, out, taken.indptr[:-1], counts)
         return taken
 
+    def with_rows(self, rows: np.ndarray, new: "CSR") -> "CSR":
+        """Return a copy whose distinct `rows` are replaced by those of `new`."""
+        counts, kept = self.counts, self.counts
+        counts[rows], kept[rows] = new.counts, 0
+        changed = self._allocate(counts)
+        for old, given, out in zip(self.arrays, new.arrays, changed.arrays, strict=True):
+            copy_segments(old, self.indptr[:-1], out, changed.indptr[:-1], kept)
+            copy_segments(given, new.indptr[:-1], out, changed.indptr[rows], new.counts)
+        return changed
+
     def mask_rows(self, keep: np.ndarray) -> "CSR":
         """Return a matrix of the same shape, whose rows are empty where `keep` is False."""
         return self.take(np.where(keep, np.arange(len(self)), -1))

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.part import with_stored_prior
@@ -43,16 +42,13 @@ def set_features(model: Model, axis: int, catalogue: Catalogue, chosen: np.ndarr
     side, old = grown.sides[axis], side_features(grown, axis)
     assert old is not None
     rows = side.ids.locate(ids)
-    others = np.arange(len(side.ids))
-    others[rows] = -1
-    parts = [old.matrix.take(others), catalogue.matrix.take(np.flatnonzero(chosen))]
     if (cells := old.cells) is not None and catalogue.cells is not None:
         cells = cells.copy()
         cells[rows] = catalogue.cells[chosen]
     features = replace(
         old,
         space=catalogue.space,
-        matrix=CSR.join(len(others), parts, [slice(None), rows]),
+        matrix=old.matrix.with_rows(rows, catalogue.matrix.take(np.flatnonzero(chosen))),
         cells=cells,
         n_changes=old.n_changes + int(np.count_nonzero(side.counts[rows])),
     )

@@ -53,11 +53,16 @@ def _matrix(
     )
 
 
-def _other_rows(matrix: CSR, items: np.ndarray) -> CSR:
-    """Return `matrix` with the rows `items` emptied."""
-    rows = np.arange(len(matrix))
-    rows[items] = -1
-    return matrix.take(rows)
+def _with_links(matrix: CSR, items: np.ndarray, rows: CSR, columns: CSR) -> CSR:
+    """Return `matrix` with new `rows` for `items`, and with the entries of their `columns`.
+
+    `columns` has a row for each of `items` too. The matrix is copied only once.
+    """
+    n_items, touched = len(matrix), np.union1d(items, columns.indices)
+    own, transposed = (CSR.join(n_items, [each], [items]) for each in (rows, columns))
+    added = transposed.transposed(n_items).merged(own).take(touched)
+    changed = matrix.take(np.where(np.isin(touched, items), -1, touched)).merged(added)
+    return matrix.with_rows(touched, changed)
 
 
 def _fold_in_items(
@@ -68,16 +73,14 @@ def _fold_in_items(
     `counts` are those items' numbers of users. `users` must hold everyone who has one of them, and
     `limits` are those of all users.
     """
-    n_items, all_counts = len(lists.counts), lists.counts.copy()
+    all_counts = lists.counts.copy()
     all_counts[items] = counts
     matrix = _matrix(lists, all_counts, users, limits)
     vectors, values = aligned_columns(lists.vectors), lists.eigenvalues
     vectors[items] = matrix.project(items, Eigenpairs(lists.vectors, values))
     rows = matrix.neighbors(items, lists.n_neighbors, Eigenpairs(vectors, values))
-    own = CSR.join(n_items, [rows], [items])
-
     # R is nearly symmetric, so the other items also get their side of each of these entries.
-    neighbors = _other_rows(lists.neighbors, items).merged(own.transposed(n_items).merged(own))
+    neighbors = _with_links(lists.neighbors, items, rows, rows)
     return replace(lists, vectors=vectors, neighbors=neighbors, counts=all_counts)
 
 
@@ -85,17 +88,12 @@ def _with_transitions_of(
     lists: ListModel, items: np.ndarray, users: UserMatrix, limit: int
 ) -> ListModel:
     """Return `lists` with new rows and columns of F for `items`, as `_fold_in_items` takes them."""
-    latest, n_items = gather_sequences(users, limit, lists.confidence), len(lists.counts)
+    latest = gather_sequences(users, limit, lists.confidence)
     rows, columns = (
-        CSR.join(
-            n_items,
-            [transitions(latest, lists.counts, items, users.runner.local, backward=b)],
-            [items],
-        )
-        for b in (False, True)
+        transitions(latest, lists.counts, items, users.runner.local, backward=backward)
+        for backward in (False, True)
     )
-    others = _other_rows(lists.transitions, items)
-    return replace(lists, transitions=others.merged(columns.transposed(n_items).merged(rows)))
+    return replace(lists, transitions=_with_links(lists.transitions, items, rows, columns))
 
 
 def _stale_items(lists: ListModel, counts: np.ndarray) -> np.ndarray:

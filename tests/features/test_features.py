@@ -1,6 +1,8 @@
 """Item and user features: reading them, learning from them, and keeping them through changes."""
 
 import json
+import sys
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -21,6 +23,7 @@ from bsvd_dask.features.regression import NormalEquations
 from bsvd_dask.features.table import first_table
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.read.metadata import read_table
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.kernels.memory import aligned_columns
 
 GENRES = np.array(["Action", "Comedy", "Drama", "Horror", "Science Fiction"])
@@ -555,3 +558,18 @@ def test_each_kind_of_list_learns_its_own_weights_for_features(options, tmp_path
     lists = model.recommend(range(100), 3, items=COLD, **options)
     assert own_genre_share(lists) > 0.8
     assert (model.recommend(**options).item >= N_RATED).mean() < 0.3
+
+
+def test_an_update_of_one_event_copies_the_list_model_only_once():
+    rng, ids = np.random.default_rng(0), np.arange(8000)
+    log = pd.DataFrame(rng.integers([3000, len(ids)], size=(45_000, 2)), columns=EVENTS.columns)
+    model = BlockSVD().fit(log, item_features=pd.DataFrame({"item": ids, "genre": GENRES[ids % 5]}))
+    first, second = log.item.value_counts().index[-2:]
+    lists = model.update([(0, first)])._fitted()[ListModel]
+    tracemalloc.start()
+    model.update([(1, second)])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (
+        lists.vectors.nbytes < peak < 1.3 * (lists.vectors.nbytes + sys.getsizeof(lists.neighbors))
+    )
