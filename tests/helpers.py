@@ -63,6 +63,11 @@ def with_outlier(events, kinds):
     return pd.concat([events, extra], ignore_index=True)
 
 
+def with_tastes(ratings, n_items=300):
+    """Four groups of users favour other items. In `make_ratings`, only popularity counts."""
+    return ratings.assign(item=(ratings.item + 37 * (ratings.user % 4)) % n_items)
+
+
 def with_times(ratings):
     """Each user rates on a few days, in a mood that lasts for the day. Some items go stale."""
     rng = np.random.default_rng(0)

@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("ratings", metavar="RATINGS", help=options.SOURCE_HELP)
     options.add_list_metrics(parser)
     options.add_filters(parser)
-    options.add_common(parser, "--popularity", "--diversity", "--history")
+    options.add_common(parser, "--by", "--popularity", "--diversity", "--history")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
             liked=options.liked(args, typed=bool(ratings.event_types.weights)),
             history=history,
             exclude_seen=not args.include_seen,
+            by=args.by,
             popularity=args.popularity,
             diversity=args.diversity,
             **options.filters(args),

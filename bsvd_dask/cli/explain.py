@@ -17,7 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     length("-n", type=int, default=5, help="how many of the user's items; default: 5")
     about = "all of them, and a last row without an item for the rest of the score"
     length("--all", action="store_true", help=about)
-    options.add_common(parser, "--titles", "--popularity", "--at", "--history")
+    add("--include-seen", action="store_true", help="explain the score that recommend has with it")
+    options.add_common(parser, "--by", "--titles", "--popularity", "--at", "--history")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,6 +34,8 @@ def run(args: argparse.Namespace) -> None:
             args.user,
             args.item,
             None if args.all else args.n,
+            by=args.by,
+            exclude_seen=not args.include_seen,
             popularity=args.popularity,
             history=read_history(args, model),
             at=args.at,

@@ -32,6 +32,7 @@ _SAME_NAME = (
     "popularity",
     "ranking",
     "reasons",
+    "session",
     "skip_rows",
     "test_size",
     "unknown",

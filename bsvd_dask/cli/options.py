@@ -23,7 +23,10 @@ _COLUMNS = {
 # These options mean the same in every command that has them. The values are for `add_argument`.
 _SHARED: dict[str, dict[str, Any]] = {
     "--at": {"metavar": "TIME", "help": "for a temporal model; default: its latest state"},
-    "--by": {"choices": ["blend", "rating"], "help": "default: blend, if the model has it"},
+    "--by": {
+        "choices": ["blend", "rating", "next"],
+        "help": "next: for a user's very next event; default: blend, if the model has it",
+    },
     "--diversity": {
         "type": float,
         "default": 0,
@@ -42,7 +45,7 @@ _SHARED: dict[str, dict[str, Any]] = {
     },
     "--reasons": {
         "action": "store_true",
-        "help": "add the column 'because': the user's own item that adds most to each score",
+        "help": "add the column 'because': the user's own item that lifts a score most, if any",
     },
     "--titles": {"metavar": "FILE", "help": "a table of item ids and titles"},
 }

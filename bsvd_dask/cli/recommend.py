@@ -16,6 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     about = "list users instead: those who are likeliest to take this item; may repeat"
     add("--for-item", dest="for_items", action="append", metavar="ID", help=about)
+    about = "with one --user: an item of theirs since the model learnt; may repeat, latest last"
+    add("--session", action="append", metavar="ID", help=about)
     options.add_lists(parser)
     options.add_shared(parser, "--popularity", "--diversity", "--reasons")
     add("--include-seen", action="store_true", help="also list what a user has rated")
@@ -26,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _list_audiences(args: argparse.Namespace) -> None:
     shaping = args.users, args.by, args.popularity, args.diversity, args.reasons, args.include_seen
-    if any((*shaping, args.at, *options.filters(args).values())):
+    if any((*shaping, args.session, args.at, *options.filters(args).values())):
         raise ValueError(
             "--for-item lists users, so it goes only with -n, --history, --titles and --out. Leave "
             "out the options that shape lists of items."
@@ -55,10 +57,13 @@ def run(args: argparse.Namespace) -> None:
         users = integers_if_plain(pa.array(users, TEXT))
     if users and (n_unknown := model.count_unknown(users=users)):
         note(f"The model has not seen {n_unknown:,} of the users. Their rows have known = false.")
+    if args.session and (n_unknown := model.count_unknown(items=args.session)):
+        note(f"The model has not seen {n_unknown:,} of the session's items. They are left out.")
     with connected(args), out_or_printer(args.out, args.json) as out:
         model.recommend(
             users,
             args.n,
+            session=args.session,
             by=args.by,
             popularity=args.popularity,
             diversity=args.diversity,

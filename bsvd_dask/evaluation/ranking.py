@@ -5,6 +5,9 @@ Each user's list is chosen from the whole catalogue, with no sampled negatives. 
 positive. While seen items are left out of the lists, it must not be one of them. Nor is an item
 that the filters leave out relevant, since no list may offer it.
 
+A test event from within the training period, as a random split gives, is no forecast. Today's
+trends and a history's fading would only mislead there, so such a user's list is made without them.
+
 Scores are means over users, and standard errors treat the users as independent.
 """
 
@@ -22,9 +25,10 @@ from bsvd_dask.evaluation.baselines import (
     own_totals,
     popularity_baselines,
 )
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import take_or_zero
-from bsvd_dask.serving.batches import BatchedPass, UserBatch
+from bsvd_dask.serving.batches import BatchedPass, UserBatch, without_times
 from bsvd_dask.serving.choice import choose_items
 from bsvd_dask.serving.top_n import TopNQuery
 from bsvd_dask.tuning.metrics import (
@@ -59,6 +63,37 @@ def _training_part(batch: UserBatch, test: CSR, model: Model) -> CSR:
     return history.where(~(has_extra[rows] & test.contains(rows, history.indices)))
 
 
+def _looks_back(model: Model, history: CSR, relevant: CSR) -> np.ndarray:
+    """Mark the users who have a `relevant` event from before the end of training.
+
+    Positions have no common end, so each user's own last one serves.
+    """
+    marks, times = np.zeros(len(history), bool), relevant.times
+    if times is None:
+        return marks
+    confidence = model[ListModel].confidence
+    ends = np.full(len(history), -np.inf if confidence.now is None else confidence.now)
+    if confidence.positions and history.times is not None:
+        np.fmax.at(ends, history.rows, history.times)
+    marks[relevant.rows[times < ends[relevant.rows]]] = True
+    return marks
+
+
+def _top_items(
+    model: Model, rows: np.ndarray, history: CSR, excluded: CSR, relevant: CSR, query: TopNQuery
+) -> np.ndarray:
+    """Return the lists of the users at `rows`, each for the time of their `relevant` items."""
+    if query.horizon != "ahead" or not (back := _looks_back(model, history, relevant)).any():
+        return choose_items(model, rows, history, excluded, query).rows
+    lists = np.empty((len(rows), min(query.n, model.shape[1])), np.int64)
+    for at, own, asked in (
+        (np.flatnonzero(~back), history, query),
+        (np.flatnonzero(back), without_times(history), query._replace(horizon="timeless")),
+    ):
+        lists[at] = choose_items(model, rows[at], own.take(at), excluded.take(at), asked).rows
+    return lists
+
+
 def _score_batch(
     batch: UserBatch,
     model: Model,
@@ -79,7 +114,7 @@ def _score_batch(
     scored = np.flatnonzero(relevant.counts)
     rows, history, relevant = batch.rows[scored], history.take(scored), relevant.take(scored)
     excluded = excluded.take(scored)
-    top_items = choose_items(model, rows, history, excluded, query).rows
+    top_items = _top_items(model, rows, history, excluded, relevant, query)
 
     metrics = ranking_metrics(top_items, relevant, query.n)
     for name, index in zip(("baseline_ndcg", "recent_baseline_ndcg"), baselines, strict=True):
@@ -166,9 +201,8 @@ def score_lists(
     passes = np.zeros(columns.max(initial=0) + 1, bool)
     passes[columns] = query.filter.passes(test.ids[1].values, item_rows)
     positions = [np.arange(test.shape[0]), columns]
-    tested = ratings_by_batch(
-        test, positions, users.batches, runner, events=model.event_types
-    ).parts
+    unit, types = model.events and model.events.time_unit, model.event_types
+    tested = ratings_by_batch(test, positions, users.batches, runner, unit=unit, events=types).parts
     sent = runner.send(
         [query, popularity_baselines(model, users.history, threshold, runner), passes]
     )

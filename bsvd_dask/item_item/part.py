@@ -98,7 +98,8 @@ class ListModel(Part):
 
     def weights_for(self, spec: ScoreSpec) -> Weights:
         """Return the weights of a score."""
-        return self.weights[self.task_for(spec)]
+        weights = self.weights[self.task_for(spec)]
+        return weights.without_trends() if spec.horizon == "timeless" else weights
 
     def scorer(self, model: Model) -> Scorer:
         """Return what the scores are made of, with any content that `model` adds."""
@@ -118,7 +119,8 @@ class ListModel(Part):
             scorer, task = self.scorer(model), self.task_for(spec)
             by_task = {} if scorer.content is None else scorer.content.weights
             of_content = by_task.get(task, by_task.get(Task()))
-            return WeightedScore(scorer, self.weights[task].steered(spec.popularity), of_content)
+            weights = self.weights_for(spec).steered(spec.popularity)
+            return WeightedScore(scorer, weights, of_content)
 
         return model.cache_for(spec).get("lists", build)
 

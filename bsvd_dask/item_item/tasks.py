@@ -42,6 +42,8 @@ def terms_of(lists: ListModel, task: Task) -> Weights:
         personal[Weighting.YOUNG, : Matrix.TRANSITIONS] = learns_fading and n_kinds > 2
         personal[Weighting.ALL, Matrix.TRANSITIONS] = task.horizon == "next"
         personal[Weighting.ALL + 1 :, Matrix.FLAT] = False
+    if not lists.n_neighbors:  # That asks for a score that an export can hold.
+        personal[:, Matrix.TRANSITIONS : Matrix.IDENTITY] = False
     if task.repeats:
         personal[:, Matrix.IDENTITY] = personal.any(axis=1)
         personal[Weighting.FREQUENT, Matrix.IDENTITY] = True

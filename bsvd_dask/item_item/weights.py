@@ -81,6 +81,12 @@ class Weights(NamedTuple):
         popular *= 1 - (1 - _LEAST_POPULARITY) * max(-popularity, 0)
         return self._replace(exponents=exponents, popular=popular)
 
+    def without_trends(self) -> "Weights":
+        """Return the weights under which all popularity is that over all time."""
+        is_plain = np.arange(N_POPULARITIES) == 0
+        popular = is_plain[:, None] * self.popular.sum(axis=0)
+        return self._replace(popular=popular, exponents=self.exponents * is_plain)
+
 
 class ContentWeights(NamedTuple):
     """The weights of the terms that items' features add; see features/content_scores.py."""

@@ -40,12 +40,13 @@ from bsvd_dask.recommender.arguments import (
     RatingsLike,
     as_table,
     optional_ratings,
+    pairs_to_mark,
     ratings_of,
     training_data,
     unblocked,
     warn_of_input,
 )
-from bsvd_dask.recommender.explanation import explanation, item_row
+from bsvd_dask.recommender.explanation import explanation
 from bsvd_dask.recommender.export import export_model
 from bsvd_dask.recommender.features import (
     FeaturesLike,
@@ -67,9 +68,10 @@ from bsvd_dask.serving.audience import Audiences
 from bsvd_dask.serving.lookup import count_unknown
 from bsvd_dask.serving.predict import pair_options, predict, predict_source
 from bsvd_dask.serving.predict_stream import PairCounts, write_predictions
-from bsvd_dask.serving.queries import ListOptions, make_query, require_blend
+from bsvd_dask.serving.queries import ListOptions, make_neighbor_query, make_query
 from bsvd_dask.serving.recommend import Recommendations, recommend_for
 from bsvd_dask.serving.rerank import Reranking
+from bsvd_dask.serving.visitor import read_visit
 from bsvd_dask.training.checkpoint_files import delete_finished
 from bsvd_dask.training.registered_parts import fit_registered_parts
 from bsvd_dask.updates.batch import Batch
@@ -324,7 +326,7 @@ class Recommender:
         """
         with self._write_lock(), self._runner() as runner:
             model = self._fitted()
-            ids, pairs = ratings_of(X, model=model, event=False).collect(runner)
+            ids, pairs = pairs_to_mark(X, model).collect(runner)
             return self._set_model(model.with_marks(Marks.of(ids, pairs.users, pairs.items)))
 
     # Predicting and measuring
@@ -385,6 +387,7 @@ class Recommender:
         liked: float | str | Iterable[str] | None = None,
         history: RatingsLike | None = None,
         exclude_seen: bool = True,
+        by: str | None = None,
         popularity: float | None = None,
         diversity: float = 0,
         items: IdsLike | None = None,
@@ -405,8 +408,9 @@ class Recommender:
             The training ratings, for a model that does not keep them.
         exclude_seen
             With False, lists may hold what a user already has, and repeat purchases count as hits.
-        popularity, diversity
-            As for `recommend`.
+        by, popularity, diversity
+            As for `recommend`. Without "next", test events from within the training period are
+            scored without trend or decay.
         items, exclude_items, min_ratings, max_per
             Likewise, and for the baselines too. An item that the filters leave out is no hit.
 
@@ -420,7 +424,7 @@ class Recommender:
             model = self._fitted()
             ratings, earlier = ratings_of(X, model=model), optional_ratings(history, model)
             filters = items, exclude_items, min_ratings, max_per
-            options = ListOptions(n, None, popularity, diversity, False, exclude_seen, *filters)
+            options = ListOptions(n, by, popularity, diversity, False, exclude_seen, *filters)
             return evaluate(ratings, model, runner, options, liked, earlier)
 
     def score(self, X: RatingsLike, y: object = None) -> float:
@@ -435,6 +439,7 @@ class Recommender:
         users: IdsLike | None = None,
         n: int = 10,
         *,
+        session: object = None,
         by: str | None = None,
         popularity: float | None = None,
         diversity: float = 0,
@@ -459,9 +464,14 @@ class Recommender:
         ----------
         users
             An id or several; None is all. An unknown one gets popular, well-liked items.
+        session
+            For one user: what they have done since the model learnt, as `recommend_for` takes it.
+            It adds to their history for this call alone.
         by
             "blend" combines which items the user tends to rate with the predicted rating. It is
-            the default where it is fitted. "rating" ranks by the predicted rating alone.
+            the default where it is fitted. "rating" ranks by the predicted rating alone. For
+            events with times or positions, "blend" ranks for the coming weeks, and "next" for the
+            user's very next event. That is the default after a `session` that is in order.
         popularity
             From -1, which favours the long tail, to 1, which favours what many users have. None
             and 0 are the fitted balance.
@@ -470,10 +480,12 @@ class Recommender:
             (maximal marginal relevance). Scores stay as they are, so they need not fall with rank.
         reasons
             Add the column `because`: the item that the user liked which adds most to the score, or
-            None. `explain` gives the whole account of one score.
+            None if popularity adds more. An item that the user already has gets True in the column
+            `repeat` instead. `explain` gives the whole account of one score.
         exclude_seen, history
             Leave out what the user has rated, in the kept ratings and in the source `history`.
-            Both also shape the list. Without kept ratings, `history` must hold all of them.
+            Both also shape the list. Without kept ratings, `history` must hold all of them. For
+            events, False ranks repeats and new items together, by weights that are learnt for that.
         items, exclude_items, min_ratings
             List only these items, none of those, and only items with so many training ratings.
             Ids may come in a table or a `pathlib.Path`. Filters that no item passes are refused.
@@ -493,11 +505,12 @@ class Recommender:
         model = self._fitted()
         filters = items, exclude_items, min_ratings, max_per
         options = ListOptions(n, by, popularity, diversity, reasons, exclude_seen, *filters, at)
-        query = make_query(model, options)
+        visit = None if session is None else read_visit(model, session, "session")
+        query = make_query(model, options, visit=visit)
         titled = Titles.read(titles, model.items.ids, "item")
         with self._runner() as runner:
             earlier = optional_ratings(history, model)
-            lists = Recommendations(model, users, query, earlier, runner, self.device)
+            lists = Recommendations(model, users, query, earlier, runner, self.device, visit)
             return deliver_lists(lists, titled, out, storage_options)
 
     def recommend_for(
@@ -521,16 +534,18 @@ class Recommender:
         """Recommend to a visitor who has the ratings `{item: rating}`, or none.
 
         For a model of events, pass a list of items or `{item: count}`, which are events of the
-        heaviest type. `features` is `{column: value}`, for a model with `user_features`.
+        heaviest type. A list is in order, latest last, and gets `by="next"` if the model has learnt
+        that. `features` is `{column: value}`, for a model with `user_features`.
         The other options are those of `recommend`. The model does not change.
         """
         model = self._fitted()
         filters = items, exclude_items, min_ratings, max_per
         options = ListOptions(n, by, popularity, diversity, reasons, exclude_seen, *filters, at)
-        query = make_query(model, options)
+        visit = read_visit(model, ratings)
+        query = make_query(model, options, visit=visit)
         titled = Titles.read(titles, model.items.ids, "item")
         encoded = visitor_features(model, features)
-        return titled.add_to_frame(recommend_for(model, ratings, query, encoded))
+        return titled.add_to_frame(recommend_for(model, visit, query, encoded))
 
     def recommend_users(
         self,
@@ -580,6 +595,7 @@ class Recommender:
         An item that the model has not seen is scored as one that nobody has, with a warning.
 
         The other options are those of `recommend`, but seen and marked items stay by default.
+        They get the default scores, not those that `recommend` has for repeats.
         """
         model = self._fitted()
         n, filters = MAX_IDS if n is None else n, (items, exclude_items, min_ratings, max_per)
@@ -597,6 +613,8 @@ class Recommender:
         item: object,
         n: int | None = 5,
         *,
+        by: str | None = None,
+        exclude_seen: bool = True,
         popularity: float | None = None,
         history: RatingsLike | None = None,
         at: object = None,
@@ -612,15 +630,14 @@ class Recommender:
             How many rows to return, largest first. None returns all of the user's items, and a
             last row whose item is None. That is the rest of the score: popularity and, for
             ratings, the predicted rating. The rows then sum to the score that `recommend` gives.
-        popularity, history, at, titles
-            As for `recommend`.
+        by, exclude_seen, popularity, history, at, titles
+            As in the call to `recommend` or `recommend_for` whose score is to be explained.
         """
         model = self._fitted()
-        query = make_query(model, ListOptions(popularity=popularity, at=at))
-        require_blend(query, "An explanation")
+        options = ListOptions(by=by, popularity=popularity, exclude_seen=exclude_seen, at=at)
         limit = None if n is None else checks.whole("n", n, 1)
-        row, titled = item_row(model, item), Titles.read(titles, model.items.ids, "item")
-        table = explanation(model, user, row, query, limit, history, self._resources())
+        titled = Titles.read(titles, model.items.ids, "item")
+        table = explanation(model, user, item, options, limit, history, self._resources())
         return titled.add_to_frame(table)
 
     def similar_items(
@@ -645,7 +662,7 @@ class Recommender:
         """
         model = self._fitted()
         options = ListOptions(n, by, items=among, exclude_items=exclude_items, max_per=max_per)
-        query = make_query(model, options._replace(min_ratings=min_ratings))
+        query = make_neighbor_query(model, options._replace(min_ratings=min_ratings), _ITEMS)
         with self._runner() as runner:
             return deliver_neighbors(
                 model, _ITEMS, items, query, runner, out, storage_options, titles
@@ -666,7 +683,7 @@ class Recommender:
         """Return the nearest neighbours of `users`, as `similar_items` does for items."""
         model = self._fitted()
         options = ListOptions(n, by, items=among, exclude_items=exclude_users)
-        query = make_query(model, options._replace(min_ratings=min_ratings), _USERS)
+        query = make_neighbor_query(model, options._replace(min_ratings=min_ratings), _USERS)
         with self._runner() as runner:
             return deliver_neighbors(model, _USERS, users, query, runner, out, storage_options)
 

@@ -87,6 +87,17 @@ def ratings_of(
     return ratings
 
 
+def pairs_to_mark(X: RatingsLike, model: Model) -> Ratings:
+    """Return the rows of `X`, which is like the training source or has only users and items."""
+    try:
+        return ratings_of(X, model=model, event=False)
+    except InputError:
+        if model.events is not None:
+            raise
+    options = Options(rating=False, event=False, remembered=model.reading)
+    return as_ratings(unblocked(X), None, options, (model.users.ids, model.items.ids))
+
+
 def optional_ratings(X: RatingsLike | None, model: Model) -> Ratings | None:
     """Return those rows of a `history=` that count for `model`, or None if it is None."""
     return None if X is None else counted_history(ratings_of(X, model=model), model)

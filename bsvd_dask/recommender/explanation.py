@@ -1,7 +1,5 @@
 """The table that `explain` returns, for a known user or a visitor."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_list_like
@@ -14,11 +12,11 @@ from bsvd_dask.serving.batches import one_user
 from bsvd_dask.serving.explain import explain
 from bsvd_dask.serving.listing import labels_or_none
 from bsvd_dask.serving.lookup import locate, select_ids
-from bsvd_dask.serving.recommend import as_visitor
-from bsvd_dask.serving.top_n import TopNQuery
+from bsvd_dask.serving.queries import ListOptions, make_query, require_blend
+from bsvd_dask.serving.visitor import as_visitor, read_visit
 
 
-def item_row(model: Model, item: object) -> int:
+def _item_row(model: Model, item: object) -> int:
     """Return the row of one item, which the model must know."""
     if item is None or is_list_like(item):
         raise InputError(f"item must be one id, not a {type(item).__name__}.", "item")
@@ -31,18 +29,22 @@ def item_row(model: Model, item: object) -> int:
 def explanation(
     model: Model,
     user: object,
-    row: int,
-    query: TopNQuery,
+    item: object,
+    options: ListOptions,
     limit: int | None,
     history: RatingsLike | None,
     resources: Resources,
 ) -> pd.DataFrame:
-    """Return the `limit` items of `user` that add most to the score of the item in `row`.
+    """Return the `limit` items of `user` that add most to the score of `item`.
 
     Without a limit, these are all of the user's items, and a last row for the rest of the score.
     """
-    if user is None or isinstance(user, Mapping) or is_list_like(user):
-        model, batch = as_visitor(model, user)
+    visit = read_visit(model, user, "user") if user is None or is_list_like(user) else None
+    query = make_query(model, options, visit=visit)
+    require_blend(query, "An explanation")
+    row = _item_row(model, item)
+    if visit is not None:
+        model, batch = as_visitor(model, visit)
     else:
         with resources.open() as runner:
             selection = select_ids(model.users, user, "user")

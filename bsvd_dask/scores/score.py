@@ -191,6 +191,17 @@ class Score:
             total += term.contributions(entries, items)
         return total
 
+    def popularity(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return what the terms of popularity add to the score of `users[n]` for `items[n]`."""
+        total = np.zeros(len(items), np.float32)
+        for term in self._terms:
+            if isinstance(term, Dense) and term.is_popularity:
+                products = np.einsum("nk,nk->n", term.queries[users], term.vectors[items])
+                total += products if term.scales is None else products * term.scales[items]
+            elif isinstance(term, Offsets) and term.is_popularity:
+                total += term.values[items] * term.weight
+        return total
+
     # The export. `user_vectors() @ item_vectors().T` is the score without its sparse terms.
 
     @property

@@ -41,10 +41,10 @@ def explain(model: Model, user: UserBatch, item: int, query: TopNQuery) -> Expla
     return Explanation(entries.indices[order], contributions[order], rest)
 
 
-def _best_columns(matrix: CSR) -> np.ndarray:
-    """Return the first column with each row's greatest value, or -1 if that is not positive."""
-    matrix, best = matrix.where(matrix.data > 0), np.full(len(matrix), -1)
-    filled = matrix.counts > 0
+def _best_columns(matrix: CSR, floors: np.ndarray) -> np.ndarray:
+    """Return the first column with each row's greatest value, or -1 if none exceeds its floor."""
+    matrix = matrix.where(matrix.data > np.repeat(floors, matrix.counts))
+    best, filled = np.full(len(matrix), -1), matrix.counts > 0
     maxima = np.maximum.reduceat(matrix.data, matrix.indptr[:-1][filled])
     tied = matrix.where(matrix.data == np.repeat(maxima, matrix.counts[filled]))
     best[filled] = tied.indices[tied.indptr[:-1][filled]]
@@ -54,10 +54,13 @@ def _best_columns(matrix: CSR) -> np.ndarray:
 def main_reasons(
     model: Model, batch: UserBatch, query: TopNQuery, owners: np.ndarray, items: np.ndarray
 ) -> np.ndarray:
-    """Return the row of the liked item that adds most to each pair's score, or -1 if none adds.
+    """Return the row of the liked item that adds most to each pair's score, or else -1.
+
+    That item must add more than popularity does. Nearly any item adds a little to a best-seller,
+    which would be listed without it too.
 
     Pair n is of the user at position `owners[n]` in the batch, and the item at row `items[n]`,
-    which is -1 for an unknown item.
+    which is -1 where no reason is wanted.
     """
     is_known, reasons = batch.rows >= 0, np.full(len(owners), -1)
     pairs = np.flatnonzero(is_known[owners] & (items >= 0))
@@ -71,5 +74,6 @@ def main_reasons(
     for at in np.array_split(np.arange(len(pairs)), n_terms // _TERMS_AT_A_TIME + 1):
         entries = liked.take(users[at])
         values = score.contributions(entries, items[pairs[at]])
-        reasons[pairs[at]] = _best_columns(CSR(entries.indptr, entries.indices, values))
+        floors = score.popularity(users[at], items[pairs[at]]).clip(0)
+        reasons[pairs[at]] = _best_columns(CSR(entries.indptr, entries.indices, values), floors)
     return reasons

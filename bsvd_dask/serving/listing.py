@@ -31,6 +31,7 @@ class ListColumns(NamedTuple):
     predicted_rating: np.ndarray | None = None  # for recommendations only
     known: np.ndarray | None = None  # likewise: whether the model has seen the user and the item
     because: np.ndarray | None = None  # on request: the row of the main reason, or -1
+    repeat: np.ndarray | None = None  # with it, where lists may hold a user's own items: a mask
 
     @classmethod
     def of(cls, top: TopK) -> "ListColumns":
@@ -53,14 +54,19 @@ class ListColumns(NamedTuple):
 def with_details(
     model: Model, batch: UserBatch, query: TopNQuery, lists: ListColumns, items: np.ndarray
 ) -> ListColumns:
-    """Return `lists` with `known` and, where they apply, `because` and `predicted_rating`.
+    """Return `lists` with `known` and, where they apply, reasons and `predicted_rating`.
 
     `items` has the model's row for each listed item, or -1 for an unknown one.
     """
     users = batch.rows.take(lists.owner)
     lists = lists._replace(known=(users >= 0) & (items >= 0))
     if query.reasons:
-        lists = lists._replace(because=main_reasons(model, batch, query, lists.owner, items))
+        types, others = model.event_types, items
+        if not query.exclude_seen or (types is not None and types.seen_types is not None):
+            pairs = lists.owner.astype(np.uint32), items.clip(0).astype(np.uint32)
+            is_repeat = (items >= 0) & batch.history.contains(*pairs)
+            lists, others = lists._replace(repeat=is_repeat), np.where(is_repeat, -1, items)
+        lists = lists._replace(because=main_reasons(model, batch, query, lists.owner, others))
     if (factors := model.get(Factors)) is None:
         return lists
     seconds = None if query.seconds is None else np.full(len(users), query.seconds)

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 from bsvd_dask import checks
+from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import MAX_IDS
 from bsvd_dask.data.time_units import parse_time, to_seconds, unclear_time
 from bsvd_dask.errors import InputError
 from bsvd_dask.factors.part import Factors, time_binning
+from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.model.model import Model
+from bsvd_dask.model.score_spec import Horizon
 from bsvd_dask.serving.caps import Caps
 from bsvd_dask.serving.filters import Filter
 from bsvd_dask.serving.top_n import TopNQuery
@@ -48,8 +51,34 @@ def _time_in_seconds(model: Model, at: object) -> float | None:
     return float(seconds[0])
 
 
-def make_query(model: Model, options: ListOptions, axis: int = 1) -> TopNQuery:
-    """Check the options for top-N lists of items (axis 1) or of users (axis 0)."""
+def _horizon(model: Model, by: str | None, visit: CSR | None) -> Horizon:
+    """Return what the lists are for. Refuse `by="next"` if the model has learnt no order."""
+    lists, is_in_order = model.get(ListModel), visit is not None and visit.times is not None
+    if lists is not None and lists.knows_order:
+        return "next" if by == "next" or (by is None and is_in_order) else "ahead"
+    if by != "next":
+        return "ahead"
+    options: tuple[str, ...]
+    if model.events is None or lists is None:
+        cause, options = 'is of ratings. Fit them as events, with method="implicit"', ("method",)
+    elif lists.options.half_life is None:
+        cause, options = 'was told to ignore it. Fit again with half_life="auto"', ("half_life",)
+    elif model.events.time_unit is None:
+        cause = "learnt from events without times. Fit again with timestamp= or position="
+        options = "timestamp", "position"
+    else:
+        cause, options = "comes from an older version. Fit it again, or update it", ()
+    message = f'by="next" needs the order of events, but this model {cause}, or leave by= out.'
+    raise InputError(message, "by", *options)
+
+
+def make_query(
+    model: Model, options: ListOptions, axis: int = 1, visit: CSR | None = None
+) -> TopNQuery:
+    """Check the options for top-N lists of items (axis 1) or of users (axis 0).
+
+    After a `visit` (see visitor.py) that is in order, lists are by default for the next event.
+    """
     by, popularity = options.by, options.popularity
     checks.choice("reasons", options.reasons, (True, False))
     checks.choice("by", by, (None, "blend", "rating", "next"))
@@ -66,7 +95,7 @@ def make_query(model: Model, options: ListOptions, axis: int = 1) -> TopNQuery:
     query = TopNQuery(
         n=checks.whole("n", options.n, 1, MAX_IDS),
         by="blend" if model.can_blend and by != "rating" else "rating",
-        horizon="next" if by == "next" else "ahead",
+        horizon=_horizon(model, by, visit),
         popular_if_unknown=by != "rating",
         filter=passing,
         caps=Caps.of(model, options.max_per, passing.allowed),
@@ -89,6 +118,17 @@ def make_query(model: Model, options: ListOptions, axis: int = 1) -> TopNQuery:
             "n_factors",
         )
     return query
+
+
+def make_neighbor_query(model: Model, options: ListOptions, axis: int) -> TopNQuery:
+    """Check the options for lists of similar users (axis 0) or items."""
+    if options.by == "next":
+        raise InputError(
+            'by="next" ranks for a user\'s next event, and similarity has no order. Leave by= out. '
+            "For what follows an item, recommend to a visitor who has only that one.",
+            "by",
+        )
+    return make_query(model, options, axis)
 
 
 def require_blend(query: TopNQuery, purpose: str, *options: str) -> None:

@@ -1,14 +1,13 @@
 """Top-N recommendation and k-nearest-neighbour search, from ids to a table of results.
 
 top_n.py finds the best items. This module cuts the work into batches, runs them on threads or a
-cluster, and collects or streams the results. A visitor whom the model has not seen is first folded
-in: their factors are solved from their ratings, with the items held fixed.
+cluster, and collects or streams the results.
 """
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias, TypeVar, cast
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,9 +18,8 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import InputWarning, warn
+from bsvd_dask.errors import InputError, InputWarning, warn
 from bsvd_dask.factors.part import Factors
-from bsvd_dask.io.cells import to_arrow, to_ratings
 from bsvd_dask.io.location import Location
 from bsvd_dask.io.write import writers
 from bsvd_dask.io.write.parquet_folder import part_path, replacing_folder
@@ -38,11 +36,11 @@ from bsvd_dask.serving.batches import (
 from bsvd_dask.serving.choice import choose, pool_size
 from bsvd_dask.serving.id_tables import select_known
 from bsvd_dask.serving.listing import ListColumns, Listing, consume_concatenating, recommend_rows
-from bsvd_dask.serving.lookup import locate, select_ids
+from bsvd_dask.serving.lookup import select_ids
 from bsvd_dask.serving.neighbours import Similarity, similarity
 from bsvd_dask.serving.search_device import search_device
 from bsvd_dask.serving.top_n import TopNQuery
-from bsvd_dask.serving.visitor import with_visitor
+from bsvd_dask.serving.visitor import as_visitor, continued
 
 Result = TypeVar("Result")
 TableTransform: TypeAlias = Callable[[pa.Table], pa.Table]
@@ -74,6 +72,16 @@ def _write_batch(
     columns = make_lists(model, batch, query, *inputs)
     listing = Listing(columns, _SIDE_NAMES, Selection(user_ids, batch.rows), model.sides, items)
     writers.write_table(finish(listing.to_arrow()), part_path(folder, batch.number))
+
+
+def _session_rows(model: Model, batch: UserBatch, query: TopNQuery, session: CSR) -> ListColumns:
+    """Return the list of one user after a `session`. An unknown user is scored as a visitor."""
+    if batch.rows[0] >= 0:
+        history = continued(model, batch.history, session)
+        return recommend_rows(model, batch._replace(history=history), query)
+    model, visitor = as_visitor(model, session)
+    lists = recommend_rows(model, visitor._replace(marked=batch.marked), query)
+    return lists._replace(known=np.zeros(len(lists.owner), bool))
 
 
 def _need_history(model: Model, history: Ratings | None, query: TopNQuery) -> None:
@@ -108,9 +116,18 @@ class Recommendations:
         history: Ratings | None,
         runner: Runner,
         device: str = "cpu",
+        session: CSR | None = None,
     ) -> None:
-        self.model = model
-        self._set_users(select_ids(model.users, users, "users"), query, history)
+        self.model, selection = model, select_ids(model.users, users, "users")
+        if session is not None:
+            if len(selection) != 1:
+                raise InputError(
+                    f"session= holds the events of one user, and this call is for "
+                    f"{len(selection):,}. Name that user. The model need not know them.",
+                    "session",
+                )
+            self.make_lists = partial(_session_rows, session=session)
+        self._set_users(selection, query, history)
         n_users, n_items = len(self.selection), model.shape[1]
         self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
         device_name = search_device(device, self.runner, n_users * n_items)
@@ -188,56 +205,11 @@ class Recommendations:
             write(finish(self._listing(columns).to_arrow()))
 
 
-def _visitor_ratings(model: Model, ratings: object) -> CSR:
-    """Convert {item: rating} to a matrix with one row. Unknown items and NaNs are left out.
-
-    For a model of events, the values are counts of the heaviest type. A plain list of items
-    has one full event for each mention.
-    """
-    if ratings is None:
-        ratings = {}
-    if model.events is not None and not isinstance(ratings, Mapping | pd.Series):
-        several = isinstance(ratings, Iterable) and not isinstance(ratings, str | bytes)
-        mentions = Counter(cast(Iterable[object], ratings) if several else [ratings])
-        ratings = {item: n * (model.events.types.unit or 1) for item, n in mentions.items()}
-    if not isinstance(ratings, Mapping | pd.Series):
-        raise ValueError(
-            f"Give a visitor's ratings as {{item: rating}}, not as a {type(ratings).__name__}."
-        )
-    items, cells = zip(*ratings.items(), strict=True) if len(ratings) else ((), ())
-    rows = locate(model.items.ids, items, "items").rows
-    values = to_ratings(to_arrow(list(cells)), None, lambda n: f"The item {items[n]!r}")
-    if model.events is not None:
-        usable = np.flatnonzero((rows >= 0) & (np.abs(values) > 0))
-        entries = np.zeros(len(usable), np.uint32), rows[usable].astype(np.uint32), values[usable]
-        return CSR.from_coo((1, model.shape[1]), entries).sum_duplicates()
-    # Two keys, such as 5 and "5", may name one item. In reverse order, the later one is kept.
-    usable = np.flatnonzero((rows >= 0) & ~np.isnan(values))[::-1]
-    rows, kept = np.unique(rows[usable], return_index=True)
-    return CSR(np.array([0, len(rows)]), rows.astype(np.uint32), values[usable[kept]])
-
-
-def as_visitor(
-    model: Model, ratings: object, features: CSR | None = None
-) -> tuple[Model, UserBatch]:
-    """Fold in a visitor with the `ratings` {item: rating}. Return a model and a batch of one user.
-
-    The visitor is row 0 of that model. A visitor with no rating of a known item and no `features`
-    is an unknown user instead, at row -1 of the unchanged model.
-    """
-    rated = _visitor_ratings(model, ratings)
-    if len(rated.indices) or features is not None:
-        scorer, row = with_visitor(model, rated, features), 0
-    else:
-        scorer, row = model, -1
-    return scorer, UserBatch(0, np.array([row]), rated, CSR.empty(1))
-
-
 def recommend_for(
-    model: Model, ratings: object, query: TopNQuery, features: CSR | None = None
+    model: Model, visit: CSR, query: TopNQuery, features: CSR | None = None
 ) -> pd.DataFrame:
     """Return the list for a visitor, as `as_visitor` takes one. Its `user` column is None."""
-    columns = recommend_rows(*as_visitor(model, ratings, features), query)
+    columns = recommend_rows(*as_visitor(model, visit, features), query)
     ids = {"user": np.full(len(columns.owner), None), "item": model.items.labels[columns.listed]}
     return columns.to_frame(ids, model.items)
 

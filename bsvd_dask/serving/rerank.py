@@ -133,7 +133,8 @@ class Reranking(Recommendations):
         self._one_batch: CSR | None = None
         if chunk is None or not self._plan_one_batch(chunk):
             self._plan_batches()
-        self._set_users(self.selection, query, history)
+        # Seen candidates stay by default, which does not ask for repeats to be ranked first.
+        self._set_users(self.selection, query._replace(repeats=False), history)
         self.inputs += source.paths
 
     def _select(self, user_ids: pa.Array, item_ids: pa.Array) -> Selection:

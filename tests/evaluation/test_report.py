@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import clicks
+from helpers import clicks, with_tastes
 from playwright.sync_api import sync_playwright
 
 from bsvd_dask import BlockSVD, plots, read_ratings, write_report
@@ -39,7 +39,8 @@ def open_page(browser, path, width=1000):
 def test_the_page_is_whole_and_shows_ids_and_titles_as_text(
     browser, train, held_out, tmp_path, width
 ):
-    train, test = (part.assign(user=HOSTILE + part.user.astype(str)) for part in (train, held_out))
+    parts = map(with_tastes, (train, held_out))
+    train, test = (part.assign(user=HOSTILE + part.user.astype(str)) for part in parts)
     titles = train[["item"]].drop_duplicates().assign(title="</td>" + HOSTILE)
     titles.to_csv(tmp_path / "titles.csv", index=False)
     model = BlockSVD(n_epochs=3).fit(train, validation=test)

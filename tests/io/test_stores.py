@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT
+from helpers import ROOT, with_tastes
 
 from bsvd_dask import read_ratings
 from bsvd_dask.cli import main
@@ -126,7 +126,7 @@ def test_failures_over_http_are_explained_without_the_signature(web):
 def test_the_tutorials_nightly_job_on_s3(kind, s3, ratings, tmp_path, monkeypatch, capsys):
     tutorial = (ROOT / "docs" / "tutorial.md").read_text("utf-8")
     train, *nightly = re.findall(r"^bsvd (.*\$STORE.*)$", tutorial, re.MULTILINE)
-    store = f"{s3.url}/shop"
+    store, ratings = f"{s3.url}/shop", with_tastes(ratings)
 
     def export(day, rows):
         text = rows.set_axis(["taster", "wine", "verdict"], axis=1).to_csv(index=False)

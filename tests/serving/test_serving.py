@@ -17,7 +17,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import FORMATS, ROOT, clicks, with_times
+from helpers import FORMATS, ROOT, clicks, with_tastes, with_times
 from hypothesis import given
 from hypothesis import strategies as st
 from werkzeug.serving import make_server
@@ -181,9 +181,10 @@ def test_a_visitors_explanation_sums_to_their_score():
 
 
 @pytest.mark.parametrize("kind", ["ratings", "text ids"])
-def test_reasons_are_the_first_liked_item_of_the_explanation(kind, monkeypatch, tmp_path):
+def test_a_reason_is_the_first_liked_item_of_the_explanation(kind, monkeypatch, tmp_path):
     monkeypatch.setattr("bsvd_dask.serving.explain._TERMS_AT_A_TIME", 500)
-    model, data = model_of(kind), KINDS[kind][0]
+    data = with_tastes(RATINGS, 150) if kind == "ratings" else WORDS
+    model = BlockSVD(16).fit(data)
     liked = data[data.rating >= data.rating.mean()] if "rating" in data else data
     titles = pd.DataFrame({"item": model.item_ids_, "title": [f"<{i}>" for i in model.item_ids_]})
     titles.to_csv(tmp_path / "t.csv", index=False)
@@ -192,10 +193,58 @@ def test_reasons_are_the_first_liked_item_of_the_explanation(kind, monkeypatch, 
     for row in lists.itertuples():
         rows = model.explain(row.user, row.item, 1000)
         rows = rows[rows.item.isin(liked.item[liked.user == row.user]) & (rows.contribution > 0)]
-        assert row.because == next(iter(rows.item), None)
-        assert pd.isna(row.because_title) if rows.empty else row.because_title == f"<{row.because}>"
+        if row.because is None:
+            assert pd.isna(row.because_title)
+        else:
+            assert (row.because, row.because_title) == (rows.item.iloc[0], f"<{row.because}>")
+    assert lists.because.notna().any()
     model.recommend(users, 3, out=tmp_path / "l.parquet", **options)
     assert pd.read_parquet(tmp_path / "l.parquet").because_title.equals(lists.because_title)
+
+
+def test_a_reason_adds_more_than_popularity_does():
+    best_seller = [(user, 0) for user in range(0, 150, 2)]
+    model, seen = BlockSVD(16).fit([*CLICKS.itertuples(index=False), *best_seller]), set()
+    for visitor in ([1], [1, 2], [3, 8, 13, 4]):
+        for row in model.recommend_for(visitor, 150, reasons=True).itertuples():
+            rows = model.explain(visitor, row.item, None)
+            lifts = rows.contribution.iloc[0] > max(rows.contribution.iloc[-1], 0)
+            assert row.because == (rows.item[0] if lifts else None)
+            seen.add((lifts, rows.contribution.iloc[0] > 0))
+    assert {(True, True), (False, True)} <= seen
+
+
+def test_cartoons_are_no_reason_for_pulp_fiction(real_data):
+    model = BlockSVD().fit(real_data / "ml-latest-small.csv.gz")
+    toy_story, finding_nemo, lion_king, pulp_fiction, aladdin, toy_story_2 = (
+        1,
+        6377,
+        364,
+        296,
+        588,
+        3114,
+    )
+    lists = model.recommend_for({toy_story: 5, finding_nemo: 5, lion_king: 5}, 100, reasons=True)
+    reasons = lists.set_index("item").because[[pulp_fiction, aladdin, toy_story_2]]
+    assert reasons.tolist() == [None, lion_king, toy_story]
+
+
+@pytest.mark.parametrize("kind", ["ratings", "text ids"])
+def test_a_repeat_is_called_one(kind, tmp_path):
+    model, data = model_of(kind), KINDS[kind][0]
+    options, own = (
+        {"reasons": True, "exclude_seen": False},
+        set(zip(data.user, data.item, strict=True)),
+    )
+    lists = model.recommend(**options)
+    assert lists["repeat"].tolist() == [
+        pair in own for pair in zip(lists.user, lists.item, strict=True)
+    ]
+    assert lists["repeat"].any()
+    assert lists.because[lists["repeat"]].isna().all()
+    model.recommend(out=tmp_path / "l.csv", **options)
+    assert pd.read_csv(tmp_path / "l.csv")["repeat"].equals(lists["repeat"])
+    assert "repeat" not in model.recommend(reasons=True)
 
 
 def test_explain_refuses_what_it_cannot_explain():
@@ -396,10 +445,12 @@ def test_files_of_older_versions_open_with_mmap(path):
 # Examples
 
 
-def test_the_web_service_picks_up_a_new_model(tmp_path, monkeypatch):
+def test_the_web_service_picks_up_a_new_model_and_new_stock(tmp_path, monkeypatch):
     path = tmp_path / "m.bsvd"
     model_of("events").save(path)
     monkeypatch.setenv("BSVD_MODEL", str(path))
+    monkeypatch.setenv("BSVD_STOCK", str(stock := tmp_path / "stock.csv"))
+    CLICKS.drop_duplicates("item").to_csv(stock, index=False)
     app = runpy.run_path(str(EXAMPLES / "web_service.py"))["app"]
     server = make_server("127.0.0.1", 0, app, threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -413,6 +464,8 @@ def test_the_web_service_picks_up_a_new_model(tmp_path, monkeypatch):
         assert first == model_of("events").recommend(7, 5).item.tolist()
         assert items("item=3&item=8") == model_of("events").recommend_for([3, 8]).item.tolist()
         assert items("user=nobody") == items("")
+        after_clicks = model_of("events").recommend(7, session=first[:2]).item.tolist()
+        assert items(f"user=7&item={first[0]}&item={first[1]}") == after_clicks
         with pytest.raises(HTTPError, match="400"):
             items("user=7&n=0")
         with BlockSVD.editing(path) as model:
@@ -423,6 +476,9 @@ def test_the_web_service_picks_up_a_new_model(tmp_path, monkeypatch):
         (tmp_path / "damaged").write_bytes(path.read_bytes()[:-100])
         (tmp_path / "damaged").replace(path)
         assert items("user=7&n=5") == second
+        pd.DataFrame({"item": second[1:3]}).to_csv(tmp_path / "new.csv", index=False)
+        (tmp_path / "new.csv").replace(stock)
+        assert items("user=7&n=5") == second[1:3]
     finally:
         server.shutdown()
         server.server_close()

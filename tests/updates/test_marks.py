@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from helpers import clicks
 
-from bsvd_dask import BlockSVD, load
+from bsvd_dask import BlockSVD, load, read_ratings
 
 CATALOGUE = pd.DataFrame({"item": range(41)}).assign(kind=lambda f: "k" + (f.item % 5).astype(str))
 NEW_ITEM = 40  # has only features
@@ -61,6 +61,17 @@ def test_forget_removes_marks_and_their_ids(kind, tmp_path):
     assert NEW_ITEM in listed(model, 3)
     assert 7 in listed(model, "ann@example")
     assert 8 not in listed(model, 900)
+
+
+@pytest.mark.parametrize("names", [("user", "item", "rating"), ("reader", "book", "stars")])
+def test_a_model_of_ratings_takes_marks_without_ratings(names, tmp_path):
+    log("ratings").set_axis(names, axis=1).to_csv(tmp_path / "r.csv", index=False)
+    roles = dict(zip(("user", "item", "rating"), names, strict=True))
+    model = BlockSVD(4).fit(read_ratings(tmp_path / "r.csv", **roles))
+    before = model.recommend(3, 100).item.tolist()
+    pd.DataFrame([(3, before[0])], columns=names[:2]).to_csv(tmp_path / "p.csv", index=False)
+    model.mark_seen(tmp_path / "p.csv").mark_seen([(3, before[1])])
+    assert listed(model, 3) == set(before[2:])
 
 
 def test_a_model_without_ratings_keeps_marks(tmp_path):
