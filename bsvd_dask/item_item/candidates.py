@@ -26,7 +26,7 @@ from bsvd_dask.tuning.metrics import find_hits
 # `LANES`. The new ones are a few of each kind of popularity, and else the best by personal terms.
 N_UNSEEN, _N_OWN = 64, 32
 _N_POPULAR = 8
-_USERS_PER_TASK = 512
+_USERS_PER_TASK = 256
 _SHORT, _SHORT_ONE_IN = 2, 8  # One in eight users also comes with only up to two items.
 
 
@@ -73,6 +73,11 @@ class Candidates(NamedTuple):
     hits: np.ndarray  # bool (users, horizons, candidates), in the order of `Sample.liked`
     n_liked: np.ndarray  # (users, horizons, 2): their hits among all unseen items, and among all
     weights: np.ndarray  # (users,)
+
+
+def _batches(n_users: int) -> list[slice]:
+    starts = range(0, n_users, _USERS_PER_TASK)
+    return [slice(start, min(start + _USERS_PER_TASK, n_users)) for start in starts]
 
 
 def _own_items(history: CSR, scorer: Scorer) -> np.ndarray:
@@ -135,15 +140,14 @@ class CandidateSearch:
             return np.hstack([items, _own_items(sample.history, self.scorer)])
         return items
 
-    def _values(self, history: CSR, items: np.ndarray) -> np.ndarray:
-        """Return the wanted terms at `items`, in the order of `Weights.to_vector`."""
+    def _compute(self, history: CSR, items: np.ndarray, out: np.ndarray) -> None:
+        """Write the wanted terms at `items` to `out`, in the order of `Weights.to_vector`."""
         scorer, wanted = self.scorer, self.wanted
         weightings = [k for k in Weighting if wanted.personal[k].any()]
         profiles = scorer.profiles(history, weightings)
         gains = scorer.gains(profiles, self.energy_to_mean_square)
         pattern = np.arange(len(items) + 1) * items.shape[1], items.ravel().astype(np.uint32)
-        values = np.empty((len(items), wanted.to_vector().sum(), items.shape[1]), np.float32)
-        columns = iter(values.transpose(1, 0, 2))
+        columns = iter(out.transpose(1, 0, 2))
         for k, matrix in np.argwhere(wanted.personal[weightings]):
             shares = np.zeros_like(profiles.evidence)
             shares[:, k] = gains[:, k, matrix]
@@ -161,10 +165,25 @@ class CandidateSearch:
             next(columns)[:] = self.biases[items]
         for kind in np.flatnonzero(wanted.exponents):
             next(columns)[:] = scorer.logs[:, kind][items] - scorer.mean_logs[kind]
+
+    def values(self, history: CSR, items: np.ndarray, runner: Runner) -> np.ndarray:
+        """Return `Candidates.values` for users who have `history`, and rows of `items`."""
+        shape = len(items), int(self.wanted.to_vector().sum()), items.shape[1]
+        values, items = np.empty(shape, np.float32), items.clip(0)
+        runner.local.map(
+            lambda rows: self._compute(
+                history.cut(rows.start, rows.stop), items[rows], values[rows]
+            ),
+            _batches(len(items)),
+        )
         return values
 
-    def _of_some(self, sample: Sample) -> Candidates:
-        items = self._find(sample)
+    def run(self, sample: Sample, runner: Runner) -> Candidates:
+        """Return the candidates of the users of `sample`, computed on this process's threads."""
+        users = np.arange(len(sample.weights))
+        self._find(sample.take(users[:1]))  # builds the index that the tasks share
+        parts = [sample.take(users[rows]) for rows in _batches(len(users))]
+        items = np.concatenate(runner.local.map(self._find, parts))
         hits = np.stack([find_hits(items, liked) for liked in sample.liked.values()], axis=1)
         rows = np.flatnonzero(hits.any(axis=(1, 2)))
         sample, items, types = sample.take(rows), items[rows], self.scorer.lists.confidence.types
@@ -173,19 +192,8 @@ class CandidateSearch:
             (liked.where(~seen.contains(liked.rows, liked.indices)).counts, liked.counts)
             for liked in sample.liked.values()
         ]
-        return Candidates(
-            self._values(sample.history, items.clip(0)),
-            items >= 0,
-            find_hits(items, seen),
-            hits[rows],
-            np.transpose(n_liked, (2, 0, 1)),
-            sample.weights,
-        )
-
-    def run(self, sample: Sample, runner: Runner) -> Candidates:
-        """Return the candidates of all users of `sample`, computed on this process's threads."""
-        self._find(sample.take(np.arange(1)))  # builds the index that the tasks share
-        rows = np.arange(len(sample.weights))
-        parts = [sample.take(rows[at : at + _USERS_PER_TASK]) for at in rows[::_USERS_PER_TASK]]
-        found = runner.local.map(self._of_some, parts)
-        return Candidates(*map(np.concatenate, zip(*found, strict=True)))
+        is_seen = np.zeros(items.shape, bool)  # The search has left out all that the users had.
+        is_seen[:, N_UNSEEN:] = find_hits(items[:, N_UNSEEN:], seen)
+        values = self.values(sample.history, items, runner)
+        counts = np.transpose(n_liked, (2, 0, 1))
+        return Candidates(values, items >= 0, is_seen, hits[rows], counts, sample.weights)

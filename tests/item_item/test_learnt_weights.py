@@ -164,7 +164,7 @@ def test_the_terms_that_are_learnt_add_up_to_the_score_that_is_served(model, tas
     search = CandidateSearch(scorer, start_of(lists, task), used, None)
     items = search._find(Sample(histories, histories, {}, np.ones(50)))
     ends, nobody = (used.personal.sum(), mask.sum() - used.exponents.sum()), items < -1
-    values = search._values(histories, items.clip(0))
+    values = search.values(histories, items, Threads(1))
     problem = RankingProblem(values, np.arange(mask.sum()), ends, ~nobody, nobody, np.ones(50))
     softmax_loss(problem, weights.to_vector()[mask], 1, learnt := np.zeros(items.shape, "f4"))
 
