@@ -108,7 +108,7 @@ def _partition(
     chunks = [part[position] for part, position in zip(source_parts, positions, strict=True)]
     ratings = [np.ones(c.size, np.float32) if c.ratings is None else c.ratings for c in chunks]
     users, items = (
-        _concatenate([np.asarray(chunk.ids(axis)) for chunk in chunks])
+        _concatenate([np.asarray(chunk.items if axis else chunk.users) for chunk in chunks])
         if side is None
         else _global_codes(chunks, axis, side)
         for axis, side in enumerate(ids)

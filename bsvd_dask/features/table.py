@@ -17,12 +17,13 @@ from bsvd_dask.io.chunk import empty_cells
 from bsvd_dask.io.ids import Column, Ids, encode
 from bsvd_dask.io.read.metadata import INDEX, Cells, GivenTable, id_names
 from bsvd_dask.io.roles import is_index_name, list_names, name_key
-from bsvd_dask.io.spelling import TEXT, canonical, integers_if_plain, match_key
+from bsvd_dask.io.spelling import TEXT, as_ids, canonical, integers_if_plain, match_key
 
 _NEARLY = 2 / 3  # This share counts as nearly all, such as of the ids that the best column matches.
 _PROPERTY_ENDINGS = ("property", "key", "attribute", "attr", "feature", "field", "variable", "name")
 _SURE_NAMES = ("property", "attribute", "spec")  # whatever the next column is called
 _MAX_PIVOTED_CELLS = 2**26
+_EXPONENT = r"^\d(\.\d+)?[eE]\+0\d$"  # as numpy.savetxt writes ids. Longer ones may be rounded.
 
 
 class FeatureTable(NamedTuple):
@@ -100,6 +101,8 @@ def encode_ids(cells: pa.Array) -> tuple[Column, np.ndarray | None]:
     """Encode the cells that are not empty as ids. Also returns their rows, unless that is all."""
     rows = None if (is_gap := empty_cells(cells)) is None else np.flatnonzero(~is_gap)
     codes, distinct = encode(cells if rows is None else cells.take(rows))
+    if distinct.type == TEXT and pc.all(pc.match_substring_regex(distinct, _EXPONENT)).as_py():
+        distinct = as_ids(distinct.cast(pa.float64())).cast(TEXT)
     if distinct.type == TEXT:  # two spellings of an id become one
         merged = encode(integers_if_plain(canonical(distinct)))
         codes, distinct = merged.codes[codes], merged.ids
@@ -205,11 +208,7 @@ def _without_bytes(table: GivenTable) -> dict[str, Cells]:
         kind = cells.type if isinstance(cells, pa.Array) else pa.null()
         while hasattr(kind, "value_type"):
             kind = kind.value_type
-        if (
-            pa.types.is_binary(kind)
-            or pa.types.is_large_binary(kind)
-            or (pa.types.is_fixed_size_binary(kind))
-        ):
+        if kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind):
             raise InputError(
                 f"The column {name!r} of {table.name} holds bytes. Decode them to text or to lists "
                 "of numbers, or drop the column."
@@ -256,9 +255,8 @@ def _pivoted(table: FeatureTable, key: str, value: str) -> FeatureTable:
     """Give each property a column. An id that has a property twice gets two rows."""
     encoded = clean_text(table.columns[key], [""]).fill_null(value).dictionary_encode()
     spellings = match_key(encoded.dictionary).to_pylist()
-    usual: dict[
-        str, str
-    ] = {}  # "Size" and "size" are one property, named as most of its rows have it
+    # "Size" and "size" are one property, named as most of its rows have it.
+    usual: dict[str, str] = {}
     for n in np.argsort(-np.bincount(encoded.indices), kind="stable"):
         usual.setdefault(spellings[n].lower(), spellings[n])
     names, merged = np.unique([usual[each.lower()] for each in spellings], return_inverse=True)

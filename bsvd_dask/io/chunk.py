@@ -44,13 +44,9 @@ class Chunk(NamedTuple):
         """The number of rows."""
         return len(self.users.codes if isinstance(self.users, Column) else self.users)
 
-    def ids(self, axis: int) -> Column | np.ndarray:
-        """The users (axis 0) or the items (axis 1), as they are held."""
-        return self.items if axis else self.users
-
     def column(self, axis: int) -> Column:
         """Return the users (axis 0) or the items, dictionary-encoded."""
-        ids = self.ids(axis)
+        ids = self.items if axis else self.users
         return ids if isinstance(ids, Column) else encode(pa.array(ids))
 
 

@@ -245,6 +245,11 @@ def test_one_odd_price_does_not_hide_the_header(tmp_path):
     assert kinds(model)["Variant Price"] == "number"
 
 
+def test_ids_may_be_written_with_an_exponent(tmp_path):
+    np.savetxt(tmp_path / "p.csv", np.c_[IDS, IDS % 6 / 4], delimiter=",")
+    assert fit(tmp_path / "p.csv").item_ids_.tolist() == list(IDS)
+
+
 SHUFFLED = RNG.permutation(np.arange(5, 65))  # lacks five of the rated ids
 
 

@@ -96,6 +96,8 @@ class Delimited:
         # The empty block at the end settles a quote that is still open.
         for block in chain(self.dialect.text.blocks(start, stop), [rest]):
             offset, data = Block(rest.offset, rest.data + block.data) if rest.data else block
+            if not data:
+                break
             rest = Block(0, b"")
             with suppress(ValueError):  # the slow parser then finds the line, or copes
                 columns = parse_with_arrow(self._pad_lines(data), self.dialect, self.types)
