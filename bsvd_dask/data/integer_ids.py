@@ -97,9 +97,8 @@ def consume_encoding_integers(
     ratings: EncodedRatings, axes: list[int], runner: Runner
 ) -> EncodedRatings:
     """Replace the plain integers of the sides `axes` by codes. This empties `ratings.parts`."""
-    # A few rows are encoded in this thread sooner than a scheduler could hand out the tasks.
-    is_small = len(ratings) < _SMALL_TABLE and not (runner.remote or runner.uses_gpu)
-    parts, graph = ratings.parts, Graph(wide=is_small)
+    parts, graph = ratings.parts, Graph()
+    graph.is_quick = len(ratings) < _SMALL_TABLE and not runner.uses_gpu
     largest_table = min(_TABLE_ENTRIES_PER_ROW * max(ratings.sizes) + _SMALL_TABLE, 2**32)
     ranges = runner.reduce(_ranges, parts, axes, merge=_merge_ranges) if axes else []
     columns: list[list[Handle]] = [[graph.add(_other_columns, part, axes) for part in parts]]

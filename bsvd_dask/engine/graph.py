@@ -48,6 +48,7 @@ class Graph:
     def __init__(self, *, wide: bool = False) -> None:
         self.wide = wide
         self.needs_gpu = False  # whether even a task without a placement must run on a GPU worker
+        self.is_quick = False  # whether its tasks take less time than handing them to threads
         self.calls: dict[Hashable, Call] = {}
         self.placements: dict[Hashable, int] = {}
         self.token = uuid.uuid4().hex  # Dask would merge equal keys, even those of two fits

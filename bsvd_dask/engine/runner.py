@@ -305,7 +305,7 @@ class Threads(Runner):
         if graph.wide:
             with nullcontext() if graph.needs_gpu else self._team(self.n_jobs).working():
                 return _run_in_order(graph, wanted)
-        if len(graph.calls) == 1:  # a lone task should not wait for a thread
+        if len(graph.calls) == 1 or graph.is_quick:  # a lone task should not wait for a thread
             return _run_in_order(graph, wanted)
         if not any(isinstance(arg, TaskRef) for call in graph.calls.values() for arg in call.args):
             # Independent tasks need no scheduler, whose own thread would compete for the GIL.

@@ -43,6 +43,7 @@ _OTHER_FORMATS = {
         "matrix or the array"
     ),
     rb"PK\x03\x04.{26}header\.json": "a saved model. Check the order of the arguments",
+    rb"PK\x03\x04.{26}mimetypeapplication/vnd\.oasis": "an OpenDocument file. Save it as xlsx",
     rb"\x93NUMPY": "a NumPy .npy file. Open it with numpy.load, and pass the array",
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Excel workbook. Save it as plain xlsx",
     rb"ARROW1\0|FEA1\0": f"an Arrow (Feather) file. Read it with pandas.read_feather {_AS_TABLE}",
