@@ -27,7 +27,7 @@ from bsvd_dask.features.regression import RegressionRows, fit_regression, sample
 from bsvd_dask.features.side import SideFeatures, TaskWeights
 from bsvd_dask.item_item.candidates import N_UNSEEN
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.item_item.score import z_scores
+from bsvd_dask.item_item.score import WeightedScore, z_scores
 from bsvd_dask.item_item.weights import ContentWeights, Task
 from bsvd_dask.kernels.cpu.softmax_loss import RankingProblem
 from bsvd_dask.model.model import Model
@@ -139,7 +139,8 @@ class _ColdStart(NamedTuple):
 
     def terms(self, spec: ScoreSpec, histories: CSR) -> list[np.ndarray]:
         """Return the term of each of the `ContentWeights`."""
-        score = self.model[ListModel].score(self.model, spec)
+        lists = self.model[ListModel]
+        score = WeightedScore(lists.scorer(self.model), lists.weights_for(spec), ContentWeights())
         profiles = score.profiles(histories)
         shares = score.shares(profiles)
         terms = [score.queries(profiles, shares) @ self.predicted.T]

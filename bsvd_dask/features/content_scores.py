@@ -62,13 +62,18 @@ def trust(features: SideFeatures, user_counts: np.ndarray) -> float:
     return max(explained / (explained + _IMPORTANCE_FLOOR), prior_share(user_counts))
 
 
+def _budget(n_items: int) -> int:
+    return max(_MIN_PRODUCTS, _PRODUCTS_PER_ITEM * n_items)
+
+
 def _searched_features(features: SideFeatures) -> CSR:
     """Return the tokens by which items are compared, each group scaled by its importance.
 
     Without any tokens, numbers and vectors stand in.
 
     A token that m items have costs m^2 products, so the commonest tokens are dropped until the
-    search fits its budget. Little is lost, since the regression learns common tokens best.
+    search fits its budget. Little is lost, since the regression learns common tokens best. While
+    features lead it cannot, and they stay.
     """
     matrix, space = features.matrix, features.space
     is_token = np.array([group.kind in TOKEN_KINDS for group in space.groups])
@@ -76,7 +81,7 @@ def _searched_features(features: SideFeatures) -> CSR:
     scales = np.sqrt(importance / max(importance.sum(), _IMPORTANCE_FLOOR))[space.group_of_feature]
     frequencies = bincount(matrix.indices, len(scales)) * (scales > 0)
     ascending = np.sort(frequencies)
-    budget = max(_MIN_PRODUCTS, _PRODUCTS_PER_ITEM * len(matrix))
+    budget = np.inf if features.lead else _budget(len(matrix))
     too_common = ascending[np.square(ascending, dtype=np.float64).cumsum() > budget]
     scales[(frequencies < 2) | (frequencies >= too_common.min(initial=len(matrix) + 1))] = 0
     values = matrix.data * scales.astype(np.float32)[matrix.indices]
@@ -99,7 +104,12 @@ class ContentSearch(NamedTuple):
     @classmethod
     def of(cls, features: SideFeatures) -> "ContentSearch":
         searched = _searched_features(features)
-        return cls(searched, searched.transposed(len(features.space.keys)))
+        by_feature = searched.transposed(len(features.space.keys))
+        if features.lead:  # To fit the budget, a common token finds only some of its items.
+            most = max(_budget(len(searched)) // max(len(searched.data), 1), _MAX_NEIGHBORS)
+            places = np.arange(len(searched.data)) - by_feature.indptr[by_feature.rows]
+            by_feature = by_feature.where(places < most)
+        return cls(searched, by_feature)
 
     def cosines(self, items: np.ndarray) -> CSR:
         """Return all cosines of `items` that are above 0. A row's columns are in no order."""
@@ -121,8 +131,8 @@ def _content_links(features: SideFeatures, counts: np.ndarray, shares: np.ndarra
     nearest = ContentSearch.of(features).nearest(items, k)
     nearest.data[:] *= np.repeat(shares[items], nearest.counts)
     own = CSR.join(len(counts), [nearest], [items])
-    # An item that nobody has also needs a row, for a visitor who has it.
-    return own.transposed(len(counts)).merged(own.mask_rows(counts == 0))
+    # An item that events link to no other also needs a row, for a visitor who has it.
+    return own.transposed(len(counts)).merged(own.mask_rows((counts == 0) | features.lead))
 
 
 def item_content(lists: ListModel, features: SideFeatures, counts: np.ndarray) -> Content:

@@ -145,6 +145,11 @@ class SideFeatures:
         """The three maps, by the name of their field."""
         return {"biases": self.biases, "factors": self.factors, "lists": self.lists}
 
+    @property
+    def lead(self) -> bool:
+        """Whether events are still so few that lists go mainly by the items' features."""
+        return any(each.prior > 1 for each in self.tasks.values())
+
     def __sizeof__(self) -> int:  # Dask schedules by this size
         coefficients = sum(each.coefficients.nbytes for each in self.maps.values())
         return self.matrix.__sizeof__() + coefficients

@@ -113,13 +113,16 @@ def _validate(features: SideFeatures, model: Model, axis: int) -> None:
         raise ValueError("the arrays of its features have the wrong shape")
 
 
-def _read_tasks(header: dict[str, Any]) -> dict[Task, TaskWeights]:
+def _read_tasks(header: dict[str, Any], lists: ListModel | None) -> dict[Task, TaskWeights]:
     """Return `SideFeatures.tasks`."""
+    version_3 = header | _VERSION_3_TASK
+    if lists is not None and not lists.weights[Task()].personal.any():
+        version_3 |= {_MIXTURE["regression"]: 0, _MIXTURE["neighbors"]: 0}  # as all personal terms
     return {
         Task(**from_json(each, _TASK)): TaskWeights(
             ContentWeights(**from_json(each, _MIXTURE)), **from_json(each, _TASK_WEIGHTS)
         )
-        for each in header.get(_TASKS_KEY, [header | _VERSION_3_TASK])
+        for each in header.get(_TASKS_KEY, [version_3])
     }
 
 
@@ -140,7 +143,7 @@ def read_side_features(archive: Archive, model: Model, axis: int) -> SideFeature
         ),
         matrix=CSR(**read_arrays(archive, _MATRIX, prefix)),
         weights=FeatureWeights(**from_json(header, _WEIGHTS)),
-        tasks=_read_tasks(header),
+        tasks=_read_tasks(header, model.get(ListModel)),
         **maps,
         **read_arrays(archive, _CELLS, prefix),
         **from_json(header, _FEATURES),

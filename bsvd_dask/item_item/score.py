@@ -253,6 +253,9 @@ class WeightedScore:
         self._of_content = of_content or ContentWeights()
         self.weightings = [k for k in Weighting if k == Weighting.ALL or weights.personal[k].any()]
         self._personal = weights.personal[self.weightings]
+        # Where events tell nothing of taste, the terms of content still need a query.
+        self._only_content = of_content is not None and not weights.personal.any()
+        self._personal[0, Matrix.LOW_RANK] += self._only_content
         used = [m for m in Matrix if m not in _DENSE and weights.personal[:, m].any()]
         self._sparse = {matrix: scorer.sparse_matrix(matrix) for matrix in used}
         n_kinds = scorer.popularities.shape[1]
@@ -266,7 +269,8 @@ class WeightedScore:
     def vectors(self) -> np.ndarray:
         """The items' side of the dense term. The features' regression shares its queries."""
         content, plain = self.scorer.content, self.scorer.lists.vectors
-        return plain if content is None else content.vectors(self._of_content.regression)
+        vectors = plain if content is None else content.vectors(self._of_content.regression)
+        return vectors - plain if self._only_content else vectors
 
     @cached_property
     def output_scales(self) -> np.ndarray:

@@ -62,7 +62,7 @@ def _evidence(single: Score, counts: np.ndarray, items: np.ndarray) -> np.ndarra
     scores = np.empty((len(items), len(counts)))
     scores[order] = single.at(pairs).reshape(len(counts), len(items)).T
     scores -= scores[:, :1].copy()  # so that equal scores give exactly 0
-    shares = counts / counts.sum()
+    shares = counts / max(counts.sum(), 1)
     scores -= (scores * shares).sum(axis=1, keepdims=True)
     deviations = np.sqrt((scores**2 * shares).sum(axis=1, keepdims=True))
     z = scores / np.where(deviations > 0, deviations, np.inf)

@@ -1,6 +1,7 @@
 """Features lead where events are few or none, in lists and in similar items."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,9 @@ from helpers import clicks
 
 from bsvd_dask import BlockSVD, read_ratings
 from bsvd_dask.errors import InputError
+from bsvd_dask.features.update import refit_features
+from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.item_item.weights import Audience, Weights
 
 IDS = np.arange(120)
 GENRES = pd.DataFrame({"item": IDS, "genre": [f"g{n % 5}" for n in IDS]})
@@ -29,6 +33,30 @@ def assert_features_lead(model):
 @pytest.mark.parametrize("n_events", [1, 30, 500])
 def test_features_lead_in_a_young_log(n_events, form):
     assert_features_lead(BlockSVD().fit(LOG[:n_events], item_features=FORMS[form]))
+
+
+def test_features_lead_in_a_large_catalogue_of_few_categories():
+    ids = np.arange(25_000)[::-1]
+    genres = pd.DataFrame({"item": ids, "genre": [f"g{n % 5}" for n in ids]})
+    model = BlockSVD().fit(LOG[:30].assign(item=ids[np.arange(30) % 25]), item_features=genres)
+    similar = model.similar_items(ids[:60], 5)
+    assert (similar.item % 5 == similar.neighbor % 5).mean() > 0.95
+    assert np.mean([model.recommend_for([n], 5).item % 5 == n % 5 for n in ids[:60]]) > 0.9
+
+
+def test_features_rank_new_items_where_the_other_lists_are_the_most_popular():
+    log = clicks(400, 100, per_user=6)
+    hits = [pd.DataFrame({"user": range(n % 3, 400, 3), "item": 200 + n}) for n in range(15)]
+    model = BlockSVD().fit(pd.concat([log, *hits]), item_features=GENRES)
+    lists = model._fitted()[ListModel]
+    popular = Weights.zeros()
+    popular.popular[0, Audience.EVERYONE] = 1
+    weak = replace(lists, weights=dict.fromkeys(lists.weights, popular))
+    with model._runner() as runner:
+        model._set_model(refit_features(model._fitted().with_part(weak), None, runner))
+    new = model.recommend(range(100), 3, items=IDS[100:])
+    assert (new.user % 5 == new.item % 5).mean() > 0.8
+    assert model.recommend(range(100)).item.isin(IDS[100:]).mean() < 0.3
 
 
 @pytest.mark.parametrize("first", [LOG, LOG.assign(rating=LOG.item % 5 + 1.0)])
