@@ -13,13 +13,18 @@ import pandas as pd
 from bsvd_dask import Recommender
 
 
+def column_scales(export):
+    """The size of each column of the users. Moved to the items, it makes their distances matter."""
+    return np.sqrt((export["user_vectors"] ** 2).mean(axis=0)).clip(1e-9).astype(np.float32)
+
+
 def build_index(export):
     """An HNSW graph of the items.
 
     HNSW misses much if it searches by inner product. So one more coordinate makes all vectors
     equally long, and the nearest one then has the greatest product (Bachrach and others 2014).
     """
-    vectors = export["item_vectors"]
+    vectors = export["item_vectors"] * column_scales(export)
     squares = (vectors**2).sum(axis=1)
     index = faiss.IndexHNSWFlat(vectors.shape[1] + 1, 32)
     index.add(np.column_stack([vectors, np.sqrt(squares.max() - squares)]))
@@ -28,7 +33,8 @@ def build_index(export):
 
 def fetch_candidates(index, export, n_candidates=200):
     """Pairs of each user and the unseen items with the best dense scores."""
-    queries = np.pad(export["user_vectors"].astype(np.float32), [(0, 0), (0, 1)])
+    queries = export["user_vectors"].astype(np.float32) / column_scales(export)
+    queries = np.pad(queries, [(0, 0), (0, 1)])
     seen_items = np.split(export["seen_indices"], export["seen_indptr"][1:-1])
     found = []
     for query, seen in zip(queries, seen_items, strict=True):
