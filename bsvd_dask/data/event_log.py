@@ -75,8 +75,8 @@ def within_window(events: CSR, clock: Clock) -> CSR:
 def single_events(pairs: CSR, recent: CSR) -> CSR:
     """Return an entry for each event behind the totals `pairs`, as far as `recent` tells them.
 
-    What a total has beyond its recent events becomes one event. That has no time, unless the pair's
-    latest event is missing from `recent`.
+    What a pair has beyond its recent events becomes one event, so that all add up to `pairs` again.
+    That event has no time, unless the one that dates the pair is missing from `recent`.
     """
     recent = recent.where(recent.data != 0)
     if not len(recent.indices):
@@ -85,10 +85,15 @@ def single_events(pairs: CSR, recent: CSR) -> CSR:
     at, is_single = _positions(pairs, known), np.ones(len(pairs.indices), bool)
     is_single[at], totals = False, pairs.data[at]
     assert pairs.times is not None
-    times = np.where(pairs.times[at] > known.times, pairs.times[at], np.nan)
-    rest = replace(known, data=totals - known.data, times=times)
-    rest = rest.where(np.abs(rest.data) > _ROUNDING * np.abs(totals))
-    return _together(len(pairs), pairs.where(is_single), rest, recent)
+    times, pair = pairs.times[at], _positions(known, recent)
+    times[pair[recent.times == times[pair]]] = np.nan
+    rest, dates_pair = replace(known, data=totals - known.data, times=times), ~np.isnan(times)
+    is_needed = dates_pair | (np.abs(rest.data) > _ROUNDING * np.abs(totals))
+    if pairs.types is not None and known.types is not None:
+        lacking = pairs.types[at] & ~known.types
+        rest = replace(rest, types=np.where(dates_pair, pairs.types[at], lacking))
+        is_needed |= lacking != 0
+    return _together(len(pairs), pairs.where(is_single), rest.where(is_needed), recent)
 
 
 def unknown_events(pairs: CSR) -> CSR:
@@ -133,11 +138,24 @@ def not_among(known: CSR, new: CSR) -> np.ndarray:
     return left[len(known.indices) :]
 
 
+def repeated_with(known: CSR, new: CSR) -> CSR:
+    """Return the `repeated_events` of the `known` events and those `new` ones that they lack."""
+    return repeated_events(_together(len(known), known, new.where(not_among(known, new))))
+
+
+def _with_present(old: CSR, new: CSR, now: float | None) -> CSR:
+    """Give `new` entries without a time `now`, or one just after their user's `old` ones."""
+    if new.times is None or not (is_missing := np.isnan(new.times)).any():
+        return new
+    own, present = old.mask_rows(new.counts > 0), np.full(len(new), np.nan if now is None else now)
+    if own.times is not None:
+        np.fmax.at(present, own.rows, np.nextafter(own.times, np.inf))
+    return replace(new, times=np.where(is_missing, present[new.rows], new.times))
+
+
 def add_events(old: CSR, new: CSR, types: EventTypes, now: float | None) -> CSR:
-    """Add `new` events to the totals of the `old` pairs. A missing time is `now`."""
-    added = types.totals(new)
-    if added.times is not None and now is not None:
-        added = CSR(*added.triple, np.where(np.isnan(added.times), now, added.times), added.types)
+    """Add `new` events to the totals of the `old` pairs. One without a time is a user's latest."""
+    added = _with_present(old, types.totals(new), now)
     positions, found = find_entries(old.indptr, old.indices, added.rows, added.indices)
     if found.any():
         arrays = (array[positions[found]] for array in old.arrays)

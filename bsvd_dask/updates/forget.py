@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from bsvd_dask.data.event_log import single_events
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.data.time_units import POSITIONS, SECONDS_A_DAY
 from bsvd_dask.data.user_matrix import UserMatrix
@@ -13,7 +14,7 @@ from bsvd_dask.item_item.part import present_of
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.reindex import keep_rows
 from bsvd_dask.serving.batches import need_ratings
-from bsvd_dask.updates.merge import check_complete, learnt_history
+from bsvd_dask.updates.merge import check_complete, learnt_history, recent_events_of
 from bsvd_dask.updates.refit_ratings import ratings_for_refit
 from bsvd_dask.updates.returning import with_forgotten
 from bsvd_dask.updates.update import FullRefit, Outcome, UpdateReport
@@ -66,13 +67,16 @@ def forget(
         _check_some_remain(before.sides[axis].counts[keep])
         model = keep_rows(model, axis, keep)
 
+    # The fit gets single events, not totals, since it learns from them what is taken again.
     if (rated := model.users.rated) is not None:
         history, counts = None, rated.counts
+        if (recent := recent_events_of(model)) is not None:
+            rated = single_events(rated, recent)
         read = partial(UserMatrix.of, rated, model.shape[1])
     else:
         assert history is not None
-        read, runner = partial(learnt_history, model, history), runner.for_job(history)
-        counts = runner.retrying(lambda: read(runner).counts)
+        read, runner = partial(learnt_history, model, history, raw=True), runner.for_job(history)
+        counts = runner.retrying(lambda: learnt_history(model, history, runner).counts)
         # It is not known who had the forgotten items, so any user may lack them all. But the users
         # together cannot lack more ratings than those items had.
         items = np.unique(items)

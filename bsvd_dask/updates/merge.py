@@ -18,7 +18,7 @@ from bsvd_dask.data.event_log import (
     deduplicate,
     holds_events,
     not_among,
-    repeated_events,
+    repeated_with,
     unknown_events,
 )
 from bsvd_dask.data.event_types import EventTypes
@@ -195,14 +195,17 @@ def _final_ratings(model: Model, new: CSR, history: Ratings, runner: Runner) -> 
     return _overlay_history(model, new, history, runner)[0]
 
 
-def _repeated_events(model: Model, history: Ratings | None, runner: Runner) -> UserMatrix | None:
-    """Return `Change.repeated`: the model's recent events, or else those of `history`."""
+def _repeated_events(
+    model: Model, new: CSR, history: Ratings | None, runner: Runner
+) -> UserMatrix | None:
+    """Return `Change.repeated`: the model's recent events, or else those of `history` and `new`."""
     if model.events is None or model.time_unit is None:
         return None
     if (recent := recent_events_of(model)) is not None:
         return UserMatrix.of(recent, model.shape[1], runner)
     assert history is not None
-    return learnt_history(model, history, runner, raw=True).map(repeated_events)
+    old = learnt_history(model, history, runner, raw=True)
+    return old.map(repeated_with, each=runner.send(new.split(old.bounds)))
 
 
 def check_complete(model: Model, user_counts: np.ndarray, n_unknown: int = 0) -> None:
@@ -271,7 +274,7 @@ def merge(
         drift = drift.plus(0, factors.count_out_of_range(changed.data))
         model = model.with_part(factors.with_wider_bounds(changed.data))
     size = drift.changed - model.drift.changed
-    repeated = partial(_repeated_events, model, history, runner)
+    repeated = partial(_repeated_events, model, new, history, runner)
     change = Change(before, by_user, reread, per_user, per_item, size, repeated)
     model = with_returned(with_first_events(model, new), new)
     model = _with_counts(model, user_counts, item_counts)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from bsvd_dask import BlockSVD, load, read_ratings
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.event_log import Clock, repeated_events, single_events, within_window
+from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.engine.runner import Threads
 from bsvd_dask.item_item.candidates import CandidateSearch, Sample, centred_mean_square
 from bsvd_dask.item_item.confidence import Confidence
@@ -95,6 +96,20 @@ def test_kept_events_give_the_state_before_a_recent_cut(seed):
     ours, theirs = (each.where(~(each.times >= cut)).sum_duplicates() for each in (rebuilt, events))
     for one, other in zip(ours.arrays, theirs.arrays, strict=True):
         np.testing.assert_array_equal(one, other)
+
+
+@given(st.integers(0, 999))
+def test_kept_events_add_up_to_each_pairs_total_time_and_types(seed):
+    rng, types = np.random.default_rng(seed), EventTypes((("view", 0.2), ("buy", 1.0)))
+    users, items = rng.integers(4, size=(2, 60), dtype="u4")
+    bits, times = rng.choice([1, 1, 2], 60).astype("u4"), rng.integers(30, size=60) * 10.0 * DAY
+    values = (np.where(bits == 1, 0.2, 1) * rng.choice([1, 1, -1], 60)).astype("f4")
+    times[rng.random(60) < 0.1] = np.nan
+    events = CSR.from_coo((4, 4), (users, items, values, times, bits))
+    pairs, recent = types.totals(events), within_window(repeated_events(events), Clock(1, None))
+    rebuilt = types.totals(single_events(pairs, recent))
+    for one, other in zip(rebuilt.arrays, pairs.arrays, strict=True):
+        np.testing.assert_allclose(one, other, 1e-5)
 
 
 def test_the_loss_is_a_softmax_of_standardized_scores_and_has_that_gradient():

@@ -300,3 +300,44 @@ def test_times_cost_a_real_log_little_on_a_random_split(name, real_data):
     train, test = read_ratings(real_data / f"{name}.csv.gz", rating=False).split(by="random")
     timed, plain = (BlockSVD(half_life=h).fit(train).evaluate(test) for h in ("auto", None))
     assert timed["ndcg"] > 0.95 * plain["ndcg"]
+
+
+def assert_equal_for_all_tasks(model, fitted, history):
+    for task in TASKS:
+        lists = model.recommend(range(5, 50), history=history, **task)
+        assert_equal_lists(lists, fitted.recommend(range(5, 50), **task))
+
+
+@pytest.mark.parametrize("keep", [True, False])
+@pytest.mark.parametrize("kind", READING)
+def test_forget_learns_repeats_as_a_fit_without_the_ids_does(kind, keep):
+    log = log_of(kind)
+    if keep and "timestamp" in log:  # A model keeps the single events of only a pair's last weeks.
+        log = log.assign(timestamp=10**9 + log.timestamp // 3)
+    rest = events_of(kind, log[(log.user != 3) & (log.item != 5)])
+    model = BlockSVD(16, keep_ratings=keep).fit(events_of(kind, log))
+    model.forget([3], [5], history=None if keep else events_of(kind, log))
+    assert_equal_for_all_tasks(model, BlockSVD(16).fit(rest), None if keep else rest)
+
+
+@pytest.mark.parametrize("history_has_batch", [True, False])
+@pytest.mark.parametrize("kind", READING)
+def test_a_refit_without_kept_events_learns_the_repeats_of_the_batch(kind, history_has_batch):
+    log = log_of(kind)
+    is_early = log.groupby("user").cumcount() < 9
+    early, whole = events_of(kind, log[is_early]), events_of(kind)
+    model = BlockSVD(16, keep_ratings=False).fit(early)
+    model.update(events_of(kind, log[~is_early]), history=whole if history_has_batch else early)
+    assert model.last_update_.refitted
+    assert_equal_for_all_tasks(model, model_of(kind), whole)
+
+
+@pytest.mark.parametrize("kind", ["times", "positions"])
+def test_an_event_without_a_time_is_its_users_latest(kind):
+    log, model = log_of(kind), copy.copy(model_of(kind))
+    user = log.user[log.iloc[:, 2].idxmax()]  # whose last event is later than the model's present
+    seen = set(log.item[log.user == user])
+    unseen = [item for item in range(0, N_ITEMS - 1, 10) if not {item, item + 1} & seen]
+    for item in unseen[:3]:
+        model.update(pd.DataFrame({"user": [user], "item": [item]}))
+        assert model.recommend(user, 1, by="next")["item"][0] == item + 1
