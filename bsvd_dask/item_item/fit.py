@@ -150,6 +150,8 @@ def fit_lists(
     biases = None if confidence.events else validation.item_biases(histories, omitted, partial)
     learnt = learn_tasks(validation.as_of(partial, log, holdout), holdout, biases, histories.runner)
     logger.info("Learnt %d sets of weights for lists on %d users.", len(learnt), len(holdout.users))
+    if log.hides_repeats(holdout):  # They would have learnt that nobody takes an item again.
+        learnt = {task: weights for task, weights in learnt.items() if not task.repeats}
     weights = {**lists.weights, **learnt}
     if len(omitted.indices) <= validation.NEGLIGIBLE_SHARE * histories.n_entries:
         return replace(partial, likes=lists.likes, weights=weights)

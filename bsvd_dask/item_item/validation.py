@@ -60,6 +60,20 @@ class Log(NamedTuple):
             return events
         return events.where(~(events.times > self.period.horizon))
 
+    def hides_repeats(self, holdout: Holdout) -> bool:
+        """Return whether most repeats after the cut are lost in totals that have only a last time.
+
+        That is so if the log has one row for each pair, or is that of an older model file.
+        """
+        if self.order is None:
+            return False
+        if self.repeated is None or not self.repeated.n_entries:
+            return True
+        events = self.repeated.take(holdout.users)
+        if holdout.cut is not None and events.times is not None:
+            events = events.where(events.times >= holdout.cut)
+        return bool(2 * np.count_nonzero(events.data) < len(events.data))  # 0 marks unknown events
+
 
 def _draw(log: Log, lists: ListModel) -> Holdout:
     counts, confidence, seed = log.histories.counts, lists.confidence, lists.options.seed

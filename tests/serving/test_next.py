@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 from functools import cache
 
 import dask.dataframe as dd
@@ -341,3 +342,18 @@ def test_an_event_without_a_time_is_its_users_latest(kind):
     for item in unseen[:3]:
         model.update(pd.DataFrame({"user": [user], "item": [item]}))
         assert model.recommend(user, 1, by="next")["item"][0] == item + 1
+
+
+@pytest.mark.parametrize("older_file", [False, True])
+def test_totals_with_a_last_time_still_list_repeats(older_file):
+    log = log_of("times")
+    pairs = log.groupby(["user", "item"]).timestamp
+    totals = pairs.agg(rating="size", timestamp="max").reset_index()
+    model = BlockSVD(16, method="implicit").fit(totals)
+    if older_file:  # Like a file of 0.3.0, it does not know the events behind its totals.
+        fitted = model._fitted()
+        model._set_model(fitted.with_side(0, replace(fitted.users, recent_events=None)))
+        again = log.groupby("user").head(1)[:10].assign(timestamp=10**9 + 10**7 + 10**5)
+        assert model.update(again).last_update_.refitted
+    favourites = totals.loc[totals.rating >= 4, ["user", "item"]]
+    assert len(model.recommend(exclude_seen=False).merge(favourites)) > 0.9 * len(favourites)
