@@ -15,7 +15,7 @@ _MOST = 2 / 3  # not all, since a filter or a random split may have removed rows
 def _sample(part: RatingColumns, step: int) -> np.ndarray:
     """Return every `step`-th user's distinct times, as user + time * 1j, which sorts by both."""
     assert part.times is not None
-    rows = np.flatnonzero(part.users % np.uint32(step) == 0)
+    rows = np.flatnonzero((part.users % np.uint32(step) == 0) & ~np.isinf(part.times))
     return np.unique(part.users[rows] + part.times[rows] * 1j)
 
 

@@ -20,7 +20,7 @@ from bsvd_dask.factors.storage import read_factors, write_factors
 from bsvd_dask.factors.time_bias import TimeBias, TimeBinning
 from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.item_item.score import z_scores
+from bsvd_dask.item_item.scorer import z_scores
 from bsvd_dask.kernels.cpu.sddmm import add_dots
 from bsvd_dask.kernels.cpu.topk import row_norms
 from bsvd_dask.model.change import Addition, Change

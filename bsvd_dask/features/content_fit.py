@@ -27,7 +27,8 @@ from bsvd_dask.features.regression import RegressionRows, fit_regression, sample
 from bsvd_dask.features.side import SideFeatures, TaskWeights
 from bsvd_dask.item_item.candidates import N_UNSEEN
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.item_item.score import WeightedScore, z_scores
+from bsvd_dask.item_item.score import WeightedScore
+from bsvd_dask.item_item.scorer import z_scores
 from bsvd_dask.item_item.weights import ContentWeights, Task
 from bsvd_dask.kernels.cpu.softmax_loss import RankingProblem
 from bsvd_dask.model.model import Model

@@ -21,7 +21,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.features.side import SideFeatures
 from bsvd_dask.features.space import TOKEN_KINDS
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.item_item.score import Content, Profiles
+from bsvd_dask.item_item.scorer import Content, Profiles
 from bsvd_dask.item_item.weights import Weighting
 from bsvd_dask.kernels.cpu.gram import NO_ENTRY, keep_largest_cooccurrences, unpack_largest
 from bsvd_dask.kernels.cpu.sorting import bincount

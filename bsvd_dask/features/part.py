@@ -18,7 +18,7 @@ from bsvd_dask.features.side import SideFeatures
 from bsvd_dask.features.storage import read_side_features, write_features
 from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.part import AddsContent, ListModel
-from bsvd_dask.item_item.score import Content, Profiles
+from bsvd_dask.item_item.scorer import Content, Profiles
 from bsvd_dask.model.change import Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Part, Stored, register

@@ -11,7 +11,8 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.item_item.holdout import Holdout, lots_of, ranks_in_rows
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.item_item.score import Scorer, WeightedScore
+from bsvd_dask.item_item.score import WeightedScore
+from bsvd_dask.item_item.scorer import Scorer
 from bsvd_dask.item_item.weightings import weigh
 from bsvd_dask.item_item.weights import Matrix, Weighting, Weights
 from bsvd_dask.kernels.cpu.gram import sampled_product

@@ -12,7 +12,7 @@ from bsvd_dask.item_item.candidates import (
 )
 from bsvd_dask.item_item.holdout import MIN_USERS, Holdout
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.item_item.score import Scorer
+from bsvd_dask.item_item.scorer import Scorer
 from bsvd_dask.item_item.tasks import lowest_of, only_popular, start_of, terms_of
 from bsvd_dask.item_item.weights import Audience, Task, Weights
 from bsvd_dask.kernels.cpu.softmax_loss import RankingProblem

@@ -14,7 +14,8 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.older_files import StoredUsers
-from bsvd_dask.item_item.score import Content, Profiles, Scorer, WeightedScore
+from bsvd_dask.item_item.score import WeightedScore
+from bsvd_dask.item_item.scorer import Content, Profiles, Scorer
 from bsvd_dask.item_item.settings import ListOptions, Settings
 from bsvd_dask.item_item.storage import read_lists, write_lists
 from bsvd_dask.item_item.weights import Task, Weights

@@ -19,7 +19,7 @@ from bsvd_dask.engine.runner import Threads
 from bsvd_dask.item_item.candidates import CandidateSearch, Sample, centred_mean_square
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.part import ListModel, rests_on_one_user
-from bsvd_dask.item_item.score import Scorer
+from bsvd_dask.item_item.scorer import Scorer
 from bsvd_dask.item_item.tasks import start_of, terms_of
 from bsvd_dask.item_item.transitions import latest_first, transitions
 from bsvd_dask.item_item.weightings import basket_weights
