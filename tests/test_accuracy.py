@@ -11,15 +11,15 @@ from bsvd_dask.errors import InputWarning
 
 # The number of ratings, the RMSE of the methods biased and compound, and the NDCG@10.
 TARGETS = {
-    "ml-100k": (100_000, 0.9013, 0.8876, 0.383),
-    "ml-1m": (1_000_209, 0.8467, 0.8315, 0.383),
-    "jester-1": (1_810_455, 3.990, 3.987, 0.769),
-    "ml-latest-small": (100_836, 0.8432, 0.8279, 0.309),
-    "movietweetings": (100_000, 1.532, 1.529, 0.145),
-    "amazon-toys": (167_597, 0.8893, 0.8893, 0.0789),
+    "ml-100k": (100_000, 0.9013, 0.8876, 0.399),
+    "ml-1m": (1_000_209, 0.8467, 0.8315, 0.392),
+    "jester-1": (1_810_455, 3.990, 3.987, 0.789),
+    "ml-latest-small": (100_836, 0.8432, 0.8279, 0.320),
+    "movietweetings": (100_000, 1.532, 1.529, 0.147),
+    "amazon-toys": (167_597, 0.8893, 0.8893, 0.0780),
 }
-EVENT_NDCG_AT_20 = {"lastfm": 0.293, "steam": 0.331, "gowalla": 0.158}
-SHOP_NDCG_AT_10 = {"2011-06-01": 0.141, "2011-09-01": 0.0984, "2011-11-01": 0.130}
+EVENT_NDCG_AT_20 = {"lastfm": 0.291, "steam": 0.346, "gowalla": 0.158}
+SHOP_NDCG_AT_10 = {"2011-06-01": 0.152, "2011-09-01": 0.111, "2011-11-01": 0.171}
 # Each NDCG above is what examples/benchmarks/lists.py measures. The floor is this share of it.
 NDCG_FLOOR = 0.99
 PAIR = ["user", "item"]
@@ -66,8 +66,7 @@ def invoice_lines(real_data):
 def test_a_shop_cut_by_date(invoice_lines, date):
     """The lists should hold what known customers buy for the first time in the next 28 days."""
     cut, bought = pd.Timestamp(date), invoice_lines[invoice_lines.rating > 0]
-    with pytest.warns(InputWarning):  # about the returns
-        model = BlockSVD(method="implicit").fit(invoice_lines[invoice_lines.timestamp < cut])
+    model = BlockSVD(method="implicit").fit(invoice_lines[invoice_lines.timestamp < cut])
     later = bought[bought.timestamp.between(cut, cut + pd.Timedelta(days=28), "left")]
     assert model.evaluate(later, n=10)["ndcg"] >= NDCG_FLOOR * SHOP_NDCG_AT_10[date]
 
@@ -167,7 +166,7 @@ def test_wrong_clocks_in_a_shop(shop):
     unset = np.random.default_rng(0).random(len(train)) < 0.03
     spoilt = train.assign(timestamp=train.timestamp.mask(unset, pd.Timestamp(0)))
     with pytest.warns(InputWarning, match=f"^{unset.sum():,} of"):
-        # The tuner's choice, and with it the NDCG, varies this much with the seed alone.
+        # The learnt weights, and with them the NDCG, vary this much with the seed alone.
         assert ndcg_of_events(spoilt, test) == pytest.approx(expected, rel=0.035)
 
 

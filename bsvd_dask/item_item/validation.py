@@ -53,12 +53,13 @@ class Log(NamedTuple):
     def events_of(self, users: np.ndarray, pairs: CSR) -> CSR:
         """Return an entry for each event of some ascending `users`, whose rows are `pairs`.
 
-        Events that are dated after the horizon of the period are left out.
+        Events with an odd time, or one after the horizon of the period, are left out.
         """
         events = pairs if self.repeated is None else single_events(pairs, self.repeated.take(users))
         if self.period is None or events.times is None:
             return events
-        return events.where(~(events.times > self.period.horizon))
+        is_odd = self.period.is_odd(events.times)
+        return events.where(~(is_odd | (events.times > self.period.horizon)))
 
     def hides_repeats(self, holdout: Holdout) -> bool:
         """Return whether most repeats after the cut are lost in totals that have only a last time.

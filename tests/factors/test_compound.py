@@ -138,4 +138,4 @@ def test_ratings_without_times_are_refused(train, timed, temporal):
         with pytest.raises(ValueError, match="not one clear time"):
             temporal.recommend(1, at=at)
     with pytest.raises(ValueError, match="times cannot be told from ratings"):
-        temporal.predict([(1, 2, 10**9)])
+        temporal.predict([(1, 2, 4)])
