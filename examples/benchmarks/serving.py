@@ -22,7 +22,6 @@ from list_peers import ndcg
 from sklearn.preprocessing import normalize
 
 from bsvd_dask import Recommender, datasets
-from bsvd_dask.data.csr import CSR
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.item_item.part import ListModel
@@ -171,9 +170,10 @@ def save_large_model(path, user_copies, item_copies):
         ids = Ids(pa.array(np.arange(len(rows))), True)
         model = model.with_side(axis, model.sides[axis].take(rows, ids))
         factors = factors.renumbered(axis, rows)
-    names = "vectors", "counts", "likes", "trend"
+    names = "vectors", "counts", "likes", "trends", "repeat_rates"
     arrays = {name: getattr(lists, name)[rows] for name in names}
-    lists = replace(lists, neighbors=CSR.stack(*[lists.neighbors] * copies), **arrays)
+    matrices = {name: getattr(lists, name).take(rows) for name in ("neighbors", "transitions")}
+    lists = replace(lists, **arrays, **matrices)
     small._set_model(replace(model, parts=(factors, lists))).save(path)
 
 
