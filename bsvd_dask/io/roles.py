@@ -356,6 +356,8 @@ class _Search:
                 " If the rating counts plays or purchases, also pass method='implicit'. If each "
                 "row is just one click or purchase, pass rating=False."
             )
+            if orders := [n for n in self.free() if self.keys[n] in USUAL_NAMES["position"]]:
+                message += f" For events in order, pass {self.choices('position', orders)}."
         if {"user", "item"} & set(self.absent()) and width > 2:
             message += ' For a table with a column per item, pass layout="wide".'
         if names and is_text_file and len(self.absent()) == len(ROLES) - 1:

@@ -275,3 +275,10 @@ def test_one_refusal_tells_all_that_a_log_with_unusual_names_needs(read):
 def test_quantities_that_are_read_as_ratings_get_a_warning(read):
     summary = read("user,item,Quantity\n1,2,6\n1,3,-6\n", rating="Quantity").describe()
     assert ['method="implicit"' in warning for warning in summary["warnings"]] == [True]
+
+
+def test_a_refusal_offers_the_column_of_positions():
+    log = pd.DataFrame({"user": [1, 1, 2], "item": [2, 3, 2], "position": [0, 1, 0]})
+    with pytest.raises(InputError, match="pass position='position'"):
+        read_ratings(log)
+    assert read_ratings(log, position="position").report.columns["position"] == "position"
