@@ -36,6 +36,12 @@ class CSR:
     types: np.ndarray | None = None  # uint32 (nnz,): bit masks, as event_types.py describes
 
     @staticmethod
+    def one_per_row(columns: np.ndarray, values: np.ndarray | None = None) -> "CSR":
+        """Return the matrix whose row r has only the column `columns[r]`. Values default to 1."""
+        values = np.ones(len(columns), np.float32) if values is None else values
+        return CSR(np.arange(len(columns) + 1), columns.astype(np.uint32, copy=False), values)
+
+    @staticmethod
     def of(indptr: np.ndarray, *arrays: np.ndarray) -> "CSR":
         """Return the matrix that has these `arrays`. Their dtypes tell times from types."""
         optional = {array.dtype.kind: array for array in arrays[2:]}
@@ -123,11 +129,18 @@ class CSR:
         """`indptr`, `indices` and `data`, as kernels take a matrix."""
         return self.indptr, self.indices, self.data
 
+    def reduce_rows(self, ufunc: np.ufunc, values: np.ndarray, empty: float) -> np.ndarray:
+        """Reduce each row of `values`, which has a number for each entry, such as by `np.maximum`.
+
+        A row without entries gets `empty`.
+        """
+        reduced, filled = np.full(len(self), empty, values.dtype), self.counts > 0
+        reduced[filled] = ufunc.reduceat(values, self.indptr[:-1][filled])
+        return reduced
+
     def row_sums(self, values: np.ndarray) -> np.ndarray:
         """Sum each row of `values`, which has a number for each entry."""
-        sums, filled = np.zeros(len(self), values.dtype), self.counts > 0
-        sums[filled] = np.add.reduceat(values, self.indptr[:-1][filled])
-        return sums
+        return self.reduce_rows(np.add, values, 0)
 
     def _allocate(self, counts: np.ndarray) -> "CSR":
         """Return an uninitialised matrix of this one's types, with `counts[r]` entries in row r."""

@@ -102,8 +102,8 @@ def tune(
         The number of seconds after which no further trial starts.
     metric
         "rmse", the default for ratings, tunes `n_factors`, `n_epochs`, `learning_rate` and
-        `regularization` for predicted ratings. "ndcg", the default for events, tunes `n_factors`,
-        `n_neighbors` and `half_life` for lists. It confirms a gain on two other eighths.
+        `regularization` for predicted ratings. "ndcg", the default for events, tunes `n_factors`
+        and `n_neighbors` for lists. It confirms a gain on two other eighths.
     by
         "time" holds out the latest rows, and "random" any. The default is that of `Ratings.split`:
         "time" for events that have times or positions.

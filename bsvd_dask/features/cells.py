@@ -67,8 +67,7 @@ def values_in(features: SideFeatures, name: str) -> CSR:
     whole = [group.label for group in space.compared_whole]
     if name in whole and features.cells is not None:
         keys = features.cells[:, whole.index(name)]
-        entries = CSR(np.arange(len(keys) + 1), keys, np.ones(len(keys), np.float32))
-        entries = entries.where(keys > 0)
+        entries = CSR.one_per_row(keys).where(keys > 0)
     elif own:
         entries = features.matrix.where((space.group_of_feature == own[0])[features.matrix.indices])
     elif name in whole:

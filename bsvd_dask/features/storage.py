@@ -16,7 +16,7 @@ from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.item_item.weights import ContentWeights, Task
 from bsvd_dask.kernels.memory import LANES, padded_width
-from bsvd_dask.model.file_names import SIDES
+from bsvd_dask.model.file_names import MATRIX, SIDES, TASK
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Stored
 from bsvd_dask.model.records import from_json, has_shape, name_arrays, read_arrays, to_json
@@ -43,14 +43,12 @@ _WEIGHTS = {
     "history": "history",
     "catalogue_sizes": "catalogue_sizes",
 }
-_TASKS_KEY = "tasks"  # a list of objects, each with the keys of the next three
-_TASK = {"horizon": "horizon", "repeats": "repeats"}
+_TASKS_KEY = "tasks"  # a list of objects, each with the keys of TASK and of the next two
 _MIXTURE = {"regression": "regression", "neighbors": "neighbors", "plain_neighbors": "plain"}
 _TASK_WEIGHTS = {"exposures": "exposures", "prior": "prior"}
 # Version 3 had the weights of one task among the side's numbers, apart from these.
 _VERSION_3_TASK = {"horizon": "ahead", "repeats": False, "regression": 1, "plain": 0, "prior": 0}
 _SPACE_ARRAYS = {"keys": "keys", "idf": "idf"}
-_MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
 _CELLS = {"cells": "cells"}
 _MAPS = {"biases": "biases", "factors": "factors", "lists": "lists"}  # each a _LINEAR_MAP
 _LINEAR_MAP = {"mean": "mean", "coefficients": "coefficients", "explained": "explained"}
@@ -68,11 +66,11 @@ def write_features(sides: Sequence[SideFeatures | None]) -> Stored:
         own |= to_json(features.weights, _WEIGHTS)
         own[_GROUPS_KEY] = [to_json(group, _GROUP) for group in space.groups]
         own[_TASKS_KEY] = [
-            to_json(task, _TASK) | to_json(each.mixture, _MIXTURE) | to_json(each, _TASK_WEIGHTS)
+            to_json(task, TASK) | to_json(each.mixture, _MIXTURE) | to_json(each, _TASK_WEIGHTS)
             for task, each in features.tasks.items()
         ]
         header[f"{side}_{_KEY}"] = own
-        named = to_json(space, _SPACE_ARRAYS) | to_json(features.matrix, _MATRIX)
+        named = to_json(space, _SPACE_ARRAYS) | to_json(features.matrix, MATRIX)
         arrays |= {prefix + stored: array for stored, array in named.items()}
         arrays |= name_arrays(vars(features), _CELLS, prefix)
         for field, linear in features.maps.items():
@@ -119,7 +117,7 @@ def _read_tasks(header: dict[str, Any], lists: ListModel | None) -> dict[Task, T
     if lists is not None and not lists.weights[Task()].personal.any():
         version_3 |= {_MIXTURE["regression"]: 0, _MIXTURE["neighbors"]: 0}  # as all personal terms
     return {
-        Task(**from_json(each, _TASK)): TaskWeights(
+        Task(**from_json(each, TASK)): TaskWeights(
             ContentWeights(**from_json(each, _MIXTURE)), **from_json(each, _TASK_WEIGHTS)
         )
         for each in header.get(_TASKS_KEY, [version_3])
@@ -141,7 +139,7 @@ def read_side_features(archive: Archive, model: Model, axis: int) -> SideFeature
             **from_json(header, _SPACE),
             **read_arrays(archive, _SPACE_ARRAYS, prefix),
         ),
-        matrix=CSR(**read_arrays(archive, _MATRIX, prefix)),
+        matrix=CSR(**read_arrays(archive, MATRIX, prefix)),
         weights=FeatureWeights(**from_json(header, _WEIGHTS)),
         tasks=_read_tasks(header, model.get(ListModel)),
         **maps,

@@ -9,7 +9,7 @@ import numpy as np
 
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.item_item.holdout import Holdout, lots_of, ranks_in_rows
+from bsvd_dask.item_item.holdout import Holdout, ranks_in_rows, uniform_draws
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.item_item.score import WeightedScore
 from bsvd_dask.item_item.scorer import Scorer
@@ -52,7 +52,7 @@ class Sample(NamedTuple):
         again = rows[history.counts[rows] > 2 * _SHORT][::_SHORT_ONE_IN]
         long = history.take(again)
         long = long.where(is_liked(long))
-        keys = lots_of(long, lists.options.seed)
+        keys = uniform_draws(long, lists.options.seed)
         if long.times is not None:
             keys += np.nan_to_num(long.times, posinf=0, neginf=0)
         short = long.where(ranks_in_rows(long, keys) <= long.rows % _SHORT)

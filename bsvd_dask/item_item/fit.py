@@ -23,7 +23,7 @@ from bsvd_dask.item_item.matrix import NormalizedMatrix, RowLimits
 from bsvd_dask.item_item.matrix_gpu import on_device
 from bsvd_dask.item_item.outliers import without_outliers
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.item_item.settings import ListOptions, Settings
+from bsvd_dask.item_item.settings import ListFitOptions, Settings
 from bsvd_dask.item_item.tasks import start_of, tasks_of
 from bsvd_dask.item_item.transitions import gather_sequences, sequence_limit, transitions
 from bsvd_dask.item_item.trends import HALF_LIFE_SHARE, trend_sums, trends_from
@@ -36,7 +36,7 @@ _SEARCH_PRODUCTS = 160_000_000  # Listing all users may cost this many pairs tim
 _SETTINGS_FOR_RATINGS = Settings(sparse=0.6)
 
 
-def _n_neighbors(histories: UserMatrix, confidence: Confidence, options: ListOptions) -> int:
+def _n_neighbors(histories: UserMatrix, confidence: Confidence, options: ListFitOptions) -> int:
     """Return `n_neighbors`. For events, the default is as many as `_SEARCH_PRODUCTS` allows.
 
     More neighbours do not help ratings, so those always get the fewest.
@@ -80,7 +80,10 @@ def _has_repeats(pairs: CSR, confidence: Confidence) -> bool:
 
 
 def _before_matrices(
-    histories: UserMatrix, repeated: UserMatrix | None, confidence: Confidence, options: ListOptions
+    histories: UserMatrix,
+    repeated: UserMatrix | None,
+    confidence: Confidence,
+    options: ListFitOptions,
 ) -> tuple[Log, ListModel]:
     """Return the pairs to learn from, and a model that has only what is counted from them."""
     has_times = histories.take(np.zeros(1, np.int64)).times is not None
@@ -94,21 +97,13 @@ def _before_matrices(
         confidence = confidence._replace(now=period.end, half_life=fixed)
         half_life = period.length * HALF_LIFE_SHARE
     counts, n_items, order = item_counts(histories, confidence), histories.n_items, None
-    lists = ListModel(
-        vectors=np.empty((n_items, 0), np.float32),
-        eigenvalues=np.empty(0, np.float32),
-        neighbors=CSR.empty(n_items),
-        transitions=CSR.empty(n_items),
+    lists = replace(
+        ListModel.untrained(n_items, confidence, options),
         counts=counts.users,
         likes=counts.likes,
-        trends=np.empty((n_items, 0), np.float32),
-        repeat_rates=np.ones(n_items, np.float32),
-        confidence=confidence,
         settings=Settings() if confidence.events else _SETTINGS_FOR_RATINGS,
-        weights={},
         trend_half_life=half_life,
         fitted_until=confidence.now,
-        options=options,
         n_neighbors=_n_neighbors(histories, confidence, options),
     )
     if is_ordered:
@@ -129,7 +124,7 @@ def _before_matrices(
 def fit_lists(
     histories: UserMatrix,
     confidence: Confidence,
-    options: ListOptions,
+    options: ListFitOptions,
     device_name: str = "cpu",
     repeated: UserMatrix | None = None,
 ) -> ListModel:

@@ -61,11 +61,11 @@ def draw_users(counts: np.ndarray, wanted: int, seed: int) -> np.ndarray:
     eligible = np.flatnonzero((counts >= 2) & (counts <= _MAX_USER_PAIRS))
     if len(eligible) <= wanted:
         return eligible
-    lots = random_bits(eligible, seed, Stream.HOLDOUT)
-    return eligible[lots < np.partition(lots, wanted)[wanted]]
+    draws = random_bits(eligible, seed, Stream.HOLDOUT)
+    return eligible[draws < np.partition(draws, wanted)[wanted]]
 
 
-def lots_of(pairs: CSR, seed: int) -> np.ndarray:
+def uniform_draws(pairs: CSR, seed: int) -> np.ndarray:
     """Return a uniform random number in [0, 1) for each entry."""
     bits = random_bits(np.arange(len(pairs.indices)), seed, Stream.HOLDOUT + 1)
     return np.asarray((bits >> np.uint64(11)) * 2.0**-53)
@@ -88,14 +88,14 @@ def hold_out_at_random(
     A short row thus gives more than its share, and its user gets a lower weight to match. Of a pair
     that stays and has several events, a fifth of those is held out by chance, as repeats.
     """
-    lots = lots_of(pairs, seed)
-    is_held = ranks_in_rows(pairs, lots) % round(1 / HELD_SHARE) == 0
+    draws = uniform_draws(pairs, seed)
+    is_held = ranks_in_rows(pairs, draws) % round(1 / HELD_SHARE) == 0
     is_held &= item_counts[pairs.indices] > 1
     history, held = pairs.where(~is_held), pairs.where(is_held)
     if confidence.events:
         n_events = confidence.full_events(history).round()
         chance = (n_events > 1) * (1 - (1 - HELD_SHARE) ** n_events.clip(1))
-        held = held.merged(history.where(lots_of(history, seed + 1) < chance))
+        held = held.merged(history.where(uniform_draws(history, seed + 1) < chance))
     weights = np.minimum(pairs.counts * HELD_SHARE, 1)
     return Holdout(users, history, held, {"ahead": held}, weights).usable()
 
@@ -107,11 +107,10 @@ def _liked(events: CSR, confidence: Confidence) -> tuple[CSR, np.ndarray]:
     return events.where(is_liked), events.times[is_liked]
 
 
-def _row_extremes(extreme: np.ufunc, events: CSR, times: np.ndarray) -> np.ndarray:
-    """Return each row's `np.minimum` or `np.maximum` of `times`, or NaN if it has none."""
-    found, filled = np.full(len(events), np.nan), events.counts > 0
-    found[filled] = extreme.reduceat(times, events.indptr[:-1][filled])
-    return found
+def _hit_times(extreme: np.ufunc, events: CSR, confidence: Confidence) -> np.ndarray:
+    """Return the `np.minimum` or `np.maximum` of the times of each row's hits, or NaN for none."""
+    liked, times = _liked(events, confidence)
+    return liked.reduce_rows(extreme, times, np.nan)
 
 
 def _split(
@@ -124,7 +123,7 @@ def _split(
     """
     totals, is_held = confidence.types.totals, events.times >= np.repeat(cuts, events.counts)
     later = events.where(is_held)
-    firsts = _row_extremes(np.minimum, *_liked(later, confidence))
+    firsts = _hit_times(np.minimum, later, confidence)
     held, first = totals(later), totals(later.where(np.repeat(firsts, later.counts) == later.times))
     targets: dict[Horizon, CSR] = {"ahead": held.mask_rows(ahead), "next": first}
     return Holdout(
@@ -168,8 +167,8 @@ def hold_out_by_time(
     if too few users have events on both sides.
     """
     assert events.times is not None
-    firsts = _row_extremes(np.minimum, events, np.nan_to_num(events.times, nan=-np.inf))
-    lasts = _row_extremes(np.maximum, *_liked(events, confidence))
+    firsts = events.reduce_rows(np.minimum, np.nan_to_num(events.times, nan=-np.inf), np.nan)
+    lasts = _hit_times(np.maximum, events, confidence)
     spanning = _spread((firsts < cut) & (cut <= lasts), size)
     if len(spanning) < MIN_USERS:
         return None

@@ -100,8 +100,8 @@ def _not_drawn(strengths: CSR, sizes: np.ndarray, first_key: int) -> np.ndarray:
     """
     rows = strengths.rows
     keys = (rows + np.uint64(first_key)) << np.uint64(32) | strengths.indices
-    lots = (random_bits(keys, 0, Stream.ROW_SAMPLE) >> np.uint64(40)) + 1
-    priorities = (lots / strengths.data.clip(1e-20)).astype(np.float32)
+    draws = (random_bits(keys, 0, Stream.ROW_SAMPLE) >> np.uint64(40)) + 1
+    priorities = (draws / strengths.data.clip(1e-20)).astype(np.float32)
     # Positive floats sort as their bits do.
     order = sort_by_pair([(rows, priorities.view(np.uint32))], (len(strengths), 2**32))[2]
     marks = np.empty(len(rows), bool)

@@ -7,14 +7,14 @@ import numpy as np
 
 from bsvd_dask import checks
 from bsvd_dask.data.time_units import SECONDS_A_DAY
-from bsvd_dask.item_item.settings import ListOptions
+from bsvd_dask.item_item.settings import ListFitOptions
 
 _MAX_RANK, _MAX_NEIGHBORS = 1024, 4096
 
 
-def list_options(parameters: Mapping[str, object], *, events: bool) -> ListOptions:
+def list_options(parameters: Mapping[str, object], *, events: bool) -> ListFitOptions:
     """Check `BlockSVD`'s parameters for the list model. For events, `n_factors` is its rank."""
-    options = ListOptions(seed=checks.seed(parameters["random_state"]))
+    options = ListFitOptions(seed=checks.seed(parameters["random_state"]))
     if events and (rank := parameters["n_factors"]) is not None:
         options = options._replace(rank=checks.whole("n_factors", rank, 1, _MAX_RANK))
     if (given := parameters["n_neighbors"]) is not None:

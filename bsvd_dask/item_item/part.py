@@ -16,14 +16,14 @@ from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.older_files import StoredUsers
 from bsvd_dask.item_item.score import WeightedScore
 from bsvd_dask.item_item.scorer import Content, Profiles, Scorer
-from bsvd_dask.item_item.settings import ListOptions, Settings
+from bsvd_dask.item_item.settings import ListFitOptions, Settings
 from bsvd_dask.item_item.storage import read_lists, write_lists
 from bsvd_dask.item_item.weights import Task, Weights
 from bsvd_dask.kernels.memory import aligned_zeros
 from bsvd_dask.model.change import Addition, Change, History
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Part, Stored, register
-from bsvd_dask.model.rows import inverse_rows, take_or_zero
+from bsvd_dask.model.rows import inverse_rows, renumber_columns, take_or_zero
 from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.terms import Term
 
@@ -70,10 +70,28 @@ class ListModel(Part):
     weights: Mapping[Task, Weights]  # It has at least the tasks "ahead" and "unknown".
     trend_half_life: float | None = None  # in seconds, for the slowest trend and `Weighting.YOUNG`
     fitted_until: float | None = None  # `confidence.now`, as it was at the fit
-    options: ListOptions = ListOptions()  # noqa: RUF009
+    options: ListFitOptions = ListFitOptions()  # noqa: RUF009
     n_neighbors: int = 0  # the entries in a row of R, as given or as the fit chose
     n_changes: float = 0  # the pairs that were added, changed or removed since V was computed
     stored_users: StoredUsers | None = None  # from an older file, until the next fit
+
+    @classmethod
+    def untrained(cls, n_items: int, confidence: Confidence, options: ListFitOptions) -> Self:
+        """Return a model with no counts, matrices or weights, for a fit to fill in."""
+        return cls(
+            vectors=np.empty((n_items, 0), np.float32),
+            eigenvalues=np.empty(0, np.float32),
+            neighbors=CSR.empty(n_items),
+            transitions=CSR.empty(n_items),
+            counts=np.zeros(n_items, np.float32),
+            likes=np.zeros(n_items, np.float32),
+            trends=np.empty((n_items, 0), np.float32),
+            repeat_rates=np.ones(n_items, np.float32),
+            confidence=confidence,
+            settings=Settings(),
+            weights={},
+            options=options,
+        )
 
     @property
     def knows_order(self) -> bool:
@@ -148,18 +166,11 @@ class ListModel(Part):
         vectors[old_rows < 0] = 0
         trends, repeat_rates = self.trends[old_rows], self.repeat_rates[old_rows]
         trends[old_rows < 0] = repeat_rates[old_rows < 0] = 1
-
-        def moved(matrix: CSR) -> CSR:
-            matrix = matrix.take(old_rows)
-            if not (stays := new_rows >= 0).all():
-                matrix = matrix.where(stays[matrix.indices])
-            return matrix.remap_columns(new_rows.clip(0))
-
         return replace(
             self,
             vectors=vectors,
-            neighbors=moved(self.neighbors),
-            transitions=moved(self.transitions),
+            neighbors=renumber_columns(self.neighbors.take(old_rows), new_rows),
+            transitions=renumber_columns(self.transitions.take(old_rows), new_rows),
             counts=take_or_zero(self.counts, old_rows),
             likes=take_or_zero(self.likes, old_rows),
             trends=trends,

@@ -75,9 +75,8 @@ class Scorer:
             return self.lists.neighbors if matrix == Matrix.NEIGHBORS else self.lists.transitions
         if matrix == Matrix.BACKWARD:
             return self._backward
-        n, rates = len(self.degrees), self.lists.repeat_rates
-        diagonal = rates if matrix == Matrix.REPEAT_RATES else np.ones(n, np.float32)
-        return CSR(np.arange(n + 1), np.arange(n, dtype=np.uint32), diagonal)
+        diagonal = self.lists.repeat_rates if matrix == Matrix.REPEAT_RATES else None
+        return CSR.one_per_row(np.arange(len(self.degrees)), diagonal)
 
     @cached_property
     def _backward(self) -> CSR:

@@ -15,7 +15,7 @@ class Settings(NamedTuple):
     dislike_discount: float = 0.7
 
 
-class ListOptions(NamedTuple):
+class ListFitOptions(NamedTuple):
     """The options that the fit was given. They are kept so that an update can refit with them."""
 
     rank: int = 128

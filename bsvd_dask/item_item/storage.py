@@ -11,9 +11,10 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import Archive
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.older_files import StoredUsers, convert_items, convert_settings
-from bsvd_dask.item_item.settings import ListOptions, Settings
+from bsvd_dask.item_item.settings import ListFitOptions, Settings
 from bsvd_dask.item_item.weights import N_POPULARITIES, Task, Weights
 from bsvd_dask.kernels.memory import LANES
+from bsvd_dask.model.file_names import MATRIX, TASK
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.part import Stored
 from bsvd_dask.model.records import from_json, has_shape, name_arrays, read_arrays, to_json
@@ -43,8 +44,7 @@ _SETTINGS = {
     "item_power": "item_power",
     "dislike_discount": "dislike_discount",
 }
-_WEIGHTS_KEY = "weights"  # a list of objects, each with the keys of the next two
-_TASK = {"horizon": "horizon", "repeats": "repeats"}
+_WEIGHTS_KEY = "weights"  # a list of objects, each with the keys of TASK and of _WEIGHTS
 _WEIGHTS = {
     "personal": "personal",
     "popular": "popular",
@@ -65,8 +65,7 @@ _ARRAYS = {
     "trends": "lists_trends",
     "repeat_rates": "lists_repeat_rates",
 }
-_MATRICES = {"neighbors": "lists_neighbors_", "transitions": "lists_transitions_"}  # prefixes of:
-_MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
+_MATRICES = {"neighbors": "lists_neighbors_", "transitions": "lists_transitions_"}  # prefixes
 
 _NOT_IN_VERSION_3 = {"dislike_discount": 0, "fitted_until": None}
 _VERSION_3_TREND = "lists_trend"
@@ -81,12 +80,12 @@ def write_lists(lists: "ListModel") -> Stored:
     header[_N_NEIGHBORS] = lists.n_neighbors
     header |= to_json(lists.settings, _SETTINGS) | to_json(lists.options, _OPTIONS)
     header[_WEIGHTS_KEY] = [
-        to_json(task, _TASK) | {k: v.tolist() for k, v in to_json(weights, _WEIGHTS).items()}
+        to_json(task, TASK) | {k: v.tolist() for k, v in to_json(weights, _WEIGHTS).items()}
         for task, weights in lists.weights.items()
     ]
     arrays = to_json(lists, _ARRAYS)
     for field, prefix in _MATRICES.items():
-        arrays |= name_arrays(vars(getattr(lists, field)), _MATRIX, prefix)
+        arrays |= name_arrays(vars(getattr(lists, field)), MATRIX, prefix)
     if lists.stored_users is not None:
         arrays[_USER_ROWS] = lists.stored_users.rows
     return Stored({_KEY: header}, arrays)
@@ -94,7 +93,7 @@ def write_lists(lists: "ListModel") -> Stored:
 
 def _read_weights(stored: dict[str, Any]) -> tuple[Task, Weights]:
     arrays = {field: np.array(v, np.float32) for field, v in from_json(stored, _WEIGHTS).items()}
-    return Task(**from_json(stored, _TASK)), Weights(**arrays)
+    return Task(**from_json(stored, TASK)), Weights(**arrays)
 
 
 def _validate(fields: dict[str, Any], n_items: int) -> None:
@@ -123,7 +122,7 @@ def read_lists(archive: Archive, model: Model) -> dict[str, Any] | None:
         stored = _NOT_IN_VERSION_3 | stored
         fields = read_arrays(archive, _ARRAYS) | from_json(stored, _LISTS)
         for field, prefix in _MATRICES.items():
-            if arrays := read_arrays(archive, _MATRIX, prefix):
+            if arrays := read_arrays(archive, MATRIX, prefix):
                 fields[field] = CSR(**arrays)
         if _WEIGHTS_KEY in stored:
             fields["weights"] = dict(map(_read_weights, stored[_WEIGHTS_KEY]))
@@ -135,7 +134,7 @@ def read_lists(archive: Archive, model: Model) -> dict[str, Any] | None:
                 types=log.types, positions=log.positions
             )
         fields["settings"] = Settings(**from_json(stored, _SETTINGS))
-        fields["options"] = ListOptions(**from_json(stored, _OPTIONS))
+        fields["options"] = ListFitOptions(**from_json(stored, _OPTIONS))
         fields["n_neighbors"] = int(stored.get(_N_NEIGHBORS, fields["options"].n_neighbors or 0))
     elif eigenvalues := header.get(_VERSION_2_EIGENVALUES):
         confidence = Confidence(False, header["mean"], header["scale"])

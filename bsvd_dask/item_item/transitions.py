@@ -72,8 +72,7 @@ def transitions(
     follows = np.repeat(sizes.cumsum().astype(np.uint32), sizes)
 
     scales = np.maximum(counts, 1) ** np.float32(-_POWER)
-    events = CSR(np.arange(len(weights) + 1), sequences.items, weights)
-    events = events.transposed(len(counts), items)
+    events = CSR.one_per_row(sequences.items, weights).transposed(len(counts), items)
     values = events.data * np.repeat(scales[items], events.counts)
     occurrences = CSR(events.indptr, follows[events.indices], values)
 

@@ -50,9 +50,6 @@ def weigh(
 
 def activity(pairs: CSR, now: float | None, half_life: float | None) -> np.ndarray:
     """Return how recent each row's latest entry is: 1 at `now` or without times, and fading."""
-    recency = np.ones(len(pairs), np.float32)
-    if pairs.times is not None and now is not None and half_life is not None:
-        filled = pairs.counts > 0
-        latest = np.fmax.reduceat(pairs.times, pairs.indptr[:-1][filled])
-        recency[filled] = decay(latest, now, half_life)
-    return recency
+    if pairs.times is None or now is None or half_life is None:
+        return np.ones(len(pairs), np.float32)
+    return decay(pairs.reduce_rows(np.fmax, pairs.times, now), now, half_life)

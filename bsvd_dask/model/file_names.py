@@ -65,5 +65,9 @@ CSR_ARRAYS = {
     "types": "types",
 }
 
+# The matrices of the list model and of the features have these names instead.
+MATRIX = {"indptr": "indptr", "indices": "indices", "data": "data"}
+# The keys that say which task some weights are for, in both of those parts.
+TASK = {"horizon": "horizon", "repeats": "repeats"}
 # A part from outside the package has the key "part_NAME", and the arrays "part_NAME.FIELD".
 PART_PREFIX = "part_"

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.ids import TEXT, Ids, is_whole, join
 from bsvd_dask.model.model import Model
-from bsvd_dask.model.rows import inverse_rows
+from bsvd_dask.model.rows import inverse_rows, renumber_columns
 
 
 def renumber(model: Model, axis: int, ids: Ids, old_rows: np.ndarray) -> Model:
@@ -24,15 +24,10 @@ def renumber(model: Model, axis: int, ids: Ids, old_rows: np.ndarray) -> Model:
     if axis == 0:
         return model
     new_rows = inverse_rows(old_rows, n_old)
-    stays = new_rows >= 0
-
-    def renumbered(pairs: CSR) -> CSR:
-        if not stays.all():
-            pairs = pairs.where(stays[pairs.indices])
-        return pairs.remap_columns(new_rows.clip(0))
-
     moved: dict[str, Any] = {
-        name: renumbered(each) for name, each in model.users.arrays.items() if isinstance(each, CSR)
+        name: renumber_columns(each, new_rows)
+        for name, each in model.users.arrays.items()
+        if isinstance(each, CSR)
     }
     return model.with_side(0, replace(model.users, **moved))
 

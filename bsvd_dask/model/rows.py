@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from bsvd_dask.data.csr import CSR
+
 
 def take_or_zero(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return `values[rows]`, with zeros for row -1."""
@@ -10,6 +12,13 @@ def take_or_zero(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
     taken = values.take(rows, axis=0)
     taken[rows < 0] = 0
     return taken
+
+
+def renumber_columns(matrix: CSR, new_rows: np.ndarray) -> CSR:
+    """Return `matrix` with its column c as `new_rows[c]`, and without those that become -1."""
+    if not (stays := new_rows >= 0).all():
+        matrix = matrix.where(stays[matrix.indices])
+    return matrix.remap_columns(new_rows.clip(0))
 
 
 def inverse_rows(rows: np.ndarray, size: int) -> np.ndarray:

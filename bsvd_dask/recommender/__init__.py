@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -19,7 +19,6 @@ import numpy as np
 import pandas as pd
 
 from bsvd_dask import checks
-from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.data.encoded import MAX_IDS
 from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.resources import Resources
@@ -44,7 +43,6 @@ from bsvd_dask.recommender.arguments import (
     ratings_of,
     training_data,
     unblocked,
-    warn_of_input,
 )
 from bsvd_dask.recommender.explanation import explanation
 from bsvd_dask.recommender.export import export_model
@@ -53,9 +51,7 @@ from bsvd_dask.recommender.features import (
     GivenFeatures,
     add_features,
     feature_report,
-    read_for_fit,
     visitor_features,
-    with_features,
 )
 from bsvd_dask.recommender.tables import (
     deliver_audiences,
@@ -73,7 +69,6 @@ from bsvd_dask.serving.recommend import Recommendations, recommend_for
 from bsvd_dask.serving.rerank import Reranking
 from bsvd_dask.serving.visitor import read_visit
 from bsvd_dask.training.checkpoint_files import delete_finished
-from bsvd_dask.training.registered_parts import fit_registered_parts
 from bsvd_dask.updates.batch import Batch
 from bsvd_dask.updates.returning import with_featured_users
 from bsvd_dask.updates.update import Outcome
@@ -172,8 +167,8 @@ class Recommender:
         of_input: dict[str, object] = {}
         try:
             if X is not None or item_features is None:
-                fit, of_input = self._fit_source(
-                    X, y, features, validation, callback, storage_options
+                fit, of_input = fitting.fit_source(
+                    X, y, features, parameters, validation, callback, storage_options, resources
                 )
         except NoRatingsError as error:
             if item_features is None:
@@ -193,34 +188,6 @@ class Recommender:
         message = "Fitted the method %r to %d users and %d items in %.1f s."
         logger.info(message, model.method, *model.shape, time.perf_counter() - started)
         return self
-
-    def _fit_source(
-        self,
-        X: RatingsLike,
-        y: object,
-        features: GivenFeatures,
-        validation: RatingsLike | None,
-        callback: Callable[[EpochReport], object] | None,
-        storage_options: StorageOptions | None,
-    ) -> tuple[fitting.Fitted, dict[str, object]]:
-        """Do the work of `fit`, and also return the attributes that describe its input."""
-        parameters, resources = self._parameters(), self._resources()
-        source = training_data(self.method, X, y)
-        catalogues = read_for_fit(features, source, resources, storage_options)
-        report = warn_of_input(source)
-        if source.events:  # It has no rating column, or the method is "implicit".
-            fit = fitting.fit_events(source, parameters, validation, callback, resources)
-        else:
-            blocks = X if isinstance(X, Blocks) and y is None else None
-            fit = fitting.fit_ratings(
-                source, blocks, parameters, validation, callback, storage_options, resources
-            )
-        report = report or warn_of_input(source)  # a lazy source has been read only now
-        with resources.open() as runner:
-            model = fit_registered_parts(fit.model, source, runner)
-        model = with_features(model, catalogues, source, resources)
-        model = replace(model, reading=source.origin.reading)
-        return fit._replace(model=model), attributes.of_input(X, source, report)
 
     @property
     def feature_report_(self) -> pd.DataFrame:

@@ -23,7 +23,7 @@ from bsvd_dask.io.location import StorageOptions
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.options import list_options
 from bsvd_dask.item_item.part import ListModel
-from bsvd_dask.item_item.settings import ListOptions, Settings
+from bsvd_dask.item_item.settings import ListFitOptions
 from bsvd_dask.item_item.tasks import start_of
 from bsvd_dask.item_item.weights import Task
 from bsvd_dask.kernels.memory import LANES, aligned_zeros
@@ -34,20 +34,11 @@ from bsvd_dask.recommender.features import GivenFeatures, encode_tables, read_ta
 from bsvd_dask.updates.update import FullRefit, Outcome, UpdateReport
 
 
-def _blank_lists(n_items: int, options: ListOptions) -> ListModel:
-    lists = ListModel(
+def _blank_lists(n_items: int, options: ListFitOptions) -> ListModel:
+    lists = replace(
+        ListModel.untrained(n_items, Confidence(events=True), options),
         vectors=aligned_zeros(n_items, LANES),
         eigenvalues=np.zeros(LANES, np.float32),
-        neighbors=CSR.empty(n_items),
-        transitions=CSR.empty(n_items),
-        counts=np.zeros(n_items, np.float32),
-        likes=np.zeros(n_items, np.float32),
-        trends=np.empty((n_items, 0), np.float32),
-        repeat_rates=np.ones(n_items, np.float32),
-        confidence=Confidence(events=True),
-        settings=Settings(),
-        weights={},
-        options=options,
         n_neighbors=1,  # Any number above 0 allows neighbours by content.
     )
     return replace(lists, weights={t: start_of(lists, t) for t in (Task(), Task("unknown"))})

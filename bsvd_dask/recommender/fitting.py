@@ -1,6 +1,7 @@
 """Fitting a model from scratch. `parameters` are always the estimator's, by name."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,19 @@ from bsvd_dask.io.location import Location, StorageOptions, locate
 from bsvd_dask.item_item.options import list_options
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
-from bsvd_dask.recommender.arguments import RatingsLike, validation_ratings
+from bsvd_dask.recommender import attributes
+from bsvd_dask.recommender.arguments import (
+    RatingsLike,
+    training_data,
+    validation_ratings,
+    warn_of_input,
+)
+from bsvd_dask.recommender.features import GivenFeatures, read_for_fit, with_features
 from bsvd_dask.training.device_choice import DeviceChoice
 from bsvd_dask.training.events import train_on_events, unused_parameters
 from bsvd_dask.training.job import Job
 from bsvd_dask.training.progress import Progress
+from bsvd_dask.training.registered_parts import fit_registered_parts
 from bsvd_dask.training.train import train
 
 
@@ -129,3 +138,32 @@ def fit_ratings(
     with progress, resources.open() as runner:
         model, epochs = train(job, runner)
     return Fitted(model, device.kind, epochs, checkpoint_dir)
+
+
+def fit_source(
+    X: RatingsLike,
+    y: object,
+    features: GivenFeatures,
+    parameters: Mapping[str, Any],
+    validation: RatingsLike | None,
+    callback: Callable[[EpochReport], object] | None,
+    storage_options: StorageOptions | None,
+    resources: Resources,
+) -> tuple[Fitted, dict[str, object]]:
+    """Fit a model to the arguments of `fit`. Also return the attributes that describe `X`."""
+    source = training_data(parameters["method"], X, y)
+    catalogues = read_for_fit(features, source, resources, storage_options)
+    report = warn_of_input(source)
+    if source.events:  # It has no rating column, or the method is "implicit".
+        fit = fit_events(source, parameters, validation, callback, resources)
+    else:
+        blocks = X if isinstance(X, Blocks) and y is None else None
+        fit = fit_ratings(
+            source, blocks, parameters, validation, callback, storage_options, resources
+        )
+    report = report or warn_of_input(source)  # a lazy source has been read only now
+    with resources.open() as runner:
+        model = fit_registered_parts(fit.model, source, runner)
+    model = with_features(model, catalogues, source, resources)
+    model = replace(model, reading=source.origin.reading)
+    return fit._replace(model=model), attributes.of_input(X, source, report)

@@ -46,10 +46,8 @@ def _score_of_single_items(model: Model) -> Score:
     liking = (
         (confidence.types.unit or 1) if confidence.events else confidence.mean + confidence.scale
     )
-    items, values = np.arange(n_items, dtype=np.uint32), np.full(n_items, liking, np.float32)
-    return model.score(
-        ScoreSpec(), np.full(n_items, -1), CSR(np.arange(n_items + 1), items, values)
-    )
+    histories = CSR.one_per_row(np.arange(n_items), np.full(n_items, liking, np.float32))
+    return model.score(ScoreSpec(), np.full(n_items, -1), histories)
 
 
 def _evidence(single: Score, counts: np.ndarray, items: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ class Explanation(NamedTuple):
 
 def explain(model: Model, user: UserBatch, item: int, query: TopNQuery) -> Explanation:
     """Take apart the score of the item at row `item`, for a batch of one user."""
-    pair = CSR(np.array([0, 1]), np.array([item], np.uint32), np.ones(1, np.float32))
+    pair = CSR.one_per_row(np.array([item]))
     score = model.score(query.spec(known=bool(user.rows[0] >= 0)), user.rows, user.history)
     entries = _numbered(user.history)
     contributions = score.contributions(entries, np.array([item])).astype(np.float64)
@@ -45,8 +45,8 @@ def _best_columns(matrix: CSR, floors: np.ndarray) -> np.ndarray:
     """Return the first column with each row's greatest value, or -1 if none exceeds its floor."""
     matrix = matrix.where(matrix.data > np.repeat(floors, matrix.counts))
     best, filled = np.full(len(matrix), -1), matrix.counts > 0
-    maxima = np.maximum.reduceat(matrix.data, matrix.indptr[:-1][filled])
-    tied = matrix.where(matrix.data == np.repeat(maxima, matrix.counts[filled]))
+    maxima = matrix.reduce_rows(np.maximum, matrix.data, 0)
+    tied = matrix.where(matrix.data == np.repeat(maxima, matrix.counts))
     best[filled] = tied.indices[tied.indptr[:-1][filled]]
     return best
 

@@ -127,16 +127,15 @@ class Similarity:
         if self.by_features is not None:
             self.by_features.mix_into(queries, self.vectors, rows)
             links = self.by_features.links(links, rows)
-        index, n = index.among(query.filter.allowed).with_matrix(links, self.shrinkage), len(rows)
-        one_hot = CSR(np.arange(n + 1), np.arange(n, dtype=np.uint32), np.ones(n, np.float32))
+        index = index.among(query.filter.allowed).with_matrix(links, self.shrinkage)
+        one_hot = CSR.one_per_row(np.arange(len(rows)))
         return index.search(queries, excluded, min(query.n, index.size), one_hot, barred=barred)
 
 
 def _list_vectors(lists: ListModel, rows: np.ndarray, links: CSR) -> _Vectors:
     """Turn rows of V, or of x V, into those of W or x W, with the module's lengths."""
     weights = np.sqrt(lists.relative_eigenvalues)
-    largest, filled = np.zeros(len(rows), np.float32), links.counts > 0
-    largest[filled] = np.maximum.reduceat(links.data, links.indptr[:-1][filled])
+    largest = links.reduce_rows(np.maximum, links.data, 0)
     return _Vectors(rows, weights, np.hypot(row_norms(rows * weights), np.sqrt(largest.clip(0))))
 
 

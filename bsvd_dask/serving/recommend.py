@@ -215,7 +215,7 @@ def recommend_for(
 
 
 def _neighbours_batch(rows: np.ndarray, alike: Similarity, query: TopNQuery) -> ListColumns:
-    itself = CSR(np.arange(len(rows) + 1), rows.astype(np.uint32), np.ones(len(rows), np.float32))
+    itself = CSR.one_per_row(rows)
     return ListColumns.of(choose(lambda at, *args: alike.nearest(rows[at], *args), itself, query))
 
 

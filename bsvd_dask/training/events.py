@@ -23,7 +23,7 @@ from bsvd_dask.factors.methods.registry import IMPLICIT
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.fit import fit_lists
 from bsvd_dask.item_item.histories import partitions_for
-from bsvd_dask.item_item.settings import ListOptions
+from bsvd_dask.item_item.settings import ListFitOptions
 from bsvd_dask.model.model import EventLog, Model, Side
 from bsvd_dask.training.device_choice import DeviceChoice, Workload
 from bsvd_dask.training.job import keeps_ratings
@@ -45,7 +45,7 @@ def unused_parameters(parameters: Mapping[str, object]) -> list[str]:
 
 
 def _time_unit(
-    events: EncodedRatings, positions: bool, options: ListOptions, runner: Runner
+    events: EncodedRatings, positions: bool, options: ListFitOptions, runner: Runner
 ) -> float | None:
     """Return the unit of the events' times for `to_seconds`, or None if they have no times."""
     if events.timed and not positions:
@@ -83,7 +83,7 @@ def _with_unit(types: EventTypes, events: UserMatrix, source: str) -> EventTypes
 
 def train_on_events(
     events: Ratings,
-    options: ListOptions,
+    options: ListFitOptions,
     keep_ratings: bool | str,
     device: DeviceChoice,
     runner: Runner,

@@ -8,7 +8,7 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.factors.methods.solver import Solver
 from bsvd_dask.io.location import Location
-from bsvd_dask.item_item.settings import ListOptions
+from bsvd_dask.item_item.settings import ListFitOptions
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.training.device_choice import DeviceChoice
 
@@ -24,7 +24,7 @@ class Job:
     validation: Ratings | None = None
     seed: int = 0
     n_stripes: int | None = None  # None lets the runner choose
-    list_options: ListOptions = ListOptions()  # noqa: RUF009
+    list_options: ListFitOptions = ListFitOptions()  # noqa: RUF009
     device: DeviceChoice = field(default_factory=DeviceChoice)
     checkpoint_dir: Location | None = None
     keep_ratings: bool | str = False

@@ -36,6 +36,11 @@ HISTOGRAM_BINS = 2**12  # one for each value of a float32's exponent and first f
 _BIN_SHIFT = 19
 
 
+def empty_sparse(n_rows: int) -> Sparse:
+    """Return a matrix without entries."""
+    return np.zeros(n_rows + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32)
+
+
 def read_only_sparse(matrix: Sparse) -> Sparse:
     """Apply `read_only` to each array of a matrix."""
     return read_only(matrix[0]), read_only(matrix[1]), read_only(matrix[2])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.kernels.cpu.csr import bisect_left
-from bsvd_dask.kernels.cpu.gram import Sparse, add_row_product, read_only_sparse
+from bsvd_dask.kernels.cpu.gram import Sparse, add_row_product, empty_sparse, read_only_sparse
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.cpu.topk import TopK, clip_product, heap_replace, row_norms
 
@@ -33,13 +33,9 @@ class Terms(NamedTuple):
     max_product: float  # If finite, the sum of the dense terms is clipped to [0, max_product].
 
 
-def _no_entries(n_rows: int) -> Sparse:
-    return np.zeros(n_rows + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32)
-
-
 def _arguments(terms: Terms) -> tuple[object, ...]:
     """Return the first arguments of `_score_pairs` and `_scan`."""
-    nothing = [(_no_entries(len(terms.constants)), _no_entries(0))], np.empty(0, np.float32)
+    nothing = [(empty_sparse(len(terms.constants)), empty_sparse(0))], np.empty(0, np.float32)
     products, scales = terms.sparse or nothing
     return (
         tuple(tuple(map(read_only, term)) for term in terms.dense),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cupy
 import numpy as np
 
-from bsvd_dask.kernels.cpu.gram import Sparse
+from bsvd_dask.kernels.cpu.gram import empty_sparse
 from bsvd_dask.kernels.cpu.topk import Panels, SparseTerm, TopK
 from bsvd_dask.kernels.cuda.runtime import (
     explaining_errors,
@@ -49,10 +49,6 @@ def largest(matrix: cupy.ndarray, k: int) -> Largest:
     sizes = np.int32(n_rows), np.int32(n_columns), np.int32(k)
     kernel(LISTS, "largest").launch(n_rows, matrix, *sizes, columns, values)
     return Largest(columns.get(), values.get())
-
-
-def _no_entries(n_rows: int) -> Sparse:
-    return np.zeros(n_rows + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32)
 
 
 def _upload_csr(arrays: Sequence[np.ndarray]) -> list[cupy.ndarray]:
@@ -108,7 +104,7 @@ def top_k(
 ) -> TopK:
     """`topk.top_k` without clipping, for at least one query. n is at most the number of rows."""
     queries = np.concatenate(parts, axis=1, dtype=np.float32)
-    sparse = sparse or SparseTerm(_no_entries(len(queries)), _no_entries(0), panels.offsets)
+    sparse = sparse or SparseTerm(empty_sparse(len(queries)), empty_sparse(0), panels.offsets)
     with _searching, explaining_errors():
         found = _search(queries, panels, seen, n, sparse)
         release_memory()
