@@ -17,11 +17,11 @@ from bsvd_dask.factors.methods.registry import make_solver
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.kernels.cpu.target import NO_FMA, has_fma
 from bsvd_dask.kernels.devices import describe_gpus, gpu_problem
+from bsvd_dask.kernels.hashing import random_rows
 from bsvd_dask.model.epochs import EpochReport
 from bsvd_dask.model.model import Model
 from bsvd_dask.training.device_choice import DeviceChoice
 from bsvd_dask.training.job import Job
-from bsvd_dask.training.self_test import random_rows
 from bsvd_dask.training.train import train
 
 if TYPE_CHECKING:

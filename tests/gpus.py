@@ -15,6 +15,7 @@ from helpers import (
 
 from bsvd_dask import BlockSVD
 from bsvd_dask.datasets import make_ratings
+from bsvd_dask.item_item import self_test as list_self_test
 from bsvd_dask.kernels import cuda, devices
 from bsvd_dask.kernels.cuda import source as cuda_source
 from bsvd_dask.training import self_test
@@ -28,8 +29,7 @@ SMALL = make_ratings(60, 40, 1300)
 KERNELS = "bsvd_dask.kernels.cuda"
 # The modules that are bound to one CuPy, the real or the emulated.
 CUDA_MODULES = [module.name for module in iter_modules(cuda.__path__) if module.name != "source"]
-CUPY_MODULES = "cupy", "cupyx", "cupyx.scipy", "cupyx.scipy.sparse"
-BOUND_MODULES = *CUPY_MODULES, *(f"{KERNELS}.{name}" for name in CUDA_MODULES)
+BOUND_MODULES = "cupy", *(f"{KERNELS}.{name}" for name in CUDA_MODULES)
 
 
 def forget_cuda_modules(patch):
@@ -39,6 +39,11 @@ def forget_cuda_modules(patch):
     for name in BOUND_MODULES:
         patch.setitem(sys.modules, name, None)
         patch.delitem(sys.modules, name)
+
+
+def use_lists_test(patch, test):
+    for module in self_test, list_self_test:
+        patch.setattr(module, "lists_problem", test)
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +62,11 @@ def untested_emulator(emulated_modules, monkeypatch):
     for name, module in emulated_modules.items():
         monkeypatch.setitem(sys.modules, name, module)
     runtime = emulated_modules[f"{KERNELS}.runtime"]
-    caches = {runtime: ["_module", "_kernel"], self_test: ["_training_problem", "_lists_problem"]}
+    caches = {runtime: ["_module", "_kernel"], self_test: ["_training_problem"]}
     for module, names in caches.items():  # give them empty caches, since settings may change
         for name in names:
             monkeypatch.setattr(module, name, cache(getattr(module, name).__wrapped__))
+    use_lists_test(monkeypatch, cache(list_self_test.lists_problem.__wrapped__))
     gpu = emulated_modules["cupy"].gpu
     for name in ("memory", "groups", "order"):
         monkeypatch.setattr(gpu, name, getattr(gpu, name))
@@ -76,8 +82,8 @@ def untested_emulator(emulated_modules, monkeypatch):
 @pytest.fixture
 def emulator(untested_emulator, monkeypatch):
     """The emulator, as if it had passed its self-test, which would add to its counters."""
-    for name in "_training_problem", "_lists_problem":
-        monkeypatch.setattr(self_test, name, lambda *_: None)
+    monkeypatch.setattr(self_test, "_training_problem", lambda *_: None)
+    use_lists_test(monkeypatch, lambda _: None)
     return untested_emulator
 
 

@@ -39,7 +39,7 @@ def _stripe_to_csr(
 
 
 def group_by_user(grid: Grid, runner: Runner, unit: float) -> UserMatrix:
-    """Make one CSR partition in main memory from each user stripe.
+    """Make one CSR partition from each user stripe.
 
     Times become seconds, by their `unit`.
     """
@@ -51,6 +51,6 @@ def group_by_user(grid: Grid, runner: Runner, unit: float) -> UserMatrix:
         row = slice(stripe * n, (stripe + 1) * n)
         inputs = n_users, user_codes, item_codes, unit, *grid.blocks[row], *(grid.times or [])[row]
         tasks.append(graph.add(_stripe_to_csr, *inputs, placement=layout.stripe_placement(stripe)))
-    parts = runner.download(runner.persist(graph, tasks))
+    parts = runner.persist(graph, tasks)
     bounds = np.cumsum([0, *users.sizes]).tolist()
-    return UserMatrix(runner.host, parts, bounds, layout.shape[1], None if n == 1 else users.codes)
+    return UserMatrix(runner, parts, bounds, layout.shape[1], None if n == 1 else users.codes)

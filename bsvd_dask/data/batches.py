@@ -6,6 +6,7 @@ from itertools import pairwise
 from bsvd_dask.engine.runner import Runner, power_of_two
 
 _ENTRIES = 2**21  # A batch has about this many entries at most. A rating is one entry.
+_GPU_ENTRIES = 2**25  # Each batch uploads the items again, so a GPU gets fewer of them.
 _SCORES_WORTH_A_TASK = 2**22
 _SCORES_PER_RATING = 16  # Solving a row costs as much as this many scores for each of its ratings.
 _MAX_BATCHES = 2**12
@@ -31,6 +32,13 @@ class Batches:
         for_memory = entries / _ENTRIES
         for_threads = min(TASKS_PER_THREAD * runner.threads(), work / _SCORES_WORTH_A_TASK)
         return cls(total, power_of_two(min(max(for_memory, for_threads), total, _MAX_BATCHES)))
+
+    @classmethod
+    def for_gpus(cls, total: int, entries: float, n_gpus: int) -> "Batches":
+        """`of` for work on GPUs."""
+        return cls(
+            total, power_of_two(min(max(entries / _GPU_ENTRIES, n_gpus), total, _MAX_BATCHES))
+        )
 
     @classmethod
     def for_ratings(cls, n_users: int, n_ratings: int, runner: Runner) -> "Batches":

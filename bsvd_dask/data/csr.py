@@ -2,6 +2,7 @@
 
 It usually holds ratings, with a row per user and a column per item, or the transpose. Unlike
 SciPy's, it can carry a time and types for each entry, and it does not store its number of columns.
+Its arrays may be CuPy's, except where it is merged or renumbered.
 """
 
 from collections.abc import Sequence
@@ -10,13 +11,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from bsvd_dask.kernels.cpu.csr import (
+from bsvd_dask.kernels.dispatch import (
+    bincount,
     copy_segments,
     find_entries,
+    reduce_segments,
+    sort_by_pair,
+    take,
     transpose_columns,
 )
-from bsvd_dask.kernels.dispatch import bincount, sort_by_pair, take
-from bsvd_dask.kernels.memory import indptr_from_counts
+from bsvd_dask.kernels.memory import full, indptr_from_counts, rows_of_entries
 from bsvd_dask.kernels.threads import parallel_map
 
 _CANCELLATION = 1e-6  # A sum within this share of its terms' sizes is the rounding error of zero.
@@ -78,10 +82,10 @@ class CSR:
         Where several parts go to the same row, their entries follow one another unsorted. A later
         part must therefore have the higher columns. In a wide task, its threads do the copying.
         """
-        counts = np.zeros(n_rows, np.int64)
+        counts = np.zeros(n_rows, np.int64, like=parts[0].indptr)
         earlier = []  # for each row of each part, the entries that the parts before it put there
         for part, targets in zip(parts, rows, strict=True):
-            earlier.append(before := np.array(counts[targets]))
+            earlier.append(before := counts[targets].copy())
             counts[targets] = before + part.counts
         joined = parts[0]._allocate(counts)
 
@@ -122,7 +126,7 @@ class CSR:
     @property
     def rows(self) -> np.ndarray:
         """The row of each entry, as in COO form: uint32 (nnz,)."""
-        return np.repeat(np.arange(len(self), dtype=np.uint32), self.counts)
+        return rows_of_entries(self.indptr)
 
     @property
     def triple(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -130,12 +134,12 @@ class CSR:
         return self.indptr, self.indices, self.data
 
     def reduce_rows(self, ufunc: np.ufunc, values: np.ndarray, empty: float) -> np.ndarray:
-        """Reduce each row of `values`, which has a number for each entry, such as by `np.maximum`.
+        """Reduce each row of `values`, which has a number for each entry, such as by `np.fmax`.
 
         A row without entries gets `empty`.
         """
-        reduced, filled = np.full(len(self), empty, values.dtype), self.counts > 0
-        reduced[filled] = ufunc.reduceat(values, self.indptr[:-1][filled])
+        reduced, filled = full(len(self), empty, values.dtype, values), self.counts > 0
+        reduced[filled] = reduce_segments(values, self.indptr[:-1][filled], ufunc)
         return reduced
 
     def row_sums(self, values: np.ndarray) -> np.ndarray:
@@ -145,13 +149,14 @@ class CSR:
     def _allocate(self, counts: np.ndarray) -> "CSR":
         """Return an uninitialised matrix of this one's types, with `counts[r]` entries in row r."""
         indptr = indptr_from_counts(counts)
-        arrays = (np.empty((indptr[-1], *a.shape[1:]), a.dtype) for a in self.arrays)
+        arrays = (np.empty((int(indptr[-1]), *a.shape[1:]), a.dtype, like=a) for a in self.arrays)
         return CSR.of(indptr, *arrays)
 
     def cut(self, start: int, stop: int) -> "CSR":
         """Return the rows `start:stop`, without copying their entries."""
         indptr = self.indptr[start : stop + 1]
-        return CSR.of(indptr - indptr[0], *(each[indptr[0] : indptr[-1]] for each in self.arrays))
+        first, last = int(indptr[0]), int(indptr[-1])
+        return CSR.of(indptr - first, *(each[first:last] for each in self.arrays))
 
     def split(self, bounds: Sequence[int]) -> list["CSR"]:
         """Return the rows `bounds[n]:bounds[n + 1]` for each n, without copying their entries."""
@@ -160,7 +165,8 @@ class CSR:
     def take(self, rows: np.ndarray) -> "CSR":
         """Return a matrix whose row n is this one's `rows[n]`. Row -1 gives an empty row."""
         if len(rows) and rows[0] >= 0 and (rows[1:] - rows[:-1] == 1).all():
-            return self.cut(rows[0], rows[-1] + 1)
+            return self.cut(int(rows[0]), int(rows[-1]) + 1)
+        rows = np.asarray(rows, like=self.indptr)
         starts = self.indptr[rows]
         counts = np.where(rows >= 0, self.indptr[rows + 1] - starts, 0)
         indptr = indptr_from_counts(counts)
@@ -193,7 +199,7 @@ class CSR:
 
     def _ends_run(self) -> np.ndarray:
         """Mark the last of the entries with the same row and column."""
-        is_last = np.ones(len(self.indices), bool)
+        is_last = full(len(self.indices), True, bool, self.indices)
         is_last[:-1] = self.indices[1:] != self.indices[:-1]
         is_last[self.indptr[1:][self.counts > 0] - 1] = True  # the last entry of each row
         return is_last
@@ -209,15 +215,15 @@ class CSR:
         """
         if (is_last := self._ends_run()).all():
             return self
-        starts = np.append(0, np.flatnonzero(is_last)[:-1] + 1)
-        sizes = sums = np.add.reduceat(self.data, starts, dtype=np.float64)
+        starts = np.flatnonzero(np.concatenate([is_last[-1:], is_last[:-1]]))
+        sizes = sums = reduce_segments(self.data, starts, np.add, np.float64)
         if self.data.min() < 0:
-            sizes = np.add.reduceat(np.abs(self.data), starts, dtype=np.float64)
+            sizes = reduce_segments(np.abs(self.data), starts, np.add, np.float64)
         largest = np.finfo(np.float32).max
         totals = sums.clip(-largest, largest).astype(np.float32)
         totals[np.abs(sums) <= _CANCELLATION * sizes] = 0
-        times = None if self.times is None else np.fmax.reduceat(self.times, starts)
-        types = None if self.types is None else np.bitwise_or.reduceat(self.types, starts)
+        times = None if self.times is None else reduce_segments(self.times, starts, np.fmax)
+        types = None if self.types is None else reduce_segments(self.types, starts, np.bitwise_or)
         return CSR(np.searchsorted(starts, self.indptr), self.indices[starts], totals, times, types)
 
     def contains(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -260,5 +266,5 @@ class CSR:
         With distinct `columns`, row n of the result is column `columns[n]`. Row r becomes column
         `first_row + r`, which suits a matrix that was cut from a larger one.
         """
-        columns = np.arange(n_columns) if columns is None else columns
+        columns = np.arange(n_columns, like=self.indptr) if columns is None else columns
         return CSR(*transpose_columns(*self.triple, columns, n_columns, first_row))

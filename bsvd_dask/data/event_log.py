@@ -18,7 +18,8 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.time_units import POSITIONS, SECONDS_A_DAY
-from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels.dispatch import find_entries
+from bsvd_dask.kernels.memory import full
 
 WINDOW_DAYS = 42
 _ROUNDING = 1e-5  # the relative error that a float32 total may have gathered
@@ -46,7 +47,7 @@ class Clock(NamedTuple):
         """Return where the windows of pairs start. A `latest` time after `now` moves none."""
         assert latest is not None
         if self.unit == POSITIONS:
-            return np.full(len(latest), -np.inf)
+            return full(len(latest), -np.inf, np.float64, latest)
         starts: np.ndarray = np.minimum(latest, np.inf if self.now is None else self.now)
         return starts - WINDOW_DAYS * SECONDS_A_DAY
 
@@ -55,7 +56,7 @@ def repeated_events(events: CSR) -> CSR:
     """Return those events whose pair has more than one."""
     rows, items = events.rows, events.indices
     as_next = (rows[1:] == rows[:-1]) & (items[1:] == items[:-1])
-    repeated = np.zeros(len(items), bool)
+    repeated = np.zeros(len(items), bool, like=items)
     repeated[1:] = as_next
     repeated[:-1] |= as_next
     return events.where(repeated)

@@ -13,7 +13,8 @@ import numpy as np
 from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.options import Reading
-from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels.dispatch import find_entries, reduce_segments
+from bsvd_dask.kernels.memory import full
 
 
 class EventTypes(NamedTuple):
@@ -59,14 +60,16 @@ class EventTypes(NamedTuple):
         if not self.weights or (events.types is not None and events.types.dtype == np.uint32):
             return events
         if events.types is None:
-            return events._replace(types=np.full(events.size, self.bits(self.heaviest[:1])))
-        weights = np.array([weight for _, weight in self.weights], np.float32)[events.types]
+            heaviest = self.bits(self.heaviest[:1])
+            return events._replace(types=full(events.size, heaviest, np.uint32, events.items))
+        by_type = np.asarray([weight for _, weight in self.weights], np.float32, like=events.types)
+        weights = by_type[events.types]
         values = np.where(weights < 0, np.abs(events.ratings), events.ratings) * weights
         return events._replace(ratings=values, types=np.uint32(1) << events.types.astype(np.uint32))
 
     def _greatest_weights(self, pairs: CSR) -> np.ndarray:
         """Return the greatest absolute weight among each entry's types."""
-        weights = np.zeros(len(pairs.indices), np.float32)
+        weights = np.zeros_like(pairs.data)
         for name, weight in self.weights:
             np.maximum(weights, self.has(pairs, [name]) * np.float32(abs(weight)), out=weights)
         return weights
@@ -80,18 +83,18 @@ class EventTypes(NamedTuple):
         if pairs is events or events.times is None or events.types is None:
             return pairs
         starts, _ = find_entries(events.indptr, events.indices, pairs.rows, pairs.indices)
-        greatest = np.repeat(
-            self._greatest_weights(pairs), np.diff(starts, append=len(events.data))
-        )
+        sizes = np.diff(np.concatenate([starts, events.indptr[-1:]]))
+        greatest = np.repeat(self._greatest_weights(pairs), sizes)
         times = np.where(self._greatest_weights(events) == greatest, events.times, np.nan)
-        return CSR(*pairs.triple, np.fmax.reduceat(times, starts), pairs.types)
+        return CSR(*pairs.triple, reduce_segments(times, starts, np.fmax), pairs.types)
 
     # Each of these returns a mask of the entries of `pairs`.
 
     def has(self, pairs: CSR, names: Collection[str]) -> np.ndarray:
         """Mark the pairs that have an event of one of the types `names`."""
         if pairs.types is None:
-            return np.full(len(pairs.indices), not self.weights or self.heaviest[0] in names)
+            has_all = not self.weights or self.heaviest[0] in names
+            return full(len(pairs.indices), has_all, bool, pairs.indices)
         marks: np.ndarray = (pairs.types & self.bits(names)) != 0
         return marks
 
@@ -109,7 +112,7 @@ class EventTypes(NamedTuple):
         Negative counts alone do not, since they may return a purchase that is older than the log.
         """
         if not self.negative:
-            return np.zeros(len(pairs.indices), bool)
+            return np.zeros(len(pairs.indices), bool, like=pairs.indices)
         marks: np.ndarray = (pairs.data < 0) & self.has(pairs, self.negative)
         return marks
 

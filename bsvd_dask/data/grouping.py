@@ -7,17 +7,19 @@ from bsvd_dask.data.columns import RatingColumns
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.event_types import EventTypes
-from bsvd_dask.data.time_units import to_seconds
+from bsvd_dask.data.time_units import ticks_to_seconds, to_seconds
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
+from bsvd_dask.kernels.memory import full
 
 
 def _renumber(
     part: RatingColumns,
     positions: list[np.ndarray] | None,
     unit: float | None,
+    dated: bool,
     events: EventTypes | None,
 ) -> Columns:
     """Convert a partition to COO columns: row, column, value, and any seconds and types.
@@ -29,8 +31,13 @@ def _renumber(
         users, items = positions[0][part.users], positions[1][part.items]
         part = part._replace(users=users.astype(np.uint32), items=items.astype(np.uint32))
         part = part.take(np.flatnonzero((users >= 0) & (items >= 0)))
-    if unit is not None:  # ratings without a time count as the most recent
-        times = np.full(part.size, np.inf) if part.times is None else to_seconds(part.times, unit)
+    if unit is not None:
+        if part.times is None:  # ratings without a time count as the most recent
+            times = full(part.size, np.inf, np.float64, part.items)
+        elif dated and part.times.dtype == np.int64:
+            times = ticks_to_seconds(part.times)
+        else:
+            times = to_seconds(part.times, unit)
         part = part._replace(times=times)
     return (part if events is None else events.weighed(part)).arrays
 
@@ -67,7 +74,8 @@ def ratings_by_batch(
     codes themselves serve. If `unit` is given, the matrix keeps the times; see `to_seconds`. With
     `events`, the values of a repeated pair add up, unless `raw` keeps an entry for each event.
     """
-    parts = runner.map(_renumber, ratings.parts, *runner.send([positions]), unit, events)
+    settings = *runner.send([positions]), unit, ratings.dated, events
+    parts = runner.map(_renumber, ratings.parts, *settings)
     targets = consume_and_shuffle(runner, parts, batches.count, _batch_of_user, batches.size)
     slices = batches.slices
     n_items = ratings.shape[1] if positions is None else int(positions[1].max()) + 1

@@ -91,16 +91,20 @@ def find_period(users: np.ndarray, times: np.ndarray) -> Period | None:
     return Period(start, end, min(horizon, highest), float(times[0] - margin), highest)
 
 
-def _sample_entries(part: CSR, first_user: int, step: int) -> tuple[np.ndarray, np.ndarray]:
-    times = np.empty(0) if part.times is None else part.times[::step]
-    per_row = np.diff(-(-part.indptr.astype(np.int64) // step).clip(max=len(times)))
-    return np.repeat(np.arange(len(part)) + first_user, per_row), times
+def _sample_entries(part: CSR, place: tuple[int, slice]) -> tuple[np.ndarray, np.ndarray]:
+    first_user, entries = place
+    if part.times is None:
+        return np.empty(0, np.int64), np.empty(0)
+    positions = np.arange(*entries.indices(len(part.times)), like=part.times)
+    return np.searchsorted(part.indptr, positions, "right") + (first_user - 1), part.times[
+        positions
+    ]
 
 
 def period_of(matrix: UserMatrix) -> Period | None:
     """Return the period of a matrix's entries, or None if they have no times."""
-    step = matrix.n_entries // _SAMPLE_SIZE + 1
-    samples = matrix.compute(_sample_entries, step, each=matrix.bounds[:-1])
+    slices = matrix.every_nth(matrix.n_entries // _SAMPLE_SIZE + 1)
+    samples = matrix.compute(_sample_entries, each=list(zip(matrix.bounds, slices, strict=False)))
     return find_period(*map(np.concatenate, zip(*samples, strict=True)))
 
 

@@ -12,11 +12,10 @@ _FEW_STEPS = 2  # On a clock of three or four days, users end this far apart by 
 _MOST = 2 / 3  # not all, since a filter or a random split may have removed rows
 
 
-def _sample(part: RatingColumns, step: int) -> np.ndarray:
-    """Return every `step`-th user's distinct times, as user + time * 1j, which sorts by both."""
+def _sample(part: RatingColumns, step: int) -> RatingColumns:
+    """Return the rows of every `step`-th user that have a time."""
     assert part.times is not None
-    rows = np.flatnonzero((part.users % np.uint32(step) == 0) & ~np.isinf(part.times))
-    return np.unique(part.users[rows] + part.times[rows] * 1j)
+    return part.take(np.flatnonzero((part.users % np.uint32(step) == 0) & np.isfinite(part.times)))
 
 
 def _has_a_start(part: RatingColumns) -> int:
@@ -37,8 +36,9 @@ def times_are_positions(events: EncodedRatings, runner: Runner) -> bool:
     if not runner.reduce(_has_a_start, events.parts):
         return False
     samples = runner.map(_sample, events.parts, max(n_users // _SAMPLED_USERS, 1))
-    pairs = np.unique(np.concatenate(runner.gather(samples)))
-    pairs = pairs[np.isfinite(pairs)]
+    sample = RatingColumns.concatenate(runner.gather(samples))
+    assert sample.times is not None
+    pairs = np.unique(sample.users + sample.times * 1j)  # Complex numbers sort by both parts.
     numbers = pairs.imag
     if not len(numbers) or (numbers % 1).any():
         return False

@@ -126,7 +126,9 @@ class Ratings:
             return with_superseded(self.load(runner))
 
         origin = replace(self.origin, lazy=False)
-        return _events(origin, read_rows, self._resources, self._report)
+        events = _events(origin, read_rows, self._resources, self._report)
+        events._reads_on_device = False
+        return events
 
     def for_reuse(self, resources: Resources) -> "Ratings":
         """Return these ratings, ready for many uses on `resources`.
@@ -339,7 +341,9 @@ def _events(
             report.value = base.for_events(events, n_rows - len(events))
         return events
 
-    return Ratings(origin, read, resources, report, events=True)
+    ratings = Ratings(origin, read, resources, report, events=True)
+    ratings._reads_on_device = True
+    return ratings
 
 
 def _collect(encoded: EncodedRatings, runner: Runner) -> CollectedRatings:

@@ -122,7 +122,7 @@ def _magnitudes(part: RatingColumns) -> np.ndarray:
 
 def time_unit(ratings: EncodedRatings, runner: Runner) -> float:
     """Return the seconds in 1 of the numeric times of `ratings`, which must have times."""
-    return unit_for(runner.reduce(_magnitudes, ratings.parts))
+    return 1 if ratings.dated else unit_for(runner.reduce(_magnitudes, ratings.parts))
 
 
 def _is_from(part: RatingColumns, start: float, unit: float) -> np.ndarray:

@@ -24,7 +24,7 @@ def count_magnitudes(times: np.ndarray) -> np.ndarray:
         return np.array([0, 1])  # if training had dates, a number in a later query counts seconds
     sizes = np.abs(times)
     n_small = np.count_nonzero((times > 0) & (sizes < _MAX_DAYS))
-    return np.array([n_small, np.count_nonzero((sizes >= _MAX_DAYS) & (sizes < np.inf))])
+    return np.array([int(n_small), int(np.count_nonzero((sizes >= _MAX_DAYS) & (sizes < np.inf)))])
 
 
 def unit_for(magnitudes: np.ndarray) -> float:
@@ -51,6 +51,11 @@ def to_seconds(times: np.ndarray, unit: float) -> np.ndarray:
         if (large := np.abs(seconds) >= 1e11).any():
             seconds[large] /= 1000
     return seconds
+
+
+def ticks_to_seconds(ticks: np.ndarray) -> np.ndarray:
+    """`to_seconds` for dates as a GPU holds them: int64 microseconds, with the lowest for none."""
+    return np.where(ticks == np.iinfo(np.int64).min, np.nan, ticks / 1e6)
 
 
 def from_seconds(seconds: np.ndarray, unit: float) -> np.ndarray:

@@ -11,9 +11,10 @@ import numpy as np
 
 from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.engine.graph import Graph, Handle, TaskFunction
+from bsvd_dask.engine.graph import Graph, Handle, TaskFunction, unchanged
 from bsvd_dask.engine.runner import Runner, add_up
-from bsvd_dask.kernels.cpu.sorting import bincount, take
+from bsvd_dask.kernels.dispatch import bincount, take
+from bsvd_dask.kernels.memory import indptr_from_counts
 
 Result = TypeVar("Result")
 
@@ -38,7 +39,8 @@ def _rows_with(part: CSR, marked: np.ndarray) -> CSR:
 def _split_by_user(part: CSR, users: np.ndarray, bounds: list[int]) -> list[tuple[np.ndarray, CSR]]:
     """For each range of users, return their positions in the range, and their rows of `part`."""
     order = np.argsort(users)
-    groups = np.split(order, np.searchsorted(users[order], bounds[1:-1]))
+    cuts = np.searchsorted(users[order], np.asarray(bounds, like=users)).tolist()
+    groups = [order[start:stop] for start, stop in pairwise(cuts)]
     firsts = bounds[:-1]
     return [
         (users[rows] - first, part.take(rows)) for rows, first in zip(groups, firsts, strict=True)
@@ -115,6 +117,14 @@ class UserMatrix:
         """The number of entries in all rows."""
         return int(self.counts.sum())
 
+    def every_nth(self, step: int) -> list[slice]:
+        """Return, for each partition, the slice of it that has each `step`-th entry of the matrix.
+
+        Such a sample does not depend on how the matrix is partitioned.
+        """
+        starts = indptr_from_counts(self.counts)[self.bounds[:-1]]
+        return [slice(-int(start) % step, None, step) for start in starts]
+
     def column_counts(self) -> np.ndarray:
         """Return each item's number of entries."""
         counts: np.ndarray = self.reduce(_column_counts, self.n_items)
@@ -162,6 +172,12 @@ class UserMatrix:
         joined: CSR = self.runner.local.call(CSR.join, self.n_users, parts, self.users)
         return joined
 
+    def on(self, runner: Runner) -> "UserMatrix":
+        """Return the matrix on the device of `runner`, which has the same workers as its own."""
+        if runner.uses_gpu:
+            return replace(self, runner=runner).map(unchanged)
+        return replace(self, runner=runner, parts=self.runner.download(self.parts))
+
     def only(self, users: np.ndarray | None) -> "UserMatrix":
         """Return the matrix of some ascending `users`, or of all for None."""
         if users is None:
@@ -190,8 +206,10 @@ class UserMatrix:
         return self.runner.persist(graph, tasks)
 
     def consume_sorting(self, batches: Batches) -> "UserMatrix":
-        """Return the matrix in the order of the users, cut into `batches`. This empties `parts`."""
+        """Return the matrix in the order of the users, cut into `batches`. It may empty `parts`."""
         graph, bounds = Graph(), batches.bounds
+        if self.order is None and bounds == self.bounds:
+            return self
         pieces = graph.each(_split_by_user, [self.parts, self.runner.send(self.users)], bounds)
         self.parts.clear()
         return UserMatrix(self.runner, self._joined(graph, pieces, bounds), bounds, self.n_items)

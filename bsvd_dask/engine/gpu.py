@@ -15,7 +15,7 @@ from dask.delayed import Delayed
 
 from bsvd_dask.engine.graph import Call, Graph, Handle, TaskFunction
 from bsvd_dask.engine.runner import FitSize, Runner, power_of_two, stripes_for_blocks_of
-from bsvd_dask.kernels.devices import use_gpu
+from bsvd_dask.kernels.devices import free_gpu_memory, use_gpu
 from bsvd_dask.kernels.threads import alone
 from bsvd_dask.kernels.transfer import to_host
 
@@ -32,6 +32,12 @@ class Gpus(NamedTuple):
     n_workers: int  # with one GPU each
     memory: int  # the fewest bytes that any of them had free when the fit began
     check: Callable[[str], None]  # given the name, raises if this process's GPU is wrong
+
+    @classmethod
+    def single(cls, name: str) -> "Gpus":
+        """Return one GPU of this process, which is not tested before its tasks."""
+        use_gpu(name)
+        return cls(name, 1, free_gpu_memory(), check=lambda _: None)
 
     @property
     def task_size(self) -> int:
@@ -77,7 +83,6 @@ class DeviceRunner(Runner):
 
     @property
     def device_name(self) -> str:
-        """The name of the device that has been chosen (kernels/devices.py)."""
         return "cpu" if self.gpus is None else self.gpus.name
 
     def plan(self, size: FitSize) -> None:
@@ -150,7 +155,7 @@ class DeviceRunner(Runner):
         return self.host.team_size()
 
     def threads(self) -> int:
-        return self.host.threads()
+        return self.host.threads() if self.gpus is None else self.gpus.n_workers
 
     def close(self) -> None:
         pass

@@ -87,6 +87,11 @@ class Runner(ABC):
         """The runner whose tasks get their arrays in main memory."""
         return self
 
+    @property
+    def device_name(self) -> str:
+        """The name of the device on which its tasks run (kernels/devices.py)."""
+        return "cpu"
+
     def plan(self, size: FitSize) -> None:  # noqa: B027
         """Learn how large the fit is. This may change `uses_gpu`."""
 

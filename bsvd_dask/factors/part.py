@@ -43,6 +43,7 @@ class Factors(Part):
 
     name = "factors"
     order = 0
+    runs_on_gpu = True
     ranks = False
 
     users: FactorSide

@@ -25,6 +25,7 @@ from bsvd_dask.item_item.scorer import Content, Profiles
 from bsvd_dask.item_item.weights import Weighting
 from bsvd_dask.kernels.cpu.gram import NO_ENTRY, keep_largest_cooccurrences, unpack_largest
 from bsvd_dask.kernels.cpu.sorting import bincount
+from bsvd_dask.kernels.transfer import to_host
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -160,8 +161,10 @@ def with_user_features(profiles: Profiles, features: SideFeatures, rows: np.ndar
     if features.lists.is_constant:
         return profiles
     own = features.matrix.take(rows)
-    added = _PSEUDO_ITEMS * content_shares(own, profiles.histories.counts)
-    projections = profiles.projections + added[:, None] * features.lists.predict(own)
+    added = _PSEUDO_ITEMS * content_shares(own, to_host(profiles.histories.counts))
+    predicted = added[:, None] * features.lists.predict(own)
+    added, predicted = (np.asarray(each, like=profiles.liking) for each in (added, predicted))
+    projections = profiles.projections + predicted
     evidence = profiles.evidence.copy()
     evidence[:, Weighting.ALL] += added
     return profiles._replace(

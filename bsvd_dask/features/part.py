@@ -38,6 +38,7 @@ class Features(Part, HasRowPriors, AddsContent):
     order = 2
     learnt_from = (ListModel.name,)
     ranks = False
+    runs_on_gpu = True
 
     users: SideFeatures | None = None
     items: SideFeatures | None = None

@@ -3,6 +3,7 @@
 One search finds each user's candidates. Any weights then only rank those anew.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +16,12 @@ from bsvd_dask.item_item.score import WeightedScore
 from bsvd_dask.item_item.scorer import Scorer
 from bsvd_dask.item_item.weightings import weigh
 from bsvd_dask.item_item.weights import Matrix, Weighting, Weights
-from bsvd_dask.kernels.cpu.gram import sampled_product
-from bsvd_dask.kernels.cpu.sddmm import sampled_dots
+from bsvd_dask.kernels.devices import call_on
+from bsvd_dask.kernels.dispatch import sampled_dots, sampled_product
 from bsvd_dask.model.score_spec import Horizon
 from bsvd_dask.scores.cache import Cache
-from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.scores.score import Score
+from bsvd_dask.scores.terms import Offsets
 from bsvd_dask.tuning.metrics import find_hits
 
 # So many candidates are new to the user, and so many are from their history. Both are multiples of
@@ -76,11 +77,6 @@ class Candidates(NamedTuple):
     weights: np.ndarray  # (users,)
 
 
-def _batches(n_users: int) -> list[slice]:
-    starts = range(0, n_users, _USERS_PER_TASK)
-    return [slice(start, min(start + _USERS_PER_TASK, n_users)) for start in starts]
-
-
 def _own_items(history: CSR, scorer: Scorer) -> np.ndarray:
     """Return the items of each history that it has most often and most lately, padded with -1."""
     lists = scorer.lists
@@ -114,52 +110,74 @@ class CandidateSearch:
     """Finds candidates under the weights `start`, and computes the terms that `wanted` marks.
 
     `biases` has each item's bias, if ratings are a term. The logarithms are centred, so that a
-    change of an exponent leaves the size of the scores about the same.
+    change of an exponent leaves the size of the scores about the same. The work is done in this
+    process: on its threads, or on its GPU if `runner` uses that.
     """
 
     def __init__(
-        self, scorer: Scorer, start: Weights, wanted: Weights, biases: np.ndarray | None
+        self,
+        scorer: Scorer,
+        start: Weights,
+        wanted: Weights,
+        biases: np.ndarray | None,
+        runner: Runner,
     ) -> None:
         self.scorer, self.score, self.wanted = scorer, WeightedScore(scorer, start), wanted
         self.biases, self._cache = biases, Cache()
         self.energy_to_mean_square = centred_mean_square(scorer, start.exponents)
         self._allowed = scorer.lists.counts > 0
         kinds = np.flatnonzero(start.popular.any(axis=1))
-        self._popular = [
-            TopKIndex.of_offsets(np.where(self._allowed, offsets, -np.inf))
-            for offsets in scorer.popularities.T[kinds]
-        ]
+        self._popular = [([Offsets(offsets)], Cache()) for offsets in scorer.popularities.T[kinds]]
+        self._threads = runner.local
+        self._device_name = "cpu" if runner.remote else runner.device_name
+
+    def _batches(self, n_users: int) -> list[slice]:
+        size = _USERS_PER_TASK if self._device_name == "cpu" else max(n_users, 1)
+        return [slice(start, min(start + size, n_users)) for start in range(0, n_users, size)]
+
+    def _search(self, history: CSR, past: CSR) -> list[np.ndarray]:
+        """Return each user's most popular items of each kind, and then their best by the score."""
+        shape, allowed = (len(history), len(self._allowed)), self._allowed
+        scores = [(Score(terms, shape, cache), _N_POPULAR) for terms, cache in self._popular]
+        personal = Score(self.score.terms(self.score.profiles(history)), shape, self._cache)
+        scores.append((personal, N_UNSEEN - _N_POPULAR))
+        return [score.search(n, past, allowed).rows for score, n in scores]
 
     def _find(self, sample: Sample) -> np.ndarray:
         """Return a row of distinct candidates for each user, in which gaps are -1."""
-        shape = len(sample.history), len(self._allowed)
-        score = Score(self.score.terms(self.score.profiles(sample.history)), shape, self._cache)
-        found = [index.best_offsets(sample.past, _N_POPULAR).rows for index in self._popular]
-        found.append(score.search(N_UNSEEN - _N_POPULAR, sample.past, self._allowed).rows)
+        found = call_on(self._device_name, self._search, sample.history, sample.past)
         items = _first_distinct(np.hstack(found), N_UNSEEN)
         if self.wanted.personal[:, Matrix.IDENTITY].any():
             return np.hstack([items, _own_items(sample.history, self.scorer)])
         return items
 
-    def _compute(self, history: CSR, items: np.ndarray, out: np.ndarray) -> None:
-        """Write the wanted terms at `items` to `out`, in the order of `Weights.to_vector`."""
+    def _products(self, history: CSR, items: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """Return each wanted personal term at `items`, and the users' `Scorer.audiences`."""
         scorer, wanted = self.scorer, self.wanted
         weightings = [k for k in Weighting if wanted.personal[k].any()]
         profiles = scorer.profiles(history, weightings)
         gains = scorer.gains(profiles, self.energy_to_mean_square)
-        pattern = np.arange(len(items) + 1) * items.shape[1], items.ravel().astype(np.uint32)
-        columns = iter(out.transpose(1, 0, 2))
+        indptr = np.arange(len(items) + 1, like=items) * items.shape[1]
+        pattern, products = (indptr, items.ravel().astype(np.uint32)), []
+        beside = partial(np.asarray, like=items)
         for k, matrix in np.argwhere(wanted.personal[weightings]):
             shares = np.zeros_like(profiles.evidence)
             shares[:, k] = gains[:, k, matrix]
             if matrix < Matrix.NEIGHBORS:
                 queries = scorer.queries(profiles, matrix, shares)
-                products = sampled_dots(*pattern, queries, scorer.lists.vectors)
+                products.append(sampled_dots(*pattern, queries, beside(scorer.lists.vectors)))
             else:
-                left, right = scorer.entries(profiles, matrix, shares), scorer.sparse_matrix(matrix)
-                products = sampled_product(left.triple, right.triple, *pattern)
-            next(columns)[:] = products.reshape(items.shape)
-        audiences = scorer.audiences(profiles)
+                left = scorer.entries(profiles, matrix, shares).triple
+                indptr, indices, data = map(beside, scorer.sparse_matrix(matrix).triple)
+                products.append(sampled_product(left, (indptr, indices, data), *pattern))
+        return products, scorer.audiences(profiles)
+
+    def _compute(self, history: CSR, items: np.ndarray, out: np.ndarray) -> None:
+        """Write the wanted terms at `items` to `out`, in the order of `Weights.to_vector`."""
+        scorer, wanted, columns = self.scorer, self.wanted, iter(out.transpose(1, 0, 2))
+        products, audiences = call_on(self._device_name, self._products, history, items)
+        for values in products:
+            next(columns)[:] = values.reshape(items.shape)
         for kind, audience in np.argwhere(wanted.popular):
             next(columns)[:] = scorer.popularities[:, kind][items] * audiences[:, audience, None]
         if self.biases is not None:
@@ -167,24 +185,24 @@ class CandidateSearch:
         for kind in np.flatnonzero(wanted.exponents):
             next(columns)[:] = scorer.logs[:, kind][items] - scorer.mean_logs[kind]
 
-    def values(self, history: CSR, items: np.ndarray, runner: Runner) -> np.ndarray:
+    def values(self, history: CSR, items: np.ndarray) -> np.ndarray:
         """Return `Candidates.values` for users who have `history`, and rows of `items`."""
         shape = len(items), int(self.wanted.to_vector().sum()), items.shape[1]
         values, items = np.empty(shape, np.float32), items.clip(0)
-        runner.local.map(
+        self._threads.map(
             lambda rows: self._compute(
                 history.cut(rows.start, rows.stop), items[rows], values[rows]
             ),
-            _batches(len(items)),
+            self._batches(len(items)),
         )
         return values
 
-    def run(self, sample: Sample, runner: Runner) -> Candidates:
-        """Return the candidates of the users of `sample`, computed on this process's threads."""
+    def run(self, sample: Sample) -> Candidates:
+        """Return the candidates of the users of `sample`."""
         users = np.arange(len(sample.weights))
         self._find(sample.take(users[:1]))  # builds the index that the tasks share
-        parts = [sample.take(users[rows]) for rows in _batches(len(users))]
-        items = np.concatenate(runner.local.map(self._find, parts))
+        parts = [sample.take(users[rows]) for rows in self._batches(len(users))]
+        items = np.concatenate(self._threads.map(self._find, parts))
         hits = np.stack([find_hits(items, liked) for liked in sample.liked.values()], axis=1)
         rows = np.flatnonzero(hits.any(axis=(1, 2)))
         sample, items, types = sample.take(rows), items[rows], self.scorer.lists.confidence.types
@@ -195,6 +213,6 @@ class CandidateSearch:
         ]
         is_seen = np.zeros(items.shape, bool)  # The search has left out all that the users had.
         is_seen[:, N_UNSEEN:] = find_hits(items[:, N_UNSEEN:], seen)
-        values = self.values(sample.history, items, runner)
+        values = self.values(sample.history, items)
         counts = np.transpose(n_liked, (2, 0, 1))
         return Candidates(values, items >= 0, is_seen, hits[rows], counts, sample.weights)

@@ -60,7 +60,9 @@ class Confidence(NamedTuple):
 
         That is from 0, for what is no event, to 1 for a rating or for one full event or more.
         """
-        if not self.events or pairs.data.min(initial=np.inf) >= np.float32(self.types.unit or 1):
+        if not self.events or not len(pairs.data):
+            return None
+        if pairs.data.min() >= np.float32(self.types.unit or 1):
             return None
         if self.types.unit is None:
             return (pairs.data > 0).astype(np.float32)
@@ -69,7 +71,7 @@ class Confidence(NamedTuple):
     def all_strengths(self, pairs: CSR) -> np.ndarray:
         """Return `strengths` as an array, even if all are 1."""
         strengths = self.strengths(pairs)
-        return np.ones(len(pairs.indices), np.float32) if strengths is None else strengths
+        return np.ones_like(pairs.data) if strengths is None else strengths
 
     def for_fitting(self, pairs: CSR) -> np.ndarray:
         """Return a new array with a float32 weight for each entry. What is no event gets 0."""

@@ -20,7 +20,6 @@ from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.item_item.histories import count_items, item_counts
 from bsvd_dask.item_item.learning import learn_tasks
 from bsvd_dask.item_item.matrix import NormalizedMatrix, RowLimits
-from bsvd_dask.item_item.matrix_gpu import on_device
 from bsvd_dask.item_item.outliers import without_outliers
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.item_item.settings import ListFitOptions, Settings
@@ -48,7 +47,7 @@ def _n_neighbors(histories: UserMatrix, confidence: Confidence, options: ListFit
 
 
 def _with_matrices(
-    lists: ListModel, histories: UserMatrix, device_name: str, omitted: CSR | None = None
+    lists: ListModel, histories: UserMatrix, omitted: CSR | None = None
 ) -> ListModel:
     """Return `lists` with V and R, from all pairs but the `omitted` ones."""
     n_items, confidence, options = histories.n_items, lists.confidence, lists.options
@@ -67,7 +66,6 @@ def _with_matrices(
         seed=options.seed,
         omitted=omitted,
     )
-    matrix = on_device(matrix, device_name, options.rank)
     eigenpairs = matrix.eigenpairs(options.rank, options.seed)
     matrix = matrix.stacked()
     neighbors = matrix.neighbors(np.arange(n_items), lists.n_neighbors, eigenpairs)
@@ -76,7 +74,7 @@ def _with_matrices(
 
 
 def _has_repeats(pairs: CSR, confidence: Confidence) -> bool:
-    return bool(pairs.data.max(initial=0) > 1.5 * (confidence.types.unit or 1))
+    return bool(len(pairs.data) and pairs.data.max() > 1.5 * (confidence.types.unit or 1))
 
 
 def _before_matrices(
@@ -125,22 +123,22 @@ def fit_lists(
     histories: UserMatrix,
     confidence: Confidence,
     options: ListFitOptions,
-    device_name: str = "cpu",
     repeated: UserMatrix | None = None,
 ) -> ListModel:
     """Fit the list model and learn its weights. The times of `confidence` are filled in here.
 
     `repeated` has an entry for each timed event of the pairs that have several, or for the latest
-    of those. Without it, a pair seems to have begun at its latest time.
+    of those. Without it, a pair seems to have begun at its latest time. Every pass over the pairs
+    runs where `histories` are, which may be on GPUs.
     """
     log, lists = _before_matrices(histories, repeated, confidence, options)
     histories = log.histories
     if (holdout := validation.hold_out(log, lists)) is None:
-        return _with_matrices(lists, histories, device_name)
+        return _with_matrices(lists, histories)
 
     omitted = validation.new_pairs(holdout, histories.n_users)
     earlier = validation.before_repeats(histories, holdout) if log.order else histories
-    partial = _with_matrices(lists, earlier, device_name, omitted)
+    partial = _with_matrices(lists, earlier, omitted)
     del earlier
     biases = None if confidence.events else validation.item_biases(histories, omitted, partial)
     learnt = learn_tasks(validation.as_of(partial, log, holdout), holdout, biases, histories.runner)
@@ -152,4 +150,4 @@ def fit_lists(
         return replace(partial, likes=lists.likes, weights=weights)
     lists = replace(lists, weights=weights)
     del partial
-    return _with_matrices(lists, histories, device_name)
+    return _with_matrices(lists, histories)

@@ -7,9 +7,9 @@ import numpy as np
 from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.user_matrix import UserMatrix
-from bsvd_dask.engine.runner import power_of_two
+from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.item_item.confidence import Confidence
-from bsvd_dask.kernels.cpu.sorting import bincount
+from bsvd_dask.kernels.dispatch import bincount, column_sums
 
 _PARTITION_ENTRIES = 2**21
 # A partition's tasks return a row for every item, so it has at least this many entries for each.
@@ -17,9 +17,13 @@ _MIN_ENTRIES_PER_ITEM = 32
 _MAX_PARTITIONS = 2**10
 
 
-def partitions_for(shape: tuple[int, int], n_entries: int) -> Batches:
-    """Choose the partitions from the data alone, so that sums have one order on any cluster."""
+def partitions_for(shape: tuple[int, int], n_entries: int, runner: Runner) -> Batches:
+    """Choose the partitions of users. On GPUs they are as large as a task can be.
+
+    Otherwise they depend on the data alone, so that sums have one order on any cluster.
+    """
     size = max(_PARTITION_ENTRIES, _MIN_ENTRIES_PER_ITEM * shape[1])
+    size = runner.partition_size(n_entries) if runner.uses_gpu else size
     return Batches(shape[0], power_of_two(min(n_entries / size, shape[0], _MAX_PARTITIONS)))
 
 
@@ -33,7 +37,7 @@ class ItemCounts(NamedTuple):
 def count_items(pairs: CSR, n_items: int, confidence: Confidence) -> np.ndarray:
     """Return the fields of `ItemCounts` for one matrix, as the rows of an array."""
     if (strengths := confidence.strengths(pairs)) is not None:
-        return np.stack([np.bincount(pairs.indices, strengths, n_items)] * 2).astype(np.float64)
+        return np.stack([column_sums(pairs.indices, strengths[None], n_items)[:, 0]] * 2)
     users = bincount(pairs.indices, n_items)
     if confidence.events:
         return np.stack([users, users]).astype(np.float64)
@@ -42,11 +46,16 @@ def count_items(pairs: CSR, n_items: int, confidence: Confidence) -> np.ndarray:
     return np.stack([users, by_liking[1::2]])
 
 
+def rounded_sums(pairs: CSR, values: np.ndarray) -> np.ndarray:
+    """Return each row's sum of float32 `values` as an integer, which is the same on any device."""
+    return np.rint(pairs.row_sums(values.astype(np.float64))).astype(np.int64)
+
+
 def row_degrees(pairs: CSR, confidence: Confidence) -> np.ndarray:
     """Return each user's number of items, which count by `Confidence.strengths`, rounded."""
     if (strengths := confidence.strengths(pairs)) is None:
         return pairs.counts
-    return np.rint(pairs.row_sums(strengths)).astype(np.int64)
+    return rounded_sums(pairs, strengths)
 
 
 def user_degrees(histories: UserMatrix, confidence: Confidence) -> np.ndarray:

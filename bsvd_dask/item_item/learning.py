@@ -106,8 +106,10 @@ def learn_tasks(
     masks = zip(*(terms_of(lists, task) for task in targets), strict=True)
     wanted = Weights(*(np.any(each, axis=0) for each in masks))
     starts = [start_of(lists, Task(horizon)).to_vector() for horizon in sample.liked]
-    search = CandidateSearch(scorer, Weights.from_vector(np.max(starts, axis=0)), wanted, biases)
-    found = search.run(sample, runner)
+    search = CandidateSearch(
+        scorer, Weights.from_vector(np.max(starts, axis=0)), wanted, biases, runner
+    )
+    found = search.run(sample)
     learnt = runner.local.map(lambda t: _for_known_users(search, found, t, targets[t]), [*targets])
     by_task = {task: weights for task, weights in zip(targets, learnt, strict=True) if weights}
     return by_task | {Task("unknown"): _for_unknown_users(scorer, sample, biases)}

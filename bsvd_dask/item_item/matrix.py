@@ -20,16 +20,14 @@ from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, add_up
 from bsvd_dask.item_item.confidence import Confidence
-from bsvd_dask.item_item.histories import user_degrees
+from bsvd_dask.item_item.histories import rounded_sums, user_degrees
 from bsvd_dask.item_item.settings import Settings
-from bsvd_dask.kernels.cpu import gram
-from bsvd_dask.kernels.cpu.csr import find_entries
+from bsvd_dask.kernels import dispatch
+from bsvd_dask.kernels.cpu.gram import NO_ENTRY, unpack_largest
 from bsvd_dask.kernels.cpu.rows import add_noise
-from bsvd_dask.kernels.cpu.sddmm import sampled_dots
-from bsvd_dask.kernels.cpu.sorting import sort_by_pair
-from bsvd_dask.kernels.cpu.spmm import spmm_csr
+from bsvd_dask.kernels.dispatch import find_entries, sampled_dots, sort_by_pair, spmm_csr
 from bsvd_dask.kernels.hashing import Stream, random_bits
-from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros
+from bsvd_dask.kernels.memory import aligned_columns, aligned_zeros, full
 
 # The budget of products for G: so many for each pair, and at least so many in all.
 _PRODUCTS_PER_PAIR = 80
@@ -45,6 +43,9 @@ _PANEL_ENTRIES = 2**25  # One task holds about this many entries of B at most.
 _BATCH_ITEMS = 2**11  # One task computes about this many rows of R at most.
 _TRANSPOSING_TASKS = 8  # At most this many tasks transpose a panel, since each reads all of it.
 _WORK_WORTH_A_TASK = 2**15  # Fewer entries of B than this do not repay a task.
+# A GPU forms each row of G in full, while the CPU visits only its nonzero entries. So the CPU takes
+# over when G is large and sparse: when its cells exceed these, in all and for each entry of B.
+_FEW_CELLS, _CELLS_PER_ENTRY = 2**30, 512
 _SHARPENING = 0.15  # R's entries are raised to 1 + this power, which damps the noisy small ones
 
 
@@ -104,8 +105,8 @@ def _not_drawn(strengths: CSR, sizes: np.ndarray, first_key: int) -> np.ndarray:
     priorities = (draws / strengths.data.clip(1e-20)).astype(np.float32)
     # Positive floats sort as their bits do.
     order = sort_by_pair([(rows, priorities.view(np.uint32))], (len(strengths), 2**32))[2]
-    marks = np.empty(len(rows), bool)
-    marks[order] = np.arange(len(rows)) >= (strengths.indptr[:-1] + sizes)[rows]
+    marks = np.empty(len(rows), bool, like=rows)
+    marks[order] = np.arange(len(rows), like=rows) >= (strengths.indptr[:-1] + sizes)[rows]
     return marks
 
 
@@ -119,7 +120,7 @@ def _normalize(
         degrees = sizes = np.minimum(part.counts - omitted.counts, max(limits))
     else:
         counts = part.row_sums((weights > 0).astype(np.int32))
-        degrees = np.rint(part.row_sums(strengths * (weights > 0))).astype(np.int64)
+        degrees = rounded_sums(part, strengths * (weights > 0))
         sizes = np.minimum(counts, degrees.clip(limits.entries, max(limits)))
         # Where all entries are full events, the kernel's quicker draw is the same in law.
         uneven = np.repeat((sizes < counts) & (degrees < counts), part.counts) & (weights > 0)
@@ -128,11 +129,11 @@ def _normalize(
         degrees = np.minimum(part.row_sums(strengths * (weights > 0)), sizes)
     user_scales = (np.maximum(degrees, 1) ** -sample.user_power).astype(np.float32)
     matrix, scales = (part.indptr, part.indices, weights), (user_scales, item_scales)
-    return CSR(*gram.sample_rows(matrix, sizes, sample.first_key, scales))
+    return CSR(*dispatch.sample_rows(matrix, sizes, sample.first_key, scales))
 
 
 def _gram_product(part: CSR, table: np.ndarray) -> np.ndarray:
-    return gram.gram_product(part.triple, table)
+    return dispatch.gram_product(part.triple, table)
 
 
 def _gram_rows(part: CSR, table: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -165,7 +166,7 @@ def _orthonormalize(table: np.ndarray, precision: type[np.floating], runner: Run
 
 
 def _columns_between(part: CSR, first: int, stop: int) -> CSR:
-    return CSR(*gram.columns_between(part.triple, first, stop))
+    return CSR(*dispatch.columns_between(part.triple, first, stop))
 
 
 def _rows_of_transpose(panel: CSR, n_items: int, *batches: np.ndarray) -> list[CSR]:
@@ -183,18 +184,22 @@ def _search_panel(
     panel it is the number k instead. `by_item` has the rows `items` of B'.
     """
     # Dask may run a task again, so its input must stay as it is.
-    best = np.full((len(items), best), gram.NO_ENTRY) if isinstance(best, int) else best.copy()
-    gram.keep_largest_cooccurrences(by_item.triple, items, panel.triple, n_items, best)
+    best = (
+        full((len(items), best), NO_ENTRY, np.uint64, items)
+        if isinstance(best, int)
+        else best.copy()
+    )
+    dispatch.keep_largest_cooccurrences(by_item.triple, items, panel.triple, n_items, best)
     return best
 
 
 def _residuals(best: np.ndarray, items: np.ndarray, eigenpairs: Eigenpairs) -> CSR:
     """Return the rows `items` of R, from the packed largest entries of G."""
     vectors, values = eigenpairs
-    indptr, columns, cooccurrences = gram.unpack_largest(best)
+    indptr, columns, cooccurrences = unpack_largest(best)
     residuals = sampled_dots(indptr, columns, vectors[items] * values, vectors)
     np.subtract(cooccurrences, residuals, out=residuals)
-    residuals /= values[values > 0].min(initial=np.inf)
+    residuals /= np.where(values > 0, values, np.float32(np.inf)).min()
 
     rows = CSR(indptr, columns, residuals)
     row_sizes = np.sqrt(rows.row_sums(residuals**2) / rows.counts.clip(1)).astype(np.float32)
@@ -285,7 +290,7 @@ class NormalizedMatrix:
 
     def stacked(self) -> "NormalizedMatrix":
         """Return B as one partition, if `neighbors` would otherwise hold such a copy beside it."""
-        if self.runner.remote or self.runner.on_gpus or self.n_entries > _PANEL_ENTRIES:
+        if self.runner.remote or self.runner.uses_gpu or self.n_entries > _PANEL_ENTRIES:
             return self
         whole = replace(self.rows, parts=[self.rows.gather()], bounds=[0, self.rows.n_users])
         return replace(self, rows=whole)
@@ -300,8 +305,11 @@ class NormalizedMatrix:
     def _item_batches(self, items: np.ndarray, panels: list[range]) -> list[np.ndarray]:
         """Cut ascending `items` into batches of like work, each of which lies in one panel."""
         work = self.item_counts[items] + 16  # a row has a fixed cost too
-        for_threads = min(4 * self.runner.threads(), int(work.sum()) // _WORK_WORTH_A_TASK)
-        bounds = _balanced_bounds(work, max(for_threads, len(items) // _BATCH_ITEMS, 1))
+        n_batches = self.runner.threads()  # A GPU's task takes as long as its busiest item.
+        if not self.runner.uses_gpu:
+            for_threads = min(4 * n_batches, int(work.sum()) // _WORK_WORTH_A_TASK)
+            n_batches = max(for_threads, len(items) // _BATCH_ITEMS, 1)
+        bounds = _balanced_bounds(work, n_batches)
         panel_starts = np.searchsorted(items, [columns.start for columns in panels])
         return np.split(items, np.union1d(bounds, panel_starts)[1:-1])
 
@@ -314,7 +322,12 @@ class NormalizedMatrix:
         runner, n_items = self.runner, len(self.item_counts)
         if not n_neighbors:
             return CSR.empty(len(items))
-        bounds = _balanced_bounds(self.item_counts, max(-(-self.n_entries // _PANEL_ENTRIES), 1))
+        if runner.uses_gpu and n_items**2 > max(_FEW_CELLS, _CELLS_PER_ENTRY * self.n_entries):
+            return replace(self, rows=self.rows.on(runner.host)).neighbors(
+                items, n_neighbors, eigenpairs
+            )
+        size = runner.partition_size(self.n_entries) if runner.uses_gpu else _PANEL_ENTRIES
+        bounds = _balanced_bounds(self.item_counts, max(-(-self.n_entries // max(size, 1)), 1))
         panels = [range(start, stop) for start, stop in pairwise(bounds)]
         batches = self._item_batches(items, panels)
         sent = runner.send(batches)

@@ -111,5 +111,6 @@ class StoredUsers:
         dense, popularity = (term for term in terms if isinstance(term, Dense))
         stored = np.flatnonzero(self.rows[:, -1] > 0)
         projections, gain, cold_start = np.split(self.rows[stored], [_RANK, _RANK + 1], axis=1)
-        dense.queries[stored] = projections * gain * eigenvalues ** np.float32(_SETTINGS.spectrum)
-        popularity.queries[stored] = cold_start
+        low_rank = projections * gain * eigenvalues ** np.float32(_SETTINGS.spectrum)
+        for queries, own in (dense.queries, low_rank), (popularity.queries, cold_start):
+            queries[np.asarray(stored, like=queries)] = np.asarray(own, like=queries)

@@ -32,8 +32,10 @@ def _count_events(part: CSR, confidence: Confidence) -> np.ndarray:
 
 def _has_odd_time(part: CSR, period: Period) -> np.ndarray:
     assert part.times is not None
-    marks = np.zeros(len(part), bool)
-    marks[np.searchsorted(part.indptr, np.flatnonzero(period.is_odd(part.times)), "right") - 1] = 1
+    marks = np.zeros(len(part), bool, like=part.times)
+    marks[np.searchsorted(part.indptr, np.flatnonzero(period.is_odd(part.times)), "right") - 1] = (
+        True
+    )
     return marks
 
 

@@ -56,6 +56,7 @@ class ListModel(Part):
 
     name = "lists"
     order = 1
+    runs_on_gpu = True
 
     vectors: np.ndarray  # V: float32 (n_items, rank), padded with zeros to whole SIMD vectors
     eigenvalues: np.ndarray  # e: float32 (rank,), descending; 0 for a column of zeros

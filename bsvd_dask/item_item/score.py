@@ -87,8 +87,9 @@ class WeightedScore:
 
     def shares(self, profiles: Profiles) -> np.ndarray:
         """Return each user's weights times their gains, as (`Matrix`, users, weightings)."""
-        shares = self.scorer.gains(profiles, self._energy_to_mean_square) * self._personal
-        return np.ascontiguousarray(shares.transpose(2, 0, 1))
+        shares = self.scorer.gains(profiles, self._energy_to_mean_square)
+        shares *= np.asarray(self._personal, like=shares)
+        return shares.transpose(2, 0, 1).copy()
 
     def queries(self, profiles: Profiles, shares: np.ndarray) -> np.ndarray:
         """Return the users' side of the dense term."""
@@ -100,7 +101,8 @@ class WeightedScore:
         """Return what multiplies C. The weightings are mixed as for the other similarities."""
         mixture = self._personal[:, [Matrix.LOW_RANK, Matrix.NEIGHBORS]].sum(axis=1)
         plain = profiles.evidence / (1 + profiles.evidence) / np.sqrt(profiles.squares.clip(1e-30))
-        plain *= of.plain_neighbors / max(float(mixture.sum()), 1e-30) * mixture
+        mixture = of.plain_neighbors / max(float(mixture.sum()), 1e-30) * mixture
+        plain *= np.asarray(mixture, like=plain)
         mixed = plain + of.neighbors * shares[Matrix.LOW_RANK]
         return self.scorer.entries(profiles, Matrix.NEIGHBORS, mixed)
 

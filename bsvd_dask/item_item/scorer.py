@@ -9,9 +9,8 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.item_item.weightings import activity, weigh
 from bsvd_dask.item_item.weights import Audience, ContentWeights, Matrix, Task, Weighting
-from bsvd_dask.kernels.cpu.sorting import take
-from bsvd_dask.kernels.cpu.spmm import spmm_csr
-from bsvd_dask.kernels.cpu.weightings import mix_weightings, row_sums
+from bsvd_dask.kernels.dispatch import mix_weightings, row_sums, spmm_csr, take
+from bsvd_dask.kernels.memory import full
 
 if TYPE_CHECKING:
     from bsvd_dask.item_item.part import ListModel
@@ -156,7 +155,10 @@ class Scorer:
         ratio = self._mean(output_scales**2) / self._mean(self._reference_squares)
         return float(ratio / len(self.degrees[self._usual]))
 
-    # The users' side
+    # The users' side. It is computed on the device that holds their histories.
+
+    def _project(self, entries: CSR) -> np.ndarray:
+        return spmm_csr(*entries.triple, np.asarray(self.history_vectors, like=entries.data))
 
     def profiles(
         self, histories: CSR, weightings: Sequence[Weighting] = (Weighting.ALL,)
@@ -165,10 +167,10 @@ class Scorer:
         lists, items = self.lists, histories.indices
         weights = weigh(histories, lists.confidence, lists.trend_half_life, weightings)
         evidence, liking, squares = row_sums(histories.indptr, weights)
-        x = weights[0] * self.input_scales.take(items)
-        projections = spmm_csr(histories.indptr, items, x, self.history_vectors)
+        x = weights[0] * np.asarray(self.input_scales, like=items).take(items)
+        projections = self._project(CSR(histories.indptr, items, x))
         x *= x
-        x *= self._neighbor_energies.take(items)
+        x *= np.asarray(self._neighbor_energies, like=items).take(items)
         return Profiles(
             histories, weights, evidence, squares, liking[:, 0], projections, histories.row_sums(x)
         )
@@ -179,16 +181,20 @@ class Scorer:
         The products of the first weighting with the matrices from G share one gain, which goes by
         the user's own items. The other gains assume typical items.
         """
-        sizes = profiles.squares[..., None] * self._typical_energies
-        own = np.einsum("ur,ur,r->u", *[profiles.projections] * 2, self._column_energies)
+        sizes = profiles.squares[..., None] * np.asarray(
+            self._typical_energies, like=profiles.squares
+        )
+        energies = np.asarray(self._column_energies, like=sizes)
+        own = np.einsum("ur,ur,r->u", profiles.projections, profiles.projections, energies)
         sizes[:, 0, : Matrix.TRANSITIONS] = (own + profiles.sparse_energy)[:, None]
         sizes = np.sqrt(sizes * np.float32(energy_to_mean_square))
         targets = (profiles.evidence / (1 + profiles.evidence))[..., None]
-        return np.asarray(targets / np.where(sizes > 1e-15, sizes, np.float32(np.inf)))
+        gains: np.ndarray = targets / np.where(sizes > 1e-15, sizes, np.float32(np.inf))
+        return gains
 
     def audiences(self, profiles: Profiles, n: int = len(Audience)) -> np.ndarray:
         """Return how much each user belongs to the first `n` kinds of `Audience`: (users, n)."""
-        shares = np.ones((len(profiles.liking), n), np.float32)
+        shares = full((len(profiles.liking), n), 1, np.float32, profiles.liking)
         liking, evidence = profiles.liking, profiles.evidence[:, 0]
         discounts = self.lists.settings.dislike_discount * (evidence - liking) / (1 + evidence)
         shares[:, Audience.SHORT_HISTORY] = (1 - discounts) / (1 + liking)
@@ -202,7 +208,7 @@ class Scorer:
         histories = profiles.histories
         mixed = mix_weightings(histories.indptr, profiles.weights, shares)
         if matrix < Matrix.TRANSITIONS:
-            mixed *= self.input_scales.take(histories.indices)
+            mixed *= np.asarray(self.input_scales, like=mixed).take(histories.indices)
         return CSR(histories.indptr, histories.indices, mixed)
 
     def queries(self, profiles: Profiles, matrix: Matrix, shares: np.ndarray) -> np.ndarray:
@@ -211,7 +217,6 @@ class Scorer:
         if shares.shape[1] > 1 and shares[:, 1:].any():
             others = shares.copy()
             others[:, 0] = 0
-            entries = self.entries(profiles, matrix, others)
-            projections += spmm_csr(*entries.triple, self.history_vectors)
-        projections *= self.spectra[matrix]
+            projections += self._project(self.entries(profiles, matrix, others))
+        projections *= np.asarray(self.spectra[matrix], like=projections)
         return projections

@@ -13,7 +13,8 @@ from bsvd_dask.engine.runner import Runner
 from bsvd_dask.item_item.confidence import Confidence
 from bsvd_dask.kernels.cpu.gram import unpack_largest
 from bsvd_dask.kernels.cpu.sequences import Sequences, largest_transitions
-from bsvd_dask.kernels.cpu.sorting import best_first
+from bsvd_dask.kernels.dispatch import best_first
+from bsvd_dask.kernels.memory import indptr_from_counts
 
 _GAP_WEIGHTS = np.append(0, 1 / np.arange(1, 11)).astype(np.float32)  # by baskets in between
 _REACH = 128  # At most this many later items count for each event.
@@ -38,11 +39,10 @@ def latest_first(pairs: CSR, limit: int, confidence: Confidence) -> CSR:
         weighted = weighted.where(counted)
     assert weighted.times is not None
     order, lengths = best_first(weighted.counts, weighted.times), np.minimum(weighted.counts, limit)
-    indptr = np.append(0, lengths.cumsum())
-    if indptr[-1] < len(order):
-        order = order[
-            np.arange(indptr[-1]) + np.repeat(weighted.indptr[:-1] - indptr[:-1], lengths)
-        ]
+    indptr = indptr_from_counts(lengths)
+    if (n_kept := int(indptr[-1])) < len(order):
+        skipped = np.repeat(weighted.indptr[:-1] - indptr[:-1], lengths)
+        order = order[np.arange(n_kept, like=order) + skipped]
     return CSR(indptr, *(array.take(order) for array in weighted.arrays))
 
 

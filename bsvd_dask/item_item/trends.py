@@ -15,8 +15,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.period import Period
 from bsvd_dask.item_item.confidence import Confidence, decay
-from bsvd_dask.kernels.cpu.sequences import latest_baskets
-from bsvd_dask.kernels.cpu.weightings import column_sums
+from bsvd_dask.kernels.dispatch import column_sums, latest_baskets
 
 HALF_LIFE_SHARE = 1 / 24  # of the log's length. Each further trend has a quarter of the one before.
 _PRIOR = 8  # Each item counts as having this many more users, who are like those of all items.
@@ -34,7 +33,7 @@ def trend_sums(
     pairs from its lowest time to just before its horizon count.
     """
     assert pairs.times is not None
-    weights = np.empty((3 if period is None else 6, len(pairs.times)), np.float32)
+    weights = np.empty((3 if period is None else 6, len(pairs.times)), np.float32, like=pairs.times)
     weights[0] = confidence.all_strengths(pairs)
     if period is not None and half_life is not None:
         weights[0] *= ~((pairs.times < period.lowest) | (pairs.times >= period.horizon))
@@ -43,7 +42,7 @@ def trend_sums(
             np.square(np.square(np.maximum(weights[row - 1], _NEGLIGIBLE)), out=weights[row])
     np.log2(confidence.full_events(pairs).clip(1, _MOST_REPEATS), out=weights[1])
     later_baskets, _ = latest_baskets(pairs.indptr, pairs.times, weights[0] > 0, len(_HALVED) - 1)
-    _HALVED.take(later_baskets, out=weights[2], mode="clip")
+    weights[2] = np.asarray(_HALVED, like=weights).take(later_baskets)
     weights[1:] *= weights[0]
     return column_sums(pairs.indices, weights, n_items)
 

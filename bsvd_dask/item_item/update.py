@@ -156,7 +156,7 @@ def fold_into_lists(model: Model, added: CSR, runner: Runner) -> Model:
     if len(items := np.unique(of_new_items.indices).astype(np.int64)):
         rated = added if model.users.rated is None else model.users.rated
         pairs = rated.take(np.flatnonzero(of_new_items.counts))
-        partitions = partitions_for((len(pairs), n_items), len(pairs.indices))
+        partitions = partitions_for((len(pairs), n_items), len(pairs.indices), runner.local)
         users = UserMatrix.of(pairs, n_items, runner.local, partitions)
         counts, likes = item_counts(users, lists.confidence), lists.likes.copy()
         likes[items] = counts.likes[items]

@@ -25,8 +25,7 @@ from bsvd_dask.item_item.holdout import (
 from bsvd_dask.item_item.part import ListModel
 from bsvd_dask.item_item.transitions import latest_first, transitions
 from bsvd_dask.item_item.trends import trend_sums, trends_from
-from bsvd_dask.kernels.cpu.csr import find_entries
-from bsvd_dask.kernels.cpu.weightings import column_sums
+from bsvd_dask.kernels.dispatch import column_sums, find_entries
 
 NEGLIGIBLE_SHARE = 0.015  # V and R are not computed again for a smaller share of held-out pairs.
 _MAX_HELD_SHARE = 1 / 3  # Without more of the pairs, V and R would be too unlike the final ones.

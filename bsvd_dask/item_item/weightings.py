@@ -7,7 +7,8 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.item_item.confidence import Confidence, decay
 from bsvd_dask.item_item.weights import Weighting
-from bsvd_dask.kernels.cpu.sequences import latest_baskets
+from bsvd_dask.kernels.dispatch import latest_baskets
+from bsvd_dask.kernels.memory import full
 
 _DEPTH = 12  # Earlier baskets have faded to nothing.
 _FADING = np.append(0.7 ** np.arange(_DEPTH), 0).astype(np.float32)  # by the later baskets
@@ -19,9 +20,9 @@ def basket_weights(pairs: CSR, confidence: np.ndarray) -> tuple[np.ndarray, np.n
     The items of a basket share its weight, so that their sum of squares is that of one item. A row
     without times is one basket.
     """
-    times = np.zeros(len(confidence)) if pairs.times is None else pairs.times
+    times = np.zeros(len(confidence), like=confidence) if pairs.times is None else pairs.times
     ranks, sizes = latest_baskets(pairs.indptr, times, confidence != 0, _DEPTH)
-    fading = _FADING.take(ranks)
+    fading = np.asarray(_FADING, like=ranks).take(ranks)
     fading *= confidence
     fading /= np.sqrt(sizes, out=sizes)
     return fading, fading * (ranks == 0)
@@ -51,5 +52,5 @@ def weigh(
 def activity(pairs: CSR, now: float | None, half_life: float | None) -> np.ndarray:
     """Return how recent each row's latest entry is: 1 at `now` or without times, and fading."""
     if pairs.times is None or now is None or half_life is None:
-        return np.ones(len(pairs), np.float32)
+        return full(len(pairs), 1, np.float32, pairs.indptr)
     return decay(pairs.reduce_rows(np.fmax, pairs.times, now), now, half_life)

@@ -6,18 +6,26 @@ Importing this module does not import CuPy or touch CUDA. Asking about a GPU doe
 """
 
 import os
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import TypeVar
 
 from bsvd_dask.errors import GpuError
 from bsvd_dask.kernels.cuda import source
+from bsvd_dask.kernels.transfer import to_host
+
+Result = TypeVar("Result")
 
 # For the estimates behind device="auto".
 CPU_SCALING = 0.75  # n threads are n to this power times as fast as one
 GPU_START_SECONDS = 0.7  # to import CuPy and create a context, as measured on an H100
+
+_calling = threading.Lock()  # so that only one thread at a time holds scratch space on a GPU
 
 
 def _runtime() -> ModuleType:
@@ -67,6 +75,20 @@ def use_gpu(name: str) -> ModuleType:
     return runtime
 
 
+def call_on(name: str, function: Callable[..., Result], *args: object) -> Result:
+    """Call `function` with the arrays among `args` on a device. Its result is in main memory.
+
+    A process that has no GPU uses its CPU. A GPU gets back the memory that the call took.
+    """
+    if name == "cpu" or not has_gpu():
+        return function(*args)
+    runtime = use_gpu(name)
+    with _calling, runtime.explaining_errors():
+        result: Result = to_host(function(*runtime.upload(args)))
+        runtime.release_memory()
+    return result
+
+
 def free_gpu_memory() -> int:
     """Return the bytes that are free on this thread's GPU. The process must have one."""
     with _runtime().explaining_errors():
@@ -77,3 +99,19 @@ def release_gpu_memory() -> None:
     """Give back what CuPy keeps for reuse: GPU memory, and pinned main memory."""
     with suppress(GpuError), _runtime().explaining_errors():  # a failed GPU answers nothing more
         _runtime().release_memory()
+
+
+def problem_of(self_test: Callable[[], bool]) -> str | None:
+    """Run a test of a GPU against the CPU. Return why it failed, or None if it passed."""
+    try:
+        return None if self_test() else "a small fit did not give the CPU's results"
+    except GpuError:
+        raise
+    except Exception as error:  # CuPy has no one class for a missing library or compiler
+        return f"a small fit raised {error!r}"
+
+
+def failed_self_test(problem: str) -> GpuError:
+    """Return the error for a `problem_of` a GPU."""
+    cure = 'Update its driver and CuPy, or pass device="cpu".'
+    return GpuError(f"The GPU failed its self-test: {problem}. {cure}", "device")

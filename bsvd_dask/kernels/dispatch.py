@@ -14,14 +14,19 @@ import numpy as np
 from bsvd_dask.kernels.cpu import (
     baseline,
     bloom,
+    csr,
     fixed_point,
+    gram,
     implicit_prior,
     probe,
     rows,
     score,
+    sddmm,
+    sequences,
     sgd,
     sorting,
     spmm,
+    weightings,
 )
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -44,6 +49,7 @@ def _by_device(on_cpu: Function, module: str | None = None) -> Function:
 
 
 # Integers: sorting, counting and looking up.
+best_first = _by_device(sorting.best_first)
 bincount = _by_device(sorting.bincount)
 count_digits = _by_device(sorting.count_digits)
 lexsort = _by_device(sorting.lexsort)
@@ -80,3 +86,20 @@ set_steps = _by_device(rows.set_steps)
 take_step = _by_device(implicit_prior.take_step)
 weighted_residuals = _by_device(implicit_prior.weighted_residuals)
 weighted_squares = _by_device(implicit_prior.weighted_squares)
+
+# CSR matrices. On a GPU, their sums agree with the CPU's to rounding.
+column_sums = _by_device(weightings.column_sums)
+columns_between = _by_device(gram.columns_between)
+copy_segments = _by_device(csr.copy_segments)
+find_entries = _by_device(csr.find_entries)
+gram_product = _by_device(gram.gram_product)
+keep_largest_cooccurrences = _by_device(gram.keep_largest_cooccurrences)
+latest_baskets = _by_device(sequences.latest_baskets)
+mix_weightings = _by_device(weightings.mix_weightings)
+reduce_segments = _by_device(csr.reduce_segments)
+row_sums = _by_device(weightings.row_sums)
+sample_rows = _by_device(gram.sample_rows)
+sampled_dots = _by_device(sddmm.sampled_dots)
+sampled_product = _by_device(gram.sampled_product)
+spmm_csr = _by_device(spmm.spmm_csr)
+transpose_columns = _by_device(csr.transpose_columns)

@@ -47,3 +47,9 @@ def random_bits(keys: np.ndarray, seed: int, stream: int) -> np.ndarray:
     states *= np.uint64(GOLDEN_GAMMA)
     states += salt(seed, stream)
     return mix(states)
+
+
+def random_rows(n_rows: int, limits: list[int]) -> np.ndarray:
+    """Return fixed pseudo-random integers (n_rows, len(limits)), below each column's limit."""
+    draws = random_bits(np.arange(n_rows * len(limits)), 0, 0) >> np.uint64(40)
+    return draws.astype(np.int64).reshape(n_rows, -1) % limits

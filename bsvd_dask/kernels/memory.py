@@ -17,7 +17,7 @@ makes a new array of the same kind as another (NEP 35), for `empty`, `zeros` and
 import math
 from collections.abc import Sequence
 from enum import IntEnum, IntFlag
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -251,6 +251,21 @@ def indptr_from_counts(counts: np.ndarray) -> np.ndarray:
     indptr = np.zeros(len(counts) + 1, np.int64, like=counts)
     counts.cumsum(out=indptr[1:])
     return indptr
+
+
+def full(
+    shape: int | tuple[int, ...], value: Any, dtype: DTypeLike, like: np.ndarray
+) -> np.ndarray:
+    """Return `np.full` on the device of `like`. NumPy's own would pass CuPy an unknown keyword."""
+    array = np.empty(shape, dtype, like=like)
+    array.fill(value)
+    return array
+
+
+def rows_of_entries(indptr: np.ndarray) -> np.ndarray:
+    """Return the uint32 row of each entry of a CSR matrix."""
+    rows = np.arange(len(indptr) - 1, dtype=np.uint32, like=indptr)
+    return np.repeat(rows, indptr[1:] - indptr[:-1])
 
 
 def total_length(pieces: Sequence[Records]) -> int:

@@ -1,7 +1,9 @@
 """Arrays that stay on a GPU between tasks, and finding the arrays within a task's values."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -14,15 +16,24 @@ class DeviceArray:
     def __init__(self, array: Any) -> None:
         self.array = array
 
+    @property
+    def nbytes(self) -> int:
+        """Its size in the GPU's memory."""
+        return int(self.array.nbytes)
+
+    def get(self) -> np.ndarray:
+        """Return a copy in main memory."""
+        return np.asarray(self.array.get())
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.array.get(), dtype)
+        return np.asarray(self.get(), dtype)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return np.asarray, (self.array.get(),)
+        return np.asarray, (self.get(),)
 
     def __sizeof__(self) -> int:
         """The size from which Dask's scheduler prices a transfer."""
-        return int(self.array.nbytes)
+        return self.nbytes
 
     @property
     def __cuda_array_interface__(self) -> object:
@@ -57,5 +68,9 @@ def map_arrays(convert: Callable[[Any], object], value: Any, kinds: type | tuple
 
 
 def to_host(value: Any) -> Any:
-    """Return `value` with each of its `DeviceArray`s in main memory."""
-    return map_arrays(np.asarray, value, DeviceArray)
+    """Return `value` with each of its `DeviceArray`s and CuPy arrays in main memory."""
+    if (cupy := sys.modules.get("cupy")) is None:
+        return value
+    return map_arrays(
+        methodcaller("get"), value, (DeviceArray, getattr(cupy, "ndarray", DeviceArray))
+    )

@@ -15,6 +15,7 @@ from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.time_units import POSITIONS, to_seconds
 from bsvd_dask.io.ids import Ids
 from bsvd_dask.io.options import Reading
+from bsvd_dask.kernels.transfer import to_host
 from bsvd_dask.model.drift import Drift
 from bsvd_dask.model.marks import Marks
 from bsvd_dask.model.part import Part
@@ -22,6 +23,7 @@ from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.model.score_spec import ScoreSpec
 from bsvd_dask.scores.cache import Cache
 from bsvd_dask.scores.score import Score
+from bsvd_dask.scores.terms import Term
 
 Kind = TypeVar("Kind")
 
@@ -208,7 +210,11 @@ class Model:
         It has the terms of all parts or, for `by="rating"`, of the first alone.
         """
         parts = self.parts if spec.by == "blend" else self.parts[:1]
-        terms = [term for part in parts for term in part.terms(self, spec, users, histories)]
+        terms: list[Term] = []
+        for part in parts:
+            terms += part.terms(
+                self, spec, users, histories if part.runs_on_gpu else to_host(histories)
+            )
         shape, varies = (len(users), self.shape[1]), spec.seconds is not None
         return Score(terms, shape, self.cache_for(spec), offsets_vary=varies)
 

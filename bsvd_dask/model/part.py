@@ -48,6 +48,7 @@ class Part(ABC):
     order: ClassVar[int] = 100
     learnt_from: ClassVar[tuple[str, ...]] = ()  # It is fitted anew when one of these parts is.
     ranks: ClassVar[bool] = True  # whether its terms are reason enough to rank by the blend
+    runs_on_gpu: ClassVar[bool] = False  # whether `terms` can take histories of CuPy arrays
 
     def __getstate__(self) -> dict[str, Any]:
         """Return the fields, so that no cached value is pickled."""

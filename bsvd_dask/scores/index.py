@@ -21,7 +21,6 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.cpu.gram import Sparse
 from bsvd_dask.kernels.cpu.sorting import take
 from bsvd_dask.kernels.cpu.topk import PANEL, Barred, Panels, SparseTerm, TopK, row_norms, top_k
-from bsvd_dask.kernels.devices import has_gpu, use_gpu
 from bsvd_dask.kernels.memory import aligned_zeros, as_float32
 
 _PANELS_AT_A_TIME = 2**8  # bounds the temporary copies while an index is built
@@ -104,27 +103,17 @@ class TopKIndex:
         excluded: CSR,
         k: int,
         weights: CSR | None = None,
-        device_name: str = "cpu",
         barred: Barred | None = None,
     ) -> TopK:
         """Return the `k` best rows for each query. `queries` is in groups, like the vectors.
 
         Row q of `excluded` has an entry for each row of the index that query q must not find.
-        `weights` has the queries of the sparse term. A process that lacks the device uses its CPU,
-        as does a search with `barred` rows.
+        `weights` has the queries of the sparse term.
         """
         sparse = None
         if self.matrix and self.scales is not None and weights and len(weights.indices):
             sparse = SparseTerm(weights.triple, self.matrix, self.scales)
         skipped = excluded.indptr, excluded.indices
-        # With a clipped product, or without vectors, many rows have nearly equal scores. The GPU's
-        # float32 scores could not order them, so those searches stay on the CPU.
-        suits_gpu = self.max_product == np.inf and self.panels.vectors.size and len(excluded) and k
-        if device_name != "cpu" and suits_gpu and barred is None and has_gpu():
-            use_gpu(device_name)
-            from bsvd_dask.kernels.cuda import topk as cuda_topk
-
-            return cuda_topk.top_k(queries, self.panels, skipped, k, sparse)
         return top_k(queries, self.panels, skipped, k, self.max_product, sparse, barred)
 
     def best_offsets(self, excluded: CSR, k: int, barred: Barred | None = None) -> TopK:

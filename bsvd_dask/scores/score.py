@@ -20,6 +20,18 @@ def _scaled(term: Sparse) -> CSR:
     return CSR(matrix.indptr, matrix.indices, matrix.data * term.scales[matrix.indices])
 
 
+def _side_by_side(terms: Sequence[Sparse], n_items: int) -> CSR | None:
+    """Return the queries of sparse `terms` side by side, for their stacked matrices."""
+    queries = [term.queries for term in terms]
+    if len(queries) < 2:
+        return queries[0] if queries else None
+    shifted = [
+        CSR(each.indptr, each.indices + np.uint32(n * n_items), each.data)
+        for n, each in enumerate(queries)
+    ]
+    return CSR.join(len(queries[0]), shifted, [slice(None)] * len(queries))
+
+
 def _as_entries(barred: Barred) -> CSR:
     """Return a row for each query, with an entry for each item that it bars."""
     owners = np.repeat(np.arange(len(barred.row_indptr) - 1), np.diff(barred.row_indptr))
@@ -84,17 +96,6 @@ class Score:
         ones = self._cache.get("scales", lambda: np.ones(self.n_items, np.float32))
         return [Sparse(t.queries, matrix, ones) for t, matrix in zip(terms, matrices, strict=True)]
 
-    def _sparse_queries(self) -> CSR | None:
-        """Return the queries of the sparse terms side by side, for their stacked matrices."""
-        queries = [term.queries for term in self._sparse]
-        if len(queries) < 2:
-            return queries[0] if queries else None
-        shifted = [
-            CSR(each.indptr, each.indices + np.uint32(n * self.n_items), each.data)
-            for n, each in enumerate(queries)
-        ]
-        return CSR.join(self.n_users, shifted, [slice(None)] * len(queries))
-
     def _allowed_offsets(self, allowed: np.ndarray | None) -> np.ndarray:
         return self.offsets if allowed is None else np.where(allowed, self.offsets, -np.inf)
 
@@ -118,19 +119,36 @@ class Score:
             return index
         return index.with_matrix(CSR.stack(*(term.matrix for term in sparse)), sparse[0].scales)
 
+    def _search_on_gpu(
+        self, n: int, excluded: CSR, allowed: np.ndarray | None, barred: Barred | None
+    ) -> TopK:
+        from bsvd_dask.kernels.cuda import runtime, topk
+
+        terms = self._for_kernels(allowed)
+        if sparse := runtime.upload(self._sparse):
+            weights, matrix = (
+                _side_by_side(sparse, self.n_items),
+                CSR.stack(*(t.matrix for t in sparse)),
+            )
+            assert weights is not None
+            terms = terms._replace(sparse=([(weights.triple, matrix.triple)], sparse[0].scales))
+        return topk.top_k(terms, (excluded.indptr, excluded.indices), n, barred)
+
     def search(
         self,
         n: int,
         excluded: CSR,
         allowed: np.ndarray | None = None,
-        device_name: str = "cpu",
         barred: Barred | None = None,
     ) -> TopK:
-        """Return each user's `n` best items, from an index. The first search builds it.
+        """Return each user's `n` best items, in main memory.
 
         `excluded` has a row of items to leave out for each user, and the mask `allowed` marks the
-        items that may be listed at all.
+        items that may be listed at all. The search runs on the device that holds `excluded`. The
+        CPU uses an index, which its first search builds.
         """
+        if not isinstance(excluded.indptr, np.ndarray):
+            return self._search_on_gpu(n, excluded, allowed, barred)
         built = self._cache.get("index", self._build_index)
         if allowed is None and not self._offsets_vary:
             # The index may have been built by a score whose offsets vary.
@@ -138,7 +156,7 @@ class Score:
         else:
             index = built.with_offsets(self._allowed_offsets(allowed))
         queries = [term.queries for term in self._dense]
-        top = index.search(queries, excluded, n, self._sparse_queries(), device_name, barred)
+        top = index.search(queries, excluded, n, _side_by_side(self._sparse, self.n_items), barred)
         top.scores[:] += self._constants[:, None]
         return top
 

@@ -13,6 +13,7 @@ from bsvd_dask.data.csr import CSR
 from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
+from bsvd_dask.engine.gpu import DeviceRunner, Gpus
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError
@@ -113,7 +114,7 @@ class BatchedPass:
     selection: Selection
     batches: Batches  # over the positions in `selection`
     history: EncodedRatings | None  # the users' ratings, besides those that the model keeps
-    runner: Runner
+    runner: Runner  # It may use a GPU, but only to group `history`.
 
     def _history_by_batch(self) -> Sequence[Handle | None]:
         """Return the selected users' part of `history`, as a matrix for each batch."""
@@ -125,20 +126,21 @@ class BatchedPass:
         users[codes[codes >= 0]] = np.flatnonzero(codes >= 0)
         items = self.model.items.ids.locate(item_ids.values)
         events = self.model.events
-        return ratings_by_batch(
+        grouped = ratings_by_batch(
             self.history,
             [users, items],
             self.batches,
             self.runner,
             unit=events and events.time_unit,
             events=self.model.event_types,
-        ).parts
+        )
+        return self.runner.download(grouped.parts)
 
     def results(
         self, task: Callable[..., Result], args: Callable[[int], Sequence[Handle]], start: int = 0
     ) -> Iterator[Result]:
         """Yield `task(batch, model, *args(batch.number))` for each `UserBatch` from `start` on."""
-        runner, slices, users = self.runner, self.batches.slices, self.selection
+        runner, slices, users = self.runner.host, self.batches.slices, self.selection
         histories = self._history_by_batch()
         (model,) = runner.send([self.model.without_ratings], once=True)
         at_once = TASKS_PER_THREAD * runner.threads()
@@ -165,22 +167,26 @@ def map_users(
     runner: Runner,
     *,
     send_inputs: Callable[[], Sequence[Sequence[Handle]]] | None = None,
+    device_name: str = "cpu",
 ) -> Iterator[Result]:
     """Yield `task(batch, model, *inputs[batch.number])` for each `UserBatch` of `users`, in order.
 
     `send_inputs` returns the `inputs`, and puts them on the workers if need be. If a worker is
     lost, it is called again, `history` is read again, and the pass resumes at the first batch that
-    has not been yielded.
+    has not been yielded. Without a cluster, `history` is grouped by user on the named device.
     """
+    grouping = runner
+    if device_name != "cpu" and not runner.remote:
+        grouping = DeviceRunner(runner, lambda _: Gpus.single(device_name))
     running: Iterator[Result] | None = None
 
     def next_result(number: int) -> Result:
         nonlocal running
         results, running = running, None  # an attempt that fails is not resumed
         if results is None:
-            encoded = None if history is None else history.encoded(runner)
+            encoded = None if history is None else history.encoded(grouping)
             inputs = [()] * batches.count if send_inputs is None else send_inputs()
-            attempt = BatchedPass(model, users, batches, encoded, runner)
+            attempt = BatchedPass(model, users, batches, encoded, grouping)
             results = attempt.results(task, inputs.__getitem__, number)
         result, running = next(results), results
         return result

@@ -36,7 +36,10 @@ class ListColumns(NamedTuple):
     @classmethod
     def of(cls, top: TopK) -> "ListColumns":
         """Flatten the result of a search, without its padding. Query n is owner n."""
-        filled = top.rows >= 0
+        n_owners, n = top.rows.shape
+        if (filled := top.rows >= 0).all():
+            owners, ranks = np.arange(n_owners).repeat(n), np.tile(np.arange(1, n + 1), n_owners)
+            return cls(owners, top.rows.ravel(), ranks, top.scores.ravel())
         owners, positions = np.nonzero(filled)
         return cls(owners, top.rows[filled], positions + 1, top.scores[filled])
 

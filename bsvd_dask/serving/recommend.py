@@ -135,6 +135,8 @@ class Recommendations:
         n_seen = take_or_zero(model.users.counts, self.selection.rows).sum()
         entries = n_seen + ENTRIES_PER_RESULT * n_users * min(pool_size(query), n_items)
         self.batches = Batches.of(n_users, entries, n_users * n_items, self.runner)
+        if device_name != "cpu":
+            self.batches = Batches.for_gpus(n_users, entries, self.runner.placements())
 
     def _set_users(self, users: Selection, query: TopNQuery, history: Ratings | None) -> None:
         self.selection, self.query = users, query
@@ -165,7 +167,10 @@ class Recommendations:
             return [(*extra_args(n), self.make_lists, query, *inputs) for n, inputs in numbered]
 
         users = self.model, self.selection, self.batches, self.history, self.runner
-        for n_done, result in enumerate(map_users(task, *users, send_inputs=send_inputs), 1):
+        results = map_users(
+            task, *users, send_inputs=send_inputs, device_name=self.query.device_name
+        )
+        for n_done, result in enumerate(results, 1):
             yield result
             logger.info("Listed batch %d of %d.", n_done, self.batches.count)
 

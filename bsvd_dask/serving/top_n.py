@@ -1,6 +1,7 @@
 """The best items of some users, and the scores of given pairs. Either may have unknown users."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.kernels.cpu.topk import Barred, TopK
+from bsvd_dask.kernels.devices import call_on
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.score_spec import Horizon, ScoreSpec
 from bsvd_dask.scores.score import Score
@@ -63,14 +65,25 @@ def best_items(
     For the user `rows[n]`, row n of `history` has their ratings or events, and row n of `excluded`
     has the items to leave out. Of the query's rules, only its filter applies; see choice.py.
     """
+    search = partial(_best_items, model, rows, query, barred)
+    return call_on(query.device_name, search, history, excluded)
+
+
+def _best_items(
+    model: Model,
+    rows: np.ndarray,
+    query: TopNQuery,
+    barred: Barred | None,
+    history: CSR,
+    excluded: CSR,
+) -> TopK:
+    """`best_items` on the device that holds `history` and `excluded`."""
     n = min(query.n, model.shape[1])
     # Processes share the arrays of a memory-mapped model. An index would be a private copy of them.
-    scans = len(rows) <= _FEW_USERS and is_mapped(model.items.counts)
+    scans = len(rows) <= _FEW_USERS and is_mapped(model.items.counts) and query.device_name == "cpu"
 
     def best(score: Score, excluded: CSR, barred: Barred | None) -> TopK:
-        if scans:
-            return score.scan(n, excluded, query.filter.allowed, barred)
-        return score.search(n, excluded, query.filter.allowed, query.device_name, barred)
+        return (score.scan if scans else score.search)(n, excluded, query.filter.allowed, barred)
 
     top = TopK(np.empty((len(rows), n)), np.empty((len(rows), n), np.int64))
     for at, score in _scores(model, rows, history, query):

@@ -16,8 +16,7 @@ from bsvd_dask.data.split import time_unit
 from bsvd_dask.data.time_units import POSITIONS
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.gpu import DeviceRunner
-from bsvd_dask.engine.graph import unchanged
-from bsvd_dask.engine.runner import FitSize, Runner
+from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import InputError, NoRatingsError
 from bsvd_dask.factors.methods.registry import IMPLICIT
 from bsvd_dask.item_item.confidence import Confidence
@@ -30,7 +29,7 @@ from bsvd_dask.training.job import keeps_ratings
 from bsvd_dask.training.self_test import check_gpu
 
 _ONLY_FOR_RATINGS = ("n_epochs", "learning_rate", "regularization", "momentum", "tol")
-_SAMPLE_SIZE = 2**15  # of each partition's events
+_SAMPLE_SIZE = 2**17
 _STRAY_SHARE = 0.001  # This share of the counts may be smaller than one full event.
 
 
@@ -60,9 +59,21 @@ def _time_unit(
     return POSITIONS if events.timed else None
 
 
-def _sample_values(events: CSR, types: EventTypes, names: list[str]) -> np.ndarray:
-    values: np.ndarray = events.data[(events.data > 0) & types.has(events, names)]
-    return values[:: len(values) // _SAMPLE_SIZE + 1].copy()
+def _sample_values(events: CSR, entries: slice, types: EventTypes, names: list[str]) -> np.ndarray:
+    sample = CSR.of(events.indptr, *(array[entries] for array in events.arrays))  # It has no rows.
+    values: np.ndarray = sample.data[(sample.data > 0) & types.has(sample, names)]
+    return values
+
+
+def _values_of(events: UserMatrix, types: EventTypes, names: list[str]) -> np.ndarray:
+    """Return a systematic sample of the positive values of the events of some types."""
+    step = events.n_entries // _SAMPLE_SIZE + 1
+    while True:
+        samples = events.compute(_sample_values, types, names, each=events.every_nth(step))
+        values = np.concatenate(samples)
+        if step == 1 or 4 * len(values) >= _SAMPLE_SIZE:
+            return values
+        step = step * (len(values) + 1) // _SAMPLE_SIZE or 1  # These types are rare.
 
 
 def _with_unit(types: EventTypes, events: UserMatrix, source: str) -> EventTypes:
@@ -71,7 +82,7 @@ def _with_unit(types: EventTypes, events: UserMatrix, source: str) -> EventTypes
         return types
     for weight in sorted({weight for _, weight in types.weights} or {1}, reverse=True):
         names = [name for name, own in types.weights if own == weight]
-        if len(values := np.concatenate(events.compute(_sample_values, types, names))):
+        if len(values := _values_of(events, types, names)):
             return types._replace(unit=float(np.quantile(values, _STRAY_SHARE, method="lower")))
     raise NoRatingsError(
         f"{source} has nothing to learn from: no event has a positive count and weight. Check "
@@ -90,25 +101,22 @@ def train_on_events(
 ) -> Model:
     """Fit a model of `events`. They stay on a cluster's workers, unless they are kept."""
 
-    def attempt(on_device: DeviceRunner) -> Model:
+    def attempt(runner: DeviceRunner) -> Model:
         encoded = events.encoded(runner)
         (user_ids, item_ids), shape = encoded.ids, encoded.shape
         unit = _time_unit(encoded, events.positions, options, runner)
-        partitions = partitions_for(shape, len(encoded))
+        partitions = partitions_for(shape, len(encoded), runner)
         types = events.event_types
         raw = ratings_by_batch(encoded, None, partitions, runner, unit=unit, events=types, raw=True)
         del encoded
         log = EventLog(unit, types=_with_unit(types, raw, events.origin.name))
         histories = raw.map(types.totals)
-        keeps = keeps_ratings(keep_ratings, events, histories.n_entries, runner)
+        keeps = keeps_ratings(keep_ratings, events, histories.n_entries, runner.host)
         repeated = raw.map(repeated_events) if unit is not None else None
         del raw
         confidence = Confidence(events=True, types=log.types, positions=log.positions)
         item_counts = histories.column_counts()
-        on_device.plan(FitSize(histories.n_entries))
-        if on_device.uses_gpu:
-            on_device.call(unchanged, None)  # any task makes the GPU take its self-test
-        lists = fit_lists(histories, confidence, options, on_device.device_name, repeated)
+        lists = fit_lists(histories, confidence, options, repeated)
 
         users = Side(user_ids, histories.counts)
         if keeps:

@@ -86,36 +86,33 @@ def _groups_by_user(job: Job, n_ratings: int, runner: Runner) -> bool:
 
 
 def _from_user_rows(
-    job: Job, solver: Solver, grid: Grid, runner: Runner, device_name: str, overlap: bool
+    job: Job, solver: Solver, grid: Grid, blocking: Runner, runner: Runner
 ) -> _FromUserRows:
     """Group the ratings by user, and make the kept ratings, the time bias and the list model.
 
-    Each is None unless the job asks for it. With `overlap`, the list model is fitted in the
-    background, during the epochs.
+    Each is None unless the job asks for it. `blocking` holds the grid, and `runner` has the device
+    for the list model.
     """
     n_ratings, ranking = grid.layout.n_ratings, solver.settings.ranking
     if not _groups_by_user(job, n_ratings, runner):
         return _FromUserRows()
-    unit, found = grid_time_unit(grid, runner), grid.layout.distribution
-    by_user = group_by_user(grid, runner, unit)
-    runner = runner.host
+    unit, found = grid_time_unit(grid, blocking), grid.layout.distribution
+    by_user = group_by_user(grid, blocking, unit)
     trim_after(n_ratings)
     rating_scale = RatingScale.of(found.mean, found.scale, found.clip_bounds)
     time_bias = solver.fit_time_bias(by_user, unit, rating_scale)
     kept = by_user.gather() if _keeps_ratings(job, n_ratings, runner) else None
     if not ranking:
         return _FromUserRows(kept, time_bias)
-    partitions = partitions_for(grid.layout.shape, n_ratings)
-    if kept is None:
-        histories = by_user.consume_sorting(partitions)
+    partitions = partitions_for(grid.layout.shape, n_ratings, runner)
+    if kept is None or runner.uses_gpu:
+        histories = by_user.consume_sorting(partitions).on(runner)
     else:
         del by_user
-        list_runner = runner if runner.on_gpus else runner.for_job(n_scores=n_ratings)
+        list_runner = runner.host.for_job(n_scores=n_ratings)
         histories = UserMatrix.of(kept, grid.layout.shape[1], list_runner, partitions)
     confidence = Confidence(events=False, mean=found.mean, scale=found.scale)
-    fit = partial(fit_lists, histories, confidence, job.list_options, device_name)
-    if overlap:
-        return _FromUserRows(kept, time_bias, runner.local.in_background(fit).result)
+    fit = partial(fit_lists, histories, confidence, job.list_options)
     if not runner.remote:  # after the epochs, when it can have the memory of the blocks
         return _FromUserRows(kept, time_bias, fit)
     lists = fit()  # now, so that the workers need not hold the histories during the epochs
@@ -221,11 +218,7 @@ def set_up(job: Job, runner: DeviceRunner) -> Setup:
         # The baseline sees the ratings as they are, and the epochs see them less the time bias.
         baseline = fit_baseline(consume(replace(grid, blocks=list(grid.blocks))))
         solver = solver.with_learnt(baseline.learnt)
-    # A GPU with a single block has room for the list model beside it.
-    overlap = runner.uses_gpu and layout.n_stripes == 1 and not runner.remote
-    kept, time_bias, finish_lists = _from_user_rows(
-        job, solver, grid, blocking, runner.device_name, overlap
-    )
+    kept, time_bias, finish_lists = _from_user_rows(job, solver, grid, blocking, runner)
     if kept is not None and held_out is not None and job.validation is None:
         kept = kept.merged(_as_csr(held_out, layout, runner.host))  # their users have seen them too
 
@@ -245,5 +238,8 @@ def set_up(job: Job, runner: DeviceRunner) -> Setup:
     identity = {} if job.checkpoint_dir is None else fingerprint(job, training, validation)
     if solver.probe_epochs:
         training = set_probe_apart(training)
+    if finish_lists and runner.uses_gpu and layout.n_stripes == 1 and not runner.remote:
+        # A GPU with a single block has room for the list model beside the epochs.
+        finish_lists = runner.local.in_background(finish_lists).result
     known = layout, training.rows, distribution.scale, baseline, rare, kept, time_bias
     return Setup(training, validation, Preliminaries(*known), identity, finish_lists)

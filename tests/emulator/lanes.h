@@ -18,7 +18,7 @@
 
 #define __device__
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define SHARED(Type, name)                                       \
     static_assert(sizeof(Type) <= emulator::SHARED_BYTES);       \
     Type& name = *reinterpret_cast<Type*>(emulator::groups[emulator::current->group].shared)

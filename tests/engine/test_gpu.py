@@ -149,7 +149,8 @@ def test_every_task_uses_the_callers_gpu(emulator, monkeypatch):
 
     monkeypatch.setattr(cupy.RawKernel, "__call__", record)
     monkeypatch.setattr(cupy.state.thread, "device", 1, raising=False)
-    assert_cpu_bits(SMALL, n_blocks=4, n_jobs=2, ranking=True)
+    for n_blocks in 1, 4:  # With one block, another thread fits the lists.
+        assert_cpu_bits(SMALL, n_blocks=n_blocks, n_jobs=2, ranking=True)
     assert len(used) > 1
     assert {index for _, index in used} == {1}
 

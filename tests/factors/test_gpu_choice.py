@@ -169,7 +169,9 @@ def test_a_sort_that_runs_out_of_memory_is_explained_too(emulator):
         ("biased", "sgd.cu", "wait_for_all_but_the_last_commit();"),
         ("biased", "sgd.cu", "if (self.t == 0) store_release(counter, wave + 1);"),
         ("compound", "spmm.cu", "out[element] = sum;"),
-        ("implicit", "lists.cu", "sums[items[at]] = __float_as_uint(sum) | (old ? SIGN : 0);"),
+        ("implicit", "gram.cu", "sums[items[at]] = __float_as_uint(sum) | (old ? SIGN : 0);"),
+        ("implicit", "csr.cu", "if (operation == ADD) total += values[n];"),
+        ("implicit", "topk.cu", "if (n < size) tile.scores[n] = never;"),
     ],
 )
 def test_a_wrong_gpu_is_never_silent(

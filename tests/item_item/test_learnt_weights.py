@@ -176,10 +176,10 @@ def test_the_terms_that_are_learnt_add_up_to_the_score_that_is_served(model, tas
     used, scorer = terms_of(lists, task), Scorer(lists)
     mask = used.to_vector()
     weights = Weights.from_vector(mask * np.random.default_rng(0).uniform(0.1, 0.4, len(mask)))
-    search = CandidateSearch(scorer, start_of(lists, task), used, None)
+    search = CandidateSearch(scorer, start_of(lists, task), used, None, Threads(1))
     items = search._find(Sample(histories, histories, {}, np.ones(50)))
     ends, nobody = (used.personal.sum(), mask.sum() - used.exponents.sum()), items < -1
-    values = search.values(histories, items, Threads(1))
+    values = search.values(histories, items)
     problem = RankingProblem(values, np.arange(mask.sum()), ends, ~nobody, nobody, np.ones(50))
     softmax_loss(problem, weights.to_vector()[mask], 1, learnt := np.zeros(items.shape, "f4"))
 

@@ -49,7 +49,7 @@ def test_kernels_keep_to_registers_and_round_as_the_cpu_does(program, arch):
     local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
     assert local_memory == ["0"] * 3 * ptx.count(".entry ")
     assert local_memory
-    if program.file == "lists.cu":  # the lists need agree only to rounding
+    if program.file in ("gram.cu", "topk.cu"):  # the lists need agree only to rounding
         return
 
     # Only these may flush subnormal numbers: their operands are counts, or become whole numbers.

@@ -7,6 +7,7 @@ values at the same positions of `data`.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bsvd_dask.kernels.cpu.jit import kernel, read_only
 from bsvd_dask.kernels.cpu.sorting import bincount
@@ -51,6 +52,16 @@ def copy_segments(
         out_starts * words_per_entry,
         lengths * words_per_entry,
     )
+
+
+def reduce_segments(
+    values: np.ndarray, starts: np.ndarray, ufunc: np.ufunc, dtype: DTypeLike | None = None
+) -> np.ndarray:
+    """Reduce `values` from each of the strictly ascending `starts` to the next, or to the end.
+
+    A GPU knows only `np.add`, `np.fmax` and `np.bitwise_or`.
+    """
+    return ufunc.reduceat(values, starts, dtype=dtype)
 
 
 @kernel

@@ -341,10 +341,10 @@ def keep_largest_cooccurrences(
 
 
 def unpack_largest(best: np.ndarray) -> Sparse:
-    """Return the matrix of the entries that `keep_largest_cooccurrences` has packed."""
+    """Return the matrix that `keep_largest_cooccurrences` has packed. This runs on any device."""
     best = np.sort(best)  # by column, with the gaps last
     filled = best != NO_ENTRY
-    entries, indptr = best[filled], indptr_from_counts(np.count_nonzero(filled, axis=1))
+    entries, indptr = best[filled], indptr_from_counts(filled.sum(axis=1))
     columns = (entries >> np.uint64(32)).astype(np.uint32)
     return indptr, columns, entries.astype(np.uint32).view(np.float32)
 

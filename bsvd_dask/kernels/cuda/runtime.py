@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import cupy
 import numpy as np
@@ -87,6 +88,18 @@ def on_gpu(array: np.ndarray | DeviceArray) -> cupy.ndarray:
     return uploaded
 
 
+def upload(value: Any) -> Any:
+    """Return `value` with each of its arrays on the GPU. One that occurs twice goes up once."""
+    uploaded: dict[int, cupy.ndarray] = {}
+
+    def once(array: np.ndarray | DeviceArray) -> cupy.ndarray:
+        if id(array) not in uploaded:
+            uploaded[id(array)] = on_gpu(array)
+        return uploaded[id(array)]
+
+    return map_arrays(once, value, (np.ndarray, DeviceArray))
+
+
 @explaining_errors()
 def run(function: Callable[..., object], args: Sequence[object], reserve: int) -> object:
     """Call `function` with every array among `args` on the GPU.
@@ -94,7 +107,7 @@ def run(function: Callable[..., object], args: Sequence[object], reserve: int) -
     The arrays in its result stay there as `DeviceArray`s if `reserve` bytes are still free.
     Otherwise they are moved to main memory.
     """
-    result = function(*map_arrays(on_gpu, list(args), (np.ndarray, DeviceArray)))
+    result = function(*upload(list(args)))
     cupy.cuda.Device().synchronize()  # so that a kernel's error is this task's
     keep = DeviceArray if free_memory() >= reserve else cupy.ndarray.get
     return map_arrays(keep, result, cupy.ndarray)

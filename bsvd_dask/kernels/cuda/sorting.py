@@ -10,7 +10,13 @@ from numpy.typing import DTypeLike
 
 from bsvd_dask.kernels.cuda import source
 from bsvd_dask.kernels.cuda.runtime import kernel
-from bsvd_dask.kernels.memory import Records, SortKeys, TiledBlock, indptr_from_counts
+from bsvd_dask.kernels.memory import (
+    Records,
+    SortKeys,
+    TiledBlock,
+    indptr_from_counts,
+    rows_of_entries,
+)
 
 
 def _argsort(keys: cupy.ndarray) -> cupy.ndarray:
@@ -88,6 +94,11 @@ def lexsort(keys: Sequence[cupy.ndarray]) -> cupy.ndarray:
     for column in keys[1:]:
         order = order[_argsort(column[order])]
     return order
+
+
+def best_first(counts: cupy.ndarray, scores: cupy.ndarray) -> cupy.ndarray:
+    """Return the stable order by falling score within each run of `counts[n]` scores."""
+    return lexsort([-scores, rows_of_entries(indptr_from_counts(counts))])
 
 
 def unique_inverse(values: cupy.ndarray) -> tuple[cupy.ndarray, cupy.ndarray]:

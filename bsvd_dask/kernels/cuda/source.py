@@ -11,7 +11,10 @@ from bsvd_dask.kernels.memory import BaselineColumn, RowField, RowLayout
 THREADS = 128  # in a thread block, unless a kernel needs another number
 WARP = 32
 RUN = 32  # rows whose terms one thread adds up, in implicit_prior.cu
+# The scores that one thread block of topk.cu holds, within 48 kB of shared memory, and its threads.
+TILE, TILE_THREADS = 10_240, 256
 
+_GOLDEN_GAMMA = f"{hashing.GOLDEN_GAMMA}ull"
 _COMMON = {
     "LANES": memory.LANES,
     "THREADS": THREADS,
@@ -61,14 +64,15 @@ BASELINE = _program(
     N_COLUMNS=len(BaselineColumn),
     **{column.name: column.value for column in BaselineColumn},
 )
+CSR = _program("csr.cu")
+GRAM = _program("gram.cu", GOLDEN_GAMMA=_GOLDEN_GAMMA)
 IMPLICIT_PRIOR = _program("implicit_prior.cu", RUN=RUN)
-LISTS = _program("lists.cu")
 PROBE = _program("probe.cu", **_SCALARS)
 ROWS = _program(
-    "rows.cu",
-    KEYS_PER_ROW=hashing.KEYS_PER_ROW,
-    GOLDEN_GAMMA=f"{hashing.GOLDEN_GAMMA}ull",
-    **_SCALARS,
+    "rows.cu", KEYS_PER_ROW=hashing.KEYS_PER_ROW, GOLDEN_GAMMA=_GOLDEN_GAMMA, **_SCALARS
 )
+SDDMM = _program("sddmm.cu")
+SEQUENCES = _program("sequences.cu")
 SORTING = _program("sorting.cu")
 SPMM = _program("spmm.cu")
+TOPK = _program("topk.cu", TILE=TILE, THREADS=TILE_THREADS)

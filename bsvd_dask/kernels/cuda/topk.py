@@ -1,115 +1,125 @@
 """Top-k maximum inner product search on a GPU, by brute force. It agrees with the CPU to rounding.
 
-For as many queries as fit, cuBLAS forms all inner products. Two kernels of lists.cu then add the
-scores' other terms, and select the largest of each row.
+For as many queries as fit, cuBLAS forms all inner products. topk.cu then adds the other terms and
+selects the best of each tile of items, and a sort merges those.
 """
 
-import threading
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import cupy
 import numpy as np
 
-from bsvd_dask.kernels.cpu.gram import empty_sparse
-from bsvd_dask.kernels.cpu.topk import Panels, SparseTerm, TopK
-from bsvd_dask.kernels.cuda.runtime import (
-    explaining_errors,
-    free_memory,
-    kernel,
-    on_gpu,
-    release_memory,
-)
-from bsvd_dask.kernels.cuda.source import LISTS
+from bsvd_dask.kernels.cpu.gram import Sparse, empty_sparse
+from bsvd_dask.kernels.cpu.pair_scores import Terms
+from bsvd_dask.kernels.cpu.topk import Barred, TopK
+from bsvd_dask.kernels.cuda import source
+from bsvd_dask.kernels.cuda.runtime import free_memory, kernel, upload
 
-_SCRATCH_SHARE = 16  # a dense matrix may take one in so many of the GPU's free bytes
-_searching = threading.Lock()  # so that only one thread at a time holds such a matrix
+_SCRATCH_SHARE = 16  # The scores of some rows may take one in so many of the GPU's free bytes.
+_SORT_BYTES = 48  # for each key, while the tiles' keys are merged
+_SIGN = np.uint32(2**31)
+
+
+class _Rest(NamedTuple):
+    """All of a score but its inner products, in the order of the kernel's arguments."""
+
+    max_product: np.float32
+    offsets: cupy.ndarray
+    weights: Sparse
+    matrix: Sparse
+    seen: tuple[cupy.ndarray, ...]
+    bars: tuple[cupy.ndarray, ...]
+    values: tuple[cupy.ndarray, ...]
+
+    @classmethod
+    def of_nothing(cls, n_rows: int, n_columns: int) -> "_Rest":
+        """Return the terms that leave the products as they are."""
+        empty = cupy.zeros(n_rows + 1, np.int64), *upload(empty_sparse(0)[1:])
+        offsets = cupy.zeros(n_columns, np.float32)
+        return cls(np.float32(np.inf), offsets, empty, empty, empty[:2], empty[:2], empty[:2])
+
+    def arguments(self, first_row: int) -> list[object]:
+        """Return the kernel's arguments for the rows from `first_row` on."""
+        weights, seen, bars = (
+            (indptr[first_row:], *arrays)
+            for indptr, *arrays in (self.weights, self.seen, self.bars)
+        )
+        return [self.max_product, self.offsets, *weights, *self.matrix, *seen, *bars, *self.values]
 
 
 class Largest(NamedTuple):
-    """Some entries of each row of a matrix, in no particular order. Both have shape (n_rows, k)."""
+    """The largest entries of each row of a matrix, in descending order: (n_rows, k) each."""
 
-    columns: np.ndarray  # int32
-    values: np.ndarray  # float32
+    columns: cupy.ndarray  # uint32
+    values: cupy.ndarray  # float32
 
 
-def dense_row_ranges(n_rows: int, n_columns: int) -> list[range]:
-    """Cut the rows of a dense float32 matrix into ranges that the GPU can hold one at a time."""
-    size = max(free_memory() // _SCRATCH_SHARE // (4 * n_columns), 1)
+def _key_shape(n_columns: int, k: int) -> tuple[int, int]:
+    """Return the number of tiles in a row, and of the entries that are selected from each."""
+    return -(-n_columns // source.TILE), min(k, source.TILE)
+
+
+def dense_row_ranges(n_rows: int, n_columns: int, k: int) -> list[range]:
+    """Cut the rows of a float32 matrix into ranges on which the GPU can run `largest`."""
+    n_tiles, per_tile = _key_shape(n_columns, k)
+    row_bytes = 4 * n_columns + _SORT_BYTES * n_tiles * per_tile
+    size = max(free_memory() // _SCRATCH_SHARE // row_bytes, 1)
     return [range(start, min(start + size, n_rows)) for start in range(0, n_rows, size)]
 
 
-def largest(matrix: cupy.ndarray, k: int) -> Largest:
+def largest(matrix: cupy.ndarray, k: int, rest: list[object] | None = None) -> Largest:
     """Return the k largest entries of each row. Among equal ones, the lower column wins.
 
-    CuPy's own `argpartition` would sort each row in full.
+    k is at most the number of columns. `rest` comes from `_Rest.arguments`.
     """
     n_rows, n_columns = matrix.shape
-    columns, values = cupy.empty((n_rows, k), np.int32), cupy.empty((n_rows, k), np.float32)
-    sizes = np.int32(n_rows), np.int32(n_columns), np.int32(k)
-    kernel(LISTS, "largest").launch(n_rows, matrix, *sizes, columns, values)
-    return Largest(columns.get(), values.get())
-
-
-def _upload_csr(arrays: Sequence[np.ndarray]) -> list[cupy.ndarray]:
-    """Upload a CSR matrix's arrays in the types that the kernel reads. `data` may be left out."""
-    types = np.int64, np.uint32, np.float32
-    return [on_gpu(np.asarray(array, dtype)) for array, dtype in zip(arrays, types, strict=False)]
-
-
-def _search(
-    queries: np.ndarray,
-    panels: Panels,
-    seen: tuple[np.ndarray, np.ndarray],
-    n: int,
-    sparse: SparseTerm,
-) -> list[Largest]:
-    """Return the best rows for each range of queries."""
-    items = panels.rows.ravel()
-    n_items = int(items.max()) + 1
-    positions = np.argsort(items[:n_items])  # of each item in the panels
-    unpacked = panels.vectors.transpose(1, 0, 2).reshape(queries.shape[1], -1)
-    vectors = cupy.take(on_gpu(unpacked), on_gpu(positions), axis=1)
-    offsets = on_gpu(panels.offsets.ravel()[positions])
-    weights_indptr, *weights = _upload_csr(sparse.weights)
-    matrix = *_upload_csr(sparse.matrix), on_gpu(items), on_gpu(sparse.scales.astype(np.float32))
-    seen_indptr, seen_items = _upload_csr(seen)
-
-    found = []
-    for rows in dense_row_ranges(len(queries), n_items):
-        scores = on_gpu(queries[rows.start : rows.stop]) @ vectors
-        kernel(LISTS, "finish_scores").launch(
-            len(rows),
-            scores,
-            np.int32(len(rows)),
-            np.int32(n_items),
-            offsets,
-            weights_indptr[rows.start :],
-            *weights,
-            *matrix,
-            seen_indptr[rows.start :],
-            seen_items,
-        )
-        found.append(largest(scores, n))
-        del scores
-    return found
+    n_tiles, per_tile = _key_shape(n_columns, k)
+    keys = cupy.zeros((n_rows, n_tiles * per_tile), np.uint64)
+    rest = rest or _Rest.of_nothing(n_rows, n_columns).arguments(0)
+    select = kernel(source.TOPK, "best_of_tiles", source.TILE_THREADS)
+    select.launch(n_rows * n_tiles, matrix, n_rows, n_columns, *rest, np.int32(per_tile), keys)
+    keys = cupy.sort(keys)[:, ::-1][:, :k]
+    ordered = (keys >> np.uint64(32)).astype(np.uint32)  # This undoes `rank_key` of topk.cu.
+    bits = cupy.ascontiguousarray(cupy.where(ordered >= _SIGN, ordered ^ _SIGN, ~ordered))
+    return Largest(~keys.astype(np.uint32), bits.view(np.float32))
 
 
 def top_k(
-    parts: list[np.ndarray],
-    panels: Panels,
-    seen: tuple[np.ndarray, np.ndarray],
-    n: int,
-    sparse: SparseTerm | None,
+    terms: Terms, seen: tuple[cupy.ndarray, cupy.ndarray], n: int, barred: Barred | None
 ) -> TopK:
-    """`topk.top_k` without clipping, for at least one query. n is at most the number of rows."""
-    queries = np.concatenate(parts, axis=1, dtype=np.float32)
-    sparse = sparse or SparseTerm(empty_sparse(len(queries)), empty_sparse(0), panels.offsets)
-    with _searching, explaining_errors():
-        found = _search(queries, panels, seen, n, sparse)
-        release_memory()
-    rows = np.concatenate([each.columns for each in found], dtype=np.int64)
-    scores = np.concatenate([each.values for each in found], dtype=np.float64)
-    rows[scores == -np.inf] = -1
-    order = np.lexsort((rows, -scores))
-    return TopK(np.take_along_axis(scores, order, 1), np.take_along_axis(rows, order, 1))
+    """Return `pair_scores.scan`'s result in main memory, for at most one sparse term.
+
+    Any array of `terms` and `barred` may be in main memory.
+    """
+    n_queries, n_items = len(terms.constants), len(terms.offsets)
+    rest = _Rest.of_nothing(n_queries, n_items)._replace(offsets=upload(terms.offsets), seen=seen)
+    if terms.sparse is not None:
+        ((weights, (indptr, indices, data)),), scales = upload(terms.sparse)
+        rest = rest._replace(weights=weights, matrix=(indptr, indices, data * scales[indices]))
+    if barred is not None:
+        rest = rest._replace(values=upload(barred[:2]), bars=upload(barred[2:]))
+    # With equal offsets, the products that are clipped to one value stay in order if that is
+    # done afterwards. float32 has no room for the CPU's way to break those ties.
+    finite = terms.offsets[np.isfinite(terms.offsets)]
+    clips_afterwards = terms.max_product < np.inf and len(finite) and not np.ptp(finite)
+    if not clips_afterwards:
+        rest = rest._replace(max_product=np.float32(terms.max_product))
+
+    dense = upload([term for term in terms.dense if term[1].shape[1]])
+    if not dense:
+        dense = [(cupy.zeros((n_queries, 1), "f4"), cupy.zeros((n_items, 1), "f4"), ())]
+    queries = cupy.concatenate([queries for queries, _, _ in dense], axis=1)
+    vectors = cupy.concatenate([v * s[:, None] if len(s) else v for _, v, s in dense], axis=1)
+    del dense
+    scores, k = cupy.full((n_queries, n), -np.inf, np.float64), min(n, n_items)
+    items = cupy.zeros((n_queries, n), np.int64)
+    for rows in dense_row_ranges(n_queries, n_items, k) if k else ():
+        at = slice(rows.start, rows.stop)
+        products = cupy.ascontiguousarray(queries[at] @ vectors.T)
+        items[at, :k], scores[at, :k] = largest(products, k, rest.arguments(at.start))
+        del products
+    is_padding = scores == -np.inf
+    if clips_afterwards:
+        scores = scores.clip(float(finite[0]), float(finite[0]) + terms.max_product)
+    scores = cupy.where(is_padding, -np.inf, scores + upload(terms.constants)[:, None])
+    return TopK(scores.get(), cupy.where(is_padding, -1, items).get())

@@ -16,19 +16,19 @@ from .state import Device, allocate, free, gpu, gpu_call
 # Each name with the keywords that it may be given.
 _CREATORS = {"arange": "dtype", "full": "", "zeros": "", "empty": ""}
 _FUNCTIONS = {
-    **dict.fromkeys(["argsort", "ascontiguousarray", "broadcast_to", "concatenate"], ""),
+    **dict.fromkeys(["argsort", "ascontiguousarray", "broadcast_to", "diff"], ""),
     **dict.fromkeys(["count_nonzero", "empty_like", "flatnonzero", "searchsorted", "unique"], ""),
-    **dict.fromkeys(["where", "zeros_like"], ""),
-    **{"sort": "kind", "stack": "axis", "take": "axis"},
+    **dict.fromkeys(["bincount", "einsum", "ones_like", "repeat", "where", "zeros_like"], ""),
+    **{"clip": "out", "concatenate": "axis", "sort": "kind", "stack": "axis", "take": "axis"},
 }
 _METHODS = {
-    **dict.fromkeys(["all", "any", "astype", "clip", "copy", "fill", "max", "min"], ""),
-    **dict.fromkeys(["ravel", "reshape", "sort", "sum", "view"], ""),
-    "cumsum": "dtype out",
+    **dict.fromkeys(["all", "any", "astype", "copy", "fill", "max", "min"], ""),
+    **dict.fromkeys(["ravel", "reshape", "sort", "transpose", "view"], ""),
+    **{"clip": "out", "cumsum": "dtype out", "sum": "axis", "take": "axis"},
 }
 # These only move their values, and so do not flush them.
 _MOVING = {"ascontiguousarray", "broadcast_to", "concatenate", "copy", "empty_like", "fill"}
-_MOVING |= {"ravel", "reshape", "stack", "take", "view", "where"}
+_MOVING |= {"ravel", "repeat", "reshape", "stack", "take", "transpose", "view", "where"}
 _SORT_SCRATCH = 24  # bytes for each key, beside the result
 
 
@@ -85,6 +85,19 @@ FUNCTIONS = {
     name: _emulated(name, getattr(np, name), keywords)
     for name, keywords in (_CREATORS | _FUNCTIONS).items()
 }
+
+
+@gpu_call
+def _asarray(values, dtype=None):
+    """The one function that takes an array from main memory."""
+    if isinstance(values, ndarray):
+        return values if dtype is None else values.astype(dtype)
+    values = np.array(values, dtype)
+    gpu.uploaded += values.nbytes
+    return ndarray(values)
+
+
+FUNCTIONS["asarray"] = _asarray
 
 
 class ndarray(NDArrayOperatorsMixin):
