@@ -1,5 +1,8 @@
 """Shuffling encoded ratings into a `UserMatrix`."""
 
+from itertools import pairwise
+from typing import NamedTuple
+
 import numpy as np
 
 from bsvd_dask.data.batches import Batches
@@ -9,9 +12,9 @@ from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.time_units import ticks_to_seconds, to_seconds
 from bsvd_dask.data.user_matrix import UserMatrix
-from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle, consume_targets
+from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle
 from bsvd_dask.kernels.memory import full
 
 
@@ -42,16 +45,46 @@ def _renumber(
     return (part if events is None else events.weighed(part)).arrays
 
 
-def _batch_of_user(columns: Columns, batch_size: int) -> np.ndarray:
-    return columns[0] // np.uint32(batch_size)
+class _Buckets(NamedTuple):
+    """How batches of users travel in a shuffle: batch n is in the bucket n modulo `count`.
+
+    Each piece of a shuffle costs a cluster a task, so there may be fewer buckets than batches. The
+    batches of one bucket have the same worker.
+    """
+
+    batches: Batches
+    count: int
+
+    def of_entries(self, columns: Columns) -> np.ndarray:
+        """Return each entry's bucket."""
+        numbers = columns[0] // np.uint32(self.batches.size)
+        numbers &= np.uint32(self.count - 1)
+        return numbers
+
+    def rows(self, users: np.ndarray, bucket: int) -> np.ndarray:
+        """Return the rows of some `users` in the matrix that stacks their bucket's batches."""
+        size, rows = self.batches.size, users - np.uint32(bucket * self.batches.size)
+        if self.count < self.batches.count:
+            rows -= rows // np.uint32(size * self.count) * np.uint32(size * (self.count - 1))
+        return rows
+
+    def bounds(self, bucket: int) -> list[int]:
+        """Return where in that matrix each batch starts, and where the last one ends."""
+        sizes = np.diff(self.batches.bounds)[bucket :: self.count]
+        return [0, *sizes.cumsum().tolist()]
 
 
-def _batch_matrix(
-    users: slice, n_items: int, events: EventTypes | None, raw: bool, *parts: Columns
+def _bucket_matrix(
+    buckets: _Buckets,
+    bucket: int,
+    n_items: int,
+    events: EventTypes | None,
+    raw: bool,
+    *parts: Columns,
 ) -> CSR:
-    """Build one batch's matrix. Its row 0 is the user `users.start`."""
-    shifted = [(part[0] - np.uint32(users.start), *part[1:]) for part in parts]
-    matrix = CSR.from_coo((users.stop - users.start, n_items), *shifted)
+    """Build the matrix of one bucket."""
+    shifted = [(buckets.rows(part[0], bucket), *part[1:]) for part in parts]
+    matrix = CSR.from_coo((buckets.bounds(bucket)[-1], n_items), *shifted)
     if events is not None:
         return matrix if raw else events.totals(matrix)
     return matrix.distinct()  # two ids of a source, such as 5 and "5.0", may be one in the model
@@ -76,12 +109,20 @@ def ratings_by_batch(
     """
     settings = *runner.send([positions]), unit, ratings.dated, events
     parts = runner.map(_renumber, ratings.parts, *settings)
-    targets = consume_and_shuffle(runner, parts, batches.count, _batch_of_user, batches.size)
-    slices = batches.slices
+    buckets = _Buckets(batches, min(runner.buckets(len(ratings)), batches.count))
+    targets = consume_and_shuffle(runner, parts, buckets.count, buckets.of_entries)
     n_items = ratings.shape[1] if positions is None else int(positions[1].max()) + 1
 
-    def add_task(graph: Graph, number: int, batch_parts: list[Handle]) -> Handle:
-        settings = slices[number], n_items, events, raw
-        return graph.add(_batch_matrix, *settings, *batch_parts, placement=number)
-
-    return UserMatrix(runner, consume_targets(runner, targets, add_task), batches.bounds, n_items)
+    graph, tasks = Graph(), [None] * batches.count
+    for n in range(buckets.count):
+        matrix = graph.add(
+            _bucket_matrix, buckets, n, n_items, events, raw, *targets[n], placement=n
+        )
+        cuts = list(pairwise(buckets.bounds(n)))
+        tasks[n :: buckets.count] = (
+            [graph.add(CSR.cut, matrix, *cut, placement=n) for cut in cuts]
+            if cuts[1:]
+            else [matrix]
+        )
+    targets.clear()
+    return UserMatrix(runner, runner.persist(graph, tasks), batches.bounds, n_items)

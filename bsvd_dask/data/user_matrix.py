@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from operator import getitem
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from bsvd_dask.data.batches import Batches
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.engine.graph import Graph, Handle, TaskFunction, unchanged
 from bsvd_dask.engine.runner import Runner, add_up
+from bsvd_dask.engine.shuffle import consume_targets, exchange
 from bsvd_dask.kernels.dispatch import bincount, take
 from bsvd_dask.kernels.memory import indptr_from_counts
 
@@ -167,9 +167,10 @@ class UserMatrix:
     def gather(self) -> CSR:
         """Bring the whole matrix into this process, in the order of the users."""
         parts = self.runner.gather(self.parts)
-        if self.order is None:
+        if self.order is None and len(parts) == 1:
             return CSR.stack(*parts)
-        joined: CSR = self.runner.local.call(CSR.join, self.n_users, parts, self.users)
+        rows = self.slices if self.order is None else self.users
+        joined: CSR = self.runner.local.call(CSR.join, self.n_users, parts, rows)
         return joined
 
     def on(self, runner: Runner) -> "UserMatrix":
@@ -199,11 +200,12 @@ class UserMatrix:
 
     def _joined(self, graph: Graph, pieces: list[Handle], bounds: list[int]) -> list[Handle]:
         """Persist a partition for each range n of `bounds`, made of all `pieces[m][n]`."""
-        tasks = [
-            graph.add(_join, stop - start, *graph.each(getitem, [pieces], n), placement=n)
-            for n, (start, stop) in enumerate(pairwise(bounds))
-        ]
-        return self.runner.persist(graph, tasks)
+
+        def add_join(graph: Graph, number: int, own: list[Handle]) -> Handle:
+            return graph.add(_join, bounds[number + 1] - bounds[number], *own, placement=number)
+
+        targets = exchange(self.runner, graph, pieces, len(bounds) - 1)
+        return consume_targets(self.runner, targets, add_join)
 
     def consume_sorting(self, batches: Batches) -> "UserMatrix":
         """Return the matrix in the order of the users, cut into `batches`. It may empty `parts`."""

@@ -45,6 +45,7 @@ _MOST_STRIPES = 64  # an epoch on more would spend too long in the scheduler
 _LARGEST_SWEPT_BLOCK = 2**28  # ratings
 _TILING_BYTES = 24  # for each rating of a swept block, while a task sorts it
 _SLOW_TRANSFER = 2**23  # bytes of a stripe, from which its transfer is worth overlapping with work
+_LARGEST_MESSAGE = 2**31  # bytes
 _BASE_MEMORY = 300e6  # bytes that a worker needs for Python, its libraries and the kernels
 
 
@@ -71,6 +72,11 @@ def _memory_for_data(worker: Worker) -> float:
     return max(worker.memory - _BASE_MEMORY, worker.memory / 8)
 
 
+def _task_memory(workers: Sequence[Worker]) -> float:
+    """Return a quarter of what the smallest worker has for data."""
+    return min((_memory_for_data(w) / 4 for w in workers if w.memory), default=math.inf)
+
+
 def _largest_block_for(worker: Worker) -> float:
     """Return how many ratings a block may have, for its task to fit in the worker's memory."""
     return _memory_for_data(worker) / (worker.threads * _BYTES_PER_RATING)
@@ -91,8 +97,7 @@ def _can_sweep(workers: Sequence[Worker], size: FitSize, n_stripes: int) -> bool
     """Return whether a task on one block and its stripes takes at most a quarter of any worker."""
     block_size = size.n_ratings / n_stripes**2
     task_bytes = max(_TILING_BYTES * block_size, 2 * sum(size.side_bytes) / n_stripes)
-    limits = (_memory_for_data(worker) / 4 for worker in workers if worker.memory)
-    return block_size <= _LARGEST_SWEPT_BLOCK and task_bytes <= min(limits, default=math.inf)
+    return block_size <= _LARGEST_SWEPT_BLOCK and task_bytes <= _task_memory(workers)
 
 
 def _stripes_to_share(n_workers: int) -> int:
@@ -249,6 +254,9 @@ class Cluster(Runner):
         while n < most and not _can_sweep(workers, size, n):
             n *= 2
         return n
+
+    def task_memory(self) -> float:
+        return min(_task_memory(self.workers.refresh()), _LARGEST_MESSAGE)
 
     def buckets(self, n_rows: int) -> int:
         # Each piece of a shuffle is a task here, so the buckets are as large as the grid's blocks.

@@ -20,6 +20,7 @@ from bsvd_dask.kernels.threads import alone
 from bsvd_dask.kernels.transfer import to_host
 
 _BYTES_PER_RATING = 80  # that a task needs to sort them: its input, output, keys and scratch space
+_RESULT_BYTES = 12  # of those are its result
 _MODEL_COPIES = 4  # of a block's stripes: for a retry, for the best epoch, and as work matrices
 _LARGEST_TASK = 2**28  # ratings, so that Ctrl-C is prompt and no kernel runs for seconds
 _LARGEST_REMOTE_PARTITION = 2**24  # ratings, which pass through a worker's main memory
@@ -134,6 +135,11 @@ class DeviceRunner(Runner):
             return self.host.partition_size(n_rows)
         most = _LARGEST_REMOTE_PARTITION if self.remote else _LARGEST_TASK
         return min(math.ceil(n_rows / self.gpus.n_workers), self.gpus.task_size, most)
+
+    def task_memory(self) -> float:
+        if self.gpus is None:
+            return self.host.task_memory()
+        return min(self.host.task_memory(), _RESULT_BYTES * self.gpus.task_size)
 
     def buckets(self, n_rows: int) -> int:
         return self.host.buckets(n_rows) if self.gpus is None else super().buckets(n_rows)

@@ -4,6 +4,7 @@
 results and leaves them where they are, and `gather` brings them into this process.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -102,6 +103,10 @@ class Runner(ABC):
     def partition_size(self, n_rows: int) -> int:
         """Return how many rows a partition of ratings should have."""
         return partition_size(n_rows)
+
+    def task_memory(self) -> float:
+        """Return the bytes that one task may hold, where the data need not fit in memory."""
+        return math.inf
 
     def buckets(self, n_rows: int) -> int:
         """Return into how many buckets a shuffle by hash should go, a power of two."""

@@ -51,6 +51,29 @@ def _concatenate_some(graph: Graph, pieces: list[Handle]) -> list[Handle]:
     return [graph.add(concatenate, *pieces[n : n + _FAN_OUT]) for n in starts]
 
 
+def _persist_groups(runner: Runner, graph: Graph, groups: list[list[Handle]]) -> list[list[Handle]]:
+    # Popping leaves the result with the only reference to each future.
+    futures = runner.persist(graph, [piece for group in groups for piece in group])[::-1]
+    return [[futures.pop() for _ in group] for group in groups]
+
+
+def _by_target(graph: Graph, splits: list[Handle], n_targets: int) -> list[list[Handle]]:
+    return [[graph.add(getitem, pieces, n) for pieces in splits] for n in range(n_targets)]
+
+
+def exchange(
+    runner: Runner, graph: Graph, splits: list[Handle], n_targets: int
+) -> list[list[Handle]]:
+    """Run the tasks `splits`, which return a piece for each target. Return each target's pieces.
+
+    On a cluster each piece becomes a result of its own, so that a worker can spill it by itself.
+    """
+    if runner.remote:
+        return _persist_groups(runner, graph, _by_target(graph, splits, n_targets))
+    # Handles are values here, so they can be indexed without tasks.
+    return [list(pieces) for pieces in zip(*runner.persist(graph, splits), strict=True)]
+
+
 def consume_and_shuffle(
     runner: Runner,
     parts: list[Handle],
@@ -79,20 +102,12 @@ def consume_and_shuffle(
             split = _Split(n * n_ranges * range_size, range_size, n_ranges, columns)
             splits.append([graph.add(_split, piece, split, route, *args) for piece in group])
             group.clear()
-        if not runner.remote:  # handles are values here, so they can be indexed without tasks
-            return [list(pieces) for pieces in zip(*runner.persist(graph, splits[0]), strict=True)]
-        groups = [
-            [graph.add(getitem, pieces, n) for pieces in group]
-            for group in splits
-            for n in range(n_ranges)
-        ]
-        if not is_last:
-            groups = [_concatenate_some(graph, group) for group in groups]
-        # Popping leaves `groups` with the only reference to each future.
-        futures = runner.persist(graph, [piece for group in groups for piece in group])[::-1]
-        groups = [[futures.pop() for _ in group] for group in groups]
+        if not runner.remote:
+            return exchange(runner, graph, splits[0], n_ranges)
+        groups = [pieces for group in splits for pieces in _by_target(graph, group, n_ranges)]
         if is_last:
-            return groups
+            return _persist_groups(runner, graph, groups)
+        groups = _persist_groups(runner, graph, [_concatenate_some(graph, g) for g in groups])
 
 
 def consume_targets(

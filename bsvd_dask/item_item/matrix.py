@@ -8,6 +8,7 @@ come from the same sample: R is a small difference between two estimates of G. T
 full events over light ones, so that many views do not crowd out a few purchases.
 """
 
+import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import getitem
@@ -39,8 +40,10 @@ _MAX_ROW_LIMIT = 1024
 _PASSES = (np.float64, np.float32, np.float32)
 _TASK_COLUMNS = 32  # One task multiplies this many columns of V.
 _GRAM_ROWS = 2**11  # A table is multiplied with itself this many rows at a time.
-_PANEL_ENTRIES = 2**25  # One task holds about this many entries of B at most.
+_TASK_PARTITIONS = 8  # It takes up to this many partitions of B, if that leaves as many tasks.
+_PANEL_BYTES = 12  # for each entry of a panel, with some of the pieces that it is joined from
 _BATCH_ITEMS = 2**11  # One task computes about this many rows of R at most.
+_TASKS_PER_THREAD = 12  # so that no thread waits long for the last
 _TRANSPOSING_TASKS = 8  # At most this many tasks transpose a panel, since each reads all of it.
 _WORK_WORTH_A_TASK = 2**15  # Fewer entries of B than this do not repay a task.
 # A GPU forms each row of G in full, while the CPU visits only its nonzero entries. So the CPU takes
@@ -132,8 +135,11 @@ def _normalize(
     return CSR(*dispatch.sample_rows(matrix, sizes, sample.first_key, scales))
 
 
-def _gram_product(part: CSR, table: np.ndarray) -> np.ndarray:
-    return dispatch.gram_product(part.triple, table)
+def _gram_product(table: np.ndarray, *parts: CSR) -> np.ndarray:
+    total = dispatch.gram_product(parts[0].triple, table)
+    for part in parts[1:]:
+        total += dispatch.gram_product(part.triple, table)
+    return total
 
 
 def _gram_rows(part: CSR, table: np.ndarray, items: np.ndarray) -> np.ndarray:
@@ -255,9 +261,14 @@ class NormalizedMatrix:
         """Return G @ table. The table has a row for each item, padded to whole SIMD vectors."""
         graph, starts = Graph(), range(0, table.shape[1], _TASK_COLUMNS)
         slices = self.runner.send(aligned_columns(table[:, n : n + _TASK_COLUMNS]) for n in starts)
-        sums = [
-            graph.merge(add_up, graph.each(_gram_product, [self.rows.parts], one)) for one in slices
+        # Partitions that lie `stride` apart are on one worker, if the workers are a power of 2.
+        parts = self.rows.parts
+        stride = max(len(parts) // _TASK_PARTITIONS, min(len(parts), _TASK_PARTITIONS))
+        products = [
+            [graph.add(_gram_product, one, *parts[n::stride], placement=n) for one in slices]
+            for n in range(stride)
         ]
+        sums = [graph.merge(add_up, list(each)) for each in zip(*products, strict=True)]
         return np.concatenate(self.runner.compute(graph, sums), axis=1)
 
     def eigenpairs(self, rank: int, seed: int) -> Eigenpairs:
@@ -290,7 +301,7 @@ class NormalizedMatrix:
 
     def stacked(self) -> "NormalizedMatrix":
         """Return B as one partition, if `neighbors` would otherwise hold such a copy beside it."""
-        if self.runner.remote or self.runner.uses_gpu or self.n_entries > _PANEL_ENTRIES:
+        if self.runner.remote or self.runner.uses_gpu:
             return self
         whole = replace(self.rows, parts=[self.rows.gather()], bounds=[0, self.rows.n_users])
         return replace(self, rows=whole)
@@ -307,7 +318,7 @@ class NormalizedMatrix:
         work = self.item_counts[items] + 16  # a row has a fixed cost too
         n_batches = self.runner.threads()  # A GPU's task takes as long as its busiest item.
         if not self.runner.uses_gpu:
-            for_threads = min(4 * n_batches, int(work.sum()) // _WORK_WORTH_A_TASK)
+            for_threads = min(_TASKS_PER_THREAD * n_batches, int(work.sum()) // _WORK_WORTH_A_TASK)
             n_batches = max(for_threads, len(items) // _BATCH_ITEMS, 1)
         bounds = _balanced_bounds(work, n_batches)
         panel_starts = np.searchsorted(items, [columns.start for columns in panels])
@@ -316,8 +327,8 @@ class NormalizedMatrix:
     def neighbors(self, items: np.ndarray, n_neighbors: int, eigenpairs: Eigenpairs) -> CSR:
         """Return the rows of R for some ascending `items`.
 
-        G is searched one range of B's columns at a time, so no worker holds all of B. B with
-        only the entries of one such range is a panel.
+        G is searched one range of B's columns at a time, which is as wide as a task's memory
+        allows. B with only the entries of one such range is a panel.
         """
         runner, n_items = self.runner, len(self.item_counts)
         if not n_neighbors:
@@ -326,8 +337,8 @@ class NormalizedMatrix:
             return replace(self, rows=self.rows.on(runner.host)).neighbors(
                 items, n_neighbors, eigenpairs
             )
-        size = runner.partition_size(self.n_entries) if runner.uses_gpu else _PANEL_ENTRIES
-        bounds = _balanced_bounds(self.item_counts, max(-(-self.n_entries // max(size, 1)), 1))
+        n_panels = math.ceil(_PANEL_BYTES * self.n_entries / runner.task_memory())
+        bounds = _balanced_bounds(self.item_counts, max(n_panels, 1))
         panels = [range(start, stop) for start, stop in pairwise(bounds)]
         batches = self._item_batches(items, panels)
         sent = runner.send(batches)

@@ -4,6 +4,8 @@ import argparse
 import os
 import tempfile
 import time
+from itertools import product
+from pathlib import Path
 from statistics import median
 
 import dask
@@ -100,43 +102,39 @@ def spark(args):
     row(args.set, *ours, f"{peer:.0f} s", f"{rmse:.4f}", f"{peer / seconds:.0f}")
 
 
-def _write_copies(name, copies, folder):
-    """Parquet parts of a synthetic set, several times over with other users."""
-    ratings, n_users = synthetic(name), datasets.SHAPES[name][0]
-    for copy in range(copies):
-        for start in range(0, len(ratings), 4_000_000):
-            part = ratings[start : start + 4_000_000]
-            part.assign(user=part.user + copy * n_users).to_parquet(
-                f"{folder}/{copy}-{start}.parquet", index=False
-            )
+def _write_parts(folder):
+    """300 million ratings of 600,000 users and 40,000 items: one set three times, in 150 files."""
+    ratings, unfinished = datasets.make_ratings(200_000, 40_000, 10**8), folder.with_suffix(".tmp")
+    unfinished.mkdir(exist_ok=True)
+    for copy, start in product(range(3), range(0, len(ratings), 2_000_000)):
+        part = ratings[start : start + 2_000_000]
+        part = part.assign(user=part.user + copy * 200_000)
+        part.to_parquet(unfinished / f"{copy}-{start}.parquet", index=False)
+    unfinished.rename(folder)
+
+
+def _fit_spilling(folder, ranking, args):
+    with (
+        tempfile.TemporaryDirectory() as spill,
+        dask.config.set(temporary_directory=spill),
+        connect(args.workers, memory_limit=args.memory_limit) as cluster,
+        Client(cluster) as client,
+    ):
+        before = set(client.run(os.getpid).values())
+        took, _ = timed(BlockSVD(32, n_epochs=2, ranking=ranking, verbose=False).fit, folder)
+        peaks = max(client.run(resident, "VmHWM").values()), resident("VmHWM")
+        restarts = sum(not psutil.pid_exists(pid) for pid in before)
+    return f"{took:.0f} s", *(f"{peak / 1e9:.2f} GB" for peak in peaks), restarts
 
 
 def memory(args):
     """Train from a Parquet folder that is far larger than the workers' memory. Needs Linux."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        dask.config.set(temporary_directory=folder + "/_spill"),
-    ):
-        in_child(_write_copies, args.set, args.copies, folder, start="spawn")
-        with (
-            connect(args.workers, memory_limit=args.memory_limit) as cluster,
-            Client(cluster) as client,
-        ):
-            before = set(client.run(os.getpid).values())
-            model = BlockSVD(method=args.method, n_epochs=args.epochs, verbose=False).fit(folder)
-            workers, restarts = (
-                max(client.run(resident, "VmHWM").values()),
-                sum(not psutil.pid_exists(p) for p in before),
-            )
-    header("Ratings", "Method", "Training RMSE", "Worker peak", "Client peak", "Restarts")
-    row(
-        f"{datasets.SHAPES[args.set][2] * args.copies:,}",
-        f"`{args.method}`",
-        f"{model.history_.train_rmse.iloc[-1]:.4f}",
-        f"{workers / 1e9:.2f} GB",
-        f"{resident('VmHWM') / 1e9:.2f} GB",
-        restarts,
-    )
+    folder = Path(tempfile.gettempdir()) / "bsvd-benchmark-300M"
+    if not folder.exists():
+        in_child(_write_parts, folder, start="spawn")
+    header("Fit", "Time", "Worker's peak", "Client's peak", "Restarts")
+    for name, ranking in ("With lists", True), ("Without lists", False):
+        row(name, *in_child(_fit_spilling, folder, ranking, args, start="spawn"))
 
 
 if __name__ == "__main__":
@@ -145,9 +143,6 @@ if __name__ == "__main__":
     parser.add_argument("--set", choices=datasets.SHAPES, default="S10M")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--copies", type=int, default=3)
-    parser.add_argument("--method", default="biased")
-    parser.add_argument("--epochs", type=int)
     parser.add_argument("--memory-limit", default="1.5GB")
     args = parser.parse_args()
     {"epochs": epochs, "spark": spark, "memory": memory}[args.what](args)

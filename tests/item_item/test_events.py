@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bsvd_dask import BlockSVD, cross_validate, load, read_ratings, tune, write_report
+from bsvd_dask.engine.cluster import Cluster
 from bsvd_dask.errors import InputWarning
 from bsvd_dask.item_item import histories
-from bsvd_dask.item_item import matrix as list_matrix
 
 DAY = 86400
 PAIRS = clicks()
@@ -248,7 +248,7 @@ def test_much_new_data_fits_anew_with_or_without_kept_events(model):
 def test_a_cluster_gives_the_same_lists_and_keeps_the_events(client, monkeypatch):
     monkeypatch.setattr(histories, "_PARTITION_ENTRIES", 2000)
     monkeypatch.setattr(histories, "_MIN_ENTRIES_PER_ITEM", 1)
-    monkeypatch.setattr(list_matrix, "_PANEL_ENTRIES", 4000)
+    monkeypatch.setattr(Cluster, "task_memory", lambda _: 48_000)
     events = shop()
     lazy = dd.from_pandas(events, 3)
     remote = BlockSVD(client=client).fit(lazy)

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from bsvd_dask import BlockSVD, load
 from bsvd_dask.datasets import make_ratings
 from bsvd_dask.engine.blas import single_threaded_blas
+from bsvd_dask.engine.runner import Threads
 from bsvd_dask.errors import InputWarning
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.item_item import fit as list_fit
@@ -134,7 +135,7 @@ def test_stripes_partitions_and_threads_change_nothing(stars, monkeypatch):
     monkeypatch.setattr(histories, "_PARTITION_ENTRIES", 1000)
     monkeypatch.setattr(histories, "_MIN_ENTRIES_PER_ITEM", 1)
     whole = BlockSVD(0, n_neighbors=200).fit(stars).recommend()
-    monkeypatch.setattr(list_matrix, "_PANEL_ENTRIES", 1500)
+    monkeypatch.setattr(Threads, "task_memory", lambda _: 18_000)
     monkeypatch.setattr(list_matrix, "_BATCH_ITEMS", 30)
     other = BlockSVD(0, n_neighbors=200, n_blocks=4, n_jobs=1, keep_ratings=False).fit(stars[::-1])
     assert_same_lists(other.recommend(history=stars), whole)
@@ -274,7 +275,7 @@ def test_a_large_catalogue_is_factorized_once_on_a_thinner_sample(monkeypatch):
     pairs, factorize, omitted = clicks(12_000, 400, 10), list_fit._with_matrices, []
 
     def spy(*args):
-        omitted.append(args[3:])
+        omitted.append(args[2:])
         return factorize(*args)
 
     monkeypatch.setattr(list_fit, "_with_matrices", spy)
