@@ -19,6 +19,7 @@ from bsvd_dask.data.encoded import MAX_IDS, EncodedRatings, consume_moving_to
 from bsvd_dask.data.input_report import check_single_items, check_types, list_causes, list_types
 from bsvd_dask.data.integer_ids import consume_encoding_integers
 from bsvd_dask.engine.graph import Graph, Handle
+from bsvd_dask.engine.resources import is_small
 from bsvd_dask.engine.runner import Runner, partition_size
 from bsvd_dask.errors import NoRatingsError
 from bsvd_dask.io import times
@@ -146,6 +147,11 @@ def _add_counts(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
     return dict(sorted((+total).items(), key=lambda pair: (-pair[1], pair[0])))
 
 
+def _release_arrow_memory() -> None:
+    """Give the system what Arrow has freed. NumPy, which comes next, cannot reuse it."""
+    pa.default_memory_pool().release_unused()
+
+
 def encode_source(
     source: Source, runner: Runner, stored_ids: tuple[Ids, Ids] | None = None
 ) -> EncodedRatings:
@@ -180,6 +186,8 @@ def encode_source(
         check_single_items(source, merged[1])
     time_format = times.agree([info.time_formats for info in nonempty], source.name)
 
+    if host.remote and not is_small(sum(info.size for info in nonempty)):
+        host.everywhere(_release_arrow_memory)  # A worker could not spill it.
     graph = Graph()
     sent_ids = host.send([merged])[0] if any(merged) else merged
     tasks, sizes = [], []
@@ -203,7 +211,7 @@ def encode_source(
     ratings = consume_moving_to(ratings, runner)
     axes = [axis for axis in range(2) if merged[axis] is None]
     ratings = consume_encoding_integers(ratings, axes, runner)
-    pa.default_memory_pool().release_unused()  # NumPy, which comes next, cannot reuse it
+    _release_arrow_memory()
     if max(ratings.shape) > MAX_IDS:
         raise ValueError(f"{source.name} has more than {MAX_IDS:,} users or items, the limit.")
     return ratings

@@ -83,14 +83,9 @@ def _largest_block_for(worker: Worker) -> float:
 
 
 def _can_group(workers: Sequence[Worker], n_ratings: int, n_stripes: int) -> bool:
-    """Return whether the tasks that group stripes by user fit in half of each worker's memory."""
-    task_bytes = _GROUPING_BYTES * n_ratings / n_stripes
-    stripes_each = math.ceil(n_stripes / len(workers))
-    return all(
-        task_bytes * min(worker.threads, stripes_each) <= _memory_for_data(worker) / 2
-        for worker in workers
-        if worker.memory
-    )
+    """Return whether the tasks that group stripes by user take at most a quarter of any worker."""
+    at_once = min(max(worker.threads for worker in workers), math.ceil(n_stripes / len(workers)))
+    return at_once * _GROUPING_BYTES * n_ratings / n_stripes <= _task_memory(workers)
 
 
 def _can_sweep(workers: Sequence[Worker], size: FitSize, n_stripes: int) -> bool:

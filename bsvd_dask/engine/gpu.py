@@ -20,7 +20,7 @@ from bsvd_dask.kernels.threads import alone
 from bsvd_dask.kernels.transfer import to_host
 
 _BYTES_PER_RATING = 80  # that a task needs to sort them: its input, output, keys and scratch space
-_RESULT_BYTES = 12  # of those are its result
+_RESULT_BYTES = 16  # of those are its result
 _MODEL_COPIES = 4  # of a block's stripes: for a retry, for the best epoch, and as work matrices
 _LARGEST_TASK = 2**28  # ratings, so that Ctrl-C is prompt and no kernel runs for seconds
 _LARGEST_REMOTE_PARTITION = 2**24  # ratings, which pass through a worker's main memory

@@ -105,9 +105,14 @@ def consume_and_shuffle(
         if not runner.remote:
             return exchange(runner, graph, splits[0], n_ranges)
         groups = [pieces for group in splits for pieces in _by_target(graph, group, n_ranges)]
+        # The pieces come first. Joining them in this graph would make a worker that spills read the
+        # result of a split again for each of its pieces.
+        groups = _persist_groups(runner, graph, groups)
         if is_last:
-            return _persist_groups(runner, graph, groups)
-        groups = _persist_groups(runner, graph, [_concatenate_some(graph, g) for g in groups])
+            return groups
+        graph = Graph()
+        groups = [_concatenate_some(graph, group) for group in groups]
+        groups = _persist_groups(runner, graph, groups)
 
 
 def consume_targets(

@@ -33,6 +33,7 @@ def timings(ratings, k, libmf, folder):
     yield from calls_ratings.files(model, test, folder)
     del model, peer
     yield from calls_lists.events(train, test, seen)
+    yield from calls_lists.typed_events(train, folder)
     yield from calls_lists.features(train, k, refit)
 
 

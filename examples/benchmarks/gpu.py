@@ -23,6 +23,8 @@ AIMS = {
     ("S100M", "biased"): (2000, 1.5),
     ("W50M", "biased"): (None, 2.5),
 }
+# Likewise, the seconds of a default fit and of all users' lists.
+LIST_AIMS = {("S100M", "biased"): (2.2, 0.6), ("S100M", "implicit"): (1.3, 0.6)}
 
 
 class Run(NamedTuple):
@@ -91,13 +93,19 @@ def with_lists(name, method):
     """Print a row of the second table, and return whether the lists agree."""
     ratings, fits, searches, lists = synthetic(name), [], [], []
     for device in "cuda", "cpu":
-        fit(ratings[:100_000], device, method=method).model.recommend()
+        fit(ratings[:1_000_000], device, method=method).model.recommend()
         model, took = fit(ratings, device, method=method)
         fits.append(took)
         took, found = timed(model.recommend, history=ratings)
         searches.append(took)
         lists.append(found)
-    row(name, method, both(*fits), both(*searches), is_same := has_same_lists(*lists))
+    aims = LIST_AIMS.get((name, method), ())
+    met = (
+        f"{aim} s: {'met' if took <= aim else 'MISSED'}"
+        for aim, took in zip(aims, (fits[0], searches[0]), strict=False)
+    )
+    is_same = has_same_lists(*lists)
+    row(name, method, both(*fits), both(*searches), is_same, "; ".join(met))
     return is_same
 
 
@@ -110,7 +118,7 @@ def main():
     print(f"{describe_gpus()[0]}. In brackets, the same on {CPU_COUNT} CPU threads.")
     header("Set", "Method", "M updates/s", "Hogwild", "Fit without lists", "Same bits", "Aims")
     checks = [without_lists(name, method) for name, method in AIMS if name in names]
-    header("Set", "Method", "Default fit", "All users' top 10", "Same lists")
+    header("Set", "Method", "Default fit", "All users' top 10", "Same lists", "Aims")
     for name in [name for name in names if name != "W50M"]:
         checks += [with_lists(name, method) for method in ("biased", "implicit")]
     return 0 if all(checks) else 1

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import numpy as np
 from common import command, header, row, seconds, timed
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
@@ -39,8 +40,17 @@ JOBS = {
     "cross-validate by time": "cross-validate {0}/test/ --cv time",
     "train events": "train {0}/train/ --events --out {0}/events --keep-ratings",
     "update events": "update {0}/events {0}/day/ --out {0}/other",
+    "recommend next for all": "recommend {0}/events --by next --out {0}/lists/",
+    "recommend after a session": "recommend {0}/events --user 5 --session 7 --session 8",
+    "recommend --for-item": "recommend {0}/events --for-item 7",
+    "train with event weights": (
+        "train {0}/typed/ --event-weight view=1 --event-weight buy=5 --out {0}/other"
+    ),
     "tune events, 4 trials": "tune {0}/test/ --events --trials 4",
-    "train with features": "train {0}/train/ --item-features {0}/items.parquet --out {0}/other",
+    "train with features": "train {0}/train/ --item-features {0}/items.parquet --keep-ratings --out {0}/other",
+    "recommend with stock and a cap": (
+        "recommend {0}/other --items {0}/stock.parquet --max-per genres=2 --out {0}/lists/"
+    ),
     "report": "report {0}/model {0}/test/ --out {0}/r.html",
 }
 LOCAL_ONLY = "split", "export"
@@ -54,6 +64,9 @@ def write(name, folder):
     parts = {
         "train": ratings[cut:],
         "test": ratings[:cut],
+        "typed": ratings.assign(event=np.where(ratings.rating > 4, "buy", "view")).drop(
+            columns="rating"
+        ),
         "day": ratings[: cut // 10],
         "new": new.assign(user=-1 - new.user),
     }
@@ -61,6 +74,7 @@ def write(name, folder):
         (folder / part).mkdir(parents=True)
         rows.to_parquet(folder / part / "ratings.parquet", index=False)
     random_features(ratings.item.unique()).to_parquet(folder / "items.parquet", index=False)
+    ratings[["item"]].drop_duplicates()[::2].to_parquet(folder / "stock.parquet", index=False)
     return folder
 
 

@@ -31,37 +31,24 @@ def measure(name, threads):
     return f"{extra / len(ratings):.1f}", f"{seconds:.1f}", f"{seconds / len(ratings) * 1e9:.0f}"
 
 
-def second_thread(turns):
-    ratings = synthetic("S10M")
-
-    def fit(threads):
-        return timed(BlockSVD(n_jobs=threads, device="cpu", verbose=False).fit, ratings)[0]
-
-    fit(2)  # load the kernels
-    pairs = [(fit(1), fit(2)) for _ in range(turns)]
-    header("Set", "One thread", "Two threads", "Speed-up (range)")
-    medians = (f"{median(side):.2f} s" for side in zip(*pairs, strict=True))
-    row("S10M", *medians, ratios([one / two for one, two in pairs]))
+FITS = {"without lists": {"ranking": False}, "default": {}, "events": {"method": "implicit"}}
 
 
-def without_lists(source, **options):
-    """A fit's seconds, its CPU seconds in this process, and its seconds in the epochs."""
-    model, began = (
-        BlockSVD(ranking=False, device="cpu", verbose=False, **options),
-        time.process_time(),
-    )
-    took, _ = timed(model.fit, source)
-    return np.array([took, time.process_time() - began, model.history_.seconds.sum()])
+def timed_fit(source, kind, **place):
+    """A fit's seconds, and its CPU seconds in this process."""
+    model, began = BlockSVD(device="cpu", verbose=False, **FITS[kind], **place), time.process_time()
+    return timed(model.fit, source)[0], time.process_time() - began
 
 
 def serial_share(name, turns):
     """The time in which one of two threads is idle is twice the fit's time less its CPU time."""
     ratings = synthetic(name)
-    without_lists(ratings[:3_000_000], n_jobs=2)  # load the kernels
-    runs = [[without_lists(ratings, n_jobs=threads) for threads in (1, 2)] for _ in range(turns)]
-    (one, _, _), (two, cpu, epochs) = np.transpose(runs, (1, 2, 0))
-    times = (f"{median(each):.2f} s" for each in (one, two, two - epochs, 2 * two - cpu))
-    row(name, *times, f"{median((2 * two - cpu) / one):.1%}")
+    for kind in FITS:
+        timed_fit(ratings[:3_000_000], kind, n_jobs=2)  # load the kernels
+        runs = [[timed_fit(ratings, kind, n_jobs=n) for n in (1, 2)] for _ in range(turns)]
+        (one, _), (two, cpu) = np.transpose(runs, (1, 2, 0))
+        times = (f"{median(each):.2f} s" for each in (one, two, 2 * two - cpu))
+        row(name, kind, *times, f"{median((2 * two - cpu) / one):.1%}", ratios(one / two))
 
 
 def two_workers(name, turns):
@@ -75,28 +62,27 @@ def two_workers(name, turns):
             Client(cluster, set_as_default=False) as client,
         ):
             sides = {"n_jobs": 2}, {"client": client}
-            for side in sides:  # load the kernels
-                without_lists(few, **side)
-            pairs = [[without_lists(path, **side)[0] for side in sides] for _ in range(turns)]
-    medians = (f"{median(side):.1f} s" for side in zip(*pairs, strict=True))
-    row(name, *medians, ratios([workers / threads for threads, workers in pairs]))
+            for kind in FITS:
+                for side in sides:  # load the kernels
+                    timed_fit(few, kind, **side)
+                pairs = [[timed_fit(path, kind, **side)[0] for side in sides] for _ in range(turns)]
+                medians = (f"{median(side):.1f} s" for side in zip(*pairs, strict=True))
+                row(name, kind, *medians, ratios([ours / threads for threads, ours in pairs]))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["memory", "threads", "serial", "workers"])
+    parser.add_argument("what", choices=["memory", "serial", "workers"])
     parser.add_argument("--sets", nargs="+", choices=datasets.SHAPES, default=["S10M", "S100M"])
     parser.add_argument("--threads", type=int)
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    if args.what == "threads":
-        second_thread(args.repeats)
-    elif args.what == "serial":
-        header("Set", "One thread", "Two threads", "Outside the epochs", "Serial", "Its share")
+    if args.what == "serial":
+        header("Set", "Fit", "One thread", "Two threads", "Serial", "Its share", "Speed-up (range)")
         for name in args.sets:
             serial_share(name, args.repeats)
     elif args.what == "workers":
-        header("Set", "Two threads", "Two workers", "Ratio (range)")
+        header("Set", "Fit", "Two threads", "Two workers", "Ratio (range)")
         for name in args.sets:
             two_workers(name, args.repeats)
     else:

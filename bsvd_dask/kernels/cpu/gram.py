@@ -32,6 +32,7 @@ Sparse: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 NO_ENTRY = np.uint64(2**64 - 1)  # see `keep_largest_cooccurrences`
 _PREFETCHED = 32
+_ROWS_AHEAD = 8  # A row of B is prefetched so many rows before its turn.
 HISTOGRAM_BINS = 2**12  # one for each value of a float32's exponent and first four bits of mantissa
 _BIN_SHIFT = 19
 
@@ -155,7 +156,8 @@ def gram_product(matrix: Sparse, table: np.ndarray) -> np.ndarray:
 @kernel
 def _prefetch_row(matrix: Sparse, row: int) -> None:
     indptr, indices, data = matrix
-    for place in range(indptr[row], indptr[row + 1], _PREFETCHED):
+    # A row seldom starts on a cache line, so it may reach into one more.
+    for place in range(indptr[row], indptr[row + 1] + _PREFETCHED // 2, _PREFETCHED):
         _prefetch(indices, place)
         _prefetch(data, place)
 
@@ -176,7 +178,7 @@ def _accumulate_sparse(
     indptr, items, data = by_user
     columns, first_terms = found
     for at in range(len(users)):
-        _prefetch_row(by_user, users[min(at + 2, len(users) - 1)])
+        _prefetch_row(by_user, users[min(at + _ROWS_AHEAD, len(users) - 1)])
         user, weight = users[at], weights[at]
         for n in range(np.uint64(indptr[user]), np.uint64(indptr[user + 1])):
             item, term = items[n], weight * data[n]
@@ -204,7 +206,7 @@ def _accumulate_dense(
     columns, first_terms = found
     support = np.zeros(len(sums), np.uint8)
     for at in range(len(users)):
-        _prefetch_row(by_user, users[min(at + 2, len(users) - 1)])
+        _prefetch_row(by_user, users[min(at + _ROWS_AHEAD, len(users) - 1)])
         user, weight = users[at], weights[at]
         for n in range(np.uint64(indptr[user]), np.uint64(indptr[user + 1])):
             item = items[n]
