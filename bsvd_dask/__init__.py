@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from bsvd_dask.model.epochs import EpochReport
     from bsvd_dask.recommender import Recommender
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "BlockSVD",
     "Blocks",

@@ -207,5 +207,5 @@ def build_grid(
     """Read `ratings` into a grid. If `n_stripes` is None, the runner chooses it."""
     encoded = ratings.encoded(runner)
     layout = measure_layout(encoded, runner, seed)
-    n_stripes = n_stripes or runner.stripes(len(encoded), by_user=True)
+    n_stripes = n_stripes or runner.stripes(len(encoded))
     return consume_into_grid(encoded, layout.with_stripes(n_stripes), runner, times=times)

@@ -36,38 +36,26 @@ def _rows_with(part: CSR, marked: np.ndarray) -> CSR:
     return part.take(np.unique(np.searchsorted(part.indptr, positions, "right") - 1))
 
 
-def _split_by_user(part: CSR, users: np.ndarray, bounds: list[int]) -> list[tuple[np.ndarray, CSR]]:
-    """For each range of users, return their positions in the range, and their rows of `part`."""
-    order = np.argsort(users)
-    cuts = np.searchsorted(users[order], np.asarray(bounds, like=users)).tolist()
-    groups = [order[start:stop] for start, stop in pairwise(cuts)]
-    firsts = bounds[:-1]
-    return [
-        (users[rows] - first, part.take(rows)) for rows, first in zip(groups, firsts, strict=True)
-    ]
-
-
 def _split_transpose(
     part: CSR, first_user: int, items: np.ndarray, n_items: int, bounds: list[int]
-) -> list[tuple[slice, CSR]]:
-    """For each range of `items`, return those columns of `part` as rows that fill the range."""
-    pieces = part.transposed(n_items, items, first_user).split(bounds)
-    return [(slice(None), piece) for piece in pieces]
+) -> list[CSR]:
+    """For each range of `items`, return those columns of `part` as rows."""
+    return part.transposed(n_items, items, first_user).split(bounds)
 
 
-def _join(n_rows: int, *pieces: tuple[np.ndarray | slice, CSR]) -> CSR:
-    """Make one partition of pieces, each of which comes with its rows' positions there."""
-    positions, rows = zip(*pieces, strict=True)
-    return rows[0] if len(rows) == 1 else CSR.join(n_rows, rows, positions)
+def _side_by_side(*pieces: CSR) -> CSR:
+    if len(pieces) == 1:
+        return pieces[0]
+    return CSR.join(len(pieces[0]), pieces, [slice(None)] * len(pieces))
+
+
+def _add_join(graph: Graph, number: int, pieces: list[Handle]) -> Handle:
+    return graph.add(_side_by_side, *pieces, placement=number)
 
 
 @dataclass(eq=False)
 class UserMatrix:
     """Ratings, event counts or weights, with a row for each user and a column for each item.
-
-    The rows are usually in the order of the users. Those that come from a grid are not, and have an
-    `order`. Of the methods that speak of users, only `users`, `gather` and `consume_sorting` take
-    such a matrix.
 
     The arguments of a mapped function are small values, or handles from `runner.send`.
     """
@@ -76,7 +64,6 @@ class UserMatrix:
     parts: list[Handle]  # a `CSR` each
     bounds: list[int]  # partition n has the rows `bounds[n]:bounds[n + 1]`
     n_items: int
-    order: np.ndarray | None = None  # each row's user, if that is not the row's own number
 
     @classmethod
     def of(
@@ -100,12 +87,6 @@ class UserMatrix:
     def slices(self) -> list[slice]:
         """The rows of each partition."""
         return [slice(start, stop) for start, stop in pairwise(self.bounds)]
-
-    @property
-    def users(self) -> list[np.ndarray]:
-        """For each partition, the users that its rows stand for."""
-        order = np.arange(self.n_users) if self.order is None else self.order
-        return [order[rows] for rows in self.slices]
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -165,12 +146,11 @@ class UserMatrix:
         return CSR.stack(*self.compute(CSR.take, each=self.locate(users)))
 
     def gather(self) -> CSR:
-        """Bring the whole matrix into this process, in the order of the users."""
+        """Bring the whole matrix into this process."""
         parts = self.runner.gather(self.parts)
-        if self.order is None and len(parts) == 1:
+        if len(parts) == 1:
             return CSR.stack(*parts)
-        rows = self.slices if self.order is None else self.users
-        joined: CSR = self.runner.local.call(CSR.join, self.n_users, parts, rows)
+        joined: CSR = self.runner.local.call(CSR.join, self.n_users, parts, self.slices)
         return joined
 
     def on(self, runner: Runner) -> "UserMatrix":
@@ -198,28 +178,12 @@ class UserMatrix:
         found.counts = np.concatenate(counts)
         return found
 
-    def _joined(self, graph: Graph, pieces: list[Handle], bounds: list[int]) -> list[Handle]:
-        """Persist a partition for each range n of `bounds`, made of all `pieces[m][n]`."""
-
-        def add_join(graph: Graph, number: int, own: list[Handle]) -> Handle:
-            return graph.add(_join, bounds[number + 1] - bounds[number], *own, placement=number)
-
-        targets = exchange(self.runner, graph, pieces, len(bounds) - 1)
-        return consume_targets(self.runner, targets, add_join)
-
-    def consume_sorting(self, batches: Batches) -> "UserMatrix":
-        """Return the matrix in the order of the users, cut into `batches`. It may empty `parts`."""
-        graph, bounds = Graph(), batches.bounds
-        if self.order is None and bounds == self.bounds:
-            return self
-        pieces = graph.each(_split_by_user, [self.parts, self.runner.send(self.users)], bounds)
-        self.parts.clear()
-        return UserMatrix(self.runner, self._joined(graph, pieces, bounds), bounds, self.n_items)
-
     def transposed(self, items: np.ndarray) -> "UserMatrix":
         """Return a matrix whose rows are these `items` and whose columns are users, less times."""
         graph = Graph()
         bounds = Batches(len(items), min(len(self.parts), _MAX_TRANSPOSED_PARTITIONS)).bounds
         settings = *self.runner.send([items]), self.n_items, bounds
         pieces = graph.each(_split_transpose, [self.parts, self.bounds[:-1]], *settings)
-        return UserMatrix(self.runner, self._joined(graph, pieces, bounds), bounds, self.n_users)
+        targets = exchange(self.runner, graph, pieces, len(bounds) - 1)
+        parts = consume_targets(self.runner, targets, _add_join)
+        return UserMatrix(self.runner, parts, bounds, self.n_users)

@@ -40,7 +40,6 @@ logger = logging.getLogger("bsvd_dask")
 _ATTEMPTS = 8  # in a row, without getting further
 _LARGEST_BLOCK = 2**25  # ratings
 _BYTES_PER_RATING = 160  # of a worker thread's memory, for each rating of a block: 5x a task's need
-_GROUPING_BYTES = 28  # for each rating of a stripe, while a task groups them by user
 _MOST_STRIPES = 64  # an epoch on more would spend too long in the scheduler
 _LARGEST_SWEPT_BLOCK = 2**28  # ratings
 _TILING_BYTES = 24  # for each rating of a swept block, while a task sorts it
@@ -80,12 +79,6 @@ def _task_memory(workers: Sequence[Worker]) -> float:
 def _largest_block_for(worker: Worker) -> float:
     """Return how many ratings a block may have, for its task to fit in the worker's memory."""
     return _memory_for_data(worker) / (worker.threads * _BYTES_PER_RATING)
-
-
-def _can_group(workers: Sequence[Worker], n_ratings: int, n_stripes: int) -> bool:
-    """Return whether the tasks that group stripes by user take at most a quarter of any worker."""
-    at_once = min(max(worker.threads for worker in workers), math.ceil(n_stripes / len(workers)))
-    return at_once * _GROUPING_BYTES * n_ratings / n_stripes <= _task_memory(workers)
 
 
 def _can_sweep(workers: Sequence[Worker], size: FitSize, n_stripes: int) -> bool:
@@ -227,16 +220,13 @@ class Cluster(Runner):
         with _detecting_loss():
             return self._track_and_wait(self.client.compute(list(parts)))
 
-    def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
+    def stripes(self, n_ratings: int) -> int:
         workers = self.workers.refresh()
         block_limits = [_largest_block_for(worker) for worker in workers if worker.memory]
         within_memory = stripes_for_blocks_of(n_ratings, min([_LARGEST_BLOCK, *block_limits]))
         # Small blocks sort faster, as long as their pieces do not keep the scheduler busy.
         quick_to_sort = min(stripes_for_blocks_of(n_ratings, 2**23), 4)
-        n = max(_worthwhile_stripes(len(workers), n_ratings), quick_to_sort, within_memory)
-        while by_user and n < _MOST_STRIPES and not _can_group(workers, n_ratings, n):
-            n *= 2
-        return n
+        return max(_worthwhile_stripes(len(workers), n_ratings), quick_to_sort, within_memory)
 
     def sweep_stripes(self, size: FitSize, n_stripes: int | None) -> int:
         if n_stripes is not None:

@@ -144,10 +144,8 @@ class DeviceRunner(Runner):
     def buckets(self, n_rows: int) -> int:
         return self.host.buckets(n_rows) if self.gpus is None else super().buckets(n_rows)
 
-    def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
-        if self.gpus is None:
-            return self.host.stripes(n_ratings, by_user=by_user)
-        return power_of_two(n_ratings / self.gpus.task_size) if by_user else 1
+    def stripes(self, n_ratings: int) -> int:
+        return self.host.stripes(n_ratings) if self.gpus is None else 1
 
     def sweep_stripes(self, size: FitSize, n_stripes: int | None) -> int:
         if self.gpus is None:

@@ -136,11 +136,8 @@ class Runner(ABC):
         """Persist partitions of the user's own Dask collection, and return handles to them."""
 
     @abstractmethod
-    def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
-        """Return the stripes per side of the grid that suits these threads or workers in set-up.
-
-        `by_user` says that one task will group all ratings of a user stripe.
-        """
+    def stripes(self, n_ratings: int) -> int:
+        """Return the stripes per side of the grid that suits these threads or workers in set-up."""
 
     @abstractmethod
     def sweep_stripes(self, size: FitSize, n_stripes: int | None) -> int:
@@ -336,7 +333,7 @@ class Threads(Runner):
     def persist_delayed(self, parts: Sequence[Delayed]) -> list[Handle]:
         return list(dask.compute(*parts, scheduler="threads", pool=self._pool(len(parts))))
 
-    def stripes(self, n_ratings: int, *, by_user: bool = False) -> int:
+    def stripes(self, n_ratings: int) -> int:
         # Twice the threads leaves a ready stripe for whichever thread finishes first.
         to_fill_threads = (
             min(power_of_two(2 * self.n_jobs), _MOST_LOCAL_STRIPES) if self.n_jobs > 1 else 1

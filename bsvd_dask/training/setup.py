@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bsvd_dask.blocks.by_user import grid_time_unit, group_by_user
+from bsvd_dask.blocks.decoding import decode
 from bsvd_dask.blocks.grid import Grid, GridLayout, consume_into_grid, measure_layout
 from bsvd_dask.blocks.matrix import Blocks
 from bsvd_dask.blocks.probe import set_probe_apart
 from bsvd_dask.blocks.sweep import Stripes, Sweeper
 from bsvd_dask.blocks.validation import UnknownIds, tile_validation
 from bsvd_dask.data.csr import CSR
-from bsvd_dask.data.encoded import consume_repartitioning
+from bsvd_dask.data.encoded import EncodedRatings, consume_repartitioning
+from bsvd_dask.data.grouping import ratings_by_batch
 from bsvd_dask.data.ratings import Ratings
-from bsvd_dask.data.split import NoUserToSplitError, Split
+from bsvd_dask.data.split import NoUserToSplitError, Split, time_unit
 from bsvd_dask.data.user_matrix import UserMatrix
 from bsvd_dask.engine.allocator import trim_after
 from bsvd_dask.engine.gpu import DeviceRunner
@@ -80,37 +81,44 @@ def _keeps_ratings(job: Job, n_ratings: int, runner: Runner) -> bool:
     return keeps_ratings(job.keep_ratings, job.ratings, n_ratings, runner.host)
 
 
+class _UserRows(NamedTuple):
+    """The ratings, grouped by user."""
+
+    matrix: UserMatrix  # It has times, in seconds, only if the method needs them.
+    unit: float  # the seconds in 1 of the source's times
+
+
 def _groups_by_user(job: Job, n_ratings: int, runner: Runner) -> bool:
     solver = job.solver
     return solver.settings.ranking or solver.needs_times or _keeps_ratings(job, n_ratings, runner)
 
 
-def _from_user_rows(
-    job: Job, solver: Solver, grid: Grid, blocking: Runner, runner: Runner
-) -> _FromUserRows:
-    """Group the ratings by user, and make the kept ratings, the time bias and the list model.
+def _user_rows(job: Job, ratings: EncodedRatings, runner: Runner) -> _UserRows:
+    unit = time_unit(ratings, runner) if ratings.timed and job.solver.needs_times else None
+    partitions = partitions_for(ratings.shape, len(ratings), runner)
+    matrix = ratings_by_batch(ratings, None, partitions, runner, unit=unit)
+    trim_after(len(ratings))
+    return _UserRows(matrix, unit or 1)
 
-    Each is None unless the job asks for it. `blocking` holds the grid, and `runner` has the device
-    for the list model.
+
+def _from_user_rows(
+    job: Job, solver: Solver, layout: GridLayout, rows: _UserRows, runner: Runner
+) -> _FromUserRows:
+    """Make the kept ratings, the time bias and the list model. Each is None unless it is wanted.
+
+    `runner` has the device for the list model.
     """
-    n_ratings, ranking = grid.layout.n_ratings, solver.settings.ranking
-    if not _groups_by_user(job, n_ratings, runner):
-        return _FromUserRows()
-    unit, found = grid_time_unit(grid, blocking), grid.layout.distribution
-    by_user = group_by_user(grid, blocking, unit)
-    trim_after(n_ratings)
+    (by_user, unit), n_ratings, found = rows, layout.n_ratings, layout.distribution
     rating_scale = RatingScale.of(found.mean, found.scale, found.clip_bounds)
     time_bias = solver.fit_time_bias(by_user, unit, rating_scale)
     kept = by_user.gather() if _keeps_ratings(job, n_ratings, runner) else None
-    if not ranking:
+    if not solver.settings.ranking:
         return _FromUserRows(kept, time_bias)
-    partitions = partitions_for(grid.layout.shape, n_ratings, runner)
-    if kept is None or runner.uses_gpu:
-        histories = by_user.consume_sorting(partitions).on(runner)
-    else:
-        del by_user
-        list_runner = runner.host.for_job(n_scores=n_ratings)
-        histories = UserMatrix.of(kept, grid.layout.shape[1], list_runner, partitions)
+    if kept is None or runner.uses_gpu or runner.remote:
+        histories = by_user.on(runner)
+    else:  # Views of the kept ratings spare a copy.
+        partitions = partitions_for(layout.shape, n_ratings, runner)
+        histories = UserMatrix.of(kept, by_user.n_items, runner.host, partitions)
     confidence = Confidence(events=False, mean=found.mean, scale=found.scale)
     fit = partial(fit_lists, histories, confidence, job.list_options)
     if not runner.remote:  # after the epochs, when it can have the memory of the blocks
@@ -162,6 +170,7 @@ class _Blocked(NamedTuple):
     grid: Grid
     runner: Runner  # whose tasks can take the grid's blocks where they are
     n_sweep_stripes: int
+    user_rows: _UserRows | None  # if any part of the model needs them
 
 
 def _block(job: Job, source: Ratings | Blocks, runner: DeviceRunner) -> _Blocked:
@@ -170,7 +179,10 @@ def _block(job: Job, source: Ratings | Blocks, runner: DeviceRunner) -> _Blocked
     if isinstance(source, Blocks):
         if grid := source.reusable_grid(runner.host, job.n_stripes, job.seed, times=times):
             runner.plan(size := _size(solver, grid.layout))
-            return _Blocked(grid, runner.host, runner.sweep_stripes(size, job.n_stripes))
+            rows = None
+            if _groups_by_user(job, size.n_ratings, runner):
+                rows = _user_rows(job, decode(grid, runner.host), runner.host)
+            return _Blocked(grid, runner.host, runner.sweep_stripes(size, job.n_stripes), rows)
         source = source.ratings
 
     # Time biases are fitted on the CPU, whose cores need the ratings in many blocks.
@@ -182,11 +194,13 @@ def _block(job: Job, source: Ratings | Blocks, runner: DeviceRunner) -> _Blocked
         ratings = replace(ratings, parts=runner.download(ratings.parts))
         ratings = consume_repartitioning(ratings, runner)
     n_sweep_stripes = runner.sweep_stripes(size, job.n_stripes)
-    by_user = _groups_by_user(job, len(ratings), runner)
-    n_stripes = job.n_stripes or blocking.stripes(len(ratings), by_user=by_user)
+    rows = (
+        _user_rows(job, ratings, blocking) if _groups_by_user(job, len(ratings), runner) else None
+    )
+    n_stripes = job.n_stripes or blocking.stripes(len(ratings))
     layout = layout.with_stripes(max(n_stripes, n_sweep_stripes))
     grid = consume_into_grid(ratings, layout, blocking, times=times)
-    return _Blocked(grid, blocking, n_sweep_stripes)
+    return _Blocked(grid, blocking, n_sweep_stripes, rows)
 
 
 def _validation_blocks(
@@ -203,7 +217,7 @@ def set_up(job: Job, runner: DeviceRunner) -> Setup:
     """Prepare a fit. Each form of the ratings is freed as the next one is made."""
     solver = job.solver
     source, held_out = _hold_out(job, runner)
-    grid, blocking, n_stripes = _block(job, source, runner)
+    grid, blocking, n_stripes, user_rows = _block(job, source, runner)
     distribution = grid.layout.distribution
     layout = grid.layout.with_stripes(min(n_stripes, grid.layout.n_stripes))
     layout = replace(layout, distribution=solver.training_units(distribution))
@@ -218,7 +232,12 @@ def set_up(job: Job, runner: DeviceRunner) -> Setup:
         # The baseline sees the ratings as they are, and the epochs see them less the time bias.
         baseline = fit_baseline(consume(replace(grid, blocks=list(grid.blocks))))
         solver = solver.with_learnt(baseline.learnt)
-    kept, time_bias, finish_lists = _from_user_rows(job, solver, grid, blocking, runner)
+    kept, time_bias, finish_lists = (
+        _from_user_rows(job, solver, grid.layout, user_rows, runner)
+        if user_rows
+        else _FromUserRows()
+    )
+    del user_rows
     if kept is not None and held_out is not None and job.validation is None:
         kept = kept.merged(_as_csr(held_out, layout, runner.host))  # their users have seen them too
 

@@ -47,7 +47,9 @@ JOBS = {
         "train {0}/typed/ --event-weight view=1 --event-weight buy=5 --out {0}/other"
     ),
     "tune events, 4 trials": "tune {0}/test/ --events --trials 4",
-    "train with features": "train {0}/train/ --item-features {0}/items.parquet --keep-ratings --out {0}/other",
+    "train with features": (
+        "train {0}/train/ --item-features {0}/items.parquet --keep-ratings --out {0}/other"
+    ),
     "recommend with stock and a cap": (
         "recommend {0}/other --items {0}/stock.parquet --max-per genres=2 --out {0}/lists/"
     ),

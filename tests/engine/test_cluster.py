@@ -242,10 +242,9 @@ def test_many_small_fits_stay_on_threads_and_give_the_same_scores(client, train,
 
 @pytest.mark.parametrize(
     ("n_ratings", "n_workers", "threads", "memory", "expected"),
-    [(3e8, 2, 1, 1.5e9, (8, 32)), (1e7, 2, 1, 1.5e9, (2, 2)), (1e10, 16, 16, 64e9, (32, 32))],
+    [(3e8, 2, 1, 1.5e9, 8), (1e7, 2, 1, 1.5e9, 2), (1e10, 16, 16, 64e9, 32)],
 )
-def test_the_grid_leaves_room_to_group_a_stripe(n_ratings, n_workers, threads, memory, expected):
+def test_the_grid_suits_the_workers_memory(n_ratings, n_workers, threads, memory, expected):
     workers = [SimpleNamespace(threads=threads, memory=memory)] * n_workers
     cluster = SimpleNamespace(workers=SimpleNamespace(refresh=lambda: workers))
-    found = (Cluster.stripes(cluster, int(n_ratings), by_user=on) for on in (False, True))
-    assert tuple(found) == expected
+    assert Cluster.stripes(cluster, int(n_ratings)) == expected

@@ -88,7 +88,7 @@ def _fit_items(item_sums: np.ndarray, n_periods: int, search: PenaltySearch) -> 
 
 def _user_evidence(
     by_user: CSR,
-    users: np.ndarray,
+    first_user: int,
     stride: int,
     item_bias: np.ndarray,
     binning: TimeBinning,
@@ -99,7 +99,7 @@ def _user_evidence(
 
     One more row follows it, with the residuals' sum of squares and their number.
     """
-    sample = by_user.take(np.flatnonzero(users % stride == 0))
+    sample = by_user.take(np.arange(-first_user % stride, len(by_user), stride))
     trees = TimeTrees.of(sample, binning, rating_scale)
     found = search.evidence(trees.leaves(item_bias), trees.indptrs[:-1])
     residuals = trees.ratings - item_bias[trees.item_bins]
@@ -116,8 +116,7 @@ def _choose_user_penalties(
 ) -> LevelPenalties:
     stride = int(n_ratings // _EVIDENCE_SAMPLE + 1)
     arguments = stride, item_bias, binning, rating_scale, search
-    users = ratings.runner.send(ratings.users)
-    found = np.sum(ratings.compute(_user_evidence, *arguments, each=users), axis=0)
+    found = np.sum(ratings.compute(_user_evidence, *arguments, each=ratings.bounds[:-1]), axis=0)
     squares, count = found[-1]
     return search.best(found[:-1], squares, count)
 
