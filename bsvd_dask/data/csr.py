@@ -189,7 +189,7 @@ class CSR:
 
     def mask_rows(self, keep: np.ndarray) -> "CSR":
         """Return a matrix of the same shape, whose rows are empty where `keep` is False."""
-        return self.take(np.where(keep, np.arange(len(self)), -1))
+        return self.take(np.where(keep, np.arange(len(self), like=keep), -1))
 
     def where(self, keep: np.ndarray) -> "CSR":
         """Return the same rows with only the entries where the mask `keep` (nnz,) is true."""

@@ -46,31 +46,33 @@ def _renumber(
 
 
 class _Buckets(NamedTuple):
-    """How batches of users travel in a shuffle: batch n is in the bucket n modulo `count`.
+    """How batches of users travel in a shuffle: batch n is in the bucket n modulo `n_buckets`.
 
     Each piece of a shuffle costs a cluster a task, so there may be fewer buckets than batches. The
     batches of one bucket have the same worker.
     """
 
     batches: Batches
-    count: int
+    n_buckets: int
 
     def of_entries(self, columns: Columns) -> np.ndarray:
         """Return each entry's bucket."""
         numbers = columns[0] // np.uint32(self.batches.size)
-        numbers &= np.uint32(self.count - 1)
+        numbers &= np.uint32(self.n_buckets - 1)
         return numbers
 
     def rows(self, users: np.ndarray, bucket: int) -> np.ndarray:
         """Return the rows of some `users` in the matrix that stacks their bucket's batches."""
         size, rows = self.batches.size, users - np.uint32(bucket * self.batches.size)
-        if self.count < self.batches.count:
-            rows -= rows // np.uint32(size * self.count) * np.uint32(size * (self.count - 1))
+        if self.n_buckets < self.batches.count:
+            rows -= (
+                rows // np.uint32(size * self.n_buckets) * np.uint32(size * (self.n_buckets - 1))
+            )
         return rows
 
     def bounds(self, bucket: int) -> list[int]:
         """Return where in that matrix each batch starts, and where the last one ends."""
-        sizes = np.diff(self.batches.bounds)[bucket :: self.count]
+        sizes = np.diff(self.batches.bounds)[bucket :: self.n_buckets]
         return [0, *sizes.cumsum().tolist()]
 
 
@@ -109,17 +111,18 @@ def ratings_by_batch(
     """
     settings = *runner.send([positions]), unit, ratings.dated, events
     parts = runner.map(_renumber, ratings.parts, *settings)
-    buckets = _Buckets(batches, min(runner.buckets(len(ratings)), batches.count))
-    targets = consume_and_shuffle(runner, parts, buckets.count, buckets.of_entries)
+    n_buckets = min(runner.buckets(len(ratings)), batches.count)
+    buckets = _Buckets(batches, n_buckets)
+    targets = consume_and_shuffle(runner, parts, n_buckets, buckets.of_entries)
     n_items = ratings.shape[1] if positions is None else int(positions[1].max()) + 1
 
     graph, tasks = Graph(), [None] * batches.count
-    for n in range(buckets.count):
+    for n in range(n_buckets):
         matrix = graph.add(
             _bucket_matrix, buckets, n, n_items, events, raw, *targets[n], placement=n
         )
         cuts = list(pairwise(buckets.bounds(n)))
-        tasks[n :: buckets.count] = (
+        tasks[n::n_buckets] = (
             [graph.add(CSR.cut, matrix, *cut, placement=n) for cut in cuts]
             if cuts[1:]
             else [matrix]

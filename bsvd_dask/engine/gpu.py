@@ -1,4 +1,4 @@
-"""The `Runner` of a fit that may use GPUs. It runs the same graphs, with CuPy's arrays.
+"""The `Runner` of a job that may use GPUs. It runs the same graphs, with CuPy's arrays.
 
 Each task first moves the arrays among its arguments to its worker's GPU. Its result stays there
 while enough memory is free, and otherwise goes back to main memory. So data that fits goes up once,

@@ -3,7 +3,6 @@
 One search finds each user's candidates. Any weights then only rank those anew.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from bsvd_dask.item_item.score import WeightedScore
 from bsvd_dask.item_item.scorer import Scorer
 from bsvd_dask.item_item.weightings import weigh
 from bsvd_dask.item_item.weights import Matrix, Weighting, Weights
-from bsvd_dask.kernels.devices import call_on
+from bsvd_dask.kernels.devices import beside, call_on
 from bsvd_dask.kernels.dispatch import sampled_dots, sampled_product
 from bsvd_dask.model.score_spec import Horizon
 from bsvd_dask.scores.cache import Cache
@@ -159,17 +158,21 @@ class CandidateSearch:
         gains = scorer.gains(profiles, self.energy_to_mean_square)
         indptr = np.arange(len(items) + 1, like=items) * items.shape[1]
         pattern, products = (indptr, items.ravel().astype(np.uint32)), []
-        beside = partial(np.asarray, like=items)
+        matrices = {
+            m: scorer.sparse_matrix(m).triple
+            for m in Matrix
+            if m >= Matrix.NEIGHBORS and wanted.personal[:, m].any()
+        }
+        vectors, matrices = beside(items, (scorer.lists.vectors, matrices))
         for k, matrix in np.argwhere(wanted.personal[weightings]):
             shares = np.zeros_like(profiles.evidence)
             shares[:, k] = gains[:, k, matrix]
             if matrix < Matrix.NEIGHBORS:
                 queries = scorer.queries(profiles, matrix, shares)
-                products.append(sampled_dots(*pattern, queries, beside(scorer.lists.vectors)))
+                products.append(sampled_dots(*pattern, queries, vectors))
             else:
                 left = scorer.entries(profiles, matrix, shares).triple
-                indptr, indices, data = map(beside, scorer.sparse_matrix(matrix).triple)
-                products.append(sampled_product(left, (indptr, indices, data), *pattern))
+                products.append(sampled_product(left, matrices[matrix], *pattern))
         return products, scorer.audiences(profiles)
 
     def _compute(self, history: CSR, items: np.ndarray, out: np.ndarray) -> None:
@@ -200,7 +203,8 @@ class CandidateSearch:
     def run(self, sample: Sample) -> Candidates:
         """Return the candidates of the users of `sample`."""
         users = np.arange(len(sample.weights))
-        self._find(sample.take(users[:1]))  # builds the index that the tasks share
+        if self._device_name == "cpu":
+            self._find(sample.take(users[:1]))  # builds the index that the tasks share
         parts = [sample.take(users[rows]) for rows in self._batches(len(users))]
         items = np.concatenate(self._threads.map(self._find, parts))
         hits = np.stack([find_hits(items, liked) for liked in sample.liked.values()], axis=1)

@@ -9,6 +9,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.item_item.weightings import activity, weigh
 from bsvd_dask.item_item.weights import Audience, ContentWeights, Matrix, Task, Weighting
+from bsvd_dask.kernels.devices import beside
 from bsvd_dask.kernels.dispatch import mix_weightings, row_sums, spmm_csr, take
 from bsvd_dask.kernels.memory import full
 
@@ -158,7 +159,7 @@ class Scorer:
     # The users' side. It is computed on the device that holds their histories.
 
     def _project(self, entries: CSR) -> np.ndarray:
-        return spmm_csr(*entries.triple, np.asarray(self.history_vectors, like=entries.data))
+        return spmm_csr(*entries.triple, beside(entries.data, self.history_vectors))
 
     def profiles(
         self, histories: CSR, weightings: Sequence[Weighting] = (Weighting.ALL,)

@@ -15,6 +15,8 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TypeVar
 
+import numpy as np
+
 from bsvd_dask.errors import GpuError
 from bsvd_dask.kernels.cuda import source
 from bsvd_dask.kernels.transfer import to_host
@@ -75,6 +77,12 @@ def use_gpu(name: str) -> ModuleType:
     return runtime
 
 
+def beside(like: object, value: Result) -> Result:
+    """Return `value` with its arrays on the device of the array `like`."""
+    moved: Result = value if isinstance(like, np.ndarray) else _runtime().upload(value)
+    return moved
+
+
 def call_on(name: str, function: Callable[..., Result], *args: object) -> Result:
     """Call `function` with the arrays among `args` on a device. Its result is in main memory.
 
@@ -84,8 +92,10 @@ def call_on(name: str, function: Callable[..., Result], *args: object) -> Result
         return function(*args)
     runtime = use_gpu(name)
     with _calling, runtime.explaining_errors():
-        result: Result = to_host(function(*runtime.upload(args)))
-        runtime.release_memory()
+        try:
+            result: Result = to_host(function(*runtime.upload(args)))
+        finally:
+            release_gpu_memory()
     return result
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from bsvd_dask.data.csr import CSR
 from bsvd_dask.kernels.cpu import pair_scores
 from bsvd_dask.kernels.cpu.topk import Barred, TopK, row_norms
+from bsvd_dask.kernels.devices import beside
 from bsvd_dask.scores.cache import Cache
 from bsvd_dask.scores.index import TopKIndex
 from bsvd_dask.scores.terms import Dense, Offsets, Sparse, Term
@@ -20,7 +21,7 @@ def _scaled(term: Sparse) -> CSR:
     return CSR(matrix.indptr, matrix.indices, matrix.data * term.scales[matrix.indices])
 
 
-def _side_by_side(terms: Sequence[Sparse], n_items: int) -> CSR | None:
+def _stacked_queries(terms: Sequence[Sparse], n_items: int) -> CSR | None:
     """Return the queries of sparse `terms` side by side, for their stacked matrices."""
     queries = [term.queries for term in terms]
     if len(queries) < 2:
@@ -122,17 +123,13 @@ class Score:
     def _search_on_gpu(
         self, n: int, excluded: CSR, allowed: np.ndarray | None, barred: Barred | None
     ) -> TopK:
-        from bsvd_dask.kernels.cuda import runtime, topk
+        from bsvd_dask.kernels.cuda import topk
 
-        terms = self._for_kernels(allowed)
-        if sparse := runtime.upload(self._sparse):
-            weights, matrix = (
-                _side_by_side(sparse, self.n_items),
-                CSR.stack(*(t.matrix for t in sparse)),
-            )
-            assert weights is not None
-            terms = terms._replace(sparse=([(weights.triple, matrix.triple)], sparse[0].scales))
-        return topk.top_k(terms, (excluded.indptr, excluded.indices), n, barred)
+        terms, sparse = self._for_kernels(allowed), None
+        own = beside(excluded.indptr, self._sparse)
+        if (queries := _stacked_queries(own, self.n_items)) is not None:
+            sparse = queries.triple, CSR.stack(*map(_scaled, own)).triple
+        return topk.top_k(terms, sparse, (excluded.indptr, excluded.indices), n, barred)
 
     def search(
         self,
@@ -156,7 +153,9 @@ class Score:
         else:
             index = built.with_offsets(self._allowed_offsets(allowed))
         queries = [term.queries for term in self._dense]
-        top = index.search(queries, excluded, n, _side_by_side(self._sparse, self.n_items), barred)
+        top = index.search(
+            queries, excluded, n, _stacked_queries(self._sparse, self.n_items), barred
+        )
         top.scores[:] += self._constants[:, None]
         return top
 

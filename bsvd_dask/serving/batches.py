@@ -1,6 +1,7 @@
 """Passes over users in batches, each of which comes with what its users have rated."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -16,7 +17,7 @@ from bsvd_dask.data.ratings import Ratings
 from bsvd_dask.engine.gpu import DeviceRunner, Gpus
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.errors import InputError
+from bsvd_dask.errors import GpuMemoryError, InputError
 from bsvd_dask.factors.part import Factors
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import take_or_zero
@@ -103,6 +104,25 @@ def _run_batch(
     return task(batch, model, *args)
 
 
+def _group_history(
+    history: EncodedRatings, model: Model, users: Selection, batches: Batches, runner: Runner
+) -> list[Handle]:
+    """Return the selected users' part of `history`, as a matrix in main memory for each batch."""
+    (user_ids, item_ids), events = history.ids, model.events
+    codes = user_ids.locate(users.ids)
+    positions = np.full(len(user_ids), -1)  # each code's position in the selection
+    positions[codes[codes >= 0]] = np.flatnonzero(codes >= 0)
+    grouped = ratings_by_batch(
+        history,
+        [positions, model.items.ids.locate(item_ids.values)],
+        batches,
+        runner,
+        unit=events and events.time_unit,
+        events=model.event_types,
+    )
+    return runner.download(grouped.parts)
+
+
 @dataclass
 class BatchedPass:
     """One attempt at a pass over the selected users, with a few batches in memory at a time.
@@ -114,33 +134,39 @@ class BatchedPass:
     selection: Selection
     batches: Batches  # over the positions in `selection`
     history: EncodedRatings | None  # the users' ratings, besides those that the model keeps
-    runner: Runner  # It may use a GPU, but only to group `history`.
+    runner: Runner
+    grouped: list[Handle] | None = None  # in place of `history`: its matrix for each batch
+
+    @classmethod
+    def reading(
+        cls,
+        model: Model,
+        users: Selection,
+        batches: Batches,
+        history: Ratings | None,
+        runner: Runner,
+        device_name: str,
+    ) -> "BatchedPass":
+        """Read `history` for a pass. Without a cluster, the named device groups it by user."""
+        if history is not None and device_name != "cpu" and not runner.remote:
+            on_gpu = DeviceRunner(runner, lambda _: Gpus.single(device_name))
+            with suppress(GpuMemoryError):  # The CPU gives the same matrices.
+                grouped = _group_history(history.encoded(on_gpu), model, users, batches, on_gpu)
+                return cls(model, users, batches, None, runner, grouped)
+        return cls(
+            model, users, batches, None if history is None else history.encoded(runner), runner
+        )
 
     def _history_by_batch(self) -> Sequence[Handle | None]:
-        """Return the selected users' part of `history`, as a matrix for each batch."""
         if self.history is None:
-            return [None] * self.batches.count
-        user_ids, item_ids = self.history.ids
-        codes = user_ids.locate(self.selection.ids)
-        users = np.full(len(user_ids), -1)  # each code's position in the selection
-        users[codes[codes >= 0]] = np.flatnonzero(codes >= 0)
-        items = self.model.items.ids.locate(item_ids.values)
-        events = self.model.events
-        grouped = ratings_by_batch(
-            self.history,
-            [users, items],
-            self.batches,
-            self.runner,
-            unit=events and events.time_unit,
-            events=self.model.event_types,
-        )
-        return self.runner.download(grouped.parts)
+            return self.grouped or [None] * self.batches.count
+        return _group_history(self.history, self.model, self.selection, self.batches, self.runner)
 
     def results(
         self, task: Callable[..., Result], args: Callable[[int], Sequence[Handle]], start: int = 0
     ) -> Iterator[Result]:
         """Yield `task(batch, model, *args(batch.number))` for each `UserBatch` from `start` on."""
-        runner, slices, users = self.runner.host, self.batches.slices, self.selection
+        runner, slices, users = self.runner, self.batches.slices, self.selection
         histories = self._history_by_batch()
         (model,) = runner.send([self.model.without_ratings], once=True)
         at_once = TASKS_PER_THREAD * runner.threads()
@@ -173,20 +199,16 @@ def map_users(
 
     `send_inputs` returns the `inputs`, and puts them on the workers if need be. If a worker is
     lost, it is called again, `history` is read again, and the pass resumes at the first batch that
-    has not been yielded. Without a cluster, `history` is grouped by user on the named device.
+    has not been yielded. `BatchedPass.reading` describes `device_name`.
     """
-    grouping = runner
-    if device_name != "cpu" and not runner.remote:
-        grouping = DeviceRunner(runner, lambda _: Gpus.single(device_name))
     running: Iterator[Result] | None = None
 
     def next_result(number: int) -> Result:
         nonlocal running
         results, running = running, None  # an attempt that fails is not resumed
         if results is None:
-            encoded = None if history is None else history.encoded(grouping)
             inputs = [()] * batches.count if send_inputs is None else send_inputs()
-            attempt = BatchedPass(model, users, batches, encoded, grouping)
+            attempt = BatchedPass.reading(model, users, batches, history, runner, device_name)
             results = attempt.results(task, inputs.__getitem__, number)
         result, running = next(results), results
         return result

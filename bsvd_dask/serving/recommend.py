@@ -24,6 +24,7 @@ from bsvd_dask.io.location import Location
 from bsvd_dask.io.write import writers
 from bsvd_dask.io.write.parquet_folder import part_path, replacing_folder
 from bsvd_dask.item_item.part import ListModel
+from bsvd_dask.kernels.devices import has_gpu
 from bsvd_dask.model.model import Model
 from bsvd_dask.model.rows import take_or_zero
 from bsvd_dask.serving.batches import (
@@ -131,12 +132,13 @@ class Recommendations:
         n_users, n_items = len(self.selection), model.shape[1]
         self.runner = runner.for_job(self.history, n_scores=n_users * n_items)
         device_name = search_device(device, self.runner, n_users * n_items)
-        self.query = query._replace(device_name=device_name)
+        self.query = query._replace(device_name=device_name, needs_gpu=device == "cuda")
         n_seen = take_or_zero(model.users.counts, self.selection.rows).sum()
         entries = n_seen + ENTRIES_PER_RESULT * n_users * min(pool_size(query), n_items)
-        self.batches = Batches.of(n_users, entries, n_users * n_items, self.runner)
-        if device_name != "cpu":
+        if device_name != "cpu" and all(self.runner.everywhere(has_gpu)):
             self.batches = Batches.for_gpus(n_users, entries, self.runner.placements())
+        else:
+            self.batches = Batches.of(n_users, entries, n_users * n_items, self.runner)
 
     def _set_users(self, users: Selection, query: TopNQuery, history: Ratings | None) -> None:
         self.selection, self.query = users, query

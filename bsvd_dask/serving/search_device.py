@@ -1,7 +1,6 @@
 """Whether a top-N search runs on the CPU or on a GPU. Their scores agree to rounding."""
 
-from functools import partial
-
+from bsvd_dask.engine.graph import Graph
 from bsvd_dask.engine.runner import Runner
 from bsvd_dask.errors import GpuError, warn
 from bsvd_dask.kernels.devices import (
@@ -25,13 +24,20 @@ def _problem(device_name: str) -> str | None:
         return None
     from bsvd_dask.item_item.self_test import lists_problem
 
-    use_gpu(device_name)
     try:
+        use_gpu(device_name)
         return lists_problem(device_name)
-    except GpuError as error:  # which `everywhere` would leave out
+    except GpuError as error:
         return str(error)
     finally:
         release_gpu_memory()
+
+
+def raise_or_warn(error: GpuError, *, needs_gpu: bool) -> None:
+    """Raise a GPU's `error` if the caller demanded the GPU, and otherwise say what happens next."""
+    if needs_gpu:
+        raise error
+    warn(RuntimeWarning(f"{error} These lists come from the CPU."))
 
 
 def search_device(wanted: str, runner: Runner, n_scores: int) -> str:
@@ -48,9 +54,9 @@ def search_device(wanted: str, runner: Runner, n_scores: int) -> str:
     if not any(runner.everywhere(has_gpu)):
         return "cpu"
     name = "cuda" if runner.remote else current_gpu()
-    for problem in filter(None, runner.everywhere(partial(_problem, name))):
-        if wanted == "cuda":
-            raise failed_self_test(problem)
-        warn(RuntimeWarning(f"{failed_self_test(problem)} These lists come from the CPU."))
+    graph = Graph()
+    tests = [graph.add(_problem, name, placement=n) for n in range(runner.placements())]
+    for problem in filter(None, runner.compute(graph, tests)):
+        raise_or_warn(failed_self_test(problem), needs_gpu=wanted == "cuda")
         return "cpu"
     return name

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bsvd_dask.data.csr import CSR
+from bsvd_dask.errors import GpuError
 from bsvd_dask.io.archive import is_mapped
 from bsvd_dask.kernels.cpu.topk import Barred, TopK
 from bsvd_dask.kernels.devices import call_on
@@ -15,6 +16,7 @@ from bsvd_dask.model.score_spec import Horizon, ScoreSpec
 from bsvd_dask.scores.score import Score
 from bsvd_dask.serving.caps import Caps
 from bsvd_dask.serving.filters import Filter
+from bsvd_dask.serving.search_device import raise_or_warn
 
 _FEW_USERS = 16  # For up to this many, a memory-mapped model is searched without an index.
 
@@ -35,6 +37,7 @@ class TopNQuery(NamedTuple):
     diversity: float = 0.0  # see diversity.py
     reasons: bool = False  # whether to name the main reason for each listed item
     device_name: str = "cpu"  # see search_device.py
+    needs_gpu: bool = False  # whether a failure of that device is an error
 
     def spec(self, *, known: bool) -> ScoreSpec:
         """Return which score the known users get, or the unknown ones."""
@@ -66,7 +69,11 @@ def best_items(
     has the items to leave out. Of the query's rules, only its filter applies; see choice.py.
     """
     search = partial(_best_items, model, rows, query, barred)
-    return call_on(query.device_name, search, history, excluded)
+    try:
+        return call_on(query.device_name, search, history, excluded)
+    except GpuError as error:
+        raise_or_warn(error, needs_gpu=query.needs_gpu)
+    return search(history, excluded)
 
 
 def _best_items(

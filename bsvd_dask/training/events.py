@@ -60,7 +60,8 @@ def _time_unit(
 
 
 def _sample_values(events: CSR, entries: slice, types: EventTypes, names: list[str]) -> np.ndarray:
-    sample = CSR.of(events.indptr, *(array[entries] for array in events.arrays))  # It has no rows.
+    # Only the entries of this are used, and not its `indptr`.
+    sample = CSR.of(events.indptr, *(array[entries] for array in events.arrays))
     values: np.ndarray = sample.data[(sample.data > 0) & types.has(sample, names)]
     return values
 

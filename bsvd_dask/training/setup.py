@@ -121,7 +121,7 @@ def _from_user_rows(
         histories = UserMatrix.of(kept, by_user.n_items, runner.host, partitions)
     confidence = Confidence(events=False, mean=found.mean, scale=found.scale)
     fit = partial(fit_lists, histories, confidence, job.list_options)
-    if not runner.remote:  # after the epochs, when it can have the memory of the blocks
+    if not runner.remote:  # later: after the epochs have freed the blocks, or beside them on a GPU
         return _FromUserRows(kept, time_bias, fit)
     lists = fit()  # now, so that the workers need not hold the histories during the epochs
     return _FromUserRows(kept, time_bias, lambda: lists)

@@ -1,7 +1,8 @@
 """Files that released versions wrote must keep opening. Never write them again.
 
 formats/0.2.0 holds models and unfinished checkpoints that version 0.2.0 made from its ratings.csv,
-and in expected.json the answers that 0.2.0 gave. formats/0.3.0 holds the same for that version.
+and in expected.json the answers that 0.2.0 gave. The other folders hold the same for their
+versions.
 """
 
 import json
@@ -72,26 +73,37 @@ def test_an_unfinished_checkpoint_resumes_and_ends_near_the_released_model(metho
     assert -model.score(RATINGS) == pytest.approx(rmse, abs=0.005)
 
 
-FOLDER_3 = FOLDER.with_name("0.3.0")
-EXPECTED_3 = json.loads((FOLDER_3 / "expected.json").read_text(encoding="utf-8"))
+FOLDER_3, FOLDER_4 = FORMATS / "0.3.0", FORMATS / "0.4.0"
+ANSWERS = {
+    folder.name: json.loads((folder / "expected.json").read_text(encoding="utf-8"))
+    for folder in (FOLDER_3, FOLDER_4)
+}
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-@pytest.mark.parametrize("name", EXPECTED_3["models"])
-def test_a_model_of_format_3_gives_the_released_answers(name, mmap):
-    model, expected = load(FOLDER_3 / f"{name}.bsvd", mmap=mmap), EXPECTED_3["models"][name]
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(version, name) for version in ANSWERS for name in ANSWERS[version]["models"]],
+)
+def test_a_later_model_gives_the_released_answers(version, name, mmap):
+    model, expected = (
+        load(FORMATS / version / f"{name}.bsvd", mmap=mmap),
+        ANSWERS[version]["models"][name],
+    )
     np.testing.assert_allclose(model.predict(PAIRS), expected["predictions"], rtol=1e-4, atol=1e-5)
     lists = model.recommend(model.user_ids_[:6], 3, history=RATINGS if "without" in name else None)
     assert (lists.user.tolist(), lists.item.tolist()) == (expected["users"], expected["items"])
     np.testing.assert_allclose(lists.score, expected["scores"], rtol=1e-4)
 
 
-def test_a_checkpoint_of_format_2_resumes_with_its_learnt_regularization(tmp_path):
-    shutil.copy(FOLDER_3 / "checkpoint-biased.bsvd", tmp_path / "checkpoint.bsvd")
+@pytest.mark.parametrize("version", ANSWERS)
+def test_a_later_checkpoint_resumes_with_its_learnt_regularization(version, tmp_path):
+    shutil.copy(FORMATS / version / "checkpoint-biased.bsvd", tmp_path / "checkpoint.bsvd")
     model, epochs = BlockSVD(4, n_epochs=12, checkpoint_dir=tmp_path), []
     model.fit(RATINGS, callback=lambda report: epochs.append(report.epoch))
     assert epochs == [10, 11, 12]
-    np.testing.assert_allclose(model.predict(PAIRS), EXPECTED_3["checkpoints"]["biased"], rtol=1e-6)
+    expected = ANSWERS[version]["checkpoints"]["biased"]
+    np.testing.assert_allclose(model.predict(PAIRS), expected, rtol=1e-6)
 
 
 def test_a_temporal_checkpoint_of_format_2_resumes_though_its_time_biases_differ(tmp_path):
@@ -104,10 +116,6 @@ def test_a_temporal_checkpoint_of_format_2_resumes_though_its_time_biases_differ
     assert -model.score(RATINGS) == pytest.approx(0.7306, abs=0.001)  # as 0.3.0 finished it
 
 
-FOLDER_4 = FORMATS / "format-4"
-EXPECTED_4 = json.loads((FOLDER_4 / "expected.json").read_text(encoding="utf-8"))
-
-
 @pytest.mark.parametrize("mmap", [False, True])
 @pytest.mark.parametrize("name", ["timed-with-events", "untimed-without-events"])
 @pytest.mark.filterwarnings("ignore:history has")
@@ -115,10 +123,10 @@ def test_a_model_of_format_4_remembers_its_events_and_its_forgotten_users(name, 
     """Two users of events.csv were forgotten, and one of them returned in its last two rows."""
     model, log = load(FOLDER_4 / f"{name}.bsvd", mmap=mmap), pd.read_csv(FOLDER_4 / "events.csv")
     lists = model.recommend(model.user_ids_[:3], 3, history=log)
-    assert lists.item.tolist() == EXPECTED_4[name]["items"]
-    np.testing.assert_allclose(lists.score, EXPECTED_4[name]["scores"], rtol=1e-4)
+    assert lists.item.tolist() == ANSWERS["0.4.0"][name]["items"]
+    np.testing.assert_allclose(lists.score, ANSWERS["0.4.0"][name]["scores"], rtol=1e-4)
 
-    user = EXPECTED_4["forgotten"]
+    user = ANSWERS["0.4.0"]["forgotten"]
     if model.keeps_ratings_:
         again = log[~log.user.isin([user, log.user.iloc[-1]])]
         assert model.update(again).last_update_.skipped_ratings == len(again)

@@ -188,3 +188,16 @@ def test_a_wrong_gpu_gives_no_lists(untested_emulator, monkeypatch):
         model.set_params(device="cuda").recommend()
     with pytest.warns(RuntimeWarning, match="come from the CPU"):
         assert model.set_params(device="auto").recommend().equals(expected)
+
+
+@needs_compiler
+def test_a_full_gpu_leaves_the_search_to_the_cpu(emulator, monkeypatch):
+    model, history = fitted("unkept"), events()
+    expected = model.set_params(device="cpu").recommend(history=history)
+    for name in "_MIN_GPU_SCORES", "GPU_START_SECONDS", "_GPU_SCORE":
+        monkeypatch.setattr(search_device, name, 0)
+    emulator.memory = emulator.used + 20_000
+    with pytest.raises(GpuError, match="out of memory"):
+        model.set_params(device="cuda").recommend(history=history)
+    with pytest.warns(RuntimeWarning, match="out of memory.*come from the CPU"):
+        assert model.set_params(device="auto").recommend(history=history).equals(expected)

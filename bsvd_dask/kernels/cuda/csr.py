@@ -5,9 +5,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from bsvd_dask.kernels.cpu.csr import EntrySearch
-from bsvd_dask.kernels.cuda import source
 from bsvd_dask.kernels.cuda.runtime import kernel
-from bsvd_dask.kernels.cuda.sorting import bincount, lexsort
+from bsvd_dask.kernels.cuda.sorting import bincount, lexsort, pair_keys
+from bsvd_dask.kernels.cuda.source import CSR
 from bsvd_dask.kernels.memory import indptr_from_counts, rows_of_entries
 
 _OPERATIONS: list[np.ufunc] = [np.add, np.fmax, np.bitwise_or]  # as in csr.cu
@@ -34,12 +34,8 @@ def reduce_segments(
     out = cupy.empty(len(starts), np.float64)
     numbers, operation = values.astype(np.float64), np.int32(_OPERATIONS.index(ufunc))
     arguments = operation, numbers, len(numbers), cupy.ascontiguousarray(starts), len(starts), out
-    kernel(source.CSR, "reduce_segments").for_each(len(starts), *arguments)
+    kernel(CSR, "reduce_segments").for_each(len(starts), *arguments)
     return out.astype(dtype or values.dtype)
-
-
-def _keys(rows: cupy.ndarray, columns: cupy.ndarray) -> cupy.ndarray:
-    return rows.astype(np.uint64) << np.uint64(32) | columns.astype(np.uint64)
 
 
 def find_entries(
@@ -48,7 +44,7 @@ def find_entries(
     """Look up each pair `(rows[n], columns[n])` by binary search."""
     if not len(rows) or not len(indices):
         return EntrySearch(cupy.zeros(len(rows), np.int64), cupy.zeros(len(rows), bool))
-    keys, wanted = _keys(rows_of_entries(indptr), indices), _keys(rows, columns)
+    keys, wanted = pair_keys(rows_of_entries(indptr), indices), pair_keys(rows, columns)
     positions = cupy.searchsorted(keys, wanted)
     return EntrySearch(positions, keys[cupy.minimum(positions, len(keys) - 1)] == wanted)
 

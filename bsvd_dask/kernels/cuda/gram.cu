@@ -68,7 +68,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sampled_product(
 // B's entries are positive, and (item_indptr, users, item_data) are the rows `own_items` of B'. Row
 // n of `out`, which starts as zeros, becomes the row `own_items[n]` of G, without its diagonal. Users
 // are added in ascending order, which gives the bits of cpu/gram.py. As there, an entry's last bit is
-// set if one user alone made it. `earlier` has k packed entries for each row, in columns that B lacks.
+// set if one user alone made it. `earlier` has k packed entries for each row, from the panels before B.
 extern "C" __global__ void __launch_bounds__(THREADS, 8) cooccurrences(
     const i64* item_indptr, const unsigned* users, const float* item_data, const i64* own_items,
     i64 n_rows, const i64* indptr, const unsigned* items, const float* data, i64 n_items,

@@ -56,8 +56,8 @@ def explaining_errors() -> Iterator[None]:
         # The errors of a sort come from Thrust, and have Python's own classes.
         if isinstance(error, cuda.memory.OutOfMemoryError) or "bad_alloc" in str(error):
             raise GpuMemoryError(
-                f"The GPU is out of memory ({error}). Raise n_blocks, so that it holds less at a "
-                'time; free what other programs hold there; or pass device="cpu".',
+                f"The GPU is out of memory ({error}). Free what other programs hold there; in a "
+                'fit of ratings, raise n_blocks; or pass device="cpu".',
                 "n_blocks",
                 "device",
             ) from None

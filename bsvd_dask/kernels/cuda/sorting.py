@@ -69,13 +69,20 @@ def possibly_repeated(pieces: Sequence[Records]) -> list[Records]:
     return list(pieces)
 
 
+def pair_keys(rows: cupy.ndarray, columns: cupy.ndarray) -> cupy.ndarray:
+    """Return a uint64 for each pair, which sorts by row and then by column."""
+    keys = rows.astype(np.uint64) << np.uint64(32)
+    keys |= columns if columns.dtype.kind == "u" else columns.astype(np.uint64)
+    return keys
+
+
 def sort_by_pair(pieces: Sequence[Records], shape: tuple[int, int]) -> tuple[cupy.ndarray, ...]:
     """Join records in stable order of (row, column). Without a payload, it is their position."""
     rows, columns, *payload = (
         (parts[0] if len(parts) == 1 else cupy.concatenate(parts)).view(np.uint32)
         for parts in zip(*pieces, strict=True)
     )
-    order = _argsort(rows.astype(np.uint64) << np.uint64(32) | columns)
+    order = _argsort(pair_keys(rows, columns))
     return rows[order], columns[order], payload[0][order] if payload else order.astype(np.uint32)
 
 

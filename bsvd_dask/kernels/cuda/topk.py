@@ -15,7 +15,7 @@ from bsvd_dask.kernels.cpu.topk import Barred, TopK
 from bsvd_dask.kernels.cuda import source
 from bsvd_dask.kernels.cuda.runtime import free_memory, kernel, upload
 
-_SCRATCH_SHARE = 16  # The scores of some rows may take one in so many of the GPU's free bytes.
+_SCRATCH_SHARE = 16  # The scores of some rows may take 1/16 of the GPU's free memory.
 _SORT_BYTES = 48  # for each key, while the tiles' keys are merged
 _SIGN = np.uint32(2**31)
 
@@ -85,17 +85,21 @@ def largest(matrix: cupy.ndarray, k: int, rest: list[object] | None = None) -> L
 
 
 def top_k(
-    terms: Terms, seen: tuple[cupy.ndarray, cupy.ndarray], n: int, barred: Barred | None
+    terms: Terms,
+    sparse: tuple[Sparse, Sparse] | None,
+    seen: tuple[cupy.ndarray, cupy.ndarray],
+    n: int,
+    barred: Barred | None,
 ) -> TopK:
-    """Return `pair_scores.scan`'s result in main memory, for at most one sparse term.
+    """Return `pair_scores.scan`'s result in main memory.
 
+    `sparse` stands for all sparse `terms`, as weights and a scaled matrix on the GPU.
     Any array of `terms` and `barred` may be in main memory.
     """
     n_queries, n_items = len(terms.constants), len(terms.offsets)
     rest = _Rest.of_nothing(n_queries, n_items)._replace(offsets=upload(terms.offsets), seen=seen)
-    if terms.sparse is not None:
-        ((weights, (indptr, indices, data)),), scales = upload(terms.sparse)
-        rest = rest._replace(weights=weights, matrix=(indptr, indices, data * scales[indices]))
+    if sparse is not None:
+        rest = rest._replace(weights=sparse[0], matrix=sparse[1])
     if barred is not None:
         rest = rest._replace(values=upload(barred[:2]), bars=upload(barred[2:]))
     # With equal offsets, the products that are clipped to one value stay in order if that is
