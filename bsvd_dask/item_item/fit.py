@@ -7,7 +7,9 @@
 """
 
 import logging
+import sys
 from dataclasses import replace
+from importlib import import_module
 
 import numpy as np
 
@@ -32,6 +34,9 @@ logger = logging.getLogger("bsvd_dask")
 
 _FEWEST_NEIGHBORS, _MOST_NEIGHBORS = 128, 384  # These bound the default `n_neighbors`.
 _SEARCH_PRODUCTS = 160_000_000  # Listing all users may cost this many pairs times neighbours.
+_OPTIMIZER = (
+    "scipy.optimize"  # Its import takes a tenth of a second, which the other cores can use.
+)
 _SETTINGS_FOR_RATINGS = Settings(sparse=0.6)
 
 
@@ -136,6 +141,8 @@ def fit_lists(
     if (holdout := validation.hold_out(log, lists)) is None:
         return _with_matrices(lists, histories)
 
+    if _OPTIMIZER not in sys.modules:
+        histories.runner.local.in_background(lambda: import_module(_OPTIMIZER))
     omitted = validation.new_pairs(holdout, histories.n_users)
     earlier = validation.before_repeats(histories, holdout) if log.order else histories
     partial = _with_matrices(lists, earlier, omitted)
