@@ -31,6 +31,15 @@ def _positions(pairs: CSR, events: CSR) -> np.ndarray:
     return positions
 
 
+def _among(pairs: CSR, *others: CSR) -> CSR:
+    """Return those of `pairs` that any of the `others` has too."""
+    is_shared = np.zeros(len(pairs.indices), bool)
+    for other in others:
+        positions, found = find_entries(pairs.indptr, pairs.indices, other.rows, other.indices)
+        is_shared[positions[found]] = True
+    return pairs.where(is_shared)
+
+
 def _together(n_rows: int, *parts: CSR) -> CSR:
     """Return the entries of all `parts`, which may share pairs."""
     n_columns = 1 + max(int(part.indices.max(initial=0)) for part in parts)
@@ -202,7 +211,8 @@ def _before_window(
 def deduplicate(pairs: CSR, recent: CSR, new: CSR, clock: Clock) -> Deduplicated:
     """Find which of the `new` timed events the totals `pairs`, with their `recent` events, lack."""
     active = new.counts > 0
-    pairs, own = pairs.mask_rows(active), recent.mask_rows(active)
+    own = recent.mask_rows(active)
+    pairs = _among(pairs, new, own)  # The others have one event, and get no second.
     known = _together(len(new), own, pairs.where(~own.contains(pairs.rows, pairs.indices)))
     counted = not_among(known, new)
     unclear, replayed = _before_window(pairs, known, new, counted, clock)

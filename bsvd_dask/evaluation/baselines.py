@@ -89,7 +89,8 @@ def popularity_baselines(
     if recent is None:
         return Baselines(TopKIndex.of_offsets(likes), None)
     # Of items that are equally liked lately, the one that is more liked overall comes first.
-    _, ranks = np.unique(np.rec.fromarrays([recent, likes]), return_inverse=True)
+    # NumPy sorts complex numbers by their real parts, and then by their imaginary ones.
+    _, ranks = np.unique(recent + 1j * likes, return_inverse=True)
     return Baselines(TopKIndex.of_offsets(likes), TopKIndex.of_offsets(ranks))
 
 
