@@ -198,7 +198,8 @@ def consume_into_grid(
 
     # The times take a copy of the list, because the blocks need the same pieces.
     block_times = consume_targets(runner, list(pieces_by_block), add_times) if times else None
-    return Grid(layout, consume_targets(runner, pieces_by_block, add_block), block_times)
+    blocks = consume_targets(runner, pieces_by_block, add_block, layout.n_ratings)
+    return Grid(layout, blocks, block_times)
 
 
 def build_grid(

@@ -12,9 +12,9 @@ from bsvd_dask.data.encoded import EncodedRatings
 from bsvd_dask.data.event_types import EventTypes
 from bsvd_dask.data.time_units import ticks_to_seconds, to_seconds
 from bsvd_dask.data.user_matrix import UserMatrix
-from bsvd_dask.engine.graph import Graph
+from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner
-from bsvd_dask.engine.shuffle import Columns, consume_and_shuffle
+from bsvd_dask.engine.shuffle import Columns, add_targets, consume_and_shuffle
 from bsvd_dask.kernels.memory import full
 
 
@@ -116,16 +116,15 @@ def ratings_by_batch(
     targets = consume_and_shuffle(runner, parts, n_buckets, buckets.of_entries)
     n_items = ratings.shape[1] if positions is None else int(positions[1].max()) + 1
 
+    def add_matrix(graph: Graph, n: int, pieces: list[Handle]) -> Handle:
+        return graph.add(_bucket_matrix, buckets, n, n_items, events, raw, *pieces, placement=n)
+
     graph, tasks = Graph(), [None] * batches.count
-    for n in range(n_buckets):
-        matrix = graph.add(
-            _bucket_matrix, buckets, n, n_items, events, raw, *targets[n], placement=n
-        )
+    for n, matrix in enumerate(add_targets(runner, graph, targets, add_matrix, len(ratings))):
         cuts = list(pairwise(buckets.bounds(n)))
         tasks[n::n_buckets] = (
             [graph.add(CSR.cut, matrix, *cut, placement=n) for cut in cuts]
             if cuts[1:]
             else [matrix]
         )
-    targets.clear()
     return UserMatrix(runner, runner.persist(graph, tasks), batches.bounds, n_items)

@@ -9,15 +9,18 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from bsvd_dask.engine.allocator import trim_after
 from bsvd_dask.engine.graph import Graph, Handle
 from bsvd_dask.engine.runner import Runner, power_of_two
 from bsvd_dask.kernels.dispatch import partition
 
 Columns: TypeAlias = tuple[np.ndarray, ...]  # a table, as arrays of equal length
 Route: TypeAlias = Callable[..., np.ndarray]  # gives each row's output partition, as a uint32
+AddTarget: TypeAlias = Callable[[Graph, int, list[Handle]], Handle]  # see `add_targets`
 
 _MOST_PIECES = 4096  # that one stage may create; beyond that, there are several stages
 _FAN_OUT = 16  # of a stage that is not the last
+_TRIMS = 4  # Memory is returned after each quarter of a shuffle's outputs.
 
 
 def concatenate(*pieces: Columns) -> Columns:
@@ -115,17 +118,30 @@ def consume_and_shuffle(
         groups = _persist_groups(runner, graph, groups)
 
 
-def consume_targets(
-    runner: Runner, targets: list[list[Handle]], add: Callable[[Graph, int, list[Handle]], Handle]
+def add_targets(
+    runner: Runner, graph: Graph, targets: list[list[Handle]], add: AddTarget, n_rows: int = 0
 ) -> list[Handle]:
-    """Persist one task for each output partition of a shuffle, and empty the list `targets`.
+    """Add one task for each output partition of a shuffle, and empty the list `targets`.
 
-    `add(graph, number, pieces)` adds that task.
+    `add(graph, number, pieces)` adds that task. If `n_rows`, the size of the shuffle, is large,
+    local threads return the memory of the used pieces to the system while the outputs grow.
     """
-    graph = Graph()
-    tasks = [add(graph, number, pieces) for number, pieces in enumerate(targets)]
+    trims = not runner.remote and not runner.uses_gpu
+    step, tasks = max(len(targets) // _TRIMS, 1), []
+    for number, pieces in enumerate(targets):
+        if trims and n_rows and number and number % step == 0:
+            graph.add(trim_after, n_rows)
+        tasks.append(add(graph, number, pieces))
     targets.clear()
-    return runner.persist(graph, tasks)
+    return tasks
+
+
+def consume_targets(
+    runner: Runner, targets: list[list[Handle]], add: AddTarget, n_rows: int = 0
+) -> list[Handle]:
+    """Persist the tasks of `add_targets`."""
+    graph = Graph()
+    return runner.persist(graph, add_targets(runner, graph, targets, add, n_rows))
 
 
 def _with_origin(
