@@ -151,7 +151,7 @@ def test_auto_goes_on_on_the_cpu_if_the_memory_is_taken_during_the_fit(emulator,
     assert (model.device_, epochs) == ("cpu", [1, 2, 3])
     assert_same_bits(model, BlockSVD(16, n_epochs=3, device="cpu").fit(SMALL))
     emulator.memory = 1000
-    with pytest.raises(MemoryError, match="Raise n_blocks"):
+    with pytest.raises(MemoryError, match="raise n_blocks"):
         fit(SMALL, "cuda", n_blocks=1)
 
 
