@@ -23,7 +23,7 @@ def update_rates(train, k, threads, repeats):
     extra = max(round(1.2e10 / (len(train) * max(k, 48))), 4)
     extra = min(extra, 400 if len(train) < 10**6 else 30)
     # A first fit also compiles, and pays for fresh memory.
-    ours(train if len(train) < 5 * 10**7 else train[:10_000], k, 1, threads)
+    ours(train, k, 1, threads)
     rates = []
     for _ in range(repeats):
         pair = []

@@ -293,6 +293,13 @@ def test_a_signal_while_locking_leaves_no_lock_file(tmp_path, monkeypatch):
     assert names(tmp_path) == []
 
 
+def test_a_task_that_outlives_its_job_does_not_bring_back_the_temporary_folder(tmp_path):
+    folder = atomic.temporary_beside(location.locate(tmp_path / "lists"))  # deleted by now
+    with pytest.raises(FileNotFoundError), atomic.locked(part := folder / "part.parquet"):
+        Path(part.path).touch()
+    assert names(tmp_path) == []
+
+
 def test_a_repeated_sigterm_does_not_stop_the_clean_up():
     cleaned = []
     with pytest.raises(Terminated), exit_on_termination():  # noqa: PT012

@@ -22,6 +22,7 @@ from bsvd_dask.io.write import locks
 from bsvd_dask.signals import exit_on_termination
 
 _UPLOAD_ID = "bsvd-upload"  # the key in an S3 object's metadata
+_TEMPORARY_END = r"[0-9a-f]{8}\.tmp"  # of the names from `temporary_beside`
 
 
 def _hidden_prefix(target: Location) -> str:
@@ -45,7 +46,7 @@ def discard(location: Location) -> None:
 
 def _discard_leftovers(target: Location) -> None:
     """Delete the temporary files that killed writers of a local `target` left behind."""
-    ours = re.compile(re.escape(_hidden_prefix(target)) + r"[0-9a-f]{8}\.tmp")
+    ours = re.compile(re.escape(_hidden_prefix(target)) + _TEMPORARY_END)
     with suppress(OSError), os.scandir(posixpath.dirname(target.path)) as entries:
         for name in [entry.name for entry in entries if ours.fullmatch(entry.name)]:
             discard(target.sibling(name))
@@ -56,9 +57,13 @@ def locked(target: Location) -> Iterator[None]:
     """Keep other writers of a local `target` waiting. The thread that holds it may enter again.
 
     Remote file systems have no locks. There, `Location.precondition` detects a second writer.
+
+    A file in a temporary folder needs none, since that folder's owner holds one. Locking it would
+    also create the folder again, if an interrupted owner has just deleted it.
     """
+    folder_name = posixpath.basename(posixpath.dirname(target.path))
     with exit_on_termination():
-        if not target.is_local:
+        if not target.is_local or re.fullmatch(rf"(?s)\..+\.{_TEMPORARY_END}", folder_name):
             yield
             return
         lock = locks.lock_at(target.sibling(f"{_hidden_prefix(target)}lock").path)

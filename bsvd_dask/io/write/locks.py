@@ -39,7 +39,8 @@ def lock_at(path: str) -> "BaseFileLock":
 def _is_marker(lock: "BaseFileLock") -> bool:
     import filelock
 
-    return isinstance(lock, filelock.SoftFileLock)
+    # Naming `SoftFileLock` would import it, and a signal during that would leave the lock's file.
+    return not isinstance(lock, filelock.FileLock)
 
 
 def acquire(lock: "BaseFileLock", name: str) -> None:
