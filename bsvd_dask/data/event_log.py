@@ -31,7 +31,7 @@ def _positions(pairs: CSR, events: CSR) -> np.ndarray:
     return positions
 
 
-def _among(pairs: CSR, *others: CSR) -> CSR:
+def _shared_pairs(pairs: CSR, *others: CSR) -> CSR:
     """Return those of `pairs` that any of the `others` has too."""
     is_shared = np.zeros(len(pairs.indices), bool)
     for other in others:
@@ -212,7 +212,8 @@ def deduplicate(pairs: CSR, recent: CSR, new: CSR, clock: Clock) -> Deduplicated
     """Find which of the `new` timed events the totals `pairs`, with their `recent` events, lack."""
     active = new.counts > 0
     own = recent.mask_rows(active)
-    pairs = _among(pairs, new, own)  # The others have one event, and get no second.
+    # Only a pair with a new or a recent event can affect the result.
+    pairs = _shared_pairs(pairs, new, own)
     known = _together(len(new), own, pairs.where(~own.contains(pairs.rows, pairs.indices)))
     counted = not_among(known, new)
     unclear, replayed = _before_window(pairs, known, new, counted, clock)

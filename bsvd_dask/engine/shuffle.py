@@ -123,13 +123,14 @@ def add_targets(
 ) -> list[Handle]:
     """Add one task for each output partition of a shuffle, and empty the list `targets`.
 
-    `add(graph, number, pieces)` adds that task. If `n_rows`, the size of the shuffle, is large,
-    local threads return the memory of the used pieces to the system while the outputs grow.
+    `add(graph, number, pieces)` adds that task. `n_rows` is the size of the shuffle. If it is
+    given, local threads also call `trim_after` between those tasks, which lowers the peak memory.
+    A graph whose tasks depend on one another skips these calls, since nothing needs their results.
     """
-    trims = not runner.remote and not runner.uses_gpu
+    trims = n_rows > 0 and not runner.remote and not runner.uses_gpu
     step, tasks = max(len(targets) // _TRIMS, 1), []
     for number, pieces in enumerate(targets):
-        if trims and n_rows and number and number % step == 0:
+        if trims and number > 0 and number % step == 0:
             graph.add(trim_after, n_rows)
         tasks.append(add(graph, number, pieces))
     targets.clear()

@@ -58,8 +58,8 @@ def locked(target: Location) -> Iterator[None]:
 
     Remote file systems have no locks. There, `Location.precondition` detects a second writer.
 
-    A file in a temporary folder needs none, since that folder's owner holds one. Locking it would
-    also create the folder again, if an interrupted owner has just deleted it.
+    A file inside a temporary folder is not locked either, because the folder's target already is.
+    Taking a lock creates its folder, which would bring back one that an interrupted job deleted.
     """
     folder_name = posixpath.basename(posixpath.dirname(target.path))
     with exit_on_termination():
